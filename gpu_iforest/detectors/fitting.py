@@ -66,7 +66,9 @@ class Fit:
             raise InputError(f"method must be one of {', '.join(METHODS)}; got {settings.method!r}")
         self.method: Method = METHODS[settings.method]
         if unknown := sorted(settings.options.keys() - self.method.options.keys()):
-            raise InputError(f"{unknown[0]} does not apply to the {settings.method} forest")
+            takers = " or ".join(name for name, each in METHODS.items() if unknown[0] in each.options)
+            only = f", only to the {takers} forest" if takers else ""
+            raise InputError(f"{unknown[0]} does not apply to the {settings.method} forest{only}")
         self.rng = np.random.Generator(np.random.PCG64(settings.random_state).jumped(self.skip))
         if self.labels is not None or self.known is not None:
             require_labelled(settings.method)

@@ -72,8 +72,8 @@ def _extended(
     whole = is_number(extension_level, Integral)
     if extension_level is not None and not (whole and 0 <= extension_level < features):
         raise InputError(
-            f"extension_level must be None, 'auto' or a whole number from 0 to {features - 1}, "
-            f"as n_features = {features}; got {extension_level!r}"
+            f"extension_level must be unset, 'auto' or a whole number from 0 to {features - 1}, "
+            f"as the rows have {features} feature(s); got {extension_level!r}"
         )
     if normals == "level":
         return grow_extended(sample, survey, rng, extension_level)

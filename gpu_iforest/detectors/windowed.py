@@ -65,7 +65,7 @@ def fit_windows(columns: np.ndarray, settings: Settings, windows: Windows, rows:
     if rows < FEWEST_WINDOWS * windows.length or not whole.any():
         raise InputError(
             f"a window of {windows.length:,} needs {FEWEST_WINDOWS * windows.length:,} consecutive rows to "
-            f"fit to, and n_samples={rows:,}: shorten the window"
+            f"fit to, and there are {rows:,} samples: shorten the window"
         )
     sensors = [f"feature {at}" for at in range(windows.sensors)] if how.get("names") is None else how["names"]
     how["names"] = windows.names([str(name) for name in sensors])

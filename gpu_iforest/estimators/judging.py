@@ -31,6 +31,7 @@ def evaluate(
 ) -> Evaluation:
     """Judge a fitted estimator of this package, or a model file, against labels.
 
+    Of a frame X, only the model's columns are scored.
     `labels` has one for each row, or names the column of the frame X that does. 1 or True marks an
     anomaly; for other conventions, such as -1 and 1, give `anomaly_label` or `normal_label`.
     `k` is how many top rows to judge, by default as many as there are anomalies. With a cost for
@@ -44,8 +45,11 @@ def evaluate(
             f"or convert scikit-learn's forest with from_sklearn; got {type(model).__name__}"
         )
     X, labels, column = _parted(X, labels)
-    if column in list(getattr(model, "feature_names_in_", ())):
+    names, frame = list(getattr(model, "feature_names_in_", ())), as_frame(X)
+    if column in names:
         raise InputError(f"the model was fitted with the label {column!r} as a feature: fit it again without")
+    if names and frame is not None and {*names} <= {*frame.columns}:
+        X = frame[names].to_native()
     scores = model.anomaly_score(X)
     scores = np.asarray(dense(scores) if on_device(scores) else scores)
     known = read_labels(labels, len(scores), anomaly_label, normal_label)

@@ -46,6 +46,12 @@ def strict_json(result):
     return json.loads(result.stdout, parse_constant=pytest.fail)
 
 
+@pytest.mark.parametrize("library", [pd, pl])
+def test_evaluate_finds_the_models_columns_in_a_whole_table(model, library):
+    whole = library.DataFrame({"note": ["a"] * 600, "fault": TRUTH, **FRAME.iloc[:, ::-1].to_dict("list")})
+    assert evaluate(model, whole, "fault") == evaluate(model, FRAME, TRUTH)
+
+
 def test_the_metrics_are_scikit_learns(model):
     found, scores, alerts = (
         evaluate(model, FRAME, TRUTH),
