@@ -10,7 +10,7 @@ SHELLS = {shell.name: shell for shell in (BashComplete, ZshComplete, FishComplet
 @click.argument("shell", type=click.Choice(list(SHELLS)))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a script that lets the Tab key complete commands and options.
+    """Print a script for Tab completion in your shell.
 
     \b
       eval "$(gpu-iforest completion bash)"    in ~/.bashrc, or zsh in ~/.zshrc

@@ -1,6 +1,7 @@
 """Everything that the program prints. Messages go to standard error, and answers to standard output."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -8,20 +9,17 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 BAR_AFTER, LINE_EVERY = 0.5, 5.0  # seconds
-_FLAGS = {
-    "contamination": "--contamination",
-    "directions": "--directions",
-    "extension_level": "--extension-level",
-    "n_networks": "--networks",
-    "max_samples": "--samples",
-    "normals": "--normals",
-}
+_FLAGS = {"max_samples": "--samples", "n_estimators": "--trees", "n_networks": "--networks", "k": "--top"}
+_PARAMETER = re.compile(
+    r"^(?:alpha|contamination|dictionary|directions|k|normals|window)(?= (?:must|does) )"
+    r"|(?<!\S)(?:extension_level|max_samples|n_estimators|n_networks)(?!\S)"
+)
 
 
 def as_flags(message: str) -> str:
-    """A message about a parameter of the library, with the flag in that parameter's place."""
-    name, space, rest = message.partition(" ")
-    return _FLAGS.get(name, name) + space + rest
+    """A message of the library, with flags in the places of its parameters."""
+    message = message.replace("be set to n_samples for estimation.", "be that many")  # scikit-learn's words
+    return _PARAMETER.sub(lambda name: _FLAGS.get(name[0], f"--{name[0].replace('_', '-')}"), message)
 
 
 def _write(line: str, stream: TextIO) -> None:
@@ -71,6 +69,21 @@ class Console:
         """One line of JSON, on standard error if results have standard output."""
         self._hide_bar()
         print(json.dumps(facts), file=sys.stderr if stdout_taken else sys.stdout, flush=True)
+
+    def result(self, result: Any, as_json: bool) -> None:
+        """Print what a command was asked for: its `lines()`, or its `to_dict()`."""
+        if as_json:
+            self.answer_json(result.to_dict())
+        else:
+            self.answer(result.lines())
+
+    def summary(self, summary: Any, as_json: bool, stdout_taken: bool) -> None:
+        """The same for what a job did, whose lines are messages."""
+        if as_json:
+            self.answer_json(summary.to_dict(), stdout_taken)
+        else:
+            for line in summary.lines():
+                self.say(line)
 
     def advance(self, stage: str, rows: int, share: float | None) -> None:
         now = time.monotonic()

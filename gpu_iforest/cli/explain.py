@@ -24,8 +24,4 @@ def explain(model: str, name: str, row: int, as_json: bool, **flags: Any) -> Non
     """
     from gpu_iforest.jobs.explaining import explain_row
 
-    explained = explain_row(model, name, row, options.read_options(flags), console)
-    if as_json:
-        console.answer_json(explained.to_dict())
-    else:
-        console.answer(explained.lines())
+    console.result(explain_row(model, name, row, options.read_options(flags), console), as_json)

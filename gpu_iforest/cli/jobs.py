@@ -31,7 +31,7 @@ def fit(inputs: tuple[str, ...], **flags: Any) -> None:
     fitted = fit_files(
         inputs, flags["output"], settings(flags), read_options(flags), flags["backend"], console
     )
-    _report(fitted, flags)
+    console.summary(fitted, flags["as_json"], stdout_taken=False)
 
 
 @click.command()
@@ -45,6 +45,7 @@ def fit(inputs: tuple[str, ...], **flags: Any) -> None:
 def score(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     """Score readings against a fitted model.
 
+    MODEL is a file from fit. INPUT is a table, a folder of them, or - for standard input.
     Each row gets an anomaly_score from 0 to 1, higher for odder, and is_anomaly.
     """
     from gpu_iforest.jobs import score_files
@@ -61,6 +62,7 @@ def score(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
 def detect(inputs: tuple[str, ...], **flags: Any) -> None:
     """Fit and score in one step, to rank rows against one another.
 
+    INPUT is a table, a folder of them, or - for standard input.
     A fault that fills much of the input is learnt as normal. To monitor, use fit and then score.
     """
     from gpu_iforest.jobs import detect_files
@@ -70,18 +72,10 @@ def detect(inputs: tuple[str, ...], **flags: Any) -> None:
     )
 
 
-def _report(summary: Any, flags: dict[str, Any]) -> None:
-    if flags["as_json"]:
-        console.answer_json(summary.to_dict(), stdout_taken="-" in (flags["output"], flags.get("events")))
-    else:
-        for line in summary.lines():
-            console.say(line)
-
-
 def _conclude(summary: "Summary", flags: dict[str, Any]) -> None:
     from gpu_iforest.jobs.findings import ANOMALY
 
-    _report(summary, flags)
+    console.summary(summary, flags["as_json"], stdout_taken="-" in (flags["output"], flags["events"]))
     if summary.with_status("failed"):
         sys.exit(Exit.FAILED)
     if flags["fail_on_anomaly"] and summary.findings:

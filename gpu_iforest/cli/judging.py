@@ -41,10 +41,10 @@ def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     marks = Marks(flags["anomaly_label"], flags["normal_label"])
     goals = Goals(flags["k"], flags["miss_cost"], flags["false_alarm_cost"])
     reading = options.read_options(flags)
-    _answer(
-        evaluate_files(model, inputs, reading, marks, goals, flags["threshold"], flags["backend"], console),
-        flags,
+    found = evaluate_files(
+        model, inputs, reading, marks, goals, flags["threshold"], flags["backend"], console
     )
+    console.result(found, flags["as_json"])
 
 
 @click.command()
@@ -73,11 +73,5 @@ def compare(inputs: tuple[str, ...], **flags: Any) -> None:
     marks = Marks(flags["anomaly_label"], flags["normal_label"])
     how = [flags[name] for name in ("trees", "runs", "k", "seed", "backend")]
     trials = Trials(flags["method"] or DEFAULT_METHODS, flags["samples"] or ["auto"], *how)
-    _answer(compare_files(inputs, options.read_options(flags), marks, trials, console), flags)
-
-
-def _answer(result: Any, flags: dict[str, Any]) -> None:
-    if flags["as_json"]:
-        console.answer_json(result.to_dict())
-    else:
-        console.answer(result.lines())
+    found = compare_files(inputs, options.read_options(flags), marks, trials, console)
+    console.result(found, flags["as_json"])

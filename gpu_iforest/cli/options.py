@@ -6,11 +6,13 @@ which picks the flags that are its own.
 
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpu_iforest.cli.console import console
+from gpu_iforest.errors import InputError
 
 if TYPE_CHECKING:
     from gpu_iforest.detectors import Settings
@@ -71,6 +73,17 @@ def _level(context: click.Context, parameter: click.Parameter, text: str | None)
     return int(text)
 
 
+def _model(context: click.Context, parameter: click.Parameter, path: str) -> str:
+    """Name the commonest slip, which is a table in the model's place."""
+    from gpu_iforest.forest.file import starts_like_model
+    from gpu_iforest.tables.inputs import is_table_name
+
+    file = Path(path)
+    if file.is_dir() or (is_table_name(file) and file.is_file() and not starts_like_model(file)):
+        raise InputError(f"{path} is not a gpu_iforest model; the first argument is the file that fit wrote")
+    return path
+
+
 def _quieten(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
     console.quiet = quiet
 
@@ -80,7 +93,7 @@ COUNT, FROM_ZERO = click.IntRange(min=1), click.IntRange(min=0)
 inputs = click.argument(
     "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False)
 )
-model = click.argument("model", type=click.Path(readable=False))
+model = click.argument("model", type=click.Path(readable=False), callback=_model)
 backend = option("--backend", None, "Where rows are scored.", type=click.Choice(BACKENDS), default="auto")
 as_json = option("--json as_json", None, "Print the summary as JSON.")
 quiet = option("-q --quiet", None, "Print only warnings and errors.", callback=_quieten, expose_value=False)
@@ -98,23 +111,47 @@ fitting = together(
     option("--method", None, "The kind of forest.", type=click.Choice(METHODS), default=METHODS[0]),
     option("--trees", "N", "Trees in the forest.", type=COUNT, default=100),
     samples,
-    option("--extension-level", "N|auto", "With --method extended, cuts mix N + 1 columns.", callback=_level),
     option(
-        "--normals", None, "With --method extended, what has a normal.", type=click.Choice(["level", "node"])
+        "--extension-level",
+        "N|auto",
+        "With --method extended, cuts mix N + 1 columns.  [default: all of them]",
+        callback=_level,
     ),
     option(
-        "--directions", None, "With --method generalized, a node's normal.", type=click.Choice(DIRECTIONS)
+        "--normals",
+        None,
+        "With --method extended, a split direction for each level (the default) or node.",
+        type=click.Choice(["level", "node"]),
     ),
-    option("--labels", "COLUMN", "Steer the fit: anomaly or -1, normal or 1, and 0 or empty for unknown."),
+    option(
+        "--directions",
+        None,
+        "With --method generalized, which principal components split a node.  [default: any]",
+        type=click.Choice(DIRECTIONS),
+    ),
+    option(
+        "--labels",
+        "COLUMN",
+        "Steer the fit by a column of anomaly or -1, normal or 1, and 0 or empty for unknown.",
+    ),
     option(
         "--window",
         "N",
         "Judge each row with the N - 1 before it; or, with --method streaming, forget rows after N more.",
         type=click.IntRange(min=4),
     ),
-    option("--dictionary", None, "With --method functional, the atoms.", type=click.Choice(DICTIONARIES)),
-    option("--alpha", "A", "With --method functional, 0 for slopes to 1 for values.", type=float),
-    option("--networks n_networks", "N", "With --method deep, the random networks.", type=COUNT),
+    option(
+        "--dictionary",
+        None,
+        "With --method functional, the shapes that curves are compared with.  [default: fourier]",
+        type=click.Choice(DICTIONARIES),
+    ),
+    option(
+        "--alpha", "A", "With --method functional, 0 for slopes to 1 for values.  [default: 0.5]", type=float
+    ),
+    option(
+        "--networks n_networks", "N", "With --method deep, the random networks.  [default: 50]", type=COUNT
+    ),
     contamination,
     seed,
 )
@@ -122,7 +159,9 @@ fitting = together(
 reading = together(
     option("--columns", "A,B", "The sensors, in place of every numeric column.", multiple=True),
     option("--exclude", "COLUMN", "A column that is no sensor. Repeatable.", multiple=True),
-    option("--label", "COLUMN", "The column of known anomalies, which is never a sensor."),
+    option(
+        "--label", "COLUMN", "The column of known anomalies, for evaluate and compare. It is never a sensor."
+    ),
     option("--by", "COLUMN", "One forest for each machine or mode named in this column."),
     option("--time", "COLUMN", "The time column, or DATE,TIME for a pair."),
     option("--since", "TIME", "Use rows at or after this time."),
@@ -131,7 +170,12 @@ reading = together(
     option("--pivot", "TAG,VALUE", "Read long layout, as one row per time."),
     option("--every", "INTERVAL", "With --pivot, one row per interval such as 10s, of last values."),
     option("--missing", "VALUE", "A number or word that means no reading. Repeatable.", multiple=True),
-    option("--bad-cells", None, "What a cell that is no number is.", type=click.Choice(["error", "missing"])),
+    option(
+        "--bad-cells",
+        None,
+        "Stop at a cell that is no number (the default), or read it as missing.",
+        type=click.Choice(["error", "missing"]),
+    ),
     option("--separator", "MARK", "One character, or comma, semicolon, tab, pipe or space."),
     option("--decimal", None, "The decimal mark.", type=click.Choice([".", ","])),
     option("--encoding", "NAME", "The text's encoding, such as utf-16 or cp1250."),
@@ -157,7 +201,10 @@ results = together(
     ),
     option("--min-run", "N", "The fewest alerts that make an event.", type=COUNT, default=1),
     option(
-        "--merge-gap", "GAP", "Rows, or a time such as 5min, that may part an event's alerts.", default="10"
+        "--merge-gap",
+        "GAP",
+        "The most rows, or a time such as 5min, between an event's alerts.",
+        default="10",
     ),
     option("--fail-on-anomaly", None, "Exit with 3 on what chance doesn't explain, or 4 on a dead sensor."),
 )

@@ -37,10 +37,10 @@ _NEED_FILES = ("by", "pivot", "every", "since", "until")
 @options.quiet
 @options.reading
 def stream(state: str | None, **flags: Any) -> None:
-    """Score rows from standard input as they come, and keep learning.
+    """Score a live feed, and keep learning from it.
 
-    Each row is written back with an anomaly_score and is_anomaly, judged by the rows before it.
-    Both are empty during the warm-up.
+    Each row of delimited text on standard input is written back with an anomaly_score and is_anomaly,
+    judged by the rows before it. Both are empty during the warm-up.
     """
     from gpu_iforest.detectors import Settings
     from gpu_iforest.jobs.streaming import StreamJob, saved_state
@@ -55,11 +55,7 @@ def stream(state: str | None, **flags: Any) -> None:
     feed = Feed(sys.stdin.buffer)
     with _deferred_signals(feed.stop) as caught:
         summary = job.run(feed, options.read_options(flags), state)
-    if flags["as_json"]:
-        console.answer_json(summary.to_dict(), stdout_taken=True)
-    else:
-        for line in summary.lines():
-            console.say(line)
+    console.summary(summary, flags["as_json"], stdout_taken=True)
     if caught:
         sys.exit(128 + caught[0])
 
@@ -69,10 +65,12 @@ stream.params = [parameter for parameter in stream.params if parameter.name not 
 
 def _refuse_changes(saved: "Settings", flags: dict[str, Any], state: str | None) -> None:
     """A state goes on as it began, so a flag that says otherwise must not be ignored in silence."""
+    from gpu_iforest.detectors.settings import AUTO_SAMPLES
+
     kept = {
         "window": saved.options["window"],
         "trees": saved.n_estimators,
-        "samples": 256 if saved.max_samples == "auto" else saved.max_samples,
+        "samples": AUTO_SAMPLES if saved.max_samples == "auto" else saved.max_samples,
         "contamination": saved.contamination,
         "seed": saved.random_state,
     }

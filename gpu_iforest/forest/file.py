@@ -59,6 +59,12 @@ def read(path: str | os.PathLike[str]) -> Any:
             ) from None
 
 
+def starts_like_model(path: str | os.PathLike[str]) -> bool:
+    """Whether a file is a model, whole or damaged. A zip's first name follows a header of 30 bytes."""
+    with Path(path).open("rb") as file:
+        return file.read(42)[30:] == b"metadata.npy"
+
+
 def _limit(name: str) -> str:
     return f"the limit is {MAX_BYTES[name] >> 20:,} MiB of {name}"
 

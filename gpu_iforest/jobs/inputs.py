@@ -63,6 +63,13 @@ class Inputs(ExitStack):
                 self._described = True
             yield source
 
+    def all_batches(self, stage: str, schema: Schema | None) -> Generator[Batch, None, None]:
+        """Every input's batches. Without a `schema`, the first input chooses the columns."""
+        for path in self.paths:
+            with self.open(path, schema) as source:
+                schema = source.schema
+                yield from self.batches(stage, path, source)
+
     def faults(self, schema: Schema | None) -> dict[str, str]:
         """Read each of several files to its end, and say what is wrong with the bad ones.
 

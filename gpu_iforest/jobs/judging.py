@@ -1,6 +1,6 @@
 """Evaluating a model on labelled files, and comparing methods on files. These need scikit-learn."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from gpu_iforest.jobs.scorer import Scorer
 from gpu_iforest.review.labels import Labels, Vocabulary
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
-from gpu_iforest.tables import Batch, ReadOptions, Schema
+from gpu_iforest.tables import Batch, ReadOptions
 from gpu_iforest.tables.arrays import codes
 from gpu_iforest.tables.names import Names
 
@@ -79,8 +79,8 @@ def compare_files(
     if reading.by:
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")
     column, count, sample = _LabelColumn(), 0, None
-    with Inputs(names, reading, monitor) as inputs:
-        for batch in _batches(inputs):
+    with Inputs(names, reading, monitor) as inputs, closing(inputs.all_batches("Reading", None)) as batches:
+        for batch in batches:
             sample = sample or Sample(batch.features.shape[1] + 1, trials.seed)
             # As a last column, a label is sampled with its row.
             numbers = column.of(batch) if reading.label else np.zeros(len(batch), np.int16)
@@ -96,12 +96,3 @@ def compare_files(
         )
     labels = column.meaning(rows[:, -1], marks) if reading.label else None
     return replace(compare_rows(rows[:, :-1], labels, trials, sensors), input_rows=count)
-
-
-def _batches(inputs: Inputs) -> Iterator[Batch]:
-    """Every input's rows, with the columns that the first one chooses."""
-    schema: Schema | None = None
-    for path in inputs.paths:
-        with inputs.open(path, schema) as source, closing(inputs.batches("Reading", path, source)) as batches:
-            schema = source.schema
-            yield from batches

@@ -57,6 +57,5 @@ class Ledger:
         events.finish()
         unbroken.finish()
         tally.events, tally.longest = events.count, unbroken.longest
-        return tally, events.table(
-            file, list(model.detectors) if model.by else None
-        ) if self._listed else None
+        groups = list(model.detectors) if model.by else None
+        return tally, events.table(file, groups) if self._listed else None

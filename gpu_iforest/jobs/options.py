@@ -39,4 +39,10 @@ class ScoreOptions:
     def gap(self) -> int | np.timedelta64:
         """`merge_gap` as a number of rows, or as an interval if it has a unit."""
         text = self.merge_gap.strip()
-        return int(text) if text.isdecimal() else parse_interval(text, "--merge-gap")
+        if text.isdecimal():
+            return int(text)
+        if not text[-1:].isalpha():
+            raise InputError(
+                f"--merge-gap takes whole rows, or a time with a unit such as 5min, not {text!r}"
+            )
+        return parse_interval(text, "--merge-gap")

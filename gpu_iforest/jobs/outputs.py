@@ -10,8 +10,9 @@ from stat import S_ISREG
 from typing import IO, Any
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.forest.file import starts_like_model
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.inputs import COMPRESSED_SUFFIXES, PARQUET_SUFFIXES, TEXT_SUFFIXES
+from gpu_iforest.tables.inputs import is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
 
 
@@ -54,8 +55,8 @@ def spare_name(output: str) -> str:
     path = Path(output)
     if not path.is_file():
         return output
-    plain = Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    return str(path.with_name(f"{plain.stem}.partial{path.name.removeprefix(plain.stem)}"))
+    stem = unpacked_name(path).stem
+    return str(path.with_name(f"{stem}.partial{path.name.removeprefix(stem)}"))
 
 
 def _identity(path: str, stream: IO[Any]) -> Hashable:
@@ -86,9 +87,15 @@ def require_place(path: str) -> None:
         raise InputError(f"can't write {path}: there is no folder {Path(path).parent}")
 
 
-def check_model_path(path: str, inputs: Sequence[str]) -> None:
+def check_model_path(path: str, inputs: Sequence[str], flag: str = "-o") -> None:
+    """Refuse a name under which a model would mislead, or would replace some other kind of file."""
     refuse_overwriting([path], inputs)
     require_place(path)
-    # As in `fit -o *.csv`, where the first table would be taken for the model's name.
-    if path == STANDARD_STREAM or Path(path).suffix.lower() in (*TEXT_SUFFIXES, *PARQUET_SUFFIXES):
-        raise InputError(f"-o names the model file, such as model.npz, and {path} is a name for a table")
+    file, refusal = Path(path), f"{flag} names the model file, such as model.npz"
+    if path == STANDARD_STREAM or is_table_name(file):
+        raise InputError(f"{refusal}, and {path} is a name for a table")
+    if file.suffix.lower() == ".onnx":
+        raise InputError(f"{refusal}; the command export makes ONNX of that")
+    # As in `fit -o *.log`, where the first table would be taken for the model's name.
+    if file.suffix != ".npz" and file.is_file() and file.stat().st_size and not starts_like_model(file):
+        raise InputError(f"{refusal}, and {path} holds something else")

@@ -65,22 +65,17 @@ def check_parity(
         if comparison.unusable and comparison.backend in required:
             raise BackendError(f"--require {comparison.backend} can't be met: {comparison.unusable}")
     usable = [comparison for comparison in comparisons if not comparison.unusable]
-    schema, groups, detectors = (
-        schema_of(loaded, reading),
-        Groups(loaded.detectors),
-        [*loaded.detectors.values()],
-    )
-    with Inputs(names, reading, monitor) as inputs:
-        for path in inputs.paths:
-            with (
-                inputs.open(path, schema) as source,
-                closing(inputs.batches("Checking", path, source)) as batches,
-            ):
-                for batch in batches:
-                    runs = Runs.of(groups.of(batch)[0])
-                    rows, numbers = runs.gathered(batch.features), runs.gathered(batch.rows)
-                    for group, places in runs.slices():
-                        _compare(usable, detectors[group], rows[places], numbers[places], source.name)
+    schema = schema_of(loaded, reading)
+    groups, detectors = Groups(loaded.detectors), list(loaded.detectors.values())
+    with (
+        Inputs(names, reading, monitor) as inputs,
+        closing(inputs.all_batches("Checking", schema)) as batches,
+    ):
+        for batch in batches:
+            runs = Runs.of(groups.of(batch)[0])
+            rows, numbers = runs.gathered(batch.features), runs.gathered(batch.rows)
+            for group, places in runs.slices():
+                _compare(usable, detectors[group], rows[places], numbers[places], batch.source.name)
     if not usable[0].rows:
         raise InputError("there is no row to compare the backends on")
     return comparisons

@@ -55,12 +55,10 @@ def _refuse_contradiction(schema: Schema, options: ReadOptions) -> None:
     if not schema.named:
         return
     features = Names(schema.features)
-
-    def meant(entries: tuple[str, ...]) -> set[str | None]:
-        parts = (part for entry in entries for part in ([entry] if features.get(entry) else entry.split(",")))
-        return {features.get(part) for part in parts}
-
-    if meant(options.exclude) - {None} or (options.columns and meant(options.columns) != {*schema.features}):
+    excluded, chosen = (
+        {*map(features.get, features.split(each))} for each in (options.exclude, options.columns)
+    )
+    if excluded - {None} or (chosen and chosen != {*schema.features}):
         raise InputError(
             "a model scores the columns that it was fitted on; give --columns or --exclude to fit"
         )

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.jobs.causes import Causes
 from gpu_iforest.jobs.cluster import Cluster
 from gpu_iforest.jobs.fitting import Fitted, fit_inputs
 from gpu_iforest.jobs.inputs import Inputs, PathName
@@ -212,8 +211,7 @@ class Job:
     def perform(self, task: Task) -> Outcome:
         """Score a task's inputs into its output."""
         with open_writer(task.output) as writer:
-            explained = self.options.explain
-            results = Results(writer, self.options, Causes(self.scorer, explained) if explained else None)
+            results = Results(writer, self.options, self.scorer)
             closed = [self._score(path, results) for path in task.inputs]
             results.finish()
         return Outcome.of(closed)

@@ -5,11 +5,17 @@ import pyarrow as pa
 
 from gpu_iforest.jobs.causes import Causes
 from gpu_iforest.jobs.options import ScoreOptions
-from gpu_iforest.jobs.scorer import Scored
+from gpu_iforest.jobs.scorer import Scored, Scorer
 from gpu_iforest.tables import TableWriter, texts, to_arrow, to_numpy, with_columns
 from gpu_iforest.tables.writers import joined
 
 SCORE, ALERT = "anomaly_score", "is_anomaly"
+
+
+def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
+    """The two columns of every result, empty where a row has no score."""
+    unscored = np.isnan(scores)
+    return {SCORE: to_arrow(scores, unscored), ALERT: to_arrow(alerts, unscored)}
 
 
 def result_table(scored: Scored, rows: np.ndarray | None = None, causes: Causes | None = None) -> pa.Table:
@@ -23,8 +29,7 @@ def result_table(scored: Scored, rows: np.ndarray | None = None, causes: Causes 
         table, scores, alerts = scored.batch.take(rows).table, scores[rows], alerts[rows]
         columns["source_file"] = pa.repeat(texts([scored.batch.source.name])[0], len(rows))
         columns["source_row"] = to_arrow(scored.batch.rows[rows])
-    unscored = np.isnan(scores)
-    columns |= {SCORE: to_arrow(scores, unscored), ALERT: to_arrow(alerts, unscored)}
+    columns |= verdicts(scores, alerts)
     if causes is not None:
         at, wanted = (slice(None), alerts) if rows is None else (rows, None)
         columns |= causes.columns(scored.columns[at], scored.groups[at], wanted)
@@ -34,8 +39,8 @@ def result_table(scored: Scored, rows: np.ndarray | None = None, causes: Causes 
 class Results:
     """Writes the rows that the options ask for. With --top, they wait for `finish`."""
 
-    def __init__(self, writer: TableWriter, options: ScoreOptions, causes: Causes | None = None) -> None:
-        self._causes = causes
+    def __init__(self, writer: TableWriter, options: ScoreOptions, scorer: Scorer) -> None:
+        self._causes = Causes(scorer, options.explain) if options.explain else None
         self._writer, self._top, self._only_anomalies = writer, options.top, options.only_anomalies
         self._best: list[pa.Table] = []
         self._held, self._floor = 0, -np.inf

@@ -19,7 +19,7 @@ from gpu_iforest.jobs.fitting import bad_cell_lines
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.jobs.outputs import check_model_path, refuse_overwriting
 from gpu_iforest.jobs.reading import schema_of
-from gpu_iforest.jobs.shaping import ALERT, SCORE
+from gpu_iforest.jobs.shaping import verdicts
 from gpu_iforest.tables import STANDARD_STREAM, ReadOptions, open_writer, to_arrow, with_columns
 from gpu_iforest.tables.feed import Feed, open_feed
 
@@ -50,7 +50,7 @@ def saved_state(path: str | None) -> Model | None:
     """The model to resume from, if `path` names one that exists. It must be fit to be replaced later."""
     if path is None:
         return None
-    check_model_path(path, [STANDARD_STREAM])
+    check_model_path(path, [STANDARD_STREAM], "--state")
     refuse_overwriting([path, STANDARD_STREAM], [])
     if not Path(path).exists():
         tempfile.TemporaryFile(dir=Path(path).parent).close()  # better to fail now than after a month
@@ -125,11 +125,10 @@ class StreamJob:
         self._answer(table, np.full(len(table), np.nan), np.zeros(len(table), bool))
 
     def _answer(self, table: pa.Table, scores: np.ndarray, alerts: np.ndarray) -> None:
-        unscored = np.isnan(scores)
         self.summary.rows += len(table)
-        self.summary.scored += int(np.sum(~unscored))
+        self.summary.scored += int(np.sum(~np.isnan(scores)))
         self.summary.alerts += int(alerts.sum())
-        table = with_columns(table, {SCORE: to_arrow(scores, unscored), ALERT: to_arrow(alerts, unscored)})
+        table = with_columns(table, verdicts(scores, alerts))
         self._writer.write(table.filter(to_arrow(alerts)) if self._only_anomalies else table)
         self._writer.finish()
         sys.stdout.buffer.flush()

@@ -27,6 +27,7 @@ class Summary:
     findings: list[Finding] = field(default_factory=list)
     seconds: float = 0.0
     fitted: Fitted | None = None
+    _earlier: int = 0  # scored rows of skipped inputs
 
     @classmethod
     def start(cls, scorer: Scorer, inputs: int) -> "Summary":
@@ -36,6 +37,7 @@ class Summary:
 
     def add(self, path: str, output: str, status: str, tally: Tally) -> None:
         self.total.merge(tally)
+        self._earlier += int(tally.scored.sum()) if status == "skipped" else 0
         self.findings += self.judge.findings(tally, path)
         counts = {"rows": tally.rows, "alerts": int(tally.alerts.sum()), "events": tally.events}
         self.files.append({"input": path, "output": output, "status": status, **counts})
@@ -119,9 +121,11 @@ class Summary:
         return lines
 
     def _work_line(self, facts: dict[str, Any]) -> str:
-        line = f"Scored {counted(facts['scored_rows'], 'row')}"
-        if facts["backend"]:
+        line = f"Scored {counted(facts['scored_rows'] - self._earlier, 'row')}"
+        if facts["backend"] and self.with_status("scored"):
             line += f" in {self.seconds:.2f} s on {facts['backend']} ({facts['rows_per_second']:,.0f} rows/s)"
+        if self._earlier:
+            line += f", and counted {self._earlier:,} that were scored earlier"
         if len(self.files) > 1 or self.with_status("skipped"):
             counts = ((len(self.with_status(status)), status) for status in ("scored", "skipped", "failed"))
             line += ". Files: " + ", ".join(f"{count:,} {status}" for count, status in counts if count)

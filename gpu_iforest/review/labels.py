@@ -13,32 +13,11 @@ from gpu_iforest.errors import DataWarning, InputError
 
 MAX_LABELS = 1000  # distinct values; a column with more holds something else
 
-_ANOMALY = frozenset(
-    [
-        "1",
-        "true",
-        "t",
-        "yes",
-        "y",
-        "anomaly",
-        "anomalous",
-        "abnormal",
-        "outlier",
-        "fault",
-        "faulty",
-        "failure",
-        "failed",
-        "fail",
-        "bad",
-        "broken",
-    ]
-)
-_NORMAL = frozenset(
-    ["0", "false", "f", "no", "n", "normal", "nominal", "inlier", "ok", "healthy", "good", "pass"]
-)
-_BLANK = frozenset(
-    ["", *["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?", "-", "unknown", "unlabelled", "unlabeled"]]
-)
+_ANOMALY = {"1", "true", "t", "yes", "y", "anomaly", "anomalous", "abnormal", "outlier"}
+_ANOMALY |= {"fault", "faulty", "failure", "failed", "fail", "bad", "broken"}
+_NORMAL = {"0", "false", "f", "no", "n", "normal", "nominal", "inlier", "ok", "healthy", "good", "pass"}
+_BLANK = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?", "-"}
+_BLANK |= {"unknown", "unlabelled", "unlabeled"}
 _WHOLE = re.compile(r"\+?(-?\d+)(?:[.,]0*(?:e\+?0+)?)?")
 _FLAGS = "--anomaly-label (anomaly_label in Python)"
 

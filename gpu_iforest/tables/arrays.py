@@ -67,7 +67,24 @@ def flat(column: Column) -> pa.Array:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    return pa.string() if kind in (pa.large_string(), pa.string_view(), pa.null()) else kind
+    return pa.string() if kind in (pa.large_string(), pa.null()) else kind
+
+
+def selectable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The column in a type whose rows Arrow can take and filter: without polars' views, or runs."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
+    kind = _without_views(column.type)
+    return column if kind == column.type else column.cast(kind)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    fields = [kind.field(i).with_type(_without_views(kind.field(i).type)) for i in range(kind.num_fields)]
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if all(field == kind.field(i) for i, field in enumerate(fields)):
+        return pa.string() if kind == pa.string_view() else pa.binary() if kind == pa.binary_view() else kind
+    return pa.struct(fields) if pa.types.is_struct(kind) else pa.large_list(fields[0])
 
 
 def trimmed(column: Column) -> pa.Array:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import texts, to_arrow
+from gpu_iforest.tables.arrays import selectable, texts, to_arrow
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader, RowError, chunk_rows, make_chunk
 from gpu_iforest.tables.names import check_width, unique_names
@@ -31,9 +31,12 @@ class TypedReader(Reader):
 
     def _begin(self, head: pa.Table, numbers: NumberFormat) -> None:
         self.names = unique_names(head.column_names)
-        self.head = head.rename_columns(self.names)
+        self.head = self._tidied(head)
         self.complete = len(head) == self.n_rows
         self.numbers = numbers.settled_by(self.head[:1000].columns)
+
+    def _tidied(self, table: pa.Table) -> pa.Table:
+        return pa.Table.from_arrays([selectable(column) for column in table.columns], self.names)
 
     @abstractmethod
     def _pieces(self) -> Iterator[Piece]:
@@ -48,15 +51,15 @@ class TypedReader(Reader):
         runs = []
         length = max(_SAMPLE_CELLS // len(self.names) // 32, 8)
         for piece in self._sampled_pieces():
-            table = piece()
+            table = self._tidied(piece())
             starts = np.linspace(0, max(len(table) - length, 0), 4, dtype=np.int64)
             chosen = np.unique(starts[:, None] + np.arange(min(length, len(table))))
             runs.append(table.take(to_arrow(chosen if len(table) > 32 * length else np.arange(len(table)))))
-        return pa.concat_tables(runs).rename_columns(self.names) if runs else self.head
+        return pa.concat_tables(runs) if runs else self.head
 
     def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
         def load(piece: Piece) -> Chunk:
-            return make_chunk(piece().rename_columns(self.names), features, self.numbers)
+            return make_chunk(self._tidied(piece()), features, self.numbers)
 
         done = 0
         with closing(run_ahead(partial(load, piece) for piece in self._pieces())) as results:
@@ -163,9 +166,8 @@ class ArrowReader(TypedReader):
             held: list[pa.RecordBatch] = []
             rows = 0
             for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-                batch.validate(
-                    full=True
-                )  # The format's reader trusts offsets that a damaged file gets wrong.
+                # The format's reader trusts offsets that a damaged file gets wrong.
+                batch.validate(full=True)
                 for start in range(0, len(batch), limit):
                     held.append(batch[start : start + limit])
                     rows += len(held[-1])

@@ -23,8 +23,17 @@ from gpu_iforest.errors import InputError
 STANDARD_STREAM = "-"
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
-TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
-_TABLE_SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".zip")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
+_TABLE_SUFFIXES = (
+    *_TEXT_SUFFIXES,
+    *PARQUET_SUFFIXES,
+    ".arrow",
+    ".arrows",
+    ".feather",
+    ".ipc",
+    ".npy",
+    ".zip",
+)
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""
@@ -43,6 +52,16 @@ _SIGNATURES = {
 }
 _NEED_SEEKING = ("parquet", "arrow", "npy", "zip")
 _NOT_A_TABLE = "this isn't delimited text, Parquet, Arrow IPC or .npy; export it as CSV"
+
+
+def unpacked_name(path: Path) -> Path:
+    """The file's name without the suffix of its compression."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name)
+
+
+def is_table_name(path: Path) -> bool:
+    """Whether a file's name says that it holds a table, compressed or not."""
+    return any(name.suffix.lower() in _TABLE_SUFFIXES for name in (path, unpacked_name(path)))
 
 
 def expand_inputs(inputs: Iterable[str | os.PathLike[str]], results: str | None = None) -> list[str]:
@@ -68,8 +87,7 @@ def _tables_in(folder: Path, results: str | None) -> list[str]:
         # Hidden files, Spark's markers and Excel's lock files hold no readings.
         hidden = any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
         hidden |= passed is not None and passed in path.resolve().parents
-        name = Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-        return not hidden and bool({name.suffix.lower(), path.suffix.lower()} & {*_TABLE_SUFFIXES})
+        return not hidden and is_table_name(path)
 
     names = [str(path) for path in folder.rglob("*") if is_table(path) and path.is_file()]
     if not names:

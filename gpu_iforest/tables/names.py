@@ -78,6 +78,10 @@ class Names:
         raise InputError(f"there is no column {wanted!r}, which {asker} needs. {offer}")
 
     def find_all(self, entries: Iterable[str], asker: str) -> list[str]:
-        """The columns in `entries`, each of which is a name or several with commas between."""
+        """Like `find`, for every name in `entries`."""
+        return list(dict.fromkeys(self.find(part, asker) for part in self.split(entries)))
+
+    def split(self, entries: Iterable[str]) -> list[str]:
+        """The names in `entries`. One that is no column's name is split at its commas."""
         parts = (part for entry in entries for part in ([entry] if self.get(entry) else entry.split(",")))
-        return list(dict.fromkeys(self.find(part, asker) for part in parts if part.strip()))
+        return [part for part in parts if part.strip()]

@@ -11,21 +11,8 @@ _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy"), "bad_cells": ("
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
 
-class _Record:
-    """A frozen dataclass that goes to JSON and back."""
-
-    def to_dict(self: Any) -> dict[str, Any]:
-        """The fields, ready for `json.dumps`."""
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`, also after a trip through JSON."""
-        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})
-
-
 @dataclass(frozen=True)
-class ReadOptions(_Record):
+class ReadOptions:
     """How to read an input. Each field is the flag of the same name; None or empty means "work it out"."""
 
     separator: str | None = None
@@ -90,7 +77,7 @@ class ReadOptions(_Record):
 
 
 @dataclass(frozen=True)
-class Schema(_Record):
+class Schema:
     """What a model remembers in order to read later files as it read the first.
 
     For a model fitted on an array, `Schema(names)` or `Schema.unnamed(n_features)` is enough.
@@ -116,11 +103,16 @@ class Schema(_Record):
         """The schema of features that are matched by position."""
         return cls(tuple(placeholder_name(i) for i in range(n_features)), named=False)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for `json.dumps`."""
+        return asdict(self)
+
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`; a record of another shape is a `ModelFileError`."""
         try:
-            schema = super().from_dict(fields)
+            given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+            schema = cls(**given)
             words = (schema.by, schema.time, schema.pivot, schema.every, schema.decimal, schema.date_order)
             sound = (
                 all(isinstance(word, str) for word in (*schema.features, *schema.missing))

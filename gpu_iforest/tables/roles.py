@@ -16,6 +16,7 @@ from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, to_num
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
 from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
 from gpu_iforest.tables.names import fold, words
+from gpu_iforest.tables.options import placeholder_name
 from gpu_iforest.tables.times import TIME, epoch_scale
 
 
@@ -28,6 +29,7 @@ class Role(StrEnum):
     TEXT = "text"
     IDENTIFIER = "identifier"
     COUNTER = "row counter"
+    INDEX = "index"
     TOTAL = "running total"
     EMPTY = "empty"
     RESULT = "earlier result"
@@ -53,6 +55,8 @@ _TIME_WORDS = _TIME_NAMES | _set("time ts elapsed unix utc zeit")
 _AXIS_NAMES = _set("t x_value s sec secs seconds ms millis")
 _COUNTER_WORDS = _set("id index idx row record rec recno no nr num number # seq sequence sample scan unnamed")
 _COUNTER_NAMES = _set("n i step cycle frame tick line count counter")
+_UNNAMED_INDEX = r"__index_level_\d+__|Unnamed: 0(?:\.\d+)*"
+_INDEX_NAMES = _set("index idx level_0 row row_number rowid")
 _IDENTIFIER_WORDS = _set("id serial uid")
 _TOTAL_WORDS = _set(
     "total totals totalizer totaliser cum cumul cumulative accumulated kwh mwh wh hours hrs runhours runtime "
@@ -213,6 +217,21 @@ def date_parts(roles: Mapping[str, Role], sample: pa.Table) -> dict[str, Role]:
     ]
     others = sum(role is Role.CALENDAR for role in roles.values())
     return dict.fromkeys(short, Role.CALENDAR) if len(short) + others >= 3 else {}
+
+
+def saved_index(roles: Mapping[str, Role], sample: pa.Table, named: bool) -> dict[str, Role]:
+    """The row labels that pandas and R save with a frame. Sorting or sampling leaves them in any order."""
+    found = []
+    # Only the first of several blank names would be taken for an index.
+    blank = placeholder_name(0) if named and placeholder_name(1) not in roles else None
+    for name in (name for name, role in roles.items() if role is Role.FEATURE):
+        unnamed = name == blank or re.fullmatch(_UNNAMED_INDEX, name)
+        if unnamed or fold(name) in _INDEX_NAMES:
+            cells = trimmed(sample[name]).drop_null()
+            # An index that has a name could be one of air quality, whose values repeat.
+            if matches(cells, r"\d+").all() and (unnamed or len(pc.unique(cells)) == len(cells) >= 30):
+                found.append(name)
+    return dict.fromkeys(found, Role.INDEX)
 
 
 def long_layout(sample: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> tuple[str, str] | None:

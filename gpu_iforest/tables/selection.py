@@ -12,7 +12,7 @@ from gpu_iforest.tables.arrays import flat, matches, to_arrow, to_numpy, trimmed
 from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
 from gpu_iforest.tables.names import Names, listing, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.roles import Role, RowOrder, date_parts, long_layout, role_of
+from gpu_iforest.tables.roles import Role, RowOrder, date_parts, long_layout, role_of, saved_index
 from gpu_iforest.tables.times import CLOCK, DATE, Clock
 
 _LATE_CELLS = 200
@@ -69,7 +69,7 @@ class Selector:
         )
         order = RowOrder(sample[self.by] if self.by else None, self._is_newest_first())
         roles = {n: given.get(n) or role_of(n, sample[n], reader.numbers, order) for n in reader.names}
-        roles |= date_parts(roles, reader.head[:200])
+        roles |= date_parts(roles, reader.head[:200]) | saved_index(roles, reader.head, reader.named)
         empty = [name for name, role in roles.items() if role is Role.EMPTY]
         if not empty or reader.complete:
             return roles

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import to_arrow, trimmed
+from gpu_iforest.tables.arrays import to_arrow
 from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError, make_chunk
+from gpu_iforest.tables.chunks import Chunk, Reader
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader
 from gpu_iforest.tables.delimited import DelimitedReader
 from gpu_iforest.tables.inputs import DAMAGE, STANDARD_STREAM, Input, open_input
@@ -63,19 +63,6 @@ class Batch:
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
         return replace(self, features=self.features[places], table=table, rows=self.rows[places])
 
-    def groups(self) -> pa.Array:
-        """The --by column as trimmed text, so that 7 is one group in CSV and in Parquet."""
-        return trimmed(self.table[self.source.by])
-
-    def labels(self) -> np.ndarray:
-        """The --label column as float64 (rows,): true and false are 1 and 0, and missing is NaN."""
-        with blaming(self.source.name):
-            try:
-                numbers = replace(self.source.numbers, missing=(), strict=True)
-                return make_chunk(self.table, [self.source.label or ""], numbers).features[:, 0].astype(float)
-            except RowError as error:
-                raise error.at(f"row {self.rows[error.position]}") from None
-
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""
         return self.source.clock.written(self.table)
@@ -103,8 +90,6 @@ class Source:
     labels: str | None
     schema: Schema
     """The schema that was given, or else the one for a model fitted on this input."""
-    n_rows: int | None
-    """Where the format says, and before --since and --until."""
     estimated_rows: int
     """Roughly how many rows are read, for choosing a backend."""
     row_group_rows: list[int]
@@ -117,12 +102,11 @@ class Source:
             options = replace(options, time=",".join(reader.time_columns))
         elif options.every:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
-        self.name, self._reader, self.n_rows = name, reader, reader.n_rows
+        self.name, self._reader = name, reader
         self.row_group_rows = reader.group_rows if isinstance(reader, ParquetReader) else []
         self._selector = Selector(reader, options, schema)
         self.by, self.label, self.labels = self._selector.by, self._selector.label, self._selector.labels
         self.features, self.roles = self._selector.roles()
-        self.numbers = reader.numbers
         self._period = (
             Period(self.clock, options.since, options.until) if options.since or options.until else None
         )
@@ -239,6 +223,8 @@ def blaming(name: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(f"{name}: it uses a feature that pyarrow can't read ({error})") from error
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({str(error).strip()})"
         raise InputError(f"{name}: {cause}") from error

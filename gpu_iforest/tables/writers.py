@@ -28,7 +28,19 @@ from gpu_iforest.tables.parallel import worker_count
 _CSV_BLOCK_CELLS = 1 << 18
 _ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 64 << 20
 _TYPED_INPUTS = (".npy", ".arrow", ".arrows", ".feather", ".ipc")
-_UNWRITTEN = (*_TYPED_INPUTS, ".npz", ".xlsx", ".xls", ".json", ".jsonl", ".html", ".h5", ".zip")
+_UNWRITTEN = (
+    *_TYPED_INPUTS,
+    ".npz",
+    ".onnx",
+    ".pkl",
+    ".xlsx",
+    ".xls",
+    ".json",
+    ".jsonl",
+    ".html",
+    ".h5",
+    ".zip",
+)
 _COMPRESSORS: dict[str, Any] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 3, file, mtime=0),
     ".bz2": partial(bz2.open, mode="wb"),

@@ -74,7 +74,18 @@ def test_json_stays_out_of_results_on_standard_output(run):
     [
         ("score model.npz absent.csv", "absent.csv: no such file"),
         ("score absent.npz faulty.csv", "absent.npz: No such file"),
-        ("score healthy.csv faulty.csv", "not a gpu_iforest model"),
+        ("score healthy.csv faulty.csv", "not a gpu_iforest model; the first argument"),
+        ("score model.npz faulty.csv -o model.onnx", ".csv or .parquet"),
+        ("score model.npz faulty.csv --merge-gap 1.5", "whole rows, or a time with a unit"),
+        ("fit healthy.csv -o model.onnx", "export"),
+        ("stream --state state.csv", "--state names"),
+        ("stream --window 50", "--window must"),
+        (
+            "detect faulty.csv --alpha 1",
+            "--alpha does not apply to the robust forest, only to the functional",
+        ),
+        ("detect faulty.csv --trees 1000000", "lower --samples or --trees"),
+        ("compare faulty.csv -k 5000", "--top must"),
         ("score model.npz faulty.csv -o out.xlsx", ".csv or .parquet"),
         ("score model.npz faulty.csv --threshold 7", "between 0 and 1"),
         ("score model.npz faulty.csv --merge-gap soon", "--merge-gap"),
@@ -89,6 +100,29 @@ def test_a_mistake_gets_one_line(run, words, cause):
     result = run(*words.split(), "-q", code=1)
     (line,) = result.stderr.splitlines()
     assert line.startswith("Error: ") and cause in line and not result.stdout
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.npy", "a.feather", "a.log", "a.xlsx"])
+def test_a_model_replaces_only_a_model(run, name):
+    with Path(name).open("wb") as file:
+        np.savez(file, readings=np.ones(3))
+    before = Path(name).read_bytes()
+    assert "-o names the model file" in run("fit", "-o", name, "healthy.csv", code=1).stderr
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize("kept", [0, 100, None], ids=["empty", "cut", "whole"])
+def test_an_earlier_model_is_replaced(run, kept):
+    Path("pump.model").write_bytes(Path("model.npz").read_bytes()[:kept])
+    run("fit", "healthy.csv", "-o", "pump.model", "--trees", 3)
+    assert "trees: 3" in run("info", "pump.model").stdout
+
+
+def test_a_resumed_job_does_not_claim_earlier_rows(run):
+    job = ("score", "model.npz", "healthy.csv", "-o", "out/", "--resume")
+    run(*job)
+    assert "Scored 0 rows, and counted 4,000 that were scored earlier." in run(*job).stderr
+    assert "Scored 4,000 rows in" in run(*job, "faulty.csv").stderr
 
 
 def test_names_are_never_terminal_escapes_and_warnings_are_plain(run):

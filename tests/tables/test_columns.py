@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -106,8 +107,7 @@ def test_columns_can_be_chosen_and_others_stay_as_written(read):
     result = read(content, exclude=("A",), by="M", label="y")
     assert result.names == ["b"]
     assert result.other["a"] == ["1.50", "007", "2", "1"]
-    assert result.batches[0].groups().to_pylist() == ["7", "8", "7", "8"]
-    assert result.batches[0].labels().tolist() == [0, 1, 0, 1]
+    assert (result.source.by, result.source.label) == ("m", "y")
     with pytest.raises(InputError, match="no column 'label', which --exclude"):
         read(content, exclude=("label",))
 
@@ -193,3 +193,26 @@ def test_unclear_times_name_the_flag(read):
         read("a\n1.5\n", since="2024-01-01")
     with pytest.raises(InputError, match="--since takes a time"):
         read(content, since="yesterday")
+
+
+SAVERS = {
+    "csv": lambda frame, path: frame.to_csv(path),
+    "parquet": lambda frame, path: frame.to_parquet(path),
+    "read back": lambda frame, path: frame.rename_axis("Unnamed: 0").to_csv(path),
+    "reset": lambda frame, path: frame.reset_index().to_feather(path),
+    "R": lambda frame, path: frame.rename(index=str).to_csv(path, quoting=2),
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_shuffled_frames_index_is_no_sensor(read, tmp_path, saver):
+    frame = pd.DataFrame({"a": noise(300), "b": STEP % 7}).sample(frac=0.8, random_state=0)
+    SAVERS[saver](frame, tmp_path / "frame")
+    assert read(tmp_path / "frame").names == ["a", "b"]
+
+
+def test_sensors_that_resemble_an_index_are_kept(read):
+    counts = RANDOM.permutation(300)
+    assert read(csv(index=counts % 50, a=noise(300))).names == ["index", "a"]
+    assert read(csv(**{"": noise(300), "a": counts})).names == ["column_1", "a"]
+    assert read(csv(b=counts, a=noise(300)).partition("\n")[2]).names == ["column_1", "column_2"]

@@ -4,7 +4,9 @@ import sys
 from decimal import Decimal
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
@@ -96,3 +98,28 @@ for path, options, out in [("a.csv", pivot, "b.parquet"), ("b.parquet", None, "c
 sys.exit("pandas" in sys.modules or "sklearn" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
+
+
+WORDS = ["a", None, "longer than a view's twelve bytes", "b"] * 1250
+VIEWS = {
+    "text": lambda: pl.Series(WORDS),
+    "category": lambda: pl.Series(WORDS, dtype=pl.Categorical),
+    "bytes": lambda: pl.Series(WORDS).cast(pl.Binary),
+    "list": lambda: pl.Series([[word] for word in WORDS]),
+    "struct": lambda: pl.Series([{"word": word, "n": 1} for word in WORDS]),
+}
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+def test_the_rows_of_a_file_from_polars_can_be_picked(read, tmp_path, small_blocks, kind):
+    other = VIEWS[kind]()
+    pl.from_arrow(TABLE).with_columns(other=other).write_ipc(path := tmp_path / "t.arrow")
+    result = read(path, time="n", since="10")
+    assert_array_equal(result.X, X[10:])
+    assert result.other["other"] == other[10:].to_list()
+
+
+def test_run_end_encoding_is_undone(read, tmp_path):
+    table = TABLE.append_column("other", pc.run_end_encode(pa.array(WORDS)))
+    feather.write_feather(table, path := tmp_path / "t.arrow")
+    assert read(path).other["other"] == WORDS

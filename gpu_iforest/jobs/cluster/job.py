@@ -79,8 +79,7 @@ class ClusterJob(Job):
             self.inputs.monitor.say("Waiting for a worker to join the cluster.")
             client.wait_for_workers(1)
         workers, name = max(1, len(client.nthreads())), f"gpu-iforest-{secrets.token_hex(8)}"
-        windowed = self.scorer.detectors[0].settings.method == "window"  # A cut would break its windows.
-        split = len(tasks) < OUTPUTS_EACH * workers and not windowed
+        split = len(tasks) < OUTPUTS_EACH * workers and self.scorer.windows is None  # A cut breaks windows.
         pieces = [(task, piece) for task in tasks for piece in self._pieces_of(task, split)]
         self._pieces = len(pieces)
         shared = (self.scorer.model, self.schema, self.inputs.options, self._asked, self._scratch)
@@ -102,7 +101,6 @@ class ClusterJob(Job):
             client.unregister_worker_plugin(name)
 
     def _pieces_of(self, task: Task, split: bool) -> list[Piece]:
-        split = split and self.scorer.windows is None  # a window would break at each cut
         parts = [(path, groups) for path in task.inputs for groups in (self._runs(path) if split else [None])]
         suffix = Path(task.output).suffix if len(parts) == 1 and not is_device(task.output) else None
         return [Piece(path, str(Path(path).absolute()), groups, suffix) for path, groups in parts]
@@ -133,7 +131,7 @@ class ClusterJob(Job):
     def _join(self, task: Task, finished: Iterator[tuple[Piece, Done]]) -> Outcome:
         closed = []
         with open_writer(task.output) as writer:
-            results = Results(writer, self.options)
+            results = Results(writer, self.options, self.scorer)
             for name, pieces in groupby(finished, lambda pair: pair[0].name):
                 ledger, whole = Ledger(self.scorer, self.options), None
                 for piece, done in pieces:

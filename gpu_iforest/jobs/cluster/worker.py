@@ -17,7 +17,6 @@ from distributed import WorkerPlugin, get_worker
 from gpu_iforest import __version__
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import BackendError, InputError
-from gpu_iforest.jobs.causes import Causes
 from gpu_iforest.jobs.ledger import Closed, Counts, Ledger
 from gpu_iforest.jobs.options import ScoreOptions
 from gpu_iforest.jobs.scorer import Scorer
@@ -97,8 +96,7 @@ class Assignment(WorkerPlugin):
             source.name = piece.name
             self.scorer.settle(source.estimated_rows * self.pieces_each)
             writer = stack.enter_context(_spool(file) if piece.suffix is None else open_writer(file))
-            explained = self.options.explain
-            results = Results(writer, self.options, Causes(self.scorer, explained) if explained else None)
+            results = Results(writer, self.options, self.scorer)
             batches = stack.enter_context(closing(source.batches(self.options.keep_features)))
             ledger = Ledger(self.scorer, self.options, part=piece.row_groups is not None)
             score_source(self.scorer, source, batches, self.options, [results.add, ledger.add])
