@@ -13,6 +13,6 @@ if ! command -v compute-sanitizer > /dev/null; then
     exit 0
 fi
 for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name 'regex=axis_walk|project_walk|prepare' \
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name 'regex=axis_walk|project_walk|sparse_walk|prepare' \
         "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py
 done

@@ -10,14 +10,14 @@ from gpu_iforest.backends import devices
 from gpu_iforest.backends.choice import on_device
 from gpu_iforest.backends.cuda.engines import Engine, Fused, Unfused
 from gpu_iforest.backends.cuda.memory import DeviceFullError
-from gpu_iforest.backends.cuda.plans import fused_plan
+from gpu_iforest.backends.cuda.plans import fused_walk
 from gpu_iforest.backends.cuda.streaming import score_from_host
 from gpu_iforest.forest import Forest
 
 
 def is_fused(forest: Forest) -> bool:
     """Whether one kernel covers this forest on the current device. The matmul is many times slower."""
-    return fused_plan(forest, devices.gpu(cupy.cuda.runtime.getDevice())) is not None
+    return fused_walk(forest, devices.gpu(cupy.cuda.runtime.getDevice())) is not None
 
 
 class Scorer:
@@ -46,6 +46,6 @@ class Scorer:
         device = cupy.cuda.runtime.getDevice()
         with self._building:
             if (device, per_tree) not in self._engines:
-                plan = None if per_tree else fused_plan(self.forest, devices.gpu(device))
-                self._engines[device, per_tree] = Fused(self.forest, plan) if plan else Unfused(self.forest)
+                walk = None if per_tree else fused_walk(self.forest, devices.gpu(device))
+                self._engines[device, per_tree] = Fused(self.forest, walk) if walk else Unfused(self.forest)
             return self._engines[device, per_tree]

@@ -7,9 +7,10 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpu_iforest.backends.cuda.heaps import GROUP
 from gpu_iforest.backends.cuda.memory import shrinking
-from gpu_iforest.backends.cuda.packing import pack_model, pack_trees
-from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, passed_limits
+from gpu_iforest.backends.cuda.packing import pack_model
+from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.forest import Forest
 
@@ -52,14 +53,13 @@ class Fused(Engine):
 
     workers = 12
 
-    def __init__(self, forest: Forest, plan: Plan) -> None:
-        super().__init__(forest, plan, cupy.asarray(pack_trees(forest)))
-        self.limits = passed_limits(forest)
+    def __init__(self, forest: Forest, walk: Walk) -> None:
+        super().__init__(forest, walk.plan, cupy.asarray(walk.pack()))
+        self.groups, self.passed = np.int32(-(-self.trees // GROUP)), walk.passed
 
     def __call__(self, rows: Any, output: str) -> Any:
         results = cupy.empty(len(rows), np.float64)
-        groups, score = np.int32(len(self.tensors)), np.int32(output == "score")
-        self.launch(rows, self.tensors, groups, score, results, *self.limits)
+        self.launch(rows, self.tensors, self.groups, np.int32(output == "score"), results, *self.passed)
         return results
 
 

@@ -1,25 +1,31 @@
 """Which kernel serves a forest on a device, in what shape, and its source."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
+from itertools import chain, product
 
 import numpy as np
 
-from gpu_iforest.backends.cuda.packing import GROUP, SLAB, pack_limits, pack_model
+from gpu_iforest.backends.cuda import heaps
+from gpu_iforest.backends.cuda.heaps import GROUP, SLAB
+from gpu_iforest.backends.cuda.packing import pack_limits, pack_model
 from gpu_iforest.backends.devices import Gpu
-from gpu_iforest.forest import Forest
+from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.forest.score import EXP_SERIES, LN2
 from gpu_iforest.forest.trees import MAX_LEAF
 
 OPTIONS = ("-std=c++17", "--fmad=false")
-HEADERS = ("ptx.cuh", "model.cuh", "rows.cuh", "gaps.cuh", "survey.cuh")
+HEADERS = ("ptx.cuh", "model.cuh", "rows.cuh", "gaps.cuh", "survey.cuh", "trees.cuh")
 
 MAX_DEPTH = 20  # past this, padding a forest to whole groups could take gigabytes
 MAX_SLABS = 24  # a warp keeps its rows in registers
 TENSOR_CORES = 80  # the first compute capability with bfloat16 products
 STAGED_LEVELS = 9  # at least these go through shared memory: all of a default tree, leaves included
-SURVEY_BYTES = 12  # a row
+MAX_STAGED_FEATURES = 64  # more leave an axis-parallel walk too few threads, at one a row
+MAX_SEARCH_WORDS = 1 << 26  # of an axis-parallel forest's search trees, which are padded to one depth
+SURVEY_BYTES, FLAG_BYTES, TOTAL_BYTES = 12, 4, 8  # a row
 MAX_PASSED_BYTES = 4000  # all of a kernel's arguments must fit in 4,096
 
 
@@ -31,12 +37,12 @@ class Plan:
     threads: int
     rows: int
     shared_bytes: int
-    defines: dict[str, int | str] = field(default_factory=dict)
+    defines: Mapping[str, object] = field(default_factory=dict)
 
     def source(self, forest: Forest) -> str:
         """One text with no includes, so that CuPy's cache notices a change in any part."""
         blocks, size = (1, 1) if forest.relations is None else forest.relations.members.shape
-        defines = self.defines | {
+        defines = {
             "THREADS": self.threads,
             "ROWS": self.rows,
             "SHARED_BYTES": self.shared_bytes,
@@ -46,32 +52,96 @@ class Plan:
             "BLOCKS": blocks,
             "SIZE": size,
             "MODEL_BYTES": len(pack_model(forest)),
+            "DEPTH": forest.trees.depth,
+            "STAGED_WORDS": 0,
+            "LIMITS_BY_VALUE": 0,
             "LN2": LN2.hex(),
             "EXP_SERIES": ", ".join(term.hex() for term in EXP_SERIES),
         }
-        lines = [f"#define {name} {value}" for name, value in defines.items()]
+        lines = [f"#define {name} {value}" for name, value in (defines | dict(self.defines)).items()]
         for name in (*HEADERS, f"{self.name}.cu"):
             lines += [f'#line 1 "{name}"', (files(__package__) / "kernels" / name).read_text("ascii")]
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class Walk:
+    """A plan that takes rows all the way to scores, what packs its trees, and its last arguments."""
+
+    plan: Plan
+    pack: Callable[[], np.ndarray]
+    passed: tuple[np.ndarray, ...] = ()
+
+
 PREPARE = Plan("prepare", threads=128, rows=32, shared_bytes=32 * SURVEY_BYTES)
 
 
-def fused_plan(forest: Forest, gpu: Gpu) -> Plan | None:
-    """The kernel that takes rows all the way to scores, if one covers this forest on this device."""
+def fused_walk(forest: Forest, gpu: Gpu) -> Walk | None:
+    """The best walk that covers this forest on this device, if any does."""
     if forest.trees.depth > MAX_DEPTH:
         return None
     if forest.normals is None:
-        plans = _axis_plans(forest)
-    elif forest.level_shared and forest.features <= MAX_SLABS * SLAB and gpu.capability >= TENSOR_CORES:
-        plans = _oblique_plans(forest)
+        walks = _axis_walks(forest, gpu)
+    elif forest.level_shared:
+        walks = chain(_project_walks(forest, forest.normals, gpu), _sparse_walks(forest, forest.normals, gpu))
     else:
         return None
-    return next((plan for plan in plans if plan.shared_bytes <= gpu.shared_memory), None)
+    return next((walk for walk in walks if walk.plan.shared_bytes <= gpu.shared_memory), None)
 
 
-def passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:
+def _two_fit(shared_bytes: int, gpu: Gpu) -> bool:
+    """Whether one thread block can work while another waits. The driver keeps 1 KiB for each."""
+    return 2 * shared_bytes + 1024 <= gpu.shared_memory
+
+
+def _staged_words(depth: int) -> list[int]:
+    """How much of a group's heap might go through shared memory, most first. The leaves are level `depth`."""
+    return [GROUP << levels for levels in range(depth + 1, min(depth, STAGED_LEVELS - 1), -1)]
+
+
+def _axis_walks(forest: Forest, gpu: Gpu) -> Iterator[Walk]:
+    """Best first."""
+    features, search = forest.features, heaps.search_depth(forest.trees)
+    if (
+        features > 1 << heaps.FEATURE_BITS
+        or search > heaps.RANK_BITS
+        or features << search > MAX_SEARCH_WORDS
+    ):
+        return
+
+    def walk(threads: int, rows: int, staged: int, resident: int) -> Walk:
+        shared = 4 * max(staged, 4) + rows * (4 * features + FLAG_BYTES + TOTAL_BYTES)
+        defines = {"STAGED_WORDS": staged, "RESIDENT": resident, "SEARCH_DEPTH": search}
+        plan = Plan("axis_walk", threads, rows, shared, defines | {"FEATURE_BITS": heaps.FEATURE_BITS})
+        return Walk(plan, partial(heaps.for_axis_walk, forest))
+
+    if features <= MAX_STAGED_FEATURES:
+        shapes = product((512, 256, 128), _staged_words(forest.trees.depth))
+        walks = (walk(threads, threads, staged, resident=2) for threads, staged in shapes)
+        yield from (each for each in walks if _two_fit(each.plan.shared_bytes, gpu))
+    yield walk(256, 32, staged=0, resident=4)
+
+
+def _project_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
+    """Best first. A slab costs tensor cores about what a term costs the sparse walk, which starts higher."""
+    depth, slabs, groups = forest.trees.depth, -(-forest.features // SLAB), -(-len(forest.trees) // GROUP)
+    terms = np.count_nonzero(normals.weights) / len(normals)
+    if gpu.capability < TENSOR_CORES or slabs > min(MAX_SLABS, terms + 1.5):
+        return
+    tiles, passed = 4 if slabs == 1 else 2 if slabs <= 4 else 1, _passed_limits(forest)
+    defines = {
+        "RESIDENT": 2 if slabs <= 8 else 1,
+        "LIMITS_BY_VALUE": len(passed),
+        "SUM": "unsigned" if 2 * groups * MAX_LEAF < 2**32 else "unsigned long long",
+    }
+    for warps, heap_words in product((8, 4, 2), _staged_words(depth)):
+        rows, staged = 16 * tiles * warps, 64 * depth * slabs + heap_words
+        shared = 4 * max(forest.features * rows, 2 * staged) + rows * SURVEY_BYTES
+        plan = Plan("project_walk", 32 * warps, rows, shared, defines | {"STAGED_WORDS": staged})
+        yield Walk(plan, partial(heaps.for_project_walk, forest, normals), passed)
+
+
+def _passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:
     """A small envelope as project_walk's last argument, or nothing. CuPy passes a lone item by value."""
     if forest.envelope is None or forest.relations is None or len(forest.relations.members) > 1:
         return ()
@@ -79,35 +149,11 @@ def passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:
     return (np.frombuffer(limits, f"V{len(limits)}"),) if len(limits) <= MAX_PASSED_BYTES else ()
 
 
-def _staged_levels(depth: int) -> range:
-    """How many levels might go through shared memory, most first. The leaves are level `depth`."""
-    return range(depth + 1, min(depth, STAGED_LEVELS - 1), -1)
-
-
-def _axis_plans(forest: Forest) -> Iterator[Plan]:
-    """Best first."""
-    depth = forest.trees.depth
-    for threads in (512, 256, 128, 64):
-        for levels in _staged_levels(depth):
-            staged = 3 * GROUP << depth if levels > depth else 2 * GROUP << levels
-            shared = 4 * (staged + (forest.features + 1) * threads)
-            defines: dict[str, int | str] = {"DEPTH": depth, "STAGED_WORDS": staged, "RESIDENT": 2}
-            yield Plan("axis_walk", threads, threads, shared, defines)
-
-
-def _oblique_plans(forest: Forest) -> Iterator[Plan]:
-    """Best first."""
-    depth, slabs, groups = forest.trees.depth, -(-forest.features // SLAB), -(-len(forest.trees) // GROUP)
-    tiles = 4 if slabs == 1 else 2 if slabs <= 4 else 1
-    common: dict[str, int | str] = {
-        "DEPTH": depth,
-        "RESIDENT": 2 if slabs <= 8 else 1,
-        "LIMITS_BY_VALUE": len(passed_limits(forest)),
-        "SUM": "unsigned" if 2 * groups * MAX_LEAF < 2**32 else "unsigned long long",
-    }
-    for warps in (8, 4, 2):
-        rows = 16 * tiles * warps
-        for levels in _staged_levels(depth):
-            staged = 64 * depth * slabs + (GROUP << levels)
-            shared = 4 * max(forest.features * (rows + 8), 2 * staged) + rows * SURVEY_BYTES
-            yield Plan("project_walk", 32 * warps, rows, shared, common | {"STAGED_WORDS": staged})
+def _sparse_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
+    """Best first. Each shape keeps 16 warps on a multiprocessor, with 128 registers a thread."""
+    for rows in (64, 32):
+        shared = rows * (4 * forest.features + SURVEY_BYTES + TOTAL_BYTES)
+        resident = 2 if _two_fit(shared, gpu) else 1
+        defines = {"RESIDENT": resident, "CHUNKS": heaps.chunks(normals)}
+        plan = Plan("sparse_walk", 512 // resident, rows, shared, defines)
+        yield Walk(plan, partial(heaps.for_sparse_walk, forest, normals))

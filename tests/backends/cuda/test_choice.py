@@ -65,9 +65,9 @@ def test_rows_on_a_device_stay_there(machine, forest):
 
 
 def test_a_gpu_that_would_need_the_matmul_loses_to_many_cores(machine, forest):
-    machine.capability = 75
-    assert choose("auto", forest, HUGE) == "cpu"
-    assert choose("auto", random_forest("axis", trees=100), HUGE) == "cuda"
+    machine.shared_memory = 48 << 10
+    assert choose("auto", random_forest("level", features=400, trees=1000), HUGE) == "cpu"
+    assert choose("auto", forest, HUGE) == "cuda"
 
 
 def test_an_unknown_backend_is_refused(forest):

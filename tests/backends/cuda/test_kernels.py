@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.backends import evaluate
-from gpu_iforest.forest import Scaling
+from gpu_iforest.forest import Normals, Scaling
 from gpu_iforest.forest.trees import MAX_LEAF
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle, launched
@@ -31,15 +31,68 @@ def test_every_output_matches(cupy, kind, dtype):
 @pytest.mark.parametrize(
     ("kind", "features", "depth"),
     [
-        *[("axis", *shape) for shape in [(1, 1), (7, 3), (5, 10), (3, 13), (130, 8), (700, 4), (1500, 4)]],
+        *[("axis", *shape) for shape in [(1, 1), (7, 3), (5, 10), (3, 13), (130, 8), (700, 4), (1900, 4)]],
         *[("level", *shape) for shape in [(1, 1), (7, 3), (33, 9), (200, 5)]],
         *[("envelope", *shape) for shape in [(1, 2), (5, 10), (3, 13), (26, 8), (27, 4), (32, 4), (51, 8)]],
-        *[("envelope", *shape) for shape in [(65, 3), (384, 2), (1500, 3)]],
+        *[("envelope", *shape) for shape in [(65, 3), (200, 2), (1900, 3)]],
     ],
 )
 def test_any_width_and_depth_matches(cupy, kind, features, depth):
     forest = random_forest(kind, features, trees=17 if features < 100 else 9, depth=depth)
     assert_matches_oracle(forest, awkward_rows(forest, 530 if features < 20 else 140), ("score",))
+
+
+@pytest.mark.parametrize(
+    ("kind", "features", "trees", "depth", "terms"),
+    [
+        ("level", 100, 1, 1, 1),
+        ("level", 70, 150, 3, 2),
+        ("level", 400, 9, 5, 127),
+        ("envelope", 129, 19, 8, 8),
+        ("envelope", 384, 9, 2, 127),
+        ("envelope", 500, 137, 2, 9),
+        ("envelope", 1000, 9, 10, 3),
+    ],
+)
+def test_normals_of_any_length_match_on_wide_rows(cupy, kind, features, trees, depth, terms):
+    forest = random_forest(kind, features, trees, depth, terms)
+    assert_matches_oracle(forest, awkward_rows(forest, 140, np.float32), ("score",))
+
+
+def test_normals_may_repeat_a_feature_skip_a_term_or_weigh_nothing(cupy):
+    forest, rng = random_forest("level", features=100), np.random.default_rng(3)
+    shape = (len(forest.normals), 12)
+    weights = rng.integers(-10, 11, shape) * (rng.random(shape) < rng.choice([0, 0.2, 1], (shape[0], 1)))
+    normals = Normals(rng.choice(np.int32([0, 1, 99]), shape), weights.astype(np.int8))
+    assert_matches_oracle(replace(forest, normals=normals), awkward_rows(forest, 70))
+
+
+@pytest.mark.parametrize("features", [16, 100])
+def test_a_projection_that_equals_its_cut_goes_left(cupy, features):
+    forest, rng = unscaled(random_forest("level", features, terms=1)), np.random.default_rng(4)
+    cuts = rng.choice(np.float32([-127, 0, 127]), forest.trees.cuts.shape)
+    forest = replace(forest, trees=replace(forest.trees, cuts=cuts))
+    assert_matches_oracle(forest, rng.choice([-1, -0.0, 0, 1], (64, features)))
+
+
+@pytest.mark.parametrize("features", [3, 70])
+@pytest.mark.parametrize("count", [0, 1, 63, 64])
+def test_ranks_keep_the_order_of_equal_cuts_and_values(cupy, features, count):
+    """Every cut is on one feature, so 63 fill its search tree and 64 need another level."""
+    forest, rng = unscaled(random_forest("axis", features, trees=75, depth=2)), np.random.default_rng(5)
+    cuts, values = np.full((75, 4), np.inf, np.float32), np.float32([-1, 0, 0.5, 2])
+    cuts[:count, 1] = rng.choice(values, count)
+    trees = replace(forest.trees, cuts=cuts, columns=np.full(cuts.shape, 2, np.int32))
+    rows = rng.choice(np.r_[values, values + 0.1, -np.inf, np.inf, np.nan], (70, features))
+    assert_matches_oracle(replace(forest, trees=trees), rows)
+
+
+@pytest.mark.parametrize(("trees", "kernel"), [(127, "axis_walk"), (128, "prepare")])
+def test_a_feature_may_have_more_cuts_than_a_node_can_rank(host, trees, kernel):
+    forest = random_forest("axis", features=1, trees=trees, depth=12)
+    cuts = np.random.default_rng(6).normal(size=forest.trees.cuts.shape).astype(np.float32)
+    assert_matches_oracle(replace(forest, trees=replace(forest.trees, cuts=cuts)), awkward_rows(forest, 40))
+    assert launched(host) == {kernel}
 
 
 @pytest.mark.parametrize("kind", ["axis", "level", "envelope"])
@@ -62,9 +115,9 @@ def test_every_number_of_gaps_is_filled_alike(cupy, features):
 
 
 @pytest.mark.parametrize("kind", ["axis", "level"])
-@pytest.mark.parametrize("trees", [1, 256, 520])
-def test_sums_of_the_largest_leaves_do_not_overflow(cupy, kind, trees):
-    forest = random_forest(kind, features=1, trees=trees, depth=1)
+@pytest.mark.parametrize(("features", "trees"), [(1, 1), (1, 256), (1, 520), (70, 520)])
+def test_sums_of_the_largest_leaves_do_not_overflow(cupy, kind, features, trees):
+    forest = random_forest(kind, features, trees, depth=1, terms=1)
     forest = replace(forest, trees=replace(forest.trees, leaves=MAX_LEAF - forest.trees.leaves % 2))
     assert_matches_oracle(forest, awkward_rows(forest, 40), ("path", "score"))
 
@@ -115,10 +168,15 @@ def test_device_arrays_of_any_strides_match(cupy, kind, order):
     [
         (90, 232_448, "envelope", 16, "project_walk"),
         (90, 232_448, "node", 16, "prepare"),
+        (90, 232_448, "level", 300, "sparse_walk"),
         (86, 101_376, "envelope", 200, "project_walk"),
-        (86, 101_376, "level", 380, "prepare"),
-        (75, 65_536, "envelope", 16, "prepare"),
-        (75, 65_536, "axis", 100, "axis_walk"),
+        (86, 101_376, "level", 700, "sparse_walk"),
+        (86, 101_376, "level", 800, "prepare"),
+        (86, 101_376, "axis", 64, "axis_walk"),
+        (75, 65_536, "envelope", 16, "sparse_walk"),
+        (75, 65_536, "axis", 16, "axis_walk"),
+        (75, 65_536, "axis", 500, "axis_walk"),
+        (75, 65_536, "axis", 512, "prepare"),
     ],
 )
 def test_each_device_gets_a_kernel_that_fits(host, capability, shared_memory, kind, features, kernel):

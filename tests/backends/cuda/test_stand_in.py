@@ -8,18 +8,20 @@ from tests.forests import awkward_rows, random_forest
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "complaint"),
+    ("features", "right", "wrong", "complaint"),
     [
-        ("finish_copies();\n    __syncthreads();", "finish_copies();", "not equal"),
-        ("limbs);\n  __syncthreads();", "limbs);", "not equal"),
-        ("if (group + 1 < groups) prefetch", "prefetch", "out of bounds|unfinished copy"),
-        (" && first_row() + row < rows", "", "out of bounds"),
-        ("int groups", "long long groups", "long long int got"),
+        (16, "finish_copies();\n    __syncthreads();", "finish_copies();", "not equal"),
+        (16, "limbs);\n  __syncthreads();", "limbs);", "not equal"),
+        (16, "if (group + 1 < groups) prefetch", "prefetch", "out of bounds|unfinished copy"),
+        (16, " && first_row() + row < rows", "", "out of bounds"),
+        (16, "int groups", "long long groups", "long long int got"),
+        (100, "__syncwarp();\n    change", "change", "not equal"),
+        (100, "leaves[row]);\n  __syncthreads();", "leaves[row]);", "not equal"),
     ],
 )
-def test_a_broken_kernel_fails(host, monkeypatch, right, wrong, complaint):
+def test_a_broken_kernel_fails(host, monkeypatch, features, right, wrong, complaint):
     make = stand_in.RawKernel
     monkeypatch.setattr(stand_in, "RawKernel", lambda code, *rest: make(code.replace(right, wrong), *rest))
-    forest = random_forest("level", features=16, trees=19)
+    forest = random_forest("level", features, trees=19, terms=4)
     with pytest.raises(AssertionError, match=complaint):
         assert_matches_oracle(forest, awkward_rows(forest, 600))

@@ -53,9 +53,3 @@ __device__ inline double result(const Model* model, unsigned long long leaves, d
   if (ENVELOPE) path /= divisor;
   return score ? half_power(path / model->normaliser) : path;
 }
-
-// The child of a node in a heap, for a value that is finite or -inf. The difference's sign is the
-// turn: neither side is ever -0.0, so equal values give +0.0, and go left.
-__device__ inline unsigned child(unsigned node, float cut, float value) {
-  return __funnelshift_l(__float_as_uint(minus(cut, value)), node, 1);
-}

@@ -1,21 +1,20 @@
 // Fused projection and walk for level-shared oblique forests (compute capability 8.0 and up).
-// Defines: DEPTH, STAGED_WORDS (the start of a group that goes through shared memory; deeper
-// levels are read where they lie), RESIDENT (thread blocks wanted a multiprocessor), SUM (a type
-// that holds two leaves of every group), LIMITS_BY_VALUE.
+// Defines: SUM (a type that holds two leaves of every group).
 //
-// Trees come in groups of eight. One 16x8 tensor-core product gives 16 rows' projections on one
-// level's normal in each tree, and leaves each thread holding two rows in two trees, which it
-// walks itself: no projection reaches memory.
+// One 16x8 tensor-core product gives 16 rows' projections on one level's normal in each tree of a
+// group, and leaves each thread holding two rows in two trees, which it walks itself: no projection
+// reaches memory.
+//
+// Look-ups in shared memory limit the speed, so the heap is laid out for its banks. A warp reads four
+// trees at once, and their nodes alternate, which gives each tree eight banks of its own.
 
 constexpr int TILES = 2 * ROWS / THREADS;  // of 16 rows, in each warp
 constexpr int SLABS = (FEATURES + 15) / 16;
 constexpr int NORMAL_WORDS = DEPTH * SLABS * 64;  // bfloat16 pairs in fragment order
-constexpr int HEAP_WORDS = 16 << DEPTH;           // one heap, roots at 8..15, leaves last
 constexpr int GROUP_WORDS = NORMAL_WORDS + HEAP_WORDS;
-constexpr int PITCH = ROWS + 8;  // four features of eight rows fall in 32 banks
 
 // The rows pass through the same shared memory that then holds two groups by turns.
-constexpr int WORKING_WORDS = FEATURES * PITCH > 2 * STAGED_WORDS ? FEATURES * PITCH : 2 * STAGED_WORDS;
+constexpr int WORKING_WORDS = FEATURES * ROWS > 2 * STAGED_WORDS ? FEATURES * ROWS : 2 * STAGED_WORDS;
 static_assert(4 * WORKING_WORDS + sizeof(Survey) == SHARED_BYTES, "shared memory differs from plans.py");
 
 // A small envelope comes as an argument, which instructions read with no load. Loads share the
@@ -53,23 +52,21 @@ __device__ inline void split_rows(Tile<int> tile, const Survey& survey, Limbs& l
   }
 }
 
-__device__ inline void prefetch(unsigned* stage, const unsigned* group) {
-#pragma unroll
-  for (int first = 0; first < STAGED_WORDS; first += 4 * THREADS)
-    if (const int word = first + 4 * threadIdx.x; word < STAGED_WORDS) start_copy(stage + word, group + word);
-}
+// A node's byte offset in its level is the XOR of these, for its right turns. Every turn moves its bank.
+__device__ constexpr unsigned turn(int level) { return 16u << level | 16u << level % 3; }
 
 // Add to each of a thread's rows its leaves in two of the group's trees.
 __device__ inline void walk(
     const unsigned* stage, const unsigned* group, const Limbs& limbs, SUM (&sums)[2 * TILES]) {
-  const auto heap = [&](int level, unsigned at) {
+  const auto heap = [&](int level, int half, unsigned offset) {
     const bool staged = NORMAL_WORDS + (16 << level) <= STAGED_WORDS;
-    return staged ? (stage + NORMAL_WORDS)[at] : (group + NORMAL_WORDS)[at];
+    return at_byte<unsigned>((staged ? stage : group) + NORMAL_WORDS + ((8 + 4 * half) << level), offset);
   };
   const uint2* normals = (const uint2*)stage + threadIdx.x % 32;
-  unsigned node[TILES][4];
+  const unsigned root = threadIdx.x % 4 * 4;
+  unsigned offsets[4 * TILES], reached[4 * TILES];  // `reached` is a cut, and at last a leaf
 #pragma unroll
-  for (int i = 0; i < 4 * TILES; ++i) node[i / 4][i % 4] = 8 + threadIdx.x % 4 + 4 * (i % 2);
+  for (int i = 0; i < 4 * TILES; ++i) offsets[i] = root, reached[i] = heap(0, i % 2, root);
 #pragma unroll
   for (int level = 0; level < DEPTH; ++level) {
     float projection[TILES][4] = {};
@@ -84,13 +81,15 @@ __device__ inline void walk(
     }
 #pragma unroll
     for (int i = 0; i < 4 * TILES; ++i) {
-      unsigned& at = node[i / 4][i % 4];
-      at = child(at, __uint_as_float(heap(level, at)), projection[i / 4][i % 4]);
+      const bool right = projection[i / 4][i % 4] > __uint_as_float(reached[i]);
+      if (right) offsets[i] ^= turn(level);
+      // A root's two children are read once for all of a thread's rows.
+      const unsigned children[2] = {heap(1, i % 2, root), heap(1, i % 2, root ^ turn(0))};
+      reached[i] = level ? heap(level + 1, i % 2, offsets[i]) : right ? children[1] : children[0];
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4 * TILES; i += 2)
-    sums[i / 2] += heap(DEPTH, node[i / 4][i % 4]) + heap(DEPTH, node[i / 4][i % 4 + 1]);
+  for (int i = 0; i < 4 * TILES; i += 2) sums[i / 2] += reached[i] + reached[i + 1];
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void project_walk(
@@ -106,7 +105,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void project_walk(
 #endif
   unsigned* stages = shared_memory();
   Survey& survey = *(Survey*)(stages + WORKING_WORDS);
-  const Tile<int> tile{(float*)stages, PITCH};
+  const Tile<int> tile{(float*)stages, ROWS};
   read_and_survey(Input{x, rows, row_stride, feature_stride, doubles != 0}, model, limits, tile, survey);
   Limbs limbs;
   split_rows(tile, survey, limbs);

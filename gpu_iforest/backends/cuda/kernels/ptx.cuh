@@ -6,6 +6,13 @@ __device__ inline unsigned* shared_memory() {
   return words;
 }
 
+// The same pointer, from where the compiler can't tell, so that it isn't worked out again at each use.
+template <class T>
+__device__ inline const T* settled(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // CuPy compiles with -ftz=true, which makes C++'s float operators treat subnormals as zero.
 // These six keep them, as NumPy does.
 
@@ -37,6 +44,24 @@ __device__ inline bool below(float a, float b) {
   return result;
 }
 
+// sum + a * b in one instruction, for a result that needs no rounding.
+__device__ inline float exact_sum(float sum, float a, float b) {
+  asm("fma.rn.f32 %0, %1, %2, %0; /* exact */" : "+f"(sum) : "f"(a), "f"(b));
+  return sum;
+}
+
+// Start copying four words from global to shared memory, and wait for the copies that this thread started.
+#if __CUDA_ARCH__ >= 800
+__device__ inline void start_copy(unsigned* to, const unsigned* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::
+               "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory");
+}
+__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+__device__ inline void start_copy(unsigned* to, const unsigned* from) { *(uint4*)to = *(const uint4*)from; }
+__device__ inline void finish_copies() {}
+#endif
+
 // The rest needs compute capability 8.0.
 
 // Two bfloat16, `first` in the low half.
@@ -53,14 +78,5 @@ __device__ inline void multiply_add(float (&sum)[4], const unsigned (&rows)[4], 
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(normals.x), "r"(normals.y));
 }
-
-// Start copying four words from global to shared memory.
-__device__ inline void start_copy(unsigned* to, const unsigned* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::
-               "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory");
-}
-
-// Wait for the copies that this thread started.
-__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #endif

@@ -1,8 +1,12 @@
 // Reading and standardising a thread block's rows, as gpu_iforest.forest.scaling does.
 // Defines: THREADS and ROWS (of a thread block).
 
-// What is known of a row. IRREGULAR means that it has a gap or an infinity.
-constexpr unsigned HAS_READING = 1, IRREGULAR = 2, BREACHED = 4;
+static_assert(ROWS % 32 == 0, "a warp works on 32 rows at a time");
+
+constexpr int TEAMS = THREADS / ROWS;                            // threads a row; 0 for fewer than one
+constexpr int ACROSS = TEAMS <= 2 ? 4 : TEAMS <= 8 ? 8 : TEAMS;  // features that a warp reads at once
+constexpr int BATCH = TEAMS > 1 ? 8 : 4;                         // features that a thread changes at once
+constexpr unsigned HAS_READING = 1, HAS_GAP = 2, BREACHED = 4;   // what is known of a row
 
 constexpr float MAX_VALUE = 0x1p60f;
 
@@ -13,12 +17,16 @@ struct Input {
   bool doubles;
 };
 
-// A thread block's standardised rows, feature by feature, in shared or global memory.
+// A thread block's standardised rows, feature by feature, in shared or global memory. Each feature has
+// its rows in an order of its own, so that the ACROSS features that a warp stores fall in different banks.
 template <class Index>
 struct Tile {
   float* cells;
   Index pitch;
-  __device__ float& operator()(int feature, int row) const { return cells[feature * pitch + row]; }
+  __device__ float& straight(int feature, int row) const { return cells[feature * pitch + row]; }
+  __device__ float& operator()(int feature, int row) const {
+    return straight(feature, row ^ (feature * (32 / ACROSS) & 31));
+  }
 };
 
 __device__ inline long long first_row() { return (long long)blockIdx.x * ROWS; }
@@ -32,13 +40,13 @@ __device__ inline float bounded(float value) {
   return fabsf(value) > MAX_VALUE ? copysignf(MAX_VALUE, value) : value;
 }
 
-// A warp reads four features of eight rows at once, which uses whole memory sectors in either order.
+// A warp reads a few features of a few rows at once, which wastes little of a memory sector in either order.
 // Rows past the end repeat the last.
 template <class Reading, class Index>
 __device__ inline void read_rows(const Input& input, const Model* model, Tile<Index> tile, unsigned* flags) {
-  constexpr int STEP = THREADS / 4, EACH = ROWS / STEP;
+  constexpr int STEP = THREADS / ACROSS, EACH = ROWS / STEP;
   static_assert(ROWS % STEP == 0 && EACH <= 16, "a thread's rows have two bits each of `found`");
-  const int quad = threadIdx.x % 4, top = threadIdx.x / 4;
+  const int side = threadIdx.x % ACROSS, top = threadIdx.x / ACROSS;
   const char* rows[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; ++i)
@@ -46,8 +54,8 @@ __device__ inline void read_rows(const Input& input, const Model* model, Tile<In
 
   unsigned found = 0;
 #pragma unroll(16 / EACH)
-  for (int first = 0; first < FEATURES; first += 4) {
-    const int feature = min(first + quad, FEATURES - 1);  // so that no load waits behind a branch
+  for (int first = 0; first < FEATURES; first += ACROSS) {
+    const int feature = min(first + side, FEATURES - 1);  // so that no load waits behind a branch
     const double center = model->center[feature], scale = model->scale[feature];
     Reading readings[EACH];
 #pragma unroll
@@ -56,16 +64,15 @@ __device__ inline void read_rows(const Input& input, const Model* model, Tile<In
 #pragma unroll
     for (int i = 0; i < EACH; ++i) {
       const float value = flushed(narrowed((widened(readings[i]) - center) * scale));
-      if (value == value) found |= HAS_READING << 2 * i;
-      if (!(fabsf(value) <= 0x1.fffffep127f)) found |= IRREGULAR << 2 * i;
-      if (first + quad < FEATURES) tile(feature, top + i * STEP) = OBLIQUE ? bounded(value) : value;
+      found |= (value == value ? HAS_READING : HAS_GAP) << 2 * i;
+      if (first + side < FEATURES) tile(first + side, top + i * STEP) = OBLIQUE ? bounded(value) : value;
     }
   }
-  found |= __shfl_xor_sync(WARP, found, 1);
-  found |= __shfl_xor_sync(WARP, found, 2);
+#pragma unroll
+  for (int flip = 1; flip < ACROSS; flip *= 2) found |= __shfl_xor_sync(WARP, found, flip);
 #pragma unroll
   for (int i = 0; i < EACH; ++i)
-    if (quad == 0) flags[top + i * STEP] = found >> 2 * i & (HAS_READING | IRREGULAR);
+    if (side == 0) flags[top + i * STEP] = found >> 2 * i & (HAS_READING | HAS_GAP);
 }
 
 // Fill `tile` and `flags[ROWS]`. Every thread calls this, and sees both afterwards.
@@ -76,5 +83,25 @@ __device__ inline void standardise(
     read_rows<double>(input, model, tile, flags);
   else
     read_rows<float>(input, model, tile, flags);
+  __syncthreads();
+}
+
+// Put the tile's rows in their own order, for `straight`, calling change(features, values) on the way
+// with BATCH cells of row threadIdx.x % ROWS. Every thread calls this, and sees the tile afterwards.
+template <class Index, class Change>
+__device__ inline void straighten(Tile<Index> tile, Change change) {
+  const int row = threadIdx.x % ROWS;
+#pragma unroll 1
+  for (int first = threadIdx.x / ROWS * BATCH; first < FEATURES; first += TEAMS * BATCH) {
+    int features[BATCH];
+    float values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) values[i] = tile(features[i] = min(first + i, FEATURES - 1), row);
+    __syncwarp();
+    change(features, values);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (first + i < FEATURES) tile.straight(first + i, row) = values[i];
+  }
   __syncthreads();
 }

@@ -1,6 +1,10 @@
 // The rest of Forest.prepare: each row's gaps, its envelope, and the size that it is snapped to.
+// Defines: LIMITS_BY_VALUE (whether the envelope is a kernel argument).
 
 constexpr float MIN_PEAK = 0x1p-40f;
+
+// Rows that a thread surveys at once. Loading a limit costs more than using it, so two share the load.
+constexpr int TOGETHER = ENVELOPE && !LIMITS_BY_VALUE && ROWS % 64 == 0 ? 2 : 1;
 
 // What a thread block has found of its rows. The floats are kept as bits, which order alike.
 struct Survey {
@@ -33,44 +37,69 @@ struct Distance {
   }
 };
 
-__device__ inline Distance distance(const Limits* limits, const float (&values)[SIZE], unsigned gaps) {
-  Distance found;
+__device__ inline void measure(
+    const Limits* limits, const float (&values)[TOGETHER][SIZE], const unsigned (&gaps)[TOGETHER],
+    Distance (&found)[TOGETHER]) {
 #pragma unroll
   for (int member = 0; member < SIZE; ++member) {
-    const float reading = gaps >> member & 1 ? __uint_as_float(0x7fc00000u) : values[member];
-    found.measure(reading, limits[member].reading);
-    found.breached |= below(limits[member].void_low, reading) & below(reading, limits[member].void_high);
+    const Limits& own = limits[member];
+#pragma unroll
+    for (int i = 0; i < TOGETHER; ++i) {
+      const float reading = gaps[i] >> member & 1 ? __uint_as_float(0x7fc00000u) : values[i][member];
+      found[i].measure(reading, own.reading);
+      found[i].breached |= below(own.void_low, reading) & below(reading, own.void_high);
+    }
   }
-  // Unrolled whole, limits that come as a kernel argument need no loads. A larger block would spill.
-#pragma unroll(BLOCKS == 1 && SIZE <= 26 ? SIZE : 2)
+  // Unrolled whole, limits that come as a kernel argument need no loads.
+#pragma unroll(LIMITS_BY_VALUE ? SIZE : 2 / TOGETHER)
   for (int member = 0; member < SIZE; ++member) {
     const Limits own = limits[member];
-    float residual = times(own.weights[0], values[0]);
 #pragma unroll
-    for (int other = 1; other < SIZE; ++other)
-      residual = plus(residual, times(own.weights[other], values[other]));
-    found.measure(residual, own.residual);
+    for (int i = 0; i < TOGETHER; ++i) {
+      float residual = times(own.weights[0], values[i][0]);
+#pragma unroll
+      for (int other = 1; other < SIZE; ++other)
+        residual = plus(residual, times(own.weights[other], values[i][other]));
+      found[i].measure(residual, own.residual);
+    }
   }
-  return found;
 }
 #endif
 
 #if OBLIQUE
+// Survey one block of related features in TOGETHER rows, 32 apart.
 // A row with no reading keeps its NaN: whichever leaves it reaches, its divisor discards them.
 template <class Index>
-__device__ inline void survey_block(Block<Index> block, const Limits* limits, bool gappy, Survey& survey) {
-  const unsigned gaps = __any_sync(WARP, gappy) ? fill_gaps(block, gappy) : 0;
-  float values[SIZE], peak = 0;
+__device__ inline void survey_block(const Block<Index> first, const Limits* limits, Survey& survey) {
+  const auto block = [&](int i) {
+    return Block<Index>{first.model, first.tile, first.index, first.row + 32 * i};
+  };
+  unsigned gaps[TOGETHER];
 #pragma unroll
-  for (int member = 0; member < SIZE; ++member) {
-    values[member] = block.value(member);
-    peak = fmaxf(peak, fabsf(values[member]));
+  for (int i = 0; i < TOGETHER; ++i) {
+    const unsigned flags = atomicOr(&survey.flags[block(i).row], 0);  // another block may be marking a breach
+    const bool gappy = (flags & HAS_READING) && (flags & HAS_GAP);
+    gaps[i] = __any_sync(WARP, gappy) ? fill_gaps(block(i), gappy) : 0;
   }
-  atomicMax(&survey.peak[block.row], __float_as_uint(peak));
+  float values[TOGETHER][SIZE];
+#pragma unroll
+  for (int i = 0; i < TOGETHER; ++i) {
+    float peak = 0;
+#pragma unroll
+    for (int member = 0; member < SIZE; ++member) {
+      values[i][member] = block(i).value(member);
+      peak = fmaxf(peak, fabsf(values[i][member]));
+    }
+    atomicMax(&survey.peak[block(i).row], __float_as_uint(peak));
+  }
 #if ENVELOPE
-  const Distance found = distance(limits + block.index * SIZE, values, gaps);
-  atomicMax(&survey.excess[block.row], __float_as_uint(found.farthest - 0.5f));
-  if (found.breached) atomicOr(&survey.flags[block.row], BREACHED);
+  Distance found[TOGETHER];
+  measure(limits + first.index * SIZE, values, gaps, found);
+#pragma unroll
+  for (int i = 0; i < TOGETHER; ++i) {
+    atomicMax(&survey.excess[block(i).row], __float_as_uint(found[i].farthest - 0.5f));
+    if (found[i].breached) atomicOr(&survey.flags[block(i).row], BREACHED);
+  }
 #else
   (void)gaps;
 #endif
@@ -87,14 +116,24 @@ __device__ inline void read_and_survey(
   }
   standardise(input, model, tile, survey.flags);
 #if OBLIQUE
-  static_assert(ROWS % 32 == 0, "a warp works on one block at a time");
+  constexpr int PLACES = ROWS / TOGETHER;
 #pragma unroll 1
-  for (unsigned item = threadIdx.x; item < BLOCKS * ROWS; item += THREADS) {
-    const int block = BLOCKS == 1 ? 0 : item / ROWS, row = item % ROWS;
-    const unsigned flags = atomicOr(&survey.flags[row], 0);  // another block may be marking a breach
-    const bool gappy = (flags & HAS_READING) && (flags & IRREGULAR);
-    survey_block(Block<Index>{model, tile, block, row}, limits, gappy, survey);
+  for (unsigned item = threadIdx.x; item < BLOCKS * PLACES; item += THREADS) {
+    const int block = BLOCKS == 1 ? 0 : item / PLACES, row = item % PLACES / 32 * 32 * TOGETHER + item % 32;
+    survey_block(Block<Index>{model, tile, block, row}, limits, survey);
   }
   __syncthreads();
 #endif
+}
+
+// All of Forest.prepare, leaving the tile straight.
+template <class Index>
+__device__ inline void prepare_rows(
+    const Input& input, const Model* model, Tile<Index> tile, Survey& survey) {
+  read_and_survey(input, model, model->envelope(), tile, survey);
+  const float magic = survey.magic(threadIdx.x % ROWS);
+  straighten(tile, [&](const auto&, auto& values) {
+#pragma unroll
+    for (float& value : values) value = OBLIQUE ? snapped(value, magic) : value;
+  });
 }

@@ -175,6 +175,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline unsigned atomicOr(unsigned* at, unsigned value) { return std::exchange(*at, *at | value); }
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, *at > value ? *at : value); }
+inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return high << by | low >> (32 - by); }
 inline float __uint_as_float(unsigned value) { return host::bits<float>(value); }
 inline unsigned __float_as_uint(float value) { return host::bits<unsigned>(value); }
@@ -194,12 +195,15 @@ T __ldg(const T* at) { return *at; }
 // ptx.cuh
 
 inline unsigned* shared_memory() { return host::shared; }
+template <class T>
+const T* settled(const T* pointer) { return pointer; }
 inline double widened(float value) { return value; }
 inline float narrowed(double value) { return value; }
 inline float times(float a, float b) { return a * b; }
 inline float plus(float a, float b) { return a + b; }
 inline float minus(float a, float b) { return a - b; }
 inline bool below(float a, float b) { return a < b; }
+inline float exact_sum(float sum, float a, float b) { return sum + a * b; }
 
 inline unsigned bfloat_pair(float first, float second) {
   const auto nearest = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
