@@ -41,6 +41,8 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
     require(backend)
     if backend != "auto":
         return backend
+    if "cuda" in forest.cache and device_input:
+        return "cuda"
     if "cpu" in forest.cache and not device_input and rows * _row_work(forest) < SMALL_WORK:
         return "cpu"
     if "cuda" not in _ruled_out and (reason := devices.evident_obstacle()):

@@ -13,13 +13,13 @@ from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.frames import as_frame, frame_rows
-from gpu_iforest.estimators.tensors import shared
+from gpu_iforest.estimators.tensors import is_cupy, shared
 from gpu_iforest.growing.sampling import dense
 
 
 def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
     """A numeric 2-D NumPy, CuPy or CSR array, or `Rows`. `reset` sets the expected width and names."""
-    plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f" and X.size > 0
+    plain = (type(X) is np.ndarray or is_cupy(X)) and X.ndim == 2 and X.dtype.kind == "f" and len(X) > 0
     unnamed = not reset and not hasattr(estimator, "feature_names_in_")
     if plain and unnamed and X.shape[1] == estimator.n_features_in_:
         return X  # scikit-learn's checks take longer than scoring a row does

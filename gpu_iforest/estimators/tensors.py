@@ -17,7 +17,7 @@ CUDA_MEMORY = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 def shared(X: Any) -> Any:
     """A tensor as an array over the same memory. Anything else is returned as it is."""
-    if not hasattr(X, "__dlpack_device__") or isinstance(X, np.ndarray) or _is_cupy(X):
+    if not hasattr(X, "__dlpack_device__") or isinstance(X, np.ndarray) or is_cupy(X):
         return X
     if hasattr(X, "__arrow_c_array__"):  # Arrow's DLPack refuses nulls and booleans
         return X
@@ -51,10 +51,10 @@ def _on_their_device(X: Any, rows: Any) -> Iterator[None]:
         try:
             yield
         finally:
-            if not _is_cupy(X):
+            if not is_cupy(X):
                 import_module("cupy").cuda.get_current_stream().synchronize()
 
 
-def _is_cupy(X: Any) -> bool:
+def is_cupy(X: Any) -> bool:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(X, cupy.ndarray)
