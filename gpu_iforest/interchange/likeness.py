@@ -6,7 +6,9 @@ whose distribution Turnbull's self-consistency iteration estimates.
 
 import numpy as np
 
-from gpu_iforest.forest import Forest, Trees
+from gpu_iforest import backends
+from gpu_iforest.forest import LEAF_ONE, Forest, Trees
+from gpu_iforest.forest.score import half_power
 from gpu_iforest.growing.survey import USUAL
 
 ITERATIONS = 100
@@ -23,7 +25,7 @@ class Likeness:
     """
 
     def __init__(self, forest: Forest) -> None:
-        trees, self.features = forest.trees, forest.features
+        self.forest, trees, self.features = forest, forest.trees, forest.features
         self.rng = np.random.default_rng(0)
         boxes = int(np.clip(BOX_CELLS // self.features, 16, 1 << 15))
         columns, cuts, right = _paths(trees, boxes, self.rng)
@@ -48,7 +50,18 @@ class Likeness:
         """(3, features), as `Detector.usual`."""
         return self._at(np.add.outer(USUAL, np.arange(self.features)))
 
-    def rows(self) -> np.ndarray:
+    def scores(self) -> np.ndarray:
+        """(rows,) scores like the training rows'.
+
+        Rows drawn from boxes lose their correlations, which shortens their paths. The leaves' sizes
+        give the true mean path, so the paths are stretched to it.
+        """
+        forest, trees = self.forest, self.forest.trees
+        paths = backends.evaluate(forest, self._rows(), "path", "numpy")
+        mean = np.average(trees.leaves, weights=trees.sizes.astype(np.float64)) / LEAF_ONE
+        return half_power(paths * (mean / paths.mean()) / forest.normaliser)
+
+    def _rows(self) -> np.ndarray:
         """(rows, features) float64, each drawn from inside a leaf's box."""
         low, high = self.below[self.first[:SCORED_ROWS]], self.below[self.last[:SCORED_ROWS] + 1]
         return np.nan_to_num(self._at(low + (high - low) * self.rng.random(low.shape)))

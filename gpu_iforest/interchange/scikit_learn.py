@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest import backends
 from gpu_iforest.detectors import Detector, Model, Settings
 from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.forest import Forest, Scaling, Trees
@@ -18,8 +17,7 @@ def imported(fitted: Any) -> Model:
     """The same trees, names and threshold. The training rows are gone, so their likeness stands in."""
     forest = _forest(fitted)
     likeness = Likeness(forest)
-    scores = backends.evaluate(forest, likeness.rows(), backend="numpy")
-    reference = replace(calibration(scores, -float(fitted.offset_)), rows=0)
+    reference = replace(calibration(likeness.scores(), -float(fitted.offset_)), rows=0)
     if fitted.contamination != "auto":
         reference = replace(
             reference, expected=float(fitted.contamination), flagged=float(fitted.contamination)

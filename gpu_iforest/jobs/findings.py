@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_iforest.detectors import Model
+from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs import reading
 from gpu_iforest.jobs.gross import is_fenced
 from gpu_iforest.jobs.monitor import counted, percent
@@ -13,6 +13,7 @@ from gpu_iforest.jobs.tally import Tally
 from gpu_iforest.tables.names import listing
 
 ODDS = 1e4  # against a healthy job having a finding of too many alerts
+MOST_LEEWAY, ESTIMATE_LEEWAY = 0.05, 0.15
 LONG_RUN = 120  # Healthy readings wander, so their alerts come in runs far longer than dice would give.
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, beyond that percentile
 STUCK_READINGS = 60
@@ -40,9 +41,7 @@ class Judge:
         self._surprise = np.log(ODDS * (inputs + 1) * (len(self._groups) + 1))
         self._present, self._lively, self._silence = reading.habits(model)
         self.expected = np.array([detector.calibration.expected for detector in self._detectors])
-        # A threshold set where k reference rows lie beyond it is only as sure as a count of k.
-        rows = np.array([max(detector.calibration.rows, 1) for detector in self._detectors])
-        self._plausible = self.expected + np.minimum((5 * np.sqrt(self.expected * rows) + 6) / rows, 0.05)
+        self._plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
 
     def findings(self, tally: Tally, file: str) -> list[Finding]:
         """Everything that is wrong with one input."""
@@ -108,6 +107,15 @@ class Judge:
         silent = self._lively & (tally.silence > np.maximum(least, SILENT_TIMES * self._silence))
         if (silent := silent & ~dead & ~stuck).any():
             yield f"{self._which(silent)} had no new reading for a long time"
+
+
+def _leeway(detector: Detector) -> float:
+    """How far a healthy share of alerts may lie above the expected one."""
+    expected, rows = detector.calibration.expected, detector.calibration.rows
+    if not rows:  # imported: its share is estimated from its trees, unless a contamination set it
+        return ESTIMATE_LEEWAY if detector.settings.contamination == "auto" else MOST_LEEWAY
+    # A threshold set where k reference rows lie beyond it is only as sure as a count of k.
+    return min((5 * np.sqrt(expected * rows) + 6) / rows, MOST_LEEWAY)
 
 
 def _margin(near: np.ndarray, far: np.ndarray) -> np.ndarray:

@@ -3,9 +3,11 @@ from itertools import groupby
 
 import numpy as np
 import pytest
+from sklearn.ensemble import IsolationForest
 
+from gpu_iforest import from_sklearn
 from gpu_iforest.detectors import Model, Settings
-from gpu_iforest.jobs import fit_files
+from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.jobs.findings import Judge
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.jobs.silence import Silences
@@ -131,3 +133,18 @@ def test_sensors_that_were_always_sparse_or_steady_are_not_dead(score, tmp_path)
 
     fit_files([save(plant(0), tmp_path / "a.parquet")], tmp_path / "m.npz", SETTINGS)
     assert not score(plant(1), tmp_path / "m.npz").findings
+
+
+@pytest.mark.parametrize("noise", [0.2, 1, 100])
+def test_an_imported_forest_expects_about_the_share_that_it_flags(tmp_path, noise):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(3000, 1)) + noise * rng.normal(size=(3000, 8))
+    from_sklearn(IsolationForest(n_estimators=50, random_state=0).fit(rows)).save(tmp_path / "m.npz")
+    np.save(tmp_path / "healthy.npy", rows)
+    np.save(tmp_path / "noisy.npy", rows * 1.6)
+    healthy, noisy = (
+        score_files(tmp_path / "m.npz", [tmp_path / name], ScoreOptions(f"{tmp_path}/out.csv")).to_dict()
+        for name in ("healthy.npy", "noisy.npy")
+    )
+    assert abs(healthy["expected_share"] - healthy["flagged_share"]) < 0.12 and not healthy["findings"]
+    assert any("of rows are alerts" in finding["message"] for finding in noisy["findings"])
