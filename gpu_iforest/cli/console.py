@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 BAR_AFTER, LINE_EVERY = 0.5, 5.0  # seconds
 _FLAGS = {"max_samples": "--samples", "n_estimators": "--trees", "n_networks": "--networks", "k": "--top"}
+_SCIKIT_LEARNS_WORDS = "max_samples will be set to n_samples for estimation."
 _PARAMETER = re.compile(
     r"^(?:alpha|contamination|dictionary|directions|k|normals|window)(?= (?:must|does) )"
     r"|(?<!\S)(?:extension_level|max_samples|n_estimators|n_networks)(?!\S)"
@@ -18,7 +19,7 @@ _PARAMETER = re.compile(
 
 def as_flags(message: str) -> str:
     """A message of the library, with flags in the places of its parameters."""
-    message = message.replace("be set to n_samples for estimation.", "be that many")  # scikit-learn's words
+    message = message.replace(_SCIKIT_LEARNS_WORDS, "each tree takes them all")
     return _PARAMETER.sub(lambda name: _FLAGS.get(name[0], f"--{name[0].replace('_', '-')}"), message)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError
+from gpu_iforest.jobs.groups import UNSEEN
 from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
@@ -91,6 +92,10 @@ def explain_row(
                 if scorer.windows:
                     history.columns(batch.features, scorer.groups.of(batch)[0])
                 last = int(batch.rows.max(initial=last))
+            if schema.fill(inputs.options).pivot:
+                raise InputError(
+                    f"no pivoted row of {source.name} starts at row {row}; give a source_row or peak_row"
+                )
             period = inputs.options.since or inputs.options.until
             has = "no such row between --since and --until" if period else counted(last, "row")
             raise InputError(f"--row is {row}, but {source.name} has {has}")
@@ -98,21 +103,23 @@ def explain_row(
 
 def _explained(scorer: Scorer, batch: Batch, history: History, names: tuple[str, ...]) -> Explained:
     scored, model, row = scorer.score(batch, history), scorer.model, int(batch.rows[0])
-    if scored.unseen:
+    at = int(np.argmax(np.nan_to_num(scored.scores, nan=-1)))  # With --pivot, groups share a row's number.
+    group, score = int(scored.groups[at]), float(scored.scores[at])
+    if group == UNSEEN:
         raise InputError(
             f"row {row} has no score: the model has no forest for {model.by} {min(scored.unseen)!r}"
         )
-    if np.isnan(scored.scores[0]):
+    if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
-    detector, values = scorer.detectors[scored.groups[0]], batch.features[0]
-    sensors = readings(detector, names, values, scorer.shares(scored.groups[0], scored.columns)[0])
+    detector, values = scorer.detectors[group], batch.features[at]
+    sensors = readings(detector, names, values, scorer.shares(group, scored.columns[[at]])[0])
     return Explained(
         row,
-        trimmed(batch.written_times())[0].as_py() if batch.source.time_columns else None,
-        list(model.detectors)[scored.groups[0]] or None,
-        float(scored.scores[0]),
+        trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,
+        list(model.detectors)[group] or None,
+        score,
         detector.threshold,
-        bool(scored.alerts[0]),
+        bool(scored.alerts[at]),
         sorted(sensors, key=lambda each: -each.share),
         trace(detector, values, names=names) if splits_readings(detector) else None,
     )

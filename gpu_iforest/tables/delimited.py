@@ -49,6 +49,8 @@ class DelimitedReader(Reader):
                 break
             self._read_start(2 * len(self._start))
         self.complete = self._ended
+        if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
+            raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
             raise InputError(
                 "this isn't delimited text, Parquet, Arrow IPC or .npy; if it is text, give --encoding"

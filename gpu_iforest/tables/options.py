@@ -1,6 +1,7 @@
 """What the user says about an input, and what a model remembers of it."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ from typing import Any, Self
 from gpu_iforest.errors import InputError, ModelFileError
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy"), "bad_cells": ("error", "missing")}
+_NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
 
@@ -58,6 +60,9 @@ class ReadOptions:
                 raise InputError(
                     f"--{flag} takes {allowed[0]!r} or {allowed[1]!r}, not {getattr(self, name)!r}"
                 )
+        for value in self.missing:  # As a word that no cell holds, a list of numbers would do nothing.
+            if re.fullmatch(_NUMBERS, value.strip()) and not re.fullmatch(r"[-+]?\d+,\d+", value.strip()):
+                raise InputError(f"--missing takes one value, not {value!r}; repeat the flag for each")
         mark = self.separator_mark
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
             raise InputError(f"--separator takes one character, tab or space, not {self.separator!r}")

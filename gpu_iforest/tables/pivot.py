@@ -26,7 +26,8 @@ class PivotReader(Reader):
 
     def __init__(self, long: Reader, options: ReadOptions, schema: Schema | None) -> None:
         selector = Selector(long, options, schema)
-        pair = selector.names.find_all([options.pivot or ""], "--pivot")
+        whose = "the model's " if schema and schema.pivot == options.pivot else ""
+        pair = selector.names.find_all([options.pivot or ""], f"{whose}--pivot")
         if len(pair) != 2:
             raise InputError(f"--pivot takes two columns as TAG,VALUE, not {options.pivot!r}")
         clock = selector.clock(pair)

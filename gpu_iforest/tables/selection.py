@@ -25,7 +25,8 @@ class Selector:
         self._reader, self._options, self._schema = reader, options, schema
         self.names = Names(reader.names)
         self._is_time: dict[str, bool] = {}
-        self.by = self.names.find(options.by, "--by") if options.by else None
+        whose = "the model's " if schema and schema.by == options.by else ""
+        self.by = self.names.find(options.by, f"{whose}--by") if options.by else None
         self.label = self.names.find(options.label, "--label") if options.label else None
         self.labels = self.names.find(options.labels, "--labels") if options.labels else None
         self._given_time = self.names.find_all([options.time or ""], "--time")

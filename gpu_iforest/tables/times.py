@@ -129,7 +129,8 @@ class Period:
         self._limits = {
             flag: self._limit(flag, t) for flag, t in (("--since", since), ("--until", until)) if t
         }
-        if since and until and self._limits["--since"].instants >= self._limits["--until"].instants:
+        first, last = self._limits.get("--since"), self._limits.get("--until")
+        if first and last and first.dated == last.dated and first.instants >= last.instants:
             raise InputError(f"--since {since} is not before --until {until}")
 
     def _limit(self, flag: str, text: str) -> Times:

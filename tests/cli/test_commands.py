@@ -79,6 +79,7 @@ def test_json_stays_out_of_results_on_standard_output(run):
         ("score model.npz faulty.csv --merge-gap 1.5", "whole rows, or a time with a unit"),
         ("fit healthy.csv -o model.onnx", "export"),
         ("stream --state state.csv", "--state names"),
+        ("score model.npz faulty.csv --since 2025-01-06 --until 06:10", "so give a date"),
         ("stream --window 50", "--window must"),
         (
             "detect faulty.csv --alpha 1",
@@ -154,3 +155,24 @@ def test_a_backend_that_cannot_run_is_an_error(run, monkeypatch):
     for command in (("score", "model.npz"), ("detect",)):
         assert "can't run" in run(*command, "faulty.csv", "--backend", "cuda", "-q", code=1).stderr
     assert "cuda: unusable" in run("info").stdout and __version__ in run("--version").stdout
+
+
+def test_explain_finds_the_alerting_machine_of_a_pivoted_row(run):
+    def save(name, values):
+        lines = (
+            f"{1_700_000_000 + time},{'AB'[machine]},{'xy'[tag]},{value}\n"
+            for (time, machine, tag), value in np.ndenumerate(values)
+        )
+        Path(name).write_text("time,machine,tag,value\n" + "".join(lines))
+
+    values = np.random.default_rng(0).normal(size=(300, 2, 2))
+    save("long.csv", values)
+    run("fit", "long.csv", "--pivot", "tag,value", "--by", "machine", "--trees", 10, "-o", "m.npz")
+    values[7, 1, 1] = 50
+    save("long.csv", values)
+    run("score", "m.npz", "long.csv", "--top", 1, "-o", "top.csv")
+    row = load("top.csv").source_row[0]
+    facts = json.loads(run("explain", "m.npz", "long.csv", "--row", row, "--json").stdout)
+    assert (facts["group"], facts["is_anomaly"], facts["sensors"][0]["sensor"]) == ("B", True, "y")
+    assert "no pivoted row" in run("explain", "m.npz", "long.csv", "--row", row + 1, code=1).stderr
+    assert "the model's --by needs" in run("score", "m.npz", "faulty.csv", code=1).stderr

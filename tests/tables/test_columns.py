@@ -216,3 +216,11 @@ def test_sensors_that_resemble_an_index_are_kept(read):
     assert read(csv(index=counts % 50, a=noise(300))).names == ["index", "a"]
     assert read(csv(**{"": noise(300), "a": counts})).names == ["column_1", "a"]
     assert read(csv(b=counts, a=noise(300)).partition("\n")[2]).names == ["column_1", "column_2"]
+
+
+@pytest.mark.parametrize("typed", ["-200,-999", "-200, 999", "-200;-999.9", "-200 -999", "1,2,3"])
+def test_a_list_of_sentinels_is_not_taken_for_a_word(read, typed):
+    content = csv(a=[-200, -999.9, 1.5])
+    with pytest.raises(InputError, match="repeat the flag"):
+        read(content, missing=(typed,))
+    assert_array_equal(read(content, missing=("-200", "-999,9")).X[:, 0], [np.nan, np.nan, 1.5])

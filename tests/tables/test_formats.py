@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+import tarfile
 from decimal import Decimal
 
 import numpy as np
@@ -123,3 +124,12 @@ def test_run_end_encoding_is_undone(read, tmp_path):
     table = TABLE.append_column("other", pc.run_end_encode(pa.array(WORDS)))
     feather.write_feather(table, path := tmp_path / "t.arrow")
     assert read(path).other["other"] == WORDS
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_tar_archive_is_refused(read, tmp_path, mode):
+    np.savetxt(tmp_path / "a.csv", X, delimiter=",")
+    with tarfile.open(path := tmp_path / "archive", mode) as archive:
+        archive.add(tmp_path / "a.csv", "a.csv")
+    with pytest.raises(InputError, match="tar archive"):
+        read(path)
