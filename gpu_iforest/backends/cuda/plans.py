@@ -102,11 +102,8 @@ def _staged_words(depth: int) -> list[int]:
 def _axis_walks(forest: Forest, gpu: Gpu) -> Iterator[Walk]:
     """Best first."""
     features, search = forest.features, heaps.search_depth(forest.trees)
-    if (
-        features > 1 << heaps.FEATURE_BITS
-        or search > heaps.RANK_BITS
-        or features << search > MAX_SEARCH_WORDS
-    ):
+    nodes_fit = features <= 1 << heaps.FEATURE_BITS and search <= heaps.RANK_BITS
+    if not nodes_fit or features << search > MAX_SEARCH_WORDS:
         return
 
     def walk(threads: int, rows: int, staged: int, resident: int) -> Walk:
@@ -128,17 +125,23 @@ def _project_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]
     terms = np.count_nonzero(normals.weights) / len(normals)
     if gpu.capability < TENSOR_CORES or slabs > min(MAX_SLABS, terms + 1.5):
         return
-    tiles, passed = 4 if slabs == 1 else 2 if slabs <= 4 else 1, _passed_limits(forest)
+    tiles = 4 if forest.features <= 24 else 2 if slabs <= 4 else 1  # as many as 128 registers hold
+    passed = _passed_limits(forest)
     defines = {
-        "RESIDENT": 2 if slabs <= 8 else 1,
+        "RESIDENT": 2 if slabs <= 10 else 1,
         "LIMITS_BY_VALUE": len(passed),
         "SUM": "unsigned" if 2 * groups * MAX_LEAF < 2**32 else "unsigned long long",
     }
-    for warps, heap_words in product((8, 4, 2), _staged_words(depth)):
+
+    def walk(warps: int, heap_words: int) -> Walk:
         rows, staged = 16 * tiles * warps, 64 * depth * slabs + heap_words
         shared = 4 * max(forest.features * rows, 2 * staged) + rows * SURVEY_BYTES
         plan = Plan("project_walk", 32 * warps, rows, shared, defines | {"STAGED_WORDS": staged})
-        yield Walk(plan, partial(heaps.for_project_walk, forest, normals), passed)
+        return Walk(plan, partial(heaps.for_project_walk, forest, normals), passed)
+
+    for warps in (8, 4):
+        walks = [walk(warps, heap_words) for heap_words in _staged_words(depth)]
+        yield from sorted(walks, key=lambda each: not _two_fit(each.plan.shared_bytes, gpu))
 
 
 def _passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:

@@ -32,7 +32,7 @@ def test_every_output_matches(cupy, kind, dtype):
     ("kind", "features", "depth"),
     [
         *[("axis", *shape) for shape in [(1, 1), (7, 3), (5, 10), (3, 13), (130, 8), (700, 4), (1900, 4)]],
-        *[("level", *shape) for shape in [(1, 1), (7, 3), (33, 9), (200, 5)]],
+        *[("level", *shape) for shape in [(1, 1), (8, 3), (9, 3), (17, 4), (24, 2), (33, 9), (200, 5)]],
         *[("envelope", *shape) for shape in [(1, 2), (5, 10), (3, 13), (26, 8), (27, 4), (32, 4), (51, 8)]],
         *[("envelope", *shape) for shape in [(65, 3), (200, 2), (1900, 3)]],
     ],

@@ -75,8 +75,13 @@ __device__ inline void walk(
       const uint2 normal = normals[(level * SLABS + slab) * 32];
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
-        multiply_add(projection[tile], limbs.low[tile][slab], normal);
-        multiply_add(projection[tile], limbs.high[tile][slab], normal);
+        const auto &high = limbs.high[tile][slab], &low = limbs.low[tile][slab];
+        if (FEATURES - 16 * slab > 8) {
+          multiply_add(projection[tile], low, normal);
+          multiply_add(projection[tile], high, normal);
+        } else {  // both limbs of half a slab fit one product
+          multiply_add(projection[tile], {high[0], high[1], low[0], low[1]}, {normal.x, normal.x});
+        }
       }
     }
 #pragma unroll

@@ -3,10 +3,10 @@
 
 static_assert(ROWS % 32 == 0, "a warp works on 32 rows at a time");
 
-constexpr int TEAMS = THREADS / ROWS;                            // threads a row; 0 for fewer than one
-constexpr int ACROSS = TEAMS <= 2 ? 4 : TEAMS <= 8 ? 8 : TEAMS;  // features that a warp reads at once
-constexpr int BATCH = TEAMS > 1 ? 8 : 4;                         // features that a thread changes at once
-constexpr unsigned HAS_READING = 1, HAS_GAP = 2, BREACHED = 4;   // what is known of a row
+constexpr int TEAMS = THREADS / ROWS;                           // threads a row; 0 for fewer than one
+constexpr int ACROSS = TEAMS > 2 ? 2 * TEAMS : 4;               // features that a warp reads at once
+constexpr int BATCH = TEAMS > 1 ? 8 : 4;                        // features that a thread changes at once
+constexpr unsigned HAS_READING = 1, HAS_GAP = 2, BREACHED = 4;  // what is known of a row
 
 constexpr float MAX_VALUE = 0x1p60f;
 
@@ -40,8 +40,8 @@ __device__ inline float bounded(float value) {
   return fabsf(value) > MAX_VALUE ? copysignf(MAX_VALUE, value) : value;
 }
 
-// A warp reads a few features of a few rows at once, which wastes little of a memory sector in either order.
-// Rows past the end repeat the last.
+// A warp reads ACROSS features of a few rows at once, and its neighbours use the rest of each memory
+// sector. A thread takes at least two rows, which share its scaling. Rows past the end repeat the last.
 template <class Reading, class Index>
 __device__ inline void read_rows(const Input& input, const Model* model, Tile<Index> tile, unsigned* flags) {
   constexpr int STEP = THREADS / ACROSS, EACH = ROWS / STEP;
