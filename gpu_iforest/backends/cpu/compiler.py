@@ -6,6 +6,8 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import extending, types
 from numba.core import cgutils, config
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
 from numba.core.typing.ctypes_utils import from_ctypes
 from numba.core.typing.templates import AttributeTemplate
@@ -25,9 +27,44 @@ _OPTIONS = {
 }
 
 
+class _Draft(JITCodeLibrary):
+    """A function's LLVM code, left as it is until `machine_code` has the whole kernel.
+
+    Numba would optimise each function and make machine code of it, and then do both again in every caller.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Drafter(Compiler):
+    """Numba's usual passes, ending in a `_Draft`."""
+
+    def __init__(self, typing: Any, target: Any, _: Any, *others: Any) -> None:
+        super().__init__(typing, target, _Draft(target.codegen(), "draft"), *others)
+        self.state.flags.no_compile = True
+
+
+class _Function(CPUDispatcher):
+    """Numba finds a callee by its entry point. Drafts have none, so each is given a token."""
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        """One draft serves every value of a constant argument."""
+        return super().get_call_template([types.unliteral(kind) for kind in args], kws)
+
+    def add_overload(self, result: Any) -> None:
+        token = object()
+        result.library.finalize()
+        self.targetctx.insert_user_function(token, result.fndesc, [result.library])
+        self.overloads[tuple(result.signature.args)] = result._replace(entry_point=token)
+
+
 def jit(function: Callable[..., Any]) -> Any:
     """As `numba.njit`, for functions that only kernels call. NUMBA_DISABLE_JIT leaves it alone."""
-    return CPUDispatcher(function, targetoptions=dict(_OPTIONS))
+    return _Function(function, targetoptions=dict(_OPTIONS), pipeline_class=_Drafter)
 
 
 _FIELDS = {name: from_ctypes(kind) for name, kind in FIELD_TYPES.items()}
@@ -70,7 +107,14 @@ def machine_code(kernel: Callable[..., None], numbers: int) -> tuple[str, bytes,
         result = jit(kernel).get_compile_result(types.void(PackedPointer(), *[types.intp] * numbers))
     finally:
         settings.DISABLE_JIT = disabled
-    _, _, (code, _) = result.library.serialize_using_object_code()
-    module = llvm.parse_assembly(result.library.get_llvm_str())
+    module, machine = llvm.parse_assembly(result.library.get_llvm_str()), result.library.codegen._tm
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = False  # The loops are short, and vectors already.
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
     outside = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
-    return result.fndesc.llvm_func_name, code, all(name.startswith("llvm.") for name in outside)
+    return (
+        result.fndesc.llvm_func_name,
+        machine.emit_object(module),
+        all(name.startswith("llvm.") for name in outside),
+    )

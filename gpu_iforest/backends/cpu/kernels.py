@@ -1,19 +1,19 @@
 """The two kernels. Each takes its rows a tile at a time through every stage, within the cache.
 
-Arguments: the `Packed` forest; the rows' address, strides in bytes and item size; their number;
-whether scores or paths are wanted; and the addresses of the results, a zeroed tile and a work area.
+Arguments: the `Packed` forest; three NumPy arrays, which are the rows, their results and a work area; the
+rows' item size; the first row to score, and how many at most; and whether scores or paths are wanted.
 """
 
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import gaps
+from gpu_iforest.backends.cpu import estimates, gaps
 from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.envelope import judge_readings, judge_residuals
-from gpu_iforest.backends.cpu.memory import load, pointer, store
+from gpu_iforest.backends.cpu.memory import array_layout, load, pointer, store
 from gpu_iforest.backends.cpu.prepare import find_gaps, read_tile, snap
-from gpu_iforest.backends.cpu.target import LANES, TILE
+from gpu_iforest.backends.cpu.target import AVX2, LANES, TILE
 from gpu_iforest.backends.cpu.vectors import where
 from gpu_iforest.backends.cpu.walk import walk_axis, walk_oblique
 from gpu_iforest.forest.scaling import MAX_VALUE
@@ -21,7 +21,10 @@ from gpu_iforest.forest.score import half_power
 
 # Where each array starts in the work area, in bytes.
 TOTALS, DIVISORS, MARKS, SPILL, GAPS = range(0, 5 * TILE * 8, TILE * 8)
-WORK_BYTES = GAPS + gaps.WORK_BYTES
+CACHE_LINE = 64
+TILE_START = (GAPS + gaps.WORK_BYTES + CACHE_LINE) & -CACHE_LINE
+WORK_BYTES = CACHE_LINE + TILE_START + estimates.WORK_BYTES
+FEATURE_BYTES = TILE * (4 + 2)  # the tile, and its coarse copy
 
 UNBOUNDED = np.float32(np.inf)
 
@@ -41,30 +44,38 @@ def _finish(forest: Any, work: int, scores: int, count: int, results: Any) -> No
         results[row] = totals[row]
 
 
+@jit
+def _opened(rows: int, results: int, area: int) -> tuple[int, int, int, int, int, int]:
+    """The rows' address, number and two strides; the results' address; the work area's, on a cache line."""
+    address, shape, strides = array_layout(rows)
+    work = (array_layout(area)[0] + CACHE_LINE - 1) & -CACHE_LINE
+    return address, shape[0], strides[0], strides[1], array_layout(results)[0], work
+
+
 def axis(
-    forest: Any, address: int, row_stride: int, column_stride: int, item_size: int,
-    count: int, scores: int, results: int, tile_address: int, work: int,
-) -> None:  # fmt: skip
-    tile = pointer(tile_address, np.float32)
-    for first in range(0, count, TILE):
-        rows = (address + first * row_stride, row_stride, column_stride, item_size)
-        used = min(TILE, count - first)
-        read_tile(forest, rows, used, UNBOUNDED, tile)
+    forest: Any, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
+) -> None:
+    address, count, row_stride, column_stride, target, work = _opened(rows, results, area)
+    tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
+    for first in range(start, stop, TILE):
+        cells = (address + first * row_stride, row_stride, column_stride, item_size)
+        used = min(TILE, stop - first)
+        read_tile(forest, cells, used, UNBOUNDED, tile)
         has_gaps = find_gaps(forest, tile, pointer(work + DIVISORS, np.float64))
-        walk_axis(forest, tile, has_gaps, work + SPILL, pointer(work + TOTALS, np.float64))
-        _finish(forest, work, scores, used, pointer(results + 8 * first, np.float64))
+        walk_axis(forest, tile, used, has_gaps, work + SPILL, work + TOTALS)
+        _finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
 
 
 def oblique(
-    forest: Any, address: int, row_stride: int, column_stride: int, item_size: int,
-    count: int, scores: int, results: int, tile_address: int, work: int,
-) -> None:  # fmt: skip
-    tile = pointer(tile_address, np.float32)
+    forest: Any, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
+) -> None:
+    address, count, row_stride, column_stride, target, work = _opened(rows, results, area)
+    tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
     divisors, marks = pointer(work + DIVISORS, np.float64), pointer(work + MARKS, np.float32)
-    for first in range(0, count, TILE):
-        rows = (address + first * row_stride, row_stride, column_stride, item_size)
-        used = min(TILE, count - first)
-        read_tile(forest, rows, used, MAX_VALUE, tile)
+    for first in range(start, stop, TILE):
+        cells = (address + first * row_stride, row_stride, column_stride, item_size)
+        used = min(TILE, stop - first)
+        read_tile(forest, cells, used, MAX_VALUE, tile)
         has_gaps = find_gaps(forest, tile, divisors)
         if forest.has_envelope:
             judge_readings(forest, tile, marks)
@@ -72,6 +83,8 @@ def oblique(
             gaps.fill_gaps(forest, tile, work + GAPS)
         if forest.has_envelope:
             judge_residuals(forest, tile, marks, divisors)
-        snap(forest, tile)
-        walk_oblique(forest, tile, has_gaps, work + SPILL, pointer(work + TOTALS, np.float64))
-        _finish(forest, work, scores, used, pointer(results + 8 * first, np.float64))
+        peak = snap(forest, tile)
+        if AVX2:
+            estimates.coarsen(forest, tile, peak)
+        walk_oblique(forest, tile, used, has_gaps, work + SPILL, work + TOTALS)
+        _finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))

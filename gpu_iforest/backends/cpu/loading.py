@@ -7,25 +7,22 @@ kernels call nothing of Numba's, so LLVM alone can load their machine code.
 import ctypes
 import os
 import threading
-from functools import cache
+from functools import cache, partial
 
 from gpu_iforest.backends.cpu import storage
-from gpu_iforest.backends.cpu.packing import Packed
 
 LOAD_SECONDS = 0.1
 COMPILE_SECONDS = {"axis": 3.0, "oblique": 4.0}
-NUMBERS = 9  # a kernel's arguments after the forest
+ARGUMENTS = [ctypes.py_object] * 3 + [ctypes.c_ssize_t] * 4  # a kernel's, after the forest
 SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
 
 # Numba's functions first take where to put their result and their exception. Kernels have neither.
-_Slot = ctypes.POINTER(ctypes.c_void_p)
-_PROTOTYPE = ctypes.CFUNCTYPE(
-    ctypes.c_int, _Slot, _Slot, ctypes.POINTER(Packed), *[ctypes.c_ssize_t] * NUMBERS
-)
+_UNREAD = ctypes.byref(ctypes.c_void_p())
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, *ARGUMENTS)
 
 
 class Kernel:
-    """A function of `kernels`, ready to call. It runs without the GIL."""
+    """A function of `kernels`, ready to `run`. It does so without the GIL."""
 
     def __init__(self, name: str) -> None:
         import llvmlite.binding as llvm
@@ -37,23 +34,21 @@ class Kernel:
         except RuntimeError:  # LLVM can't tell on some systems, and Numba then uses none.
             features = ""
         triple, settings = llvm.get_process_triple(), [os.environ.get(setting) for setting in SETTINGS]
-        machine = repr([triple, llvm.get_host_cpu_name(), features, llvm.llvm_version_info, settings])
+        software = llvm.llvm_version_info, settings, object.__basicsize__  # see memory.array_layout
+        machine = repr([triple, llvm.get_host_cpu_name(), features, software])
         self.build = storage.read(name, machine) or _compiled(name, machine)
         target = llvm.Target.from_triple(triple).create_target_machine(jit=True)
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
         self.engine.add_object_file(llvm.ObjectFileRef.from_data(self.build.code))
         self.engine.finalize_object()
-        self.function = _PROTOTYPE(self.engine.get_function_address(self.build.symbol))
-
-    def __call__(self, forest: Packed, *numbers: int) -> None:
-        self.function(ctypes.c_void_p(), ctypes.c_void_p(), forest, *numbers)
+        self.run = partial(_PROTOTYPE(self.engine.get_function_address(self.build.symbol)), _UNREAD, _UNREAD)
 
 
 def _compiled(name: str, machine: str) -> storage.Build:
     from gpu_iforest.backends.cpu import compiler, kernels
 
-    symbol, code, stands_alone = compiler.machine_code(getattr(kernels, name), NUMBERS)
-    build = storage.Build(symbol, kernels.TILE, kernels.WORK_BYTES, code)
+    symbol, code, stands_alone = compiler.machine_code(getattr(kernels, name), len(ARGUMENTS))
+    build = storage.Build(symbol, kernels.TILE, kernels.WORK_BYTES, kernels.FEATURE_BYTES, code)
     if stands_alone:
         storage.write(name, machine, build)
     return build

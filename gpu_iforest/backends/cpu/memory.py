@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gpu_iforest.backends.cpu.compiler import intrinsic
+from gpu_iforest.backends.cpu.compiler import intrinsic, jit
 from gpu_iforest.backends.cpu.target import AVX2, AVX512
-from gpu_iforest.backends.cpu.vectors import I32, Vector, call, shuffle
+from gpu_iforest.backends.cpu.vectors import I32, Vector, call, length_of, shuffle
 
+_OBJECT_HEADER = object.__basicsize__
 _PERMUTE = "llvm.x86.avx512.permvar.si.512" if AVX512 else "llvm.x86.avx2.permd"
+_PERMUTE_TWO = "llvm.x86.avx512.vpermi2var.d.512"
 
 
 def _slots(builder: Any, base: Any, index: Any, part: Any, count: int) -> list[Any]:
@@ -29,10 +32,25 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
     return result(types.intp, dtype), emit
 
 
+@intrinsic
+def address(_: Any, base: Any) -> Any:
+    return types.intp(base), lambda _, builder, __, values: builder.ptrtoint(values[0], cgutils.intp_t)
+
+
+@jit
+def array_layout(array: int) -> tuple[int, Any, Any]:
+    """The data's address, shape and strides, from the address of a NumPy array object.
+
+    They lie where NumPy's C interface fixes them. Asking from Python takes as long as scoring a row.
+    """
+    fields = pointer(array + _OBJECT_HEADER, np.intp)
+    return fields[0], pointer(fields[2], np.intp), pointer(fields[3], np.intp)
+
+
 @intrinsic(prefer_literal=True)
 def load(_: Any, base: Any, index: Any, length: Any) -> Any:
-    """base[index : index + length]. `length` is a constant."""
-    result = Vector(base.dtype, length.literal_value)
+    """base[index : index + length]. `length` is as for `length_of`."""
+    result = Vector(base.dtype, length_of(length))
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         slots = _slots(builder, values[0], values[1], context.get_value_type(result).element, result.parts)
@@ -91,13 +109,13 @@ def lookup(_: Any, table: Any, indices: Any) -> Any:
     result = indices.of(table.dtype)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        (entries,), parts = (cgutils.unpack_tuple(builder, value) for value in values)
+        entries, parts = (cgutils.unpack_tuple(builder, value) for value in values)
         if not AVX2:
-            return cgutils.pack_array(
-                builder, [shuffle(builder, entries, entries, [0] * result.lanes)] * len(parts)
-            )
-        entries = builder.bitcast(entries, parts[0].type)
-        found = [call(builder, _PERMUTE, part.type, entries, part) for part in parts]
+            only = shuffle(builder, entries[0], entries[0], [0] * result.lanes)
+            return cgutils.pack_array(builder, [only] * len(parts))
+        first, *second = (builder.bitcast(register, parts[0].type) for register in entries)
+        name = _PERMUTE_TWO if second else _PERMUTE
+        found = [call(builder, name, part.type, first, part, *second) for part in parts]
         kind = context.get_value_type(result).element
         return cgutils.pack_array(builder, [builder.bitcast(part, kind) for part in found])
 

@@ -9,7 +9,8 @@ import numpy as np
 from gpu_iforest.forest import LEAF_ONE, Forest, Trees
 
 LEAF = 1 << 30  # a link to a leaf is this plus its value, so it sorts after every node
-SPARE = 16  # entries after the last node, so that a table can be loaded from anywhere
+SPARE = 32  # entries after the last node, so that a table can be loaded from anywhere
+MANY_TERMS = 30  # in the mean normal; with more, estimating a projection repays checking the estimate
 
 Ints, Floats, Doubles = POINTER(c_int32), POINTER(c_float), POINTER(c_double)
 
@@ -35,6 +36,8 @@ class Packed(ctypes.Structure):
         ("step_terms", POINTER(c_int64)),
         ("term_features", Ints),
         ("term_weights", Floats),  # oblique: the normal's weight for the term's feature
+        ("estimated", c_int64),  # oblique: whether to use `estimates`. Terms then come in pairs
+        ("pair_weights", Ints),  # the weights of a pair of terms, as two int16
         ("term_nodes", Ints),  # axis-parallel: the first node that tests the term's feature
         ("nodes", c_int64),  # with the spare ones
         ("cuts", Floats),
@@ -104,6 +107,17 @@ def _starts(keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(keys, prepend=-1))
 
 
+def _term_fields(features: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    """The terms that count, from each step's normal: both (steps, terms)."""
+    used, fields = weights != 0, {}
+    if np.count_nonzero(used) > MANY_TERMS * len(used):
+        used = np.column_stack([used, used.sum(axis=1) % 2 == 1])
+        features, weights = (np.pad(array, ((0, 0), (0, 1))) for array in (features, weights))
+        fields = {"estimated": 1, "pair_weights": weights[used].astype(np.int16).view(np.int32)}
+    starts = np.append(0, used.sum(axis=1).cumsum())
+    return fields | {"term_features": features[used], "term_weights": weights[used], "step_terms": starts}
+
+
 def _walk_fields(forest: Forest) -> dict[str, Any]:
     trees, depth = forest.trees, forest.trees.depth
     live = _live_nodes(trees)
@@ -126,10 +140,7 @@ def _walk_fields(forest: Forest) -> dict[str, Any]:
         terms["step_terms"] = np.append(np.searchsorted(runs, steps), len(runs))
     else:
         steps = runs
-        features, weights = forest.normals.features[columns[runs]], forest.normals.weights[columns[runs]]
-        used = weights != 0
-        terms = {"term_features": features[used], "term_weights": weights[used]}
-        terms["step_terms"] = np.append(0, used.sum(axis=1).cumsum())
+        terms = _term_fields(forest.normals.features[columns[runs]], forest.normals.weights[columns[runs]])
     return terms | {
         "roots": stops[:, 1],
         "tree_steps": np.searchsorted(levels[steps], np.arange(len(trees) + 1) * depth),

@@ -11,6 +11,7 @@ from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, la
 from gpu_iforest.forest.normals import MIN_PEAK, ROW_BITS
 
 TINY = np.finfo(np.float32).tiny
+MAGIC = 1.5 * 2 ** (24 - ROW_BITS)
 
 
 @jit
@@ -23,8 +24,13 @@ def narrowed(values: Any, limit: Any) -> Any:
 
 @jit
 def read_tile(forest: Any, rows: Any, count: int, limit: Any, tile: Any) -> None:
-    """Standardise `count` rows, given as (address, row stride, column stride, item size), into the tile."""
+    """Standardise `count` rows, given as (address, row stride, column stride, item size), into the tile.
+
+    The rest of the tile is 0.0, and so is a feature after the last, which pads blocks.
+    """
     address, row_stride, column_stride, item_size = rows
+    for feature in range(0 if count < TILE else forest.features, forest.features + 1):
+        store(tile, feature * TILE, full(TILE, 0, np.float32))
     by_column = row_stride == item_size
     for first in range(0, count, LANES):
         places = where(arange(LANES) < count - first, arange(LANES), 0)
@@ -58,11 +64,12 @@ def find_gaps(forest: Any, tile: Any, divisors: Any) -> bool:
 
 
 @jit
-def snap(forest: Any, tile: Any) -> None:
-    """As `forest.normals.snapped`."""
+def snap(forest: Any, tile: Any) -> Any:
+    """As `forest.normals.snapped`. Returns each row's largest magnitude."""
     peak = full(TILE, MIN_PEAK, np.float32)
     for feature in range(forest.features):
         peak = larger(abs(load(tile, feature * TILE, TILE)), peak)
-    magic = view(view(peak, np.int32) & 0x7F800000, np.float32) * (1.5 * 2 ** (24 - ROW_BITS))
+    magic = view(view(peak, np.int32) & 0x7F800000, np.float32) * MAGIC
     for feature in range(forest.features):
         store(tile, feature * TILE, (load(tile, feature * TILE, TILE) + magic) - magic)
+    return peak

@@ -23,6 +23,7 @@ class Build(NamedTuple):
     symbol: str
     tile_rows: int
     work_bytes: int
+    feature_bytes: int  # more of the work area, for each feature
     code: bytes
 
 

@@ -39,6 +39,11 @@ class VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.ArrayType(part, kind.parts))
 
 
+def length_of(length: Any) -> int:
+    """A length that is known when compiling: a constant, or that of another vector."""
+    return length.length if isinstance(length, Vector) else length.literal_value
+
+
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call to an LLVM intrinsic."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -145,6 +150,10 @@ elementwise(where, 3, lambda builder, _, *registers: builder.select(*registers))
 elementwise(larger, 2, lambda builder, _, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
+type_callable(len)(lambda _: lambda a: types.int64 if isinstance(a, Vector) else None)
+lower_builtin(len, Vector)(lambda _, __, signature, ___: ir.IntType(64)(signature.args[0].length))
+
+
 def _converted(source: Vector, dtype: Any, instruction: str) -> Any:
     result = source.of(dtype.instance_type)
 
@@ -194,8 +203,8 @@ def _ldexp(_: Any, builder: Any, __: Any, values: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def full(_: Any, length: Any, value: Any, dtype: Any) -> Any:
-    """As np.full. `length` is a constant."""
-    result = Vector(dtype.instance_type, length.literal_value)
+    """As np.full. `length` is as for `length_of`."""
+    result = Vector(dtype.instance_type, length_of(length))
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return cgutils.pack_array(builder, split(context, builder, values[1], value, result))

@@ -8,32 +8,33 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.backends.cpu import estimates
 from gpu_iforest.backends.cpu.compiler import jit
-from gpu_iforest.backends.cpu.memory import gather, load, lookup, pointer, store
+from gpu_iforest.backends.cpu.memory import address, gather, load, lookup, pointer, store
 from gpu_iforest.backends.cpu.packing import LEAF
-from gpu_iforest.backends.cpu.target import LANES, TABLE, TILE
-from gpu_iforest.backends.cpu.vectors import arange, by_register, convert, full, multiply_add, where
+from gpu_iforest.backends.cpu.target import AVX2, LANES, TABLE, TILE
+from gpu_iforest.backends.cpu.vectors import any_true, arange, by_register, convert, full, multiply_add, where
 
 GROUP = 32  # trees whose leaves sum within an int32
-WIDE = max(4, TABLE * LANES // 2)  # a step of more nodes is quicker row by row than table by table
+WIDE = max(4, TABLE * TABLE // 2)  # a step of more nodes is quicker row by row than table by table
+FEW = TILE // 4  # so few rows are quicker a register at a time than as a tile
 
 
 @jit
-def _table(array: Any, start: int, first: int) -> Any:
-    """The entries of TABLE nodes from array[start + first] on, turned so that node n's is at n % TABLE."""
-    return lookup(load(array, start + first, TABLE), arange(TABLE) - first)
+def _follow(nodes: Any, values: Any, first: int, stop: int, cuts: Any, left: Any, right: Any) -> Any:
+    waiting, places = nodes < stop, nodes - first
+    above = waiting & (values > lookup(cuts, places))
+    return where(above, lookup(right, places), where(waiting, lookup(left, places), nodes))
 
 
 @jit
-def _follow(nodes: Any, values: Any, stop: int, cuts: Any, left: Any, right: Any) -> Any:
-    waiting = nodes < stop
-    above = waiting & (values > lookup(cuts, nodes))
-    return where(above, lookup(right, nodes), where(waiting, lookup(left, nodes), nodes))
+def _follow_gaps(nodes: Any, values: Any, first: int, stop: int, missing: Any) -> Any:
+    return where((nodes < stop) & np.isnan(values), lookup(missing, nodes - first), nodes)
 
 
 @jit
-def _follow_gaps(nodes: Any, values: Any, stop: int, missing: Any) -> Any:
-    return where((nodes < stop) & np.isnan(values), lookup(missing, nodes), nodes)
+def _close(nodes: Any, values: Any, slack: Any, first: int, stop: int, cuts: Any) -> Any:
+    return (nodes < stop) & (abs(values - lookup(cuts, nodes - first)) < slack)
 
 
 @jit
@@ -48,21 +49,21 @@ def _advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) ->
     while True:
         stop = min(first + TABLE, last)
         if has_gaps:
-            missing = _table(forest.links, 2 * forest.nodes, first)
-            nodes = by_register(_follow_gaps, (nodes, values), (stop, missing))
-        cuts, left = _table(forest.cuts, 0, first), _table(forest.links, 0, first)
-        right = _table(forest.links, forest.nodes, first)
-        nodes = by_register(_follow, (nodes, values), (stop, cuts, left, right))
+            missing = load(forest.links, 2 * forest.nodes + first, TABLE)
+            nodes = by_register(_follow_gaps, (nodes, values), (first, stop, missing))
+        cuts, left = load(forest.cuts, first, TABLE), load(forest.links, first, TABLE)
+        right = load(forest.links, forest.nodes + first, TABLE)
+        nodes = by_register(_follow, (nodes, values), (first, stop, cuts, left, right))
         if stop == last:
             return nodes
         first = stop
 
 
 @jit
-def _advance_wide(forest: Any, step: int, spilled: Any, table: Any, by_column: bool) -> None:
+def _advance_wide(forest: Any, step: int, spilled: Any, table: Any, by_column: bool, rows: int) -> None:
     """The same for nodes in memory, with loads for each row. `table` is the tile, or the step's values."""
     stop, count = forest.step_nodes[step + 1], forest.nodes
-    for row in range(0, TILE, LANES):
+    for row in range(0, rows, LANES):
         nodes = load(spilled, row, LANES)
         places = where(nodes < stop, nodes, stop)
         if by_column:
@@ -81,45 +82,79 @@ def _axis_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, sp
     if forest.step_nodes[step + 1] - forest.step_nodes[step] + (stop - first) * TABLE // 4 > 2 * WIDE:
         spilled = pointer(spill, np.int32)
         store(spilled, 0, nodes)
-        _advance_wide(forest, step, spilled, tile, True)
-        return load(spilled, 0, TILE)
-    values = load(tile, forest.term_features[first] * TILE, TILE)
+        _advance_wide(forest, step, spilled, tile, True, len(nodes))
+        return load(spilled, 0, nodes)
+    values = load(tile, forest.term_features[first] * TILE, nodes)
     for term in range(first + 1, stop):
-        column = load(tile, forest.term_features[term] * TILE, TILE)
+        column = load(tile, forest.term_features[term] * TILE, nodes)
         values = by_register(_select, (nodes, values, column), (forest.term_nodes[term] - 1,))
     return _advance(forest, step, nodes, values, has_gaps)
 
 
 @jit
 def _oblique_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
-    values = full(TILE, 0, np.float32)
+    values = full(nodes, 0, np.float32)
     for term in range(forest.step_terms[step], forest.step_terms[step + 1]):
-        column = load(tile, forest.term_features[term] * TILE, TILE)
+        column = load(tile, forest.term_features[term] * TILE, nodes)
         values = multiply_add(column, forest.term_weights[term], values)
     if forest.step_nodes[step + 1] - forest.step_nodes[step] > WIDE:
         spilled, projections = pointer(spill, np.int32), pointer(spill + TILE * 4, np.float32)
         store(spilled, 0, nodes)
         store(projections, 0, values)
-        _advance_wide(forest, step, spilled, projections, False)
-        return load(spilled, 0, TILE)
+        _advance_wide(forest, step, spilled, projections, False, len(nodes))
+        return load(spilled, 0, nodes)
     return _advance(forest, step, nodes, values, False)
 
 
-def _walker(take_step: Any) -> Any:
+@jit
+def _estimated_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
+    """The same step from `estimates`, unless they leave some row's way in doubt."""
+    floats, words = estimates.area(forest, tile)
+    first, last = forest.step_nodes[step], forest.step_nodes[step + 1]
+    if words[estimates.CREDIT] > 0 and last - first <= WIDE:
+        values, doubt = estimates.estimate(forest, step, floats, words), False
+        slack = load(floats, estimates.SLACK, TILE)
+        for start in range(first, last, TABLE):
+            table = (start, min(start + TABLE, last), load(forest.cuts, start, TABLE))
+            doubt |= any_true(by_register(_close, (nodes, values, slack), table))
+        words[estimates.CREDIT] += -estimates.PENALTY if doubt else 1
+        if not doubt:
+            return _advance(forest, step, nodes, values, False)
+    return _oblique_step(forest, step, nodes, tile, has_gaps, spill)
+
+
+def _walker(take_step: Any, rows: int) -> Any:
     def walk(forest: Any, tile: Any, has_gaps: bool, spill: int, totals: Any) -> None:
-        """Write each row's sum of leaves to `totals`: (TILE,) float64, in which it is exact."""
-        store(totals, 0, full(TILE, 0, np.float64))
+        """Write each row's sum of leaves to `totals`: (rows,) float64, in which it is exact."""
+        store(totals, 0, full(rows, 0, np.float64))
         for group in range(0, forest.trees, GROUP):
-            leaves = full(TILE, 0, np.int32)
+            leaves = full(rows, 0, np.int32)
             for tree in range(group, min(group + GROUP, forest.trees)):
-                nodes = full(TILE, forest.roots[tree], np.int32)
+                nodes = full(rows, forest.roots[tree], np.int32)
                 for step in range(forest.tree_steps[tree], forest.tree_steps[tree + 1]):
                     nodes = take_step(forest, step, nodes, tile, has_gaps, spill)
                 leaves += nodes - LEAF
-            store(totals, 0, load(totals, 0, TILE) + convert(leaves, np.float64))
+            store(totals, 0, load(totals, 0, rows) + convert(leaves, np.float64))
 
-    walk.__qualname__ = f"walk{take_step.__name__}"  # Numba names machine code after this.
+    walk.__qualname__ = f"walk{take_step.__name__}{rows}"  # Numba names machine code after this.
     return jit(walk)
 
 
-walk_axis, walk_oblique = _walker(_axis_step), _walker(_oblique_step)
+def _walks(tile_step: Any, register_step: Any) -> Any:
+    whole, part = _walker(tile_step, TILE), _walker(register_step, LANES)
+
+    def walk(forest: Any, tile: Any, used: int, has_gaps: bool, spill: int, totals: int) -> None:
+        """Walk at least the first `used` rows. `totals` is an address."""
+        if used > FEW:
+            whole(forest, tile, has_gaps, spill, pointer(totals, np.float64))
+            return
+        for row in range(0, used, LANES):
+            rows = pointer(address(tile) + 4 * row, np.float32)
+            part(forest, rows, has_gaps, spill, pointer(totals + 8 * row, np.float64))
+
+    walk.__qualname__ = f"walks{register_step.__name__}"
+    return jit(walk)
+
+
+walk_axis = _walks(_axis_step, _axis_step)
+walk_oblique = _walks(_estimated_step if AVX2 else _oblique_step, _oblique_step)

@@ -7,8 +7,11 @@ import pytest
 
 from gpu_iforest.backends import cpu
 from gpu_iforest.backends import numpy as oracle
+from gpu_iforest.backends.cpu.estimates import GRAINS
+from gpu_iforest.backends.cpu.packing import Packed
 from gpu_iforest.forest import LEAF_ONE, Forest, Normals, Scaling, Trees
-from gpu_iforest.forest.trees import MAX_LEAF
+from gpu_iforest.forest.normals import snapped
+from gpu_iforest.forest.trees import MAX_LEAF, to_cuts
 from tests.forests import KINDS, awkward_rows, random_forest
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -41,7 +44,9 @@ def test_very_wide_rows(kind):
 @pytest.mark.parametrize(("depth", "features"), [(1, 3), (2, 3), (5, 3), (10, 90), (14, 3)])
 def test_any_depth(kind, depth, features):
     forest = random_forest(kind, features, trees=5, depth=depth, seed=depth)
-    assert_parity(forest, awkward_rows(forest))
+    rows = awkward_rows(forest)
+    assert_parity(forest, rows)
+    assert_parity(forest, rows[:7])
 
 
 @every_kind
@@ -52,7 +57,7 @@ def test_any_number_of_trees(kind, trees):
 
 
 @every_kind
-@pytest.mark.parametrize("count", [0, 1, 15, 16, 17, 127, 128, 129])
+@pytest.mark.parametrize("count", [0, 1, 4, 5, 8, 9, 15, 16, 17, 32, 33, 127, 128, 129, 160, 161])
 def test_any_number_of_rows(kind, count):
     forest = random_forest(kind)
     assert_parity(forest, awkward_rows(forest)[:count])
@@ -134,6 +139,81 @@ def test_every_number_of_gaps_in_a_full_block():
     ranks = np.random.default_rng(0).random(rows.shape).argsort(axis=1)
     rows[ranks < np.arange(len(rows))[:, None] // 20] = np.nan
     assert_parity(forest, rows)
+
+
+@every_kind
+@pytest.mark.parametrize("count", [1, 40, 130])
+def test_what_the_work_area_held_before_is_ignored(monkeypatch, kind, count):
+    forest = random_forest(kind, 70, terms=70)
+    rows, scorer = awkward_rows(forest)[:count], cpu.Scorer(forest)
+    expected = oracle.Scorer(forest)(rows, "score")
+    for byte in (0xFF, 0x7F):
+        monkeypatch.setattr(np, "empty", lambda size, dtype=float, byte=byte: np.full(size, byte, dtype))
+        scores = scorer(rows, "score")
+        monkeypatch.undo()
+        np.testing.assert_array_equal(scores, expected)
+
+
+def dense_forest(kind, features, **shape):
+    """A forest with normals long enough to be estimated, over rows that need no scaling."""
+    forest = random_forest(kind, features, terms=127, **shape)
+    assert Packed(forest).estimated
+    return replace(forest, scaling=Scaling(np.zeros(features), np.ones(features)))
+
+
+def plain_rows(forest, count=512):
+    return np.random.default_rng(0).normal(size=(count, forest.features))
+
+
+@pytest.mark.parametrize("kind", ["level", "envelope", "node"])
+@pytest.mark.parametrize(("features", "depth"), [(51, 8), (64, 12), (301, 8)])
+@pytest.mark.parametrize("size", [1e-30, 1e-3, 1, 1e30])
+def test_long_normals_on_rows_of_any_size(kind, features, depth, size):
+    forest = dense_forest(kind, features, depth=depth)
+    forest = with_trees(forest, cuts=to_cuts(forest.trees.cuts.astype(float) * np.clip(size, 1e-17, 1e18)))
+    assert_parity(forest, plain_rows(forest) * size)
+
+
+@pytest.mark.parametrize("below", [False, True])
+def test_long_normals_with_cuts_at_and_just_below_projections(below):
+    forest = dense_forest("level", 64, trees=4)
+    rows = plain_rows(forest)
+    projections = forest.normals.dense(64) @ forest.prepare(rows)[0].T
+    picks = np.random.default_rng(0).integers(len(rows), size=forest.trees.cuts.shape)
+    cuts = projections[forest.trees.node_columns(), picks]
+    assert_parity(with_trees(forest, cuts=to_cuts(np.nextafter(cuts, -np.inf) if below else cuts)), rows)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("peak", [1, 1.37, 1.9999])
+def test_long_normals_whose_roundings_all_err_one_way(sign, peak):
+    forest = dense_forest("level", 200, trees=1, depth=1)
+    normal = forest.normals.dense(200)[0]
+    # Each reading that counts is rounded by almost half a grain, in the direction of its weight.
+    peak = snapped(np.float32([peak]))[0]
+    choices = snapped(np.linspace(-peak, peak, 100_001, dtype=np.float32))
+    grains = choices.astype(float) * GRAINS / peak
+    worst = choices[np.argmax(np.where(grains % 1 < 0.499, grains % 1, 0))]
+    row = np.where(normal == 0, peak, sign * np.sign(normal) * worst)
+    exact = np.float32(normal @ row)
+    cuts = np.full((1, 2), np.nextafter(exact, -np.inf) if sign > 0 else exact)
+    assert_parity(with_trees(forest, cuts=cuts), np.tile(row, (128, 1)))
+
+
+def test_long_normals_beside_wild_readings():
+    forest = dense_forest("level", 90, trees=40)
+    rows = plain_rows(forest)
+    rows[:256:9, 3] = -9999
+    assert_parity(forest, rows)
+
+
+def test_long_normals_among_short_and_empty_ones():
+    forest = dense_forest("level", 127)
+    weights = forest.normals.weights.copy()
+    weights[::7], weights[1::7, 1:], weights[-1] = 0, 0, 0
+    forest = replace(forest, normals=Normals(forest.normals.features // 2, weights))
+    assert Packed(forest).estimated
+    assert_parity(forest, plain_rows(forest))
 
 
 def test_known_paths():

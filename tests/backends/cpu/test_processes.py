@@ -18,7 +18,7 @@ from tests.forests import awkward_rows, random_forest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")
 
-BUILD = storage.Build("entry", 32, 64, b"machine code")
+BUILD = storage.Build("entry", 32, 64, 192, b"machine code")
 PREAMBLE = """
 import os, sys
 import numpy as np

@@ -1,0 +1,96 @@
+"""Long projections, estimated from rows rounded to 16 bits: half the loads, and half the multiplications.
+
+An estimate sends a row the way that its exact projection would, unless the cut lies within DOUBT grains
+of it. The walk checks for that, and then takes the step exactly, so results never depend on an estimate.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from gpu_iforest.backends.cpu.compiler import intrinsic, jit
+from gpu_iforest.backends.cpu.memory import address, load, pointer, store
+from gpu_iforest.backends.cpu.target import AVX512, LANES, TILE
+from gpu_iforest.backends.cpu.vectors import Vector, call, convert, full, shuffle
+from gpu_iforest.forest.normals import NORMAL_L1
+
+GRAINS = 32_000  # in a row's largest value
+DOUBT = NORMAL_L1 / 2 + 2  # half a grain for each unit of weight; float32's roundings add less than one
+# A sure step earns a credit. Tiles with many in doubt, as from a wild reading, soon stop estimating.
+FIRST_CREDIT, PENALTY = 32, 3
+PAIRS = TILE // 2  # a coarse column, in int32
+
+# Where each array starts after the tile, in 32-bit words.
+GRAIN, SLACK = 0, TILE  # (TILE,) float32 each: a row's grain, and DOUBT of them
+CREDIT = 2 * TILE  # int32: the tile's steps are estimated while this is above 0
+COARSE = 3 * TILE  # (features, TILE) int16
+WORK_BYTES = 4 * COARSE
+
+_PACK = "llvm.x86.avx512.packssdw.512" if AVX512 else "llvm.x86.avx2.packssdw"
+_DOT = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+# Interleaving the low or the high half of each 128 bits of two registers, which undoes _PACK's order.
+_UNPACK = np.arange(4 * LANES).reshape(2, -1, 2, 4).transpose(2, 1, 3, 0).reshape(2, -1).tolist()
+
+
+@intrinsic
+def _packed(_: Any, values: Any) -> Any:
+    """Int32 values as int16, two to a lane."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        parts = cgutils.unpack_tuple(builder, arguments[0])
+        shorts = [call(builder, _PACK, _SHORTS, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        return cgutils.pack_array(builder, [builder.bitcast(part, parts[0].type) for part in shorts])
+
+    return Vector(values.dtype, values.length // 2)(values), emit
+
+
+@intrinsic
+def _pair_products(_: Any, first: Any, second: Any, weights: Any) -> Any:
+    """Two `_packed` columns, each times its half of `weights`, and added."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        sums = []
+        for parts in zip(*(cgutils.unpack_tuple(builder, vector) for vector in arguments), strict=True):
+            a, b, both = (builder.bitcast(part, _SHORTS) for part in parts)
+            sums += [
+                call(builder, _DOT, parts[0].type, shuffle(builder, a, b, picks), both) for picks in _UNPACK
+            ]
+        return cgutils.pack_array(builder, sums)
+
+    return Vector(first.dtype, 2 * first.length)(first, second, weights), emit
+
+
+@jit
+def area(forest: Any, tile: Any) -> tuple[Any, Any]:
+    """What follows the tile, as float32 and as int32."""
+    start = address(tile) + 4 * TILE * (forest.features + 1)
+    return pointer(start, np.float32), pointer(start, np.int32)
+
+
+@jit
+def coarsen(forest: Any, tile: Any, peak: Any) -> None:
+    """Round a snapped tile to whole grains."""
+    floats, words = area(forest, tile)
+    words[CREDIT] = FIRST_CREDIT * forest.estimated
+    if forest.estimated:
+        grain = peak / GRAINS
+        store(floats, GRAIN, grain)
+        store(floats, SLACK, grain * DOUBT)
+        scale = GRAINS / peak
+        for feature in range(forest.features):
+            grains = convert(np.rint(load(tile, feature * TILE, TILE) * scale), np.int32)
+            store(words, COARSE + feature * PAIRS, _packed(grains))
+
+
+@jit
+def estimate(forest: Any, step: int, floats: Any, words: Any) -> Any:
+    """(TILE,) float32: the step's projections, each within its row's slack."""
+    total = full(TILE, 0, np.int32)
+    for pair in range(forest.step_terms[step] >> 1, forest.step_terms[step + 1] >> 1):
+        first = load(words, COARSE + forest.term_features[2 * pair] * PAIRS, PAIRS)
+        second = load(words, COARSE + forest.term_features[2 * pair + 1] * PAIRS, PAIRS)
+        total += _pair_products(first, second, full(PAIRS, forest.pair_weights[pair], np.int32))
+    return convert(total, np.float32) * load(floats, GRAIN, TILE)
