@@ -200,6 +200,8 @@ def seed_from(random_state: Any) -> Any:
 
 
 def _margins(threshold: float, scores: Any) -> Any:
+    if len(scores) == 1:  # NumPy is four times slower in place for a lone value
+        return threshold - scores
     scores *= -1
     scores += threshold
     return scores

@@ -19,7 +19,7 @@ from gpu_iforest.forest import Forest
 
 __all__ = ["Scorer", "startup_seconds"]
 
-LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features) that repay waking a thread
+LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
 
 
@@ -34,8 +34,10 @@ def startup_seconds(forest: Forest) -> float:
 
 class Scorer:
     def __init__(self, forest: Forest) -> None:
-        self.kernel, self.packed = loading.kernel(_kernel_name(forest)), ctypes.byref(Packed(forest))
-        self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features
+        packed = Packed(forest)
+        self.kernel, self.packed = loading.kernel(_kernel_name(forest)), ctypes.byref(packed)
+        terms = packed.step_terms[packed.tree_steps[packed.trees]]
+        self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features + terms // 8
         build = self.kernel.build
         self.work_bytes = build.work_bytes + build.feature_bytes * (forest.features + 1)
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from gpu_iforest.backends.cpu.compiler import intrinsic, jit
 from gpu_iforest.backends.cpu.memory import address, load, pointer, store
-from gpu_iforest.backends.cpu.target import AVX512, LANES, TILE
+from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import Vector, call, convert, full, shuffle
 from gpu_iforest.forest.normals import NORMAL_L1
 
@@ -28,8 +28,8 @@ CREDIT = 2 * TILE  # int32: the tile's steps are estimated while this is above 0
 COARSE = 3 * TILE  # (features, TILE) int16
 WORK_BYTES = 4 * COARSE
 
-_PACK = "llvm.x86.avx512.packssdw.512" if AVX512 else "llvm.x86.avx2.packssdw"
-_DOT = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
+_PACK = "llvm.x86.avx512.packssdw.512"
+_DOT = "llvm.x86.avx512.pmaddw.d.512"  # LLVM joins this and the sum into one instruction
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 # Interleaving the low or the high half of each 128 bits of two registers, which undoes _PACK's order.
 _UNPACK = np.arange(4 * LANES).reshape(2, -1, 2, 4).transpose(2, 1, 3, 0).reshape(2, -1).tolist()

@@ -13,7 +13,7 @@ from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.envelope import judge_readings, judge_residuals
 from gpu_iforest.backends.cpu.memory import array_layout, load, pointer, store
 from gpu_iforest.backends.cpu.prepare import find_gaps, read_tile, snap
-from gpu_iforest.backends.cpu.target import AVX2, LANES, TILE
+from gpu_iforest.backends.cpu.target import LANES, TILE, VNNI
 from gpu_iforest.backends.cpu.vectors import where
 from gpu_iforest.backends.cpu.walk import walk_axis, walk_oblique
 from gpu_iforest.forest.scaling import MAX_VALUE
@@ -84,7 +84,7 @@ def oblique(
         if forest.has_envelope:
             judge_residuals(forest, tile, marks, divisors)
         peak = snap(forest, tile)
-        if AVX2:
+        if VNNI:
             estimates.coarsen(forest, tile, peak)
         walk_oblique(forest, tile, used, has_gaps, work + SPILL, work + TOTALS)
         _finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))

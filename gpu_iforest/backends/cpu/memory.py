@@ -105,7 +105,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def lookup(_: Any, table: Any, indices: Any) -> Any:
-    """table[indices % TABLE], for a vector of TABLE 32-bit values: a permute, with no memory access."""
+    """table[indices % len(table)], for up to TABLE 32-bit values: a permute, with no memory access."""
     result = indices.of(table.dtype)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:

@@ -6,6 +6,7 @@ from numba.core.registry import cpu_target
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX2 = "+avx2" in _FEATURES and "-avx" not in _FEATURES
 AVX512 = AVX2 and "+avx512bw" in _FEATURES
+VNNI = AVX512 and "+avx512vnni" in _FEATURES  # only with this do `estimates` clearly pay
 
 # LANES  32-bit values in a register
 # TILE   rows scored together: enough registers to hide latency, and few enough not to spill

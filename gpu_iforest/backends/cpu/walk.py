@@ -12,11 +12,12 @@ from gpu_iforest.backends.cpu import estimates
 from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.memory import address, gather, load, lookup, pointer, store
 from gpu_iforest.backends.cpu.packing import LEAF
-from gpu_iforest.backends.cpu.target import AVX2, LANES, TABLE, TILE
+from gpu_iforest.backends.cpu.target import LANES, TABLE, TILE, VNNI
 from gpu_iforest.backends.cpu.vectors import any_true, arange, by_register, convert, full, multiply_add, where
 
 GROUP = 32  # trees whose leaves sum within an int32
 WIDE = max(4, TABLE * TABLE // 2)  # a step of more nodes is quicker row by row than table by table
+SHORT = min(TABLE, LANES)  # a table in one register is a little quicker than one in two
 FEW = TILE // 4  # so few rows are quicker a register at a time than as a tile
 
 
@@ -43,17 +44,25 @@ def _select(nodes: Any, values: Any, column: Any, before: int) -> Any:
 
 
 @jit
+def _by_table(forest: Any, first: int, stop: int, nodes: Any, values: Any, size: Any) -> Any:
+    """Move the rows that wait at nodes `first` to `stop`, through tables as long as the vector `size`."""
+    cuts, left = load(forest.cuts, first, size), load(forest.links, first, size)
+    right = load(forest.links, forest.nodes + first, size)
+    return by_register(_follow, (nodes, values), (first, stop, cuts, left, right))
+
+
+@jit
 def _advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> Any:
     """Move the rows that wait at this step's nodes. Those of earlier steps have all moved on."""
     first, last = forest.step_nodes[step], forest.step_nodes[step + 1]
+    if last - first <= SHORT and not has_gaps:
+        return _by_table(forest, first, last, nodes, values, arange(SHORT))
     while True:
         stop = min(first + TABLE, last)
         if has_gaps:
             missing = load(forest.links, 2 * forest.nodes + first, TABLE)
             nodes = by_register(_follow_gaps, (nodes, values), (first, stop, missing))
-        cuts, left = load(forest.cuts, first, TABLE), load(forest.links, first, TABLE)
-        right = load(forest.links, forest.nodes + first, TABLE)
-        nodes = by_register(_follow, (nodes, values), (first, stop, cuts, left, right))
+        nodes = _by_table(forest, first, stop, nodes, values, arange(TABLE))
         if stop == last:
             return nodes
         first = stop
@@ -157,4 +166,4 @@ def _walks(tile_step: Any, register_step: Any) -> Any:
 
 
 walk_axis = _walks(_axis_step, _axis_step)
-walk_oblique = _walks(_estimated_step if AVX2 else _oblique_step, _oblique_step)
+walk_oblique = _walks(_estimated_step if VNNI else _oblique_step, _oblique_step)
