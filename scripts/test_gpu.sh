@@ -12,7 +12,9 @@ if ! command -v compute-sanitizer > /dev/null; then
     echo "compute-sanitizer is not on the PATH, so memory and race checks were not run" >&2
     exit 0
 fi
+# CuPy handles failed API calls itself, so they are not errors here.
 for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name 'regex=axis_walk|project_walk|sparse_walk|prepare' \
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+        --kernel-name 'regex=axis_walk|project_walk|sparse_walk|prepare' \
         "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py
 done

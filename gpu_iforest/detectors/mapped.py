@@ -71,7 +71,7 @@ class MappedDetector(Detector):
                     chunk = rows[start - earlier : start + step]
                     chunk = chunk if home is cupy else xp.asarray(_native(dense(chunk)))
                     with np.errstate(over="ignore", invalid="ignore"):
-                        found = scorer(mapper(chunk.astype(np.float64, copy=False))[earlier:])
+                        found = scorer(mapper(_widened(chunk, xp))[earlier:])
                     results[start : start + step] = found if home is xp else found.get()
 
             workers = min(threads or backends.cores(), backends.cores()) if backend == "cpu" else 1
@@ -96,6 +96,14 @@ class MappedDetector(Detector):
         run.method = replace(run.method, grow=lambda *inputs, **options: grow(*inputs, column_map))
         run.evaluate = partial(cls.through, column_map)
         return run.detector(run.grow(sample, survey), sample, survey, partial(cls, column_map=column_map))
+
+
+def _widened(rows: Any, xp: Any) -> Any:
+    """Float64. CuPy's cast leaves only the sign of a float32 subnormal, so those are read from their bits."""
+    wide = rows.astype(np.float64, copy=False)
+    if xp is np or rows.dtype != np.float32:
+        return wide
+    return xp.where(wide == 0, xp.copysign((rows.view(np.int32) & 0x7FFFFF) * 2.0**-149, wide), wide)
 
 
 def _native(rows: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ CUDA_MEMORY = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 def shared(X: Any) -> Any:
     """A tensor as an array over the same memory. Anything else is returned as it is."""
-    if not hasattr(X, "__dlpack_device__") or isinstance(X, np.ndarray) or is_cupy(X):
+    if isinstance(X, np.ndarray) or is_cupy(X):
         return X
+    if not hasattr(X, "__dlpack_device__"):
+        return _cupy().asarray(X) if on_device(X) else X  # by the CUDA array interface
     if hasattr(X, "__arrow_c_array__"):  # Arrow's DLPack refuses nulls and booleans
         return X
     if getattr(X, "requires_grad", False):
@@ -30,9 +33,13 @@ def shared(X: Any) -> Any:
         return np.from_dlpack(X)
     if memory not in CUDA_MEMORY:
         raise InputError("the rows are on a device other than an NVIDIA GPU: move them to the CPU")
+    return _cupy().from_dlpack(X)  # makes CuPy's stream wait for the work that fills X
+
+
+def _cupy() -> ModuleType:
     if reason := unusable("cuda"):
         raise BackendError(f"the rows are on a GPU, but {reason}. Or move them to the CPU")
-    return import_module("cupy").from_dlpack(X)  # makes CuPy's stream wait for the work that fills X
+    return import_module("cupy")
 
 
 def reading(X: Any, rows: Any) -> AbstractContextManager[None]:

@@ -62,8 +62,8 @@ def test_a_saved_model_scores_and_explains_alike(forest, tmp_path):
 
 
 @pytest.mark.parametrize("forest", MAPPED)
-def test_cuda_gives_the_same_bits(forest, cupy):  # noqa: F811
-    x = gapped()
+@pytest.mark.parametrize("x", [gapped(), np.float32(gapped() * 1e-39)], ids=["float64", "subnormal"])
+def test_cuda_gives_the_same_bits(forest, x, cupy):  # noqa: F811
     model = forest(n_estimators=8, random_state=0, backend="numpy").fit(x)
     expected = model.anomaly_score(x)
     np.testing.assert_array_equal(model.anomaly_score(cupy.asarray(x)).get(), expected)

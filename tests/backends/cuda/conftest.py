@@ -52,4 +52,7 @@ def cupy(request):
         request.getfixturevalue("host")
     elif reason := devices.unusable("cuda"):
         pytest.skip(reason)
+    else:
+        # Earlier tests' memory would hide overruns from compute-sanitizer, and look taken.
+        import_module("cupy").get_default_memory_pool().free_all_blocks()
     return import_module("cupy")

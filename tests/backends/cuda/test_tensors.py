@@ -1,5 +1,7 @@
 """Other libraries' tensors go in through DLPack, and those on a GPU stay there."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -59,6 +61,12 @@ def test_results_stay_on_the_tensors_device(cupy, method, rows):
     assert results.device.id == last
     assert_array_equal(results.get(), score(rows))
     assert_array_equal(score(Tensor(cupy.asarray(rows), 2)).get(), score(rows))
+
+
+def test_an_array_may_offer_only_the_cuda_array_interface(cupy):
+    model, there = small().fit(X), cupy.asarray(X)
+    offered = SimpleNamespace(__cuda_array_interface__=there.__cuda_array_interface__)
+    assert_array_equal(model.anomaly_score(offered).get(), model.anomaly_score(X))
 
 
 def test_only_another_librarys_tensor_is_waited_for(host, monkeypatch):

@@ -24,8 +24,15 @@ def on_host(function):
     return call
 
 
+def _converted(values, dtype, copy=True):
+    """CuPy compiles with -ftz=true, so a cast loses float32's subnormals."""
+    if values.dtype == np.float32 and dtype != np.float32:
+        values = values * ~(abs(values) < np.finfo(np.float32).tiny)
+    return values.astype(dtype, copy=copy)
+
+
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
-    __cuda_array_interface__ = None
+    __cuda_array_interface__ = property(lambda self: self)
 
     def __init__(self, values):
         self.values, self.device = values, Device()
@@ -57,7 +64,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return on_host(np.ndarray.__getitem__)(self, ndarray(at) if isinstance(at, np.ndarray) else at)
 
     __setitem__ = on_host(np.ndarray.__setitem__)
-    astype = on_host(np.ndarray.astype)
+    astype, view = on_host(_converted), on_host(np.ndarray.view)
     all, flatten = on_host(np.all), on_host(np.ndarray.flatten)
     T = property(on_host(np.transpose))
     any, sum, take, reshape = map(on_host, (np.any, np.sum, np.take, np.ndarray.reshape))
@@ -84,6 +91,8 @@ def empty(shape, dtype=float, order="C"):
 
 
 def asarray(values):
+    if hasattr(values, "__cuda_array_interface__"):
+        return values.__cuda_array_interface__
     array = empty(values.shape, values.dtype, "F" if values.flags.fnc else "C")
     array.values[...] = values
     return array
