@@ -23,15 +23,17 @@ from workloads import Workload, workloads
 
 import gpu_iforest
 from gpu_iforest import backends
+from gpu_iforest.cli.options import METHODS
 from gpu_iforest.estimators.base import BaseForest
 
 CORE = ("robust", "extended", "standard")
 PEER_ROWS = 1_000_000  # a CPU peer's rate is level by here, and it would take minutes over more
 CHECKED_ROWS = 500
+FEW_ROWS = (1, 1000)
 
 
 def rate(rows: int, taken: float) -> str:
-    return f"{taken * 1e6:,.0f} µs" if rows <= 1000 else f"{rows / taken / 1e6:,.3g} M/s"
+    return f"{taken * 1e6:,.0f} µs" if rows in FEW_ROWS else f"{rows / taken / 1e6:,.3g} M/s"
 
 
 def checked_seconds(model: Any, rows: Any, backend: str, budget: float) -> float:
@@ -67,7 +69,7 @@ def race(work: Workload, place: str, options: argparse.Namespace) -> tuple[str, 
         rivals, some = peers.gpu_peers(theirs, rows), rows
     times = {name: seconds(partial(score, some), options.budget) for name, score in rivals.items()}
     peer = min(times, key=times.__getitem__, default="none")
-    backend = "cpu" if place == "cpu" else "cuda"
+    backend = "cpu" if place == "cpu" else "auto" if place == "host" and work.rows in FEW_ROWS else "cuda"
     ours = {name: checked_seconds(model, rows, backend, options.budget) for name, model in models.items()}
     return peer, times.get(peer, np.nan) * len(rows) / len(some), ours
 
@@ -76,6 +78,8 @@ def scoring(place: str, options: argparse.Namespace) -> str:
     base = Workload() if place == "cpu" else Workload(rows=20_000_000)
     lines, ratios = [], {}
     for work in workloads(base, options.most_rows, options.data):
+        if place == "cpu" and work.rows in FEW_ROWS:  # `forests` has these
+            continue
         peer, theirs, ours = race(work, place, options)
         ratios[str(work)] = {name: theirs / taken for name, taken in ours.items()}
         cells = [f"{rate(work.rows, taken)}, **{theirs / taken:.1f}x**" for taken in ours.values()]
@@ -111,17 +115,18 @@ def forests(options: argparse.Namespace) -> str:
     def add(name: str, fit: Callable[[], object], *scoring: str) -> None:
         lines.append([name, f"{1e3 * timed(fit):.3g} ms", *scoring])
 
-    for method, kind in BaseForest.classes.items():
+    for method in METHODS:
+        kind = BaseForest.classes[method]
         model = kind(random_state=0).fit(train)
         many = [rate(len(rows), checked_seconds(model, rows, name, options.budget)) for name in usable]
         few = [
-            rate(count, checked_seconds(model, rows[:count], "auto", options.budget)) for count in (1, 1000)
+            rate(count, checked_seconds(model, rows[:count], "auto", options.budget)) for count in FEW_ROWS
         ]
         add(method, partial(kind(random_state=0).fit, rows), *few, *many)
     theirs = ensemble.IsolationForest(random_state=0).fit(train)
     fits = {"scikit-learn": ensemble.IsolationForest(), "coniferest": peers.coniferest()}
     for name, score in peers.cpu_peers(theirs, train, backends.cores(), gaps=False).items():
-        *few, many = (rate(count, timed(partial(score, rows[:count]))) for count in (1, 1000, len(rows)))
+        *few, many = (rate(count, timed(partial(score, rows[:count]))) for count in (*FEW_ROWS, len(rows)))
         add(name, partial(fits[name].fit, rows), *few, *(many if name == "cpu" else "" for name in usable))
     with_share = ensemble.IsolationForest(contamination=0.001)
     add("scikit-learn, `contamination` set", partial(with_share.fit, rows), *[""] * (2 + len(usable)))
@@ -169,7 +174,7 @@ def command_line(options: argparse.Namespace) -> str:
         table, model, out = (Path(folder, name) for name in ("in.parquet", "model.npz", "out.parquet"))
         pd.DataFrame(Workload(rows=200_000).arrays(None)[1]).add_prefix("sensor_").to_parquet(table)
         lines = []
-        for method in BaseForest.classes:
+        for method in METHODS:
             lines.append([method, timed("fit", table, "-o", model, "--method", method)])
             lines[-1] += [timed("score", model, table, "-o", out, "--backend", name) for name in usable]
     return markdown(["`--method`", "`fit`", *(f"`score`, `{name}`" for name in usable)], lines)

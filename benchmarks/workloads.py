@@ -55,18 +55,19 @@ class Workload:
 
 def workloads(base: Workload, most_rows: int, data: Path | None) -> list[Workload]:
     sizes = [rows for rows in (1, 1000, 100_000, 20_000_000, 100_000_000) if rows <= most_rows]
+    wide = min(base.rows // 10, 1_000_000)  # 6 GB at the widest
     changes: list[dict] = [
         {},
         *({"rows": rows} for rows in sizes if rows != base.rows),
         *({"features": features} for features in (3, 17, 51, 64)),
-        *({"features": features, "rows": base.rows // 10} for features in (129, 512, 1500)),
+        *({"features": features, "rows": wide} for features in (129, 512, 1500)),
         {"trees": 500},
         {"samples": 4096},
         {"dtype": "float64"},
         {"order": "F"},
         {"dtype": "float64", "order": "F"},
         {"missing": 0.1},
-        {"missing": 0.1, "features": 512, "rows": base.rows // 10},
+        {"missing": 0.1, "features": 512, "rows": wide},
         *({"table": name} for name in REAL_TABLES if data),
     ]
     return [replace(base, **change) for change in changes]
