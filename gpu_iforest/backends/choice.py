@@ -84,7 +84,7 @@ def _running_seconds(forest: Forest, rows: int) -> dict[str, float]:
     busy_cores = min(devices.cores() ** 0.8, 1 + rows / 4096)
     seconds = {"numpy": 100e-6 + walks * (7e-6 if forest.normals is None else 3e-6) + cells * 20e-9}
     if "cpu" not in _ruled_out:
-        seconds["cpu"] = 20e-6 + (walks * 0.1e-6 + cells * 2e-9) / busy_cores
+        seconds["cpu"] = 10e-6 + (walks * 0.1e-6 + cells * 2e-9) / busy_cores
     if "cuda" not in _ruled_out:
         matmul = 0 if _fused(forest) else 1e-3 + walks * 100e-9 + rows * forest.columns * 5e-12
         seconds["cuda"] = 100e-6 + walks * 1e-9 + cells * 0.2e-9 + matmul
