@@ -49,6 +49,7 @@ class Events:
         self._timed = isinstance(gap, np.timedelta64)
         self._reach = int(gap.astype(np.int64)) if isinstance(gap, np.timedelta64) else min(gap, 1 << 62) + 1
         self._least, self._causes, self._most = least, causes, most
+        self._newest_first = False
         self._passed = np.zeros(groups, np.int64)
         self._open, self._open_times = np.empty(0, _EVENT), [texts([])] * 3
         self._open_readings = np.empty((0, causes.scorer.width if causes else 0))
@@ -86,6 +87,7 @@ class Events:
         times = pa.nulls(len(rows), pa.string())
         if self._open_readings.shape[1] and scored.batch.source.time_columns:
             times = trimmed(scored.batch.take(rows).written_times())
+            self._newest_first = scored.batch.source.is_newest_first
         readings = scored.columns[rows, : self._open_readings.shape[1]]
         self._merge(
             np.concatenate([self._open, new]),
@@ -101,6 +103,7 @@ class Events:
         for place in () if self._timed else ("first", "last"):
             new[place] += self._passed[new["group"]]
         self._passed += part._passed
+        self._newest_first |= part._newest_first
         if len(new):
             self._merge(
                 np.concatenate([self._open, new]),
@@ -154,6 +157,8 @@ class Events:
         tables = []
         while self._closed:  # Each part is let go as it is turned into columns: there may be millions.
             events, times, causes = self._closed.pop()
+            if self._newest_first:  # An event starts before it ends, whichever row comes first.
+                times[:2] = times[1::-1]
             columns = {"file": pa.repeat(texts([file])[0], len(events))}
             if groups is not None:
                 columns["group"] = texts(groups).take(to_arrow(events["group"]))

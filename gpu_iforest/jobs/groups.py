@@ -17,6 +17,13 @@ UNSEEN = -1
 _WHOLE = re.compile(r"(-?\d+)[.,]0+")
 
 
+def _plain(name: str) -> str:
+    """Tools write machine 7 as 7.0 in a column with gaps, and true as True or TRUE."""
+    if name[-1:] == "0" and (whole := _WHOLE.fullmatch(name)):
+        return whole[1]
+    return name.lower() if name in ("True", "TRUE", "False", "FALSE") else name
+
+
 class Groups:
     """Numbers the groups from 0. While `learning`, a new name gets the next number; a blank never does."""
 
@@ -29,10 +36,7 @@ class Groups:
         if batch.source.by is None:
             return np.zeros(len(batch), np.int16), {}
         indices, written = codes(batch.table[batch.source.by])
-        # Machine 7 is written 7.0 by tools that turn a column with gaps into floats.
-        names = [
-            whole[1] if name[-1:] == "0" and (whole := _WHOLE.fullmatch(name)) else name for name in written
-        ]
+        names = [_plain(name) for name in written]
         if self._learning:
             self._learn(names, batch)
         numbers = np.array([self.numbers.get(name, UNSEEN) for name in names], np.int16)

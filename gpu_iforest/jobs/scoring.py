@@ -166,7 +166,8 @@ class Job:
     def run(self, tasks: Sequence[Task], fitted: Fitted | None = None) -> Summary:
         """A bad input fails its own task. An output that can't be written ends the job."""
         started = time.perf_counter()
-        summary = Summary.start(self.scorer, len(self.inputs.paths))
+        reading = self.inputs.options
+        summary = Summary.start(self.scorer, len(self.inputs.paths), bool(reading.since or reading.until))
         with ExitStack() as stack:
             events = None
             for task in tasks:

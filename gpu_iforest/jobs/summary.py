@@ -27,18 +27,20 @@ class Summary:
     findings: list[Finding] = field(default_factory=list)
     seconds: float = 0.0
     fitted: Fitted | None = None
+    in_period: bool = False
+    """Whether --since or --until picks the rows, so that some inputs may well have none."""
     _earlier: int = 0  # scored rows of skipped inputs
 
     @classmethod
-    def start(cls, scorer: Scorer, inputs: int) -> "Summary":
-        return cls(
-            scorer, Judge(scorer.model, inputs), Tally.empty(len(scorer.detectors), scorer.model.features)
-        )
+    def start(cls, scorer: Scorer, inputs: int, in_period: bool) -> "Summary":
+        total = Tally.empty(len(scorer.detectors), scorer.model.features)
+        return cls(scorer, Judge(scorer.model, inputs), total, in_period=in_period and inputs > 1)
 
     def add(self, path: str, output: str, status: str, tally: Tally) -> None:
         self.total.merge(tally)
         self._earlier += int(tally.scored.sum()) if status == "skipped" else 0
-        self.findings += self.judge.findings(tally, path)
+        if tally.rows or not self.in_period:
+            self.findings += self.judge.findings(tally, path)
         counts = {"rows": tally.rows, "alerts": int(tally.alerts.sum()), "events": tally.events}
         self.files.append({"input": path, "output": output, "status": status, **counts})
 
@@ -48,6 +50,8 @@ class Summary:
     def finish(self, seconds: float) -> None:
         """Small inputs can have too many alerts between them, though each alone could be chance."""
         self.seconds = seconds
+        if self.in_period and not self.total.rows:
+            self.findings += self.judge.findings(self.total, "all inputs")
         if len(self.files) > 1 and not self.has(ANOMALY):
             self.findings += [
                 Finding(ANOMALY, "all inputs", text) for text in self.judge.too_many(self.total)
@@ -118,6 +122,8 @@ class Summary:
             lines.append(f"Not scored: {counted(unseen, 'row')} of groups unseen in training: {names}.")
         if empty := facts["unscored_rows"] - unseen:
             lines.append(f"Not scored: {counted(empty, 'row')} without any reading.")
+        if self.in_period and (outside := [file["input"] for file in self.files if file.get("rows") == 0]):
+            lines.append(f"No row in the period: {listing(outside, 5)}.")
         return lines
 
     def _work_line(self, facts: dict[str, Any]) -> str:

@@ -49,6 +49,8 @@ class Reader(ABC):
 
     names: list[str]
     named: bool = True
+    header: Sequence[str] = ()
+    """The names as written, where the input has any."""
     numbers: NumberFormat
     head: pa.Table
     """The first rows, as written."""

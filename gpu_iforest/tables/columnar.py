@@ -30,7 +30,7 @@ class TypedReader(Reader):
     _first_row = 1
 
     def _begin(self, head: pa.Table, numbers: NumberFormat) -> None:
-        self.names = unique_names(head.column_names)
+        self.header, self.names = head.column_names, unique_names(head.column_names)
         self.head = self._tidied(head)
         self.complete = len(head) == self.n_rows
         self.numbers = numbers.settled_by(self.head[:1000].columns)

@@ -80,6 +80,7 @@ class FeedReader(Reader):
         self._previewed = [next(self._blocks, b"")]
         self.head = self._splitter.first_rows(self._previewed[0])
         self.names, self.named = self.head.column_names, self._layout.header is not None
+        self.header = self._layout.header or ()
 
     def _find_layout(self, options: ReadOptions) -> tuple[Layout, bytes]:
         """Read until there is a row of readings. A lone line could be a header, so two are needed."""

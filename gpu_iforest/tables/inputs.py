@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -50,6 +50,7 @@ _SIGNATURES = {
     "lz4": rb"\x04\x22\x4d\x18",
     "unsupported": rb"\xd0\xcf\x11\xe0|\x89HDF|\x89PNG|%PDF-|SQLite format|TDSm",
 }
+_HEADER_BYTES = 1 << 20
 _NEED_SEEKING = ("parquet", "arrow", "npy", "zip")
 _NOT_A_TABLE = "this isn't delimited text, Parquet, Arrow IPC or .npy; export it as CSV"
 
@@ -67,7 +68,7 @@ def is_table_name(path: Path) -> bool:
 def expand_inputs(inputs: Iterable[str | os.PathLike[str]], results: str | None = None) -> list[str]:
     """The files to read, each once: a folder stands for the tables anywhere in it, in natural order.
 
-    If the folder `results` lies inside one, it is passed over: it holds an earlier run's output.
+    If the folder `results` lies inside one, an earlier run's output in it is passed over.
     """
     found: dict[str, str] = {}
     for given in [os.fspath(entry) for entry in inputs]:
@@ -86,13 +87,28 @@ def _tables_in(folder: Path, results: str | None) -> list[str]:
     def is_table(path: Path) -> bool:
         # Hidden files, Spark's markers and Excel's lock files hold no readings.
         hidden = any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
-        hidden |= passed is not None and passed in path.resolve().parents
-        return not hidden and is_table_name(path)
+        if hidden or not is_table_name(path) or not path.is_file():
+            return False
+        return not (passed in path.resolve().parents and _holds_results(path))
 
-    names = [str(path) for path in folder.rglob("*") if is_table(path) and path.is_file()]
+    names = [str(path) for path in folder.rglob("*") if is_table(path)]
     if not names:
         raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+
+
+def _holds_results(path: Path) -> bool:
+    """Whether a table is one of scores or of events. Readings must not pass for those, and be replaced."""
+    with suppress(InputError, *DAMAGE), ExitStack() as stack:
+        opened = open_input(str(path), False, stack)
+        if opened.format == "parquet":
+            import pyarrow.parquet as pq
+
+            start = ",".join(pq.read_schema(opened.file).names).encode()
+        else:
+            start = opened.unpacked(opened.file).read(_HEADER_BYTES)
+        return not start or b"anomaly_score" in start or b"peak_score" in start
+    return False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells import MISSING_WORDS, NUMBER
@@ -23,6 +24,7 @@ from gpu_iforest.tables.times import TIME
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
 _MAX_UNIT_ROWS = 12
+_AXIS_POINTS = 5
 _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
 _NUMBER, _TIME = re.compile(NUMBER, re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
@@ -179,17 +181,35 @@ class _Reading:
         return distinct and not _values(row.kinds()) and self._could_name(row)
 
     def _numeric_header(self, first: int) -> _Row | None:
-        """A header that is mostly numbers: 0,1,2 as pandas writes, or time,400,410."""
+        """A header that is mostly numbers: 0,1,2 as pandas writes, time,400,410, or a spectrum's axis."""
         top = self.rows[first] if first < len(self.rows) else self.rows[0]
         counted = [cell.strip() for cell in top.cells[top.kind(0) == "E" :]]
         whole = all(cell.strip().isdecimal() for row in self.typical for cell in row.cells)
         if len(counted) > 1 and counted == [str(i) for i in range(len(counted))] and not whole:
+            return top
+        if self._is_axis(top):
             return top
         before = self.rows[first - 1]
         if first and len(before.cells) == self.width and "E" not in before.kinds():
             return before
         cut_short = first and before.line == top.line - 1 and len(before.cells) > 1
         return before if cut_short and set(before.kinds()) == {"X"} and before.cells[0][:1] != "#" else None
+
+    def _is_axis(self, top: _Row) -> bool:
+        """Whether a row steps evenly, as wavelengths do, and lies far from the readings below it."""
+        columns = [i for i in self.value_columns if top.kind(i) == "N"]
+        below = [row for row in self.typical if row is not top and set(row.kinds(columns)) == {"N"}]
+        if len(columns) < _AXIS_POINTS or len(below) < 2:
+            return False
+        try:
+            axis, *rows = ([float(row.cells[i].replace(",", ".")) for i in columns] for row in (top, *below))
+        except ValueError:
+            return False
+        steps = [after - before for before, after in pairwise(axis)]
+        if not all(abs(step - steps[0]) < abs(steps[0]) / 2 for step in steps):
+            return False
+        low, high = min(map(min, rows)), max(map(max, rows))
+        return 2 * sum(not 2 * low - high <= point <= 2 * high - low for point in axis) > len(axis)
 
     def layout(self) -> Layout:
         """The layout, if this is the separator."""

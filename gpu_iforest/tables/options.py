@@ -10,6 +10,7 @@ from gpu_iforest.errors import InputError, ModelFileError
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy"), "bad_cells": ("error", "missing")}
 _NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
+_ONE_NUMBER = r"[-+]?(?:\d+,\d+(?:e[-+]?\d+)?|\d{1,3}(?:[. ,]\d{3})+[.,]\d\d?|[1-9](?:[ ,]\d{3})+)"
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
 
@@ -61,7 +62,8 @@ class ReadOptions:
                     f"--{flag} takes {allowed[0]!r} or {allowed[1]!r}, not {getattr(self, name)!r}"
                 )
         for value in self.missing:  # As a word that no cell holds, a list of numbers would do nothing.
-            if re.fullmatch(_NUMBERS, value.strip()) and not re.fullmatch(r"[-+]?\d+,\d+", value.strip()):
+            typed = value.strip().lower()
+            if re.fullmatch(_NUMBERS, typed) and not re.fullmatch(_ONE_NUMBER, typed):
                 raise InputError(f"--missing takes one value, not {value!r}; repeat the flag for each")
         mark = self.separator_mark
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):

@@ -16,7 +16,6 @@ from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, to_num
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
 from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
 from gpu_iforest.tables.names import fold, words
-from gpu_iforest.tables.options import placeholder_name
 from gpu_iforest.tables.times import TIME, epoch_scale
 
 
@@ -43,7 +42,7 @@ def _set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_RESULTS = _set("anomaly_score is_anomaly input_anomaly_score input_is_anomaly")
+_RESULT = r"(?:input_)*(?:anomaly_score|is_anomaly|source_row|top_share_\d+)"
 _CALENDAR = _set(
     "year month day hour minute second weekday doy jday yyyy hhmm hhmmss ms msec millisecond milliseconds "
     "millitm jahr monat stunde sekunde"
@@ -55,7 +54,6 @@ _TIME_WORDS = _TIME_NAMES | _set("time ts elapsed unix utc zeit")
 _AXIS_NAMES = _set("t x_value s sec secs seconds ms millis")
 _COUNTER_WORDS = _set("id index idx row record rec recno no nr num number # seq sequence sample scan unnamed")
 _COUNTER_NAMES = _set("n i step cycle frame tick line count counter")
-_UNNAMED_INDEX = r"__index_level_\d+__|Unnamed: 0(?:\.\d+)*"
 _INDEX_NAMES = _set("index idx level_0 row row_number rowid")
 _IDENTIFIER_WORDS = _set("id serial uid")
 _TOTAL_WORDS = _set(
@@ -85,7 +83,7 @@ _DECORATED = (
 
 def role_of(name: str, column: Column, numbers: NumberFormat, order: "RowOrder") -> Role:
     """The role of a column, from a sample of its cells."""
-    if fold(name) in _RESULTS:
+    if re.fullmatch(_RESULT, fold(name)):
         return Role.RESULT
     cells = flat(column)
     if pa.types.is_temporal(cells.type):
@@ -219,19 +217,28 @@ def date_parts(roles: Mapping[str, Role], sample: pa.Table) -> dict[str, Role]:
     return dict.fromkeys(short, Role.CALENDAR) if len(short) + others >= 3 else {}
 
 
-def saved_index(roles: Mapping[str, Role], sample: pa.Table, named: bool) -> dict[str, Role]:
+def saved_index(roles: Mapping[str, Role], sample: pa.Table, header: Sequence[str]) -> dict[str, Role]:
     """The row labels that pandas and R save with a frame. Sorting or sampling leaves them in any order."""
     found = []
     # Only the first of several blank names would be taken for an index.
-    blank = placeholder_name(0) if named and placeholder_name(1) not in roles else None
+    blank = next(iter(roles)) if [not name.strip() for name in header[:2]] == [True, False] else None
     for name in (name for name, role in roles.items() if role is Role.FEATURE):
-        unnamed = name == blank or re.fullmatch(_UNNAMED_INDEX, name)
-        if unnamed or fold(name) in _INDEX_NAMES:
-            cells = trimmed(sample[name]).drop_null()
-            # An index that has a name could be one of air quality, whose values repeat.
-            if matches(cells, r"\d+").all() and (unnamed or len(pc.unique(cells)) == len(cells) >= 30):
-                found.append(name)
+        unnamed = name == blank or bool(re.fullmatch(r"Unnamed: 0(?:\.\d+)*", name))
+        suspect = unnamed or fold(name) in _INDEX_NAMES
+        if re.fullmatch(r"__index_level_\d+__", name) or (suspect and _are_labels(sample[name], unnamed)):
+            found.append(name)
     return dict.fromkeys(found, Role.INDEX)
+
+
+def _are_labels(column: Column, unnamed: bool) -> bool:
+    cells = trimmed(column).drop_null()
+    if not len(cells) or not matches(cells, r"\d+").all():
+        return False
+    values = np.unique(to_numpy(cells.cast(pa.float64())))
+    if not unnamed:  # An index that has a name could be one of air quality, whose values repeat.
+        return len(values) == len(cells) >= 30
+    # Joined frames repeat their labels, but each counts from the start; a sensor keeps to its level.
+    return 2 * len(values) >= len(cells) or (len(values) >= 30 and values[0] <= values[-1] / 10)
 
 
 def long_layout(sample: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> tuple[str, str] | None:

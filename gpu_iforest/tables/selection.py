@@ -68,9 +68,9 @@ class Selector:
         reader.numbers = reader.numbers.settled_by(
             [sample[name] for name in reader.names if name not in given]
         )
-        order = RowOrder(sample[self.by] if self.by else None, self._is_newest_first())
+        order = RowOrder(sample[self.by] if self.by else None, self.is_newest_first)
         roles = {n: given.get(n) or role_of(n, sample[n], reader.numbers, order) for n in reader.names}
-        roles |= date_parts(roles, reader.head[:200]) | saved_index(roles, reader.head, reader.named)
+        roles |= date_parts(roles, reader.head[:200]) | saved_index(roles, reader.head, reader.header)
         empty = [name for name, role in roles.items() if role is Role.EMPTY]
         if not empty or reader.complete:
             return roles
@@ -103,7 +103,9 @@ class Selector:
                     break
         return {name: pa.chunked_array(parts) for name, parts in found.items() if parts}
 
-    def _is_newest_first(self) -> bool:
+    @cached_property
+    def is_newest_first(self) -> bool:
+        """Whether the first rows run backwards in time."""
         with suppress(InputError):
             if clock := self.clock(()):
                 steps = np.diff(clock.read(self._reader.head[:500]).instants)
@@ -137,8 +139,8 @@ class Selector:
         names = self._reader.names
         if schema.named and self._reader.named:
             absent = [name for name in schema.features if self.names.get(name) is None]
-            if absent and not self.by:
-                self._refuse_long_layout(self._guess({}))
+            if absent:
+                self._refuse_long_layout(self._guess({self.by: Role.GROUP} if self.by else {}))
             asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
             features = [self.names.find(name, asker) for name in schema.features]
             if len(set(features)) < len(features):

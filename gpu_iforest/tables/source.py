@@ -143,6 +143,10 @@ class Source:
         with blaming(self.name):
             return self._clock.columns if self._clock else ()
 
+    @property
+    def is_newest_first(self) -> bool:
+        return self._selector.is_newest_first
+
     def describe(self) -> str:
         """One line that says which columns are used and which are left out."""
         count = len(self.features)

@@ -18,8 +18,12 @@ _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 _WORDED_DATE = rf"\d{{1,4}}[-/ ]{_MONTH}[-/ ]\d{{2,4}}|{_MONTH} \d{{1,2}},? \d{{4}}"
 DATE = rf"(?:\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|{_WORDED_DATE})"
 CLOCK = r"\d{1,2}(?::\d\d(?::\d\d(?:[.,]\d+|:\d{3})?)?|\.\d\d\.\d\d) ?(?:[ap]m)?"
-TIME = rf"{DATE}(?:(?:t|,? +|_){CLOCK} ?(?:z|utc|[a-z]{{2,3}}t|[-+]\d\d:?(?:\d\d)?)?)?|{CLOCK}"
+_ZONE = r"(?:z|utc|[a-z]{2,3}t|[-+]\d\d:?(?:\d\d)?)?"
+TIME = rf"{DATE}(?:(?:t|,? +|_){CLOCK} ?{_ZONE})?|{CLOCK}|\d{{8}}[t _]\d{{6}}(?:\.\d+)?{_ZONE}"
 """A date, a time of day, or both."""
+
+_PACKED = r"((?:19|20)\d\d)([01]\d)([0-3]\d)[Tt _]?([0-2]\d)([0-5]\d)"
+"""20240131T2200, before any seconds. As a number it has 12 or 14 digits, which no Unix time here has."""
 
 _PARTS = (
     r"(?i)^(?:(?P<a>\w+?)(?P<mark>[-/. ])(?P<b>\w+?)(?:[-/. ]|, )(?P<c>\d+)(?:t|,? +|_|$))?"
@@ -108,9 +112,13 @@ class Clock:
             return Times(_stamps(column))
         if pa.types.is_duration(column.type):
             return Times(_stamps(column.cast(pa.int64()).cast(pa.timestamp(column.type.unit))), dated=False)
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        if numeric and not _is_packed(trimmed(column.drop_null()[:1])):
             return _from_numbers(to_numpy(column))
         cells = self.numbers.present(trimmed(column))
+        if _is_packed(cells):
+            cells = pc.replace_substring_regex(cells, f"^{_PACKED}", r"\1-\2-\3 \4:\5:")
+            cells = pc.replace_substring_regex(cells, ":$", "")
         if not matches(cells.drop_null()[:1], NUMBER).all():
             with suppress(pa.ArrowInvalid):
                 return Times(_stamps(cells.cast(pa.timestamp("us"))))
@@ -153,6 +161,10 @@ class Period:
             compared = times.local if limit.utc is None else times.instants
             inside &= compared >= limit.instants if flag == "--since" else compared < limit.instants
         return inside
+
+
+def _is_packed(cells: pa.Array) -> bool:
+    return bool(matches(cells.drop_null()[:1], rf"{_PACKED}(?:[0-5]\d(?:\.\d+)?{_ZONE})?").any())
 
 
 def _stamps(column: pa.Array) -> np.ndarray:

@@ -148,3 +148,25 @@ def test_a_model_is_never_written_over_a_table(job, output):
     with pytest.raises(InputError):
         fit_files(["in/a.csv"], output, SETTINGS)
     assert len(load("in/a.csv")) == len(load("in/b.csv")) == 200
+
+
+@pytest.mark.parametrize("name", ["a.csv", "c.parquet"])
+def test_readings_in_an_output_folder_inside_the_input_are_not_replaced(job, name):
+    before = Path(save(frame(50), Path("in/old", name))).read_bytes()
+    with pytest.raises(InputError, match=f"in/old/{name}"):
+        job(output="in/old/")
+    assert Path("in/old", name).read_bytes() == before
+
+
+def test_earlier_events_and_empty_results_in_the_input_folder_are_passed_over(job):
+    for _ in range(2):
+        summary = job(output="in/out/", events="in/out/events.csv.gz", only_anomalies=True, threshold=1.0)
+        assert statuses(summary) == ["scored"] * 3
+
+
+def test_files_outside_the_period_are_no_finding_unless_all_are(job):
+    save(frame(1000, 4)[500:], Path("in/d.csv"))
+    summary = job(ReadOptions(since="2025-01-01 00:05"))
+    assert summary.total.rows == 500 and not summary.findings
+    assert "No row in the period: in/a.csv, in/b.csv, in/c.parquet." in summary.lines()
+    assert [finding.kind for finding in job(ReadOptions(since="2026-01-01")).findings] == ["blind"]

@@ -4,9 +4,9 @@ import pytest
 
 from gpu_iforest import InputError, RobustIsolationForest
 from gpu_iforest.detectors import Model
-from gpu_iforest.jobs import ScoreOptions, score_files
+from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.tables import ReadOptions
-from tests.jobs.plant import SENSORS, frame, load, save
+from tests.jobs.plant import SENSORS, SETTINGS, frame, load, save
 
 
 def spiked(rows, spikes, **how):
@@ -111,3 +111,16 @@ def test_a_model_fitted_in_python_scores_files(score, tmp_path, named):
 def test_options_that_contradict_the_model_are_refused(model, tmp_path, reading):
     with pytest.raises(InputError, match="to fit"):
         score_files(model, [save(frame(9), tmp_path / "a.csv")], ScoreOptions(), ReadOptions(**reading))
+
+
+def test_an_event_starts_before_it_ends_in_a_newest_first_file(score, tmp_path, any_batches):
+    score(spiked(1000, [400, 401, 402])[::-1], events=str(tmp_path / "events.csv"), min_run=3)
+    (event,) = load(tmp_path / "events.csv").itertuples()
+    assert (event.start_time[11:19], event.end_time[11:19]) == ("00:06:40", "00:06:42")
+    assert (event.start_row, event.end_row) == (598, 600)
+
+
+def test_true_and_false_are_the_same_groups_in_text_and_in_parquet(score, tmp_path):
+    table = frame(600, machines=[True, False])
+    fit_files([save(table, tmp_path / "in.csv")], tmp_path / "modes.npz", SETTINGS, ReadOptions(by="machine"))
+    assert score(table, using=tmp_path / "modes.npz").to_dict()["scored_rows"] == 600

@@ -200,6 +200,8 @@ SAVERS = {
     "parquet": lambda frame, path: frame.to_parquet(path),
     "read back": lambda frame, path: frame.rename_axis("Unnamed: 0").to_csv(path),
     "reset": lambda frame, path: frame.reset_index().to_feather(path),
+    "joined": lambda frame, path: pd.concat([frame] * 5).to_csv(path),
+    "seconds": lambda frame, path: frame.set_axis(frame.index / 10).to_parquet(path),
     "R": lambda frame, path: frame.rename(index=str).to_csv(path, quoting=2),
 }
 
@@ -215,6 +217,8 @@ def test_sensors_that_resemble_an_index_are_kept(read):
     counts = RANDOM.permutation(300)
     assert read(csv(index=counts % 50, a=noise(300))).names == ["index", "a"]
     assert read(csv(**{"": noise(300), "a": counts})).names == ["column_1", "a"]
+    assert read(csv(**{"": 1480 + counts % 40, "a": noise(300)})).names == ["column_1", "a"]
+    assert read(csv(column_1=counts, a=noise(300))).names == ["column_1", "a"]
     assert read(csv(b=counts, a=noise(300)).partition("\n")[2]).names == ["column_1", "column_2"]
 
 
@@ -224,3 +228,36 @@ def test_a_list_of_sentinels_is_not_taken_for_a_word(read, typed):
     with pytest.raises(InputError, match="repeat the flag"):
         read(content, missing=(typed,))
     assert_array_equal(read(content, missing=("-200", "-999,9")).X[:, 0], [np.nan, np.nan, 1.5])
+
+
+@pytest.mark.parametrize("sentinel", ["9,9e+37", "9,9E+37", "-9.999,00", "-9,999.0", "-9 999"])
+def test_one_sentinel_with_commas_or_spaces_is_no_list(read, sentinel):
+    result = read(f"a;b\n{sentinel};1\n15;2\n17;7\n", missing=(sentinel,), columns=("a",))
+    assert_array_equal(result.X[:, 0], [np.nan, 15, 17])
+
+
+def test_no_column_of_an_earlier_result_is_a_sensor(read):
+    added = dict.fromkeys(["source_row", "anomaly_score", "top_share_1", "input_top_share_2"], noise(50))
+    assert read(csv(a=noise(50), **added)).names == ["a"]
+
+
+@pytest.mark.parametrize("spelling", ["%Y%m%d%H%M%S", "%Y%m%d%H%M", "%Y%m%dT%H%M%SZ", "%Y%m%d %H%M%S"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_times_without_separators_are_times(read, tmp_path, spelling, typed):
+    times = pd.date_range("2024-01-31 23:58", periods=5, freq="min")
+    (path := tmp_path / "t").write_text(csv(time=times.strftime(spelling), a=noise(5)))
+    if typed:
+        pd.read_csv(path).to_parquet(path)
+    assert_array_equal(read(path, since="2024-01-31 23:59").batches[0].times(), times[1:].to_numpy())
+
+
+@pytest.mark.parametrize("axis", [range(400, 460, 10), np.linspace(3999.6, 3990, 6).round(1)])
+def test_a_spectrums_axis_is_its_header(read, axis):
+    columns = {str(point): RANDOM.random(20).round(3) for point in axis}
+    assert read(csv(**columns)).names == [*columns]
+    assert read(csv(sample=[f"s{i}" for i in range(20)], **columns)).names == [*columns]
+
+
+def test_a_first_reading_that_steps_evenly_is_no_header(read):
+    warming = 20 + np.arange(6) / 10 + np.arange(30)[:, None] * RANDOM.uniform(1, 2, 6)
+    assert len(read("\n".join(",".join(map(str, row)) for row in warming.round(2))).X) == 30

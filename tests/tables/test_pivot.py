@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,3 +68,9 @@ def test_a_reading_split_by_a_separator_is_not_cut_short(read, long):
     lines[3000] += ",5"
     with pytest.raises(InputError, match=r"line 3001.*5 cells"):
         read("\n".join(lines), pivot="tag,value")
+
+
+def test_a_fleets_model_gives_the_hint_too(read, long):
+    schema = read(long.to_csv(index=False), pivot="tag,value", by="unit").source.schema
+    with pytest.raises(InputError, match="--pivot 'tag,value'"):
+        read(long.to_csv(index=False), replace(schema, pivot=None))
