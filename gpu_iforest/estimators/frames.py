@@ -42,7 +42,13 @@ def as_frame(X: Any) -> nw.DataFrame | None:
     if nw.dependencies.is_polars_lazyframe(X):
         raise InputError("a LazyFrame has no rows yet: call collect() on it")
     frame = nw.from_native(X, eager_only=True, pass_through=True)
-    return frame if isinstance(frame, nw.DataFrame) else None
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    if frame.implementation.is_pandas_like():
+        return frame
+    # A filtered pandas frame takes its index along into Arrow and Parquet, as a column.
+    index = [name for name in frame.columns if name.startswith("__index_level_")]
+    return frame.drop(index) if index else frame
 
 
 def frame_rows(frame: nw.DataFrame) -> Rows | np.ndarray:

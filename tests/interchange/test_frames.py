@@ -174,3 +174,13 @@ def test_joblib_workers_get_the_same_bits(x):
     model = small().fit(x)
     parts = Parallel(2)(delayed(model.anomaly_score)(part) for part in np.split(x, 2))
     assert_array_equal(np.concatenate(parts), model.anomaly_score(x))
+
+
+@pytest.mark.parametrize("library", [lambda table: table, pl.from_arrow], ids=["arrow", "polars"])
+def test_the_index_that_pandas_saved_is_no_feature(library):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(99, 2)), columns=["a", "b"])
+    frame = frame.sample(frac=0.8, random_state=0)
+    table = library(pa.Table.from_pandas(frame))
+    forest = IsolationForest(n_estimators=5).fit(table)
+    assert forest.feature_names_in_.tolist() == ["a", "b"]
+    assert_array_equal(forest.anomaly_score(table), forest.anomaly_score(frame))
