@@ -1,5 +1,6 @@
 """Writing a report's page. This is the one module of the jobs that needs the `report` extra."""
 
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -36,7 +37,8 @@ class Entry:
     predictions: bool
 
     def when(self, mark: str) -> str:
-        return self.cells[f"{mark}_time"] or f"row {self.cells[f'{mark}_row']:,}"
+        time = re.sub(r"(?<=:\d\d)\.0+(?!\d)", "", self.cells[f"{mark}_time"] or "")  # Parquet's empty digits
+        return time or f"row {self.cells[f'{mark}_row']:,}"
 
     @property
     def headline(self) -> str:

@@ -182,3 +182,8 @@ def test_a_timeline_is_bounded_and_hides_no_peak(monkeypatch):
 def test_readings_show_the_digits_that_matter(value, low, high, shown, usual):
     reading = Reading("flow", value, 1.0, low, high)
     assert (reading.shown, reading.usual, reading.verdict) == (shown, usual, "high")
+
+
+def test_whole_seconds_are_shown_without_a_fraction(score, page):
+    score(faulty(), "--report", "r.html")
+    assert "2025-01-01 00:16:40 to 2025-01-01 00:17:19 " in text_of(page())
