@@ -16,7 +16,7 @@ from gpu_iforest.detectors.windowed import fit_windows, windows_for
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import reading
 from gpu_iforest.jobs.groups import Groups
-from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.history import History, require_time_order
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.known import KnownRows
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted, percent
@@ -172,6 +172,7 @@ def _sample(
                 width = windows.columns if windows else len(source.features)
                 shape = (width, settings.random_state, source.by is not None)
                 sample, marked = Sample(*shape), KnownRows(*shape)
+            require_time_order(source, windows)
             history = History(windows)
             with closing(inputs.batches("Reading", path, source)) as batches:
                 for batch in batches:

@@ -2,9 +2,19 @@
 
 import numpy as np
 
+from gpu_iforest.errors import InputError
 from gpu_iforest.growing.mapping import mapped
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.maps import Windows
+from gpu_iforest.tables import Source
+
+
+def require_time_order(source: Source, windows: Windows | None) -> None:
+    """A window of a file that runs backwards would hold the rows after its row, not those before."""
+    if windows is not None and source.is_newest_first:
+        raise InputError(
+            f"{source.name}: its newest row comes first, and --window needs the oldest first; sort it"
+        )
 
 
 class History:

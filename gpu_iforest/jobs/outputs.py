@@ -12,7 +12,7 @@ from typing import IO, Any
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest.file import starts_like_model
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.inputs import is_table_name, unpacked_name
+from gpu_iforest.tables.inputs import holds_readings_like, is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
 
 
@@ -77,6 +77,15 @@ def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str], model: str
         if identity is not None and identity in taken:
             raise InputError(f"writing {path} would replace {taken[identity]}; choose another name")
         taken[identity] = f"the output {path}"
+
+
+def refuse_replacing_readings(task: Task) -> None:
+    """As `score model.npz feb/ -o jan/` or `-o *.csv` would, though the file is no input."""
+    if task.output != STANDARD_STREAM and holds_readings_like(Path(task.output), Path(task.inputs[0])):
+        raise InputError(
+            f"writing {task.output} would replace readings like those of {task.inputs[0]}; "
+            "choose another name, or delete it first"
+        )
 
 
 def require_place(path: str) -> None:

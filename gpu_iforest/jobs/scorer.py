@@ -11,7 +11,7 @@ from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model, WindowDetector
 from gpu_iforest.jobs.groups import Groups, Runs
-from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.history import History, require_time_order
 from gpu_iforest.review.shares import explain
 from gpu_iforest.tables import Batch
 
@@ -85,6 +85,7 @@ class Scorer:
         return found if self.windows is None else self.windows.credited(found)
 
     def score(self, batch: Batch, history: History) -> Scored:
+        require_time_order(batch.source, self.windows)
         groups, unseen = self.groups.of(batch)
         runs = Runs.of(groups)
         readings = runs.gathered(batch.features)

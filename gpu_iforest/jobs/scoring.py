@@ -22,6 +22,7 @@ from gpu_iforest.jobs.outputs import (
     is_folder,
     plan,
     refuse_overwriting,
+    refuse_replacing_readings,
     require_place,
     spare_name,
 )
@@ -118,6 +119,8 @@ def _checked_tasks(inputs: Inputs, options: ScoreOptions, model: str | None) -> 
     tasks = plan(inputs.paths, options.output)
     outputs = [task.output for task in tasks] + ([options.events] if options.events else [])
     refuse_overwriting(outputs + ([options.report] if options.report else []), inputs.paths, model)
+    for task in tasks:
+        refuse_replacing_readings(task)
     if options.report is not None:
         require_report(options.report)
     if options.resume and options.output == STANDARD_STREAM:

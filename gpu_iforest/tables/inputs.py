@@ -89,7 +89,7 @@ def _tables_in(folder: Path, results: str | None) -> list[str]:
         hidden = any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
         if hidden or not is_table_name(path) or not path.is_file():
             return False
-        return not (passed in path.resolve().parents and _holds_results(path))
+        return not (passed in path.resolve().parents and _holds_results(_start_of(path)))
 
     names = [str(path) for path in folder.rglob("*") if is_table(path)]
     if not names:
@@ -97,18 +97,29 @@ def _tables_in(folder: Path, results: str | None) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
-def _holds_results(path: Path) -> bool:
-    """Whether a table is one of scores or of events. Readings must not pass for those, and be replaced."""
+def _start_of(path: Path) -> bytes | None:
+    """A table's first bytes, which hold its column names. None if it can't be read."""
     with suppress(InputError, *DAMAGE), ExitStack() as stack:
         opened = open_input(str(path), False, stack)
         if opened.format == "parquet":
             import pyarrow.parquet as pq
 
-            start = ",".join(pq.read_schema(opened.file).names).encode()
-        else:
-            start = opened.unpacked(opened.file).read(_HEADER_BYTES)
-        return not start or b"anomaly_score" in start or b"peak_score" in start
-    return False
+            return ",".join(pq.read_schema(opened.file).names).encode()
+        return opened.unpacked(opened.file).read(_HEADER_BYTES)
+    return None
+
+
+def _holds_results(start: bytes | None) -> bool:
+    """Whether a table is one of scores or of events. Readings must not pass for those, and be replaced."""
+    return start is not None and (not start or b"anomaly_score" in start or b"peak_score" in start)
+
+
+def holds_readings_like(path: Path, other: Path) -> bool:
+    """Whether a file is no result, and has the same first line or column names as the file `other`."""
+    start = _start_of(path) if path.is_file() and other.is_file() else None
+    if not start or _holds_results(start):
+        return False
+    return start.splitlines()[:1] == (_start_of(other) or b"").splitlines()[:1]
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,10 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hour"), 3600.0),
     **dict.fromkeys(("d", "day"), 86400.0),
 }
+_IN_SECONDS = {"s", "sec", "secs", "seconds", "ms", "elapsed"}
 _NAT = np.datetime64("NaT", "us")
 _EPOCH_SECONDS = (3e8, 4.2e9)  # 1979 to 2103
+_SHEET_DAYS, _SHEET_EPOCH = (30_000, 60_000), 25_569  # a spreadsheet's numbers for 1982, 2064 and 1970
 
 
 def parse_interval(text: str, flag: str = "--every") -> np.timedelta64:
@@ -83,13 +85,28 @@ class Clock:
     numbers: NumberFormat
     order: str | None = None
     """dmy or mdy."""
+    days: bool = False
+    """Whether numbers are a spreadsheet's dates, such as 45322.5."""
 
     def settled_by(self, sample: pa.Table, habit: str | None) -> "Clock":
-        """This clock with the order of day and month that the sample shows, or else the `habit`."""
+        """This clock with the unit or the order of day and month that the sample shows, or the `habit`."""
         first = flat(sample[self.columns[0]])
+        if len(self.columns) == 1 and self._counts_days(trimmed(first[:500]).drop_null()):
+            return replace(self, days=True)
         if self.order or first.type != pa.string():
             return self
         return replace(self, order=_shown_order(trimmed(first)) or habit)
+
+    def _counts_days(self, cells: pa.Array) -> bool:
+        """By the column's name, or by its steps: a logger's seconds come in whole thousandths."""
+        if not len(cells) or not matches(cells, r"\d{5}(?:[.,]\d+)?").all():
+            return False
+        values = np.unique(to_numpy(pc.replace_substring(cells, ",", ".").cast(pa.float64())))
+        said, steps = set(re.findall("[a-z]+", self.columns[0].lower())), np.diff(values) * 1000
+        if not _SHEET_DAYS[0] <= values[0] <= values[-1] <= _SHEET_DAYS[1] or said & _IN_SECONDS:
+            return False
+        step = float(np.median(steps)) if len(steps) else 0
+        return bool(said & {"date", "datum", "datetime"}) or (step < 100 and abs(step - round(step)) > 0.005)
 
     def written(self, table: pa.Table) -> pa.Array:
         """Each row's time as the input has it; a date and a time are joined by a space."""
@@ -114,7 +131,7 @@ class Clock:
             return Times(_stamps(column.cast(pa.int64()).cast(pa.timestamp(column.type.unit))), dated=False)
         numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
         if numeric and not _is_packed(trimmed(column.drop_null()[:1])):
-            return _from_numbers(to_numpy(column))
+            return _from_numbers(to_numpy(column), self.days)
         cells = self.numbers.present(trimmed(column))
         if _is_packed(cells):
             cells = pc.replace_substring_regex(cells, f"^{_PACKED}", r"\1-\2-\3 \4:\5:")
@@ -126,7 +143,7 @@ class Clock:
         values, bad = self.numbers.settled_by([cells]).parse(cells)
         if len(bad):
             raise _unreadable(cells[bad[0]].as_py())
-        return _from_numbers(to_numpy(values))
+        return _from_numbers(to_numpy(values), self.days)
 
 
 class Period:
@@ -143,7 +160,7 @@ class Period:
 
     def _limit(self, flag: str, text: str) -> Times:
         with suppress(InputError):
-            limit = Clock((), NumberFormat(), self._clock.order).parse(texts([text]))
+            limit = replace(self._clock, numbers=NumberFormat()).parse(texts([text]))
             if not np.isnat(limit.local[0]):
                 return limit
         raise InputError(f"{flag} takes a time such as 2024-01-31 or '2024-01-31 22:00', not {text!r}")
@@ -172,9 +189,12 @@ def _stamps(column: pa.Array) -> np.ndarray:
     return np.where(mask(ticks.is_null()), _NAT, to_numpy(ticks, np.int64).view("M8[us]"))
 
 
-def _from_numbers(values: np.ndarray) -> Times:
-    """Unix times in s, ms, us or ns; any other number counts seconds."""
+def _from_numbers(values: np.ndarray, days: bool) -> Times:
+    """A spreadsheet's `days`, or Unix times in s, ms, us or ns; any other number counts seconds."""
     known = np.isfinite(values)
+    if days:
+        seconds = np.round((np.where(known, values, 0) - _SHEET_EPOCH) * 86400.0, 3)
+        return Times(np.where(known, np.datetime64(0, "us") + _duration(seconds), _NAT))
     scale = epoch_scale(np.median(values[known], keepdims=True)) if known.any() else None
     ticks = np.where(known, values, 0) * (1e6 / (scale or 1))
     if np.abs(ticks).max(initial=0) > 9e18:

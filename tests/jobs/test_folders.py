@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpu_iforest import DataWarning, InputError
+from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import ScoreOptions, detect_files, fit_files, score_files
 from gpu_iforest.tables import ReadOptions
 from tests.jobs.plant import SETTINGS, frame, load, save
@@ -39,6 +40,25 @@ def test_a_bad_file_is_reported_and_the_rest_finish(job):
     assert "in/b.csv: line 202, column 'pressure': 'oops'" in summary.files[1]["error"]
     assert sorted(path.name for path in Path("out").glob("[!.]*")) == ["a.csv", "c.parquet"]
     assert job(ReadOptions(bad_cells="missing")).to_dict()["bad_cells"] == {"pressure": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("b.csv", "jan/"), ("c.parquet", "jan/"), ("a.csv", "jan/a.csv")]
+)
+def test_other_readings_are_never_replaced(job, name, output):
+    readings = Path(save(frame(50, 9), Path("jan", name)))
+    before = readings.read_bytes()
+    with pytest.raises(InputError, match=f"{name} would replace readings"):
+        job(output=output)
+    assert readings.read_bytes() == before and list(Path("jan").iterdir()) == [readings]
+
+
+def test_a_window_refuses_rows_that_run_backwards(job):
+    settings, backwards = Settings("window", n_estimators=5), save(frame(300)[::-1], Path("in/d.csv"))
+    with pytest.raises(InputError, match="newest row comes first"):
+        fit_files([backwards], "model.npz", settings)
+    fit_files(["in/a.csv"], "model.npz", settings)
+    assert statuses(job()) == ["scored", "scored", "scored", "failed"]
 
 
 def test_one_output_is_never_replaced_by_part_of_its_inputs(job):

@@ -241,6 +241,26 @@ def test_no_column_of_an_earlier_result_is_a_sensor(read):
     assert read(csv(a=noise(50), **added)).names == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("name", "step"), [("time", "10s"), ("time", "min"), ("Timestamp", "h"), ("Date", "D")]
+)
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_spreadsheets_day_numbers_are_dates(read, tmp_path, name, step, typed):
+    times = pd.date_range("2024-01-31", periods=9, freq=step)
+    days = ((times - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)).to_numpy().round(10)
+    (path := tmp_path / "t").write_text(csv(**{name: days}, a=noise(9)))
+    if typed:
+        pd.read_csv(path).to_parquet(path)
+    for since in (str(times[1]), str(days[1])):
+        assert_array_equal(read(path, since=since).batches[0].times(), times[1:].to_numpy())
+
+
+@pytest.mark.parametrize(("name", "step"), [("time", 1), ("time", 0.02), ("time", 1 / 3), ("time_s", 1 / 60)])
+def test_seconds_since_midnight_are_no_day_numbers(read, name, step):
+    times = read(csv(**{name: 45_000 + step * np.arange(9)}, a=noise(9))).batches[0].times()
+    assert times[0] == np.datetime64("1970-01-01T12:30")
+
+
 @pytest.mark.parametrize("spelling", ["%Y%m%d%H%M%S", "%Y%m%d%H%M", "%Y%m%dT%H%M%SZ", "%Y%m%d %H%M%S"])
 @pytest.mark.parametrize("typed", [False, True])
 def test_times_without_separators_are_times(read, tmp_path, spelling, typed):
