@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_iforest import backends
 from gpu_iforest.backends import Output
-from gpu_iforest.backends.cpu.threads import share
+from gpu_iforest.backends.cpu.threads import serial_blas, share
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.errors import InputError
@@ -75,7 +75,8 @@ class MappedDetector(Detector):
                     results[start : start + step] = found if home is xp else found.get()
 
             workers = min(threads or backends.cores(), backends.cores()) if backend == "cpu" else 1
-            share(work, range(0, count, step), 1 if resident else workers)
+            with serial_blas() if workers > 1 and count > step else nullcontext():
+                share(work, range(0, count, step), 1 if resident else workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
 
     @staticmethod
