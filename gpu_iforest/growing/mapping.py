@@ -11,10 +11,12 @@ from gpu_iforest.maps.base import Mapper
 CHUNK_CELLS = 1 << 17
 
 
-def mapped_chunks(mapper: Mapper, rows: Any, history: int = 0) -> Iterator[tuple[int, np.ndarray]]:
-    """Each bounded chunk's first row number and its columns. `history` is the map's."""
+def mapped_chunks(
+    mapper: Mapper, rows: Any, history: int = 0, first: int = 0
+) -> Iterator[tuple[int, np.ndarray]]:
+    """From row `first`, each bounded chunk's first row number and its columns. `history` is the map's."""
     step = max(16, 4 * history, CHUNK_CELLS // rows.shape[1])
-    for start in range(0, rows.shape[0], step):
+    for start in range(first, rows.shape[0], step):
         earlier = min(start, history)
         with np.errstate(over="ignore", invalid="ignore"):
             columns = mapper(dense(rows[start - earlier : start + step]).astype(np.float64))

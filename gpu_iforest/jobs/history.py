@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.growing.mapping import mapped
+from gpu_iforest.growing.mapping import mapped_chunks
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.maps import Windows
 from gpu_iforest.tables import Source
@@ -34,6 +34,9 @@ class History:
             at = places if runs.order is None else runs.order[places]
             earlier = self._latest.get(group, readings[:0])
             series = np.concatenate([earlier, readings[at]])
-            columns[at] = mapped(self._windows.on(), series, history)[len(earlier) :]
+            for start, chunk in mapped_chunks(self._windows.on(), series, history, len(earlier)):
+                first = places.start + start - len(earlier)
+                part = slice(first, first + len(chunk))
+                columns[part if runs.order is None else runs.order[part]] = chunk
             self._latest[group] = series[-history:].copy()
         return columns
