@@ -14,7 +14,8 @@ from gpu_iforest.forest import Forest
 BACKENDS = ("auto", "cuda", "cpu", "numpy")
 CUDA_START_SECONDS = 1.5  # importing CuPy and making a context
 CUDA_FOREST_SECONDS = 0.3  # packing a forest, and compiling or loading its kernel
-SMALL_WORK = 1 << 18  # a started CPU is done before a GPU's launch, and weighing them would add a third
+CUDA_CALL_SECONDS = 150e-6  # two copies, a launch, and one thread block's walk
+SMALL_WORK = 1_500_000  # what a started CPU does in that time, so that there is nothing to weigh
 
 _forgone = dict.fromkeys(BACKENDS[1:], 0.0)  # seconds that each would have saved, had it been started
 _ruled_out: set[str] = set()
@@ -87,7 +88,7 @@ def _running_seconds(forest: Forest, rows: int) -> dict[str, float]:
         seconds["cpu"] = 10e-6 + (walks * 0.1e-6 + cells * 2e-9) / busy_cores
     if "cuda" not in _ruled_out:
         matmul = 0 if _fused(forest) else 1e-3 + walks * 100e-9 + rows * forest.columns * 5e-12
-        seconds["cuda"] = 100e-6 + walks * 1e-9 + cells * 0.2e-9 + matmul
+        seconds["cuda"] = CUDA_CALL_SECONDS + walks * 1e-9 + cells * 0.2e-9 + matmul
     return seconds
 
 

@@ -57,7 +57,7 @@ def test_repeated_small_jobs_pay_for_a_start_in_the_end(machine, forest):
 
 def test_a_backend_that_is_loaded_costs_nothing_to_start(machine, forest):
     forest.cache["cpu"] = forest.cache["cuda"] = object()
-    assert [choose("auto", forest, rows) for rows in (1, 100_000)] == ["cpu", "cuda"]
+    assert [choose("auto", forest, rows) for rows in (1, 1000, 100_000)] == ["cpu", "cpu", "cuda"]
 
 
 def test_rows_on_a_device_stay_there(machine, forest):
