@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.arrays import flat, mask, matches, texts, to_numpy, trimmed
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
+from gpu_iforest.tables.names import words
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -102,7 +103,7 @@ class Clock:
         if not len(cells) or not matches(cells, r"\d{5}(?:[.,]\d+)?").all():
             return False
         values = np.unique(to_numpy(pc.replace_substring(cells, ",", ".").cast(pa.float64())))
-        said, steps = set(re.findall("[a-z]+", self.columns[0].lower())), np.diff(values) * 1000
+        said, steps = words(self.columns[0]), np.diff(values) * 1000
         if not _SHEET_DAYS[0] <= values[0] <= values[-1] <= _SHEET_DAYS[1] or said & _IN_SECONDS:
             return False
         step = float(np.median(steps)) if len(steps) else 0
@@ -256,14 +257,14 @@ def _dates(cells: pa.Array, fields: Sequence[pa.Array], order: str | None) -> tu
 def _number(field: pa.Array) -> np.ndarray:
     """A field of a time as float64: a month's name is its number, and anything else 0."""
     encoded = field.dictionary_encode()
-    words = [re.sub("[,:]", ".", word.lower()) for word in encoded.dictionary.to_pylist()]
+    spellings = [re.sub("[,:]", ".", word.lower()) for word in encoded.dictionary.to_pylist()]
     values = [
         float(w)
         if re.fullmatch(r"[-+]?[\d.]{1,30}", w)
         else _MONTHS.index(w[:3]) + 1
         if w[:3] in _MONTHS
         else 0
-        for w in words
+        for w in spellings
     ]
     return np.array([*values, 0], np.float64)[to_numpy(encoded.indices, np.int64)]
 
