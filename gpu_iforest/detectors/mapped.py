@@ -74,9 +74,10 @@ class MappedDetector(Detector):
                         found = scorer(mapper(_widened(chunk, xp))[earlier:])
                     results[start : start + step] = found if home is xp else found.get()
 
-            workers = min(threads or backends.cores(), backends.cores()) if backend == "cpu" else 1
+            abreast = backend == "cpu" and not resident
+            workers = min(threads or backends.cores(), backends.cores()) if abreast else 1
             with serial_blas() if workers > 1 and count > step else nullcontext():
-                share(work, range(0, count, step), 1 if resident else workers)
+                share(work, range(0, count, step), workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
 
     @staticmethod
