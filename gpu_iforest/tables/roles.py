@@ -16,7 +16,6 @@ from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, to_num
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
 from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
 from gpu_iforest.tables.names import fold, words
-from gpu_iforest.tables.times import TIME, epoch_scale
 
 
 class Role(StrEnum):
@@ -43,15 +42,6 @@ def _set(text: str) -> frozenset[str]:
 
 
 _RESULT = r"(?:input_)*(?:anomaly_score|is_anomaly|source_row|top_share_\d+)"
-_CALENDAR = _set(
-    "year month day hour minute second weekday doy jday yyyy hhmm hhmmss ms msec millisecond milliseconds "
-    "millitm jahr monat stunde sekunde"
-)
-_SHORT_CALENDAR = _set("yy yr mo mm dd dy hh hr mn min ss sec tag")
-"""Parts of a date only among others: alone, HR is a humidity and DD a wind direction."""
-_TIME_NAMES = _set("timestamp datetime date epoch unixtime zeitstempel datum")
-_TIME_WORDS = _TIME_NAMES | _set("time ts elapsed unix utc zeit")
-_AXIS_NAMES = _set("t x_value s sec secs seconds ms millis")
 _COUNTER_WORDS = _set("id index idx row record rec recno no nr num number # seq sequence sample scan unnamed")
 _COUNTER_NAMES = _set("n i step cycle frame tick line count counter")
 _INDEX_NAMES = _set("index idx level_0 row row_number rowid")
@@ -69,10 +59,6 @@ _SENSOR_WORDS = _set(
 )
 _RATE_WORDS = _set("flow power")
 """These never creep one way for long, and lend their names to totals."""
-_TAG_WORDS = _set(
-    "tag tagname sensor variable metric name point channel signal parameter measurement item key messstelle"
-)
-_VALUE_WORDS = _set("value val reading wert messwert varvalue tagvalue")
 
 _DECORATED = (
     rf"[<>~(]? ?[$€£]? ?(?:{NUMBER})(?:[-)*%]| ?°\w?| [^\d ]{{1,6}}\d?)?"
@@ -109,8 +95,6 @@ def _role_of_text(name: str, cells: pa.Array) -> Role | None:
         return Role.EMPTY
     few = cells[:200]
     plain = _are_plain_numbers(few)
-    if not plain and matches(few, TIME).mean() > 0.5:
-        return Role.TIME
     if not plain and matches(few, r"\d{1,3}(?:\.\d{1,3}){3}").all():  # Network addresses.
         return Role.TEXT
     if not plain and matches(few, NUMBER).mean() < 0.5:
@@ -122,7 +106,7 @@ def _role_of_text(name: str, cells: pa.Array) -> Role | None:
         if numeric.mean() < 0.5 and not (enough and (~varied).sum() <= 5):
             return Role.TEXT
     digits = mask(pc.ascii_is_decimal(few)).all()
-    if digits and matches(few, r"0\d+").any() and not words(name) & (_SENSOR_WORDS | _TIME_WORDS):
+    if digits and matches(few, r"0\d+").any() and not words(name) & _SENSOR_WORDS:
         return Role.IDENTIFIER
     return None
 
@@ -162,19 +146,9 @@ def _role_of_numbers(name: str, values: np.ndarray, order: RowOrder) -> Role:
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
     one_way = min(rises, falls) <= 0.05 * max(rises, falls) and rises + falls >= min(max(len(steps), 1), 3)
     sensor = bool(said & (_SENSOR_WORDS - {"t"}))
-    if folded in _TIME_NAMES or folded == "time" or (said & _TIME_NAMES and epoch_scale(values)):
-        return Role.TIME
-    if not sensor and said & _TIME_WORDS and (one_way or epoch_scale(values)):
-        return Role.TOTAL if said & (_TOTAL_WORDS | {"run", "operating"}) else Role.TIME
-    if whole and folded in _CALENDAR and (folded not in _AXIS_NAMES or values.max() < 1000):
-        return Role.CALENDAR
-    if not sensor and one_way and epoch_scale(values) and not said & (_TOTAL_WORDS | _WEAK_TOTAL_WORDS):
-        return Role.TIME
     regular = (
         len(steps) > 1 and one_way and np.isclose(steps, np.median(steps), rtol=1e-3, atol=0).mean() > 0.9
     )
-    if regular and name.strip() != "T" and folded in _AXIS_NAMES:
-        return Role.TIME
     if whole and len(steps) and not sensor:
         by_ones = max((steps == 1).mean(), (steps == -1).mean())
         named = bool(said & _COUNTER_WORDS) or folded in _COUNTER_NAMES
@@ -204,19 +178,6 @@ def _is_total(name: str, values: np.ndarray, steps: np.ndarray) -> bool:
     return falls - resets <= 0.005 * rises and resets <= max(1, 0.05 * rises)
 
 
-def date_parts(roles: Mapping[str, Role], sample: pa.Table) -> dict[str, Role]:
-    """The columns with short names that make a date, by themselves or with others."""
-    short = [
-        name
-        for name in roles
-        if fold(name).removesuffix("_2") in _SHORT_CALENDAR
-        and roles[name] is Role.FEATURE
-        and matches(trimmed(sample[name]), r"\d{1,4}").mean() > 0.9
-    ]
-    others = sum(role is Role.CALENDAR for role in roles.values())
-    return dict.fromkeys(short, Role.CALENDAR) if len(short) + others >= 3 else {}
-
-
 def saved_index(roles: Mapping[str, Role], sample: pa.Table, header: Sequence[str]) -> dict[str, Role]:
     """The row labels that pandas and R save with a frame. Sorting or sampling leaves them in any order."""
     found = []
@@ -239,28 +200,3 @@ def _are_labels(column: Column, unnamed: bool) -> bool:
         return len(values) == len(cells) >= 30
     # Joined frames repeat their labels, but each counts from the start; a sensor keeps to its level.
     return 2 * len(values) >= len(cells) or (len(values) >= 30 and values[0] <= values[-1] / 10)
-
-
-def long_layout(sample: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> tuple[str, str] | None:
-    """The tag and value columns, if the table seems to hold one reading a row of several sensors."""
-    features = [name for name, role in roles.items() if role is Role.FEATURE]
-    values = features if len(features) == 1 else [name for name in features if fold(name) in _VALUE_WORDS]
-    if len(values) != 1 or len(features) > 3 or len(sample) < 4:
-        return None
-    tags = [name for name, role in roles.items() if role in (Role.TEXT, Role.IDENTIFIER)]
-    numbered = [name for name, role in roles.items() if role in (Role.COUNTER, Role.FEATURE)]
-    tags += [name for name in numbered if "tag" in words(name) and name != values[0]]
-    tags = [name for name in tags if not pa.types.is_nested(sample[name].type)]
-    for tag in sorted(tags, key=lambda name: not words(name) & _TAG_WORDS):
-        tag_codes, distinct = codes(sample[tag])
-        if not 2 <= len(distinct) <= len(sample) / 2:
-            continue
-        if words(tag) & _TAG_WORDS and words(values[0]) & _VALUE_WORDS:
-            return tag, values[0]
-        if time:
-            stamps = np.column_stack([codes(sample[name])[0] for name in time])
-            moments = len(np.unique(stamps, axis=0))
-            pairs = len(np.unique(np.column_stack([stamps, tag_codes]), axis=0))
-            if pairs >= 1.5 * moments and pairs >= 0.9 * len(sample):
-                return tag, values[0]
-    return None

@@ -1,19 +1,21 @@
 """Choosing a table's features and its time column, or finding a model's in it."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import flat, matches, to_arrow, to_numpy, trimmed
+from gpu_iforest.tables.arrays import flat, to_arrow, to_numpy
 from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
+from gpu_iforest.tables.clocks import ClockFinder
+from gpu_iforest.tables.long_layout import refuse_long_layout
 from gpu_iforest.tables.names import Names, listing, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.roles import Role, RowOrder, date_parts, long_layout, role_of, saved_index
-from gpu_iforest.tables.times import CLOCK, DATE, Clock
+from gpu_iforest.tables.roles import Role, RowOrder, role_of, saved_index
+from gpu_iforest.tables.times import Clock
 
 _LATE_CELLS = 200
 
@@ -24,17 +26,11 @@ class Selector:
     def __init__(self, reader: Reader, options: ReadOptions, schema: Schema | None) -> None:
         self._reader, self._options, self._schema = reader, options, schema
         self.names = Names(reader.names)
-        self._is_time: dict[str, bool] = {}
         whose = "the model's " if schema and schema.by == options.by else ""
         self.by = self.names.find(options.by, f"{whose}--by") if options.by else None
         self.label = self.names.find(options.label, "--label") if options.label else None
         self.labels = self.names.find(options.labels, "--labels") if options.labels else None
-        self._given_time = self.names.find_all([options.time or ""], "--time")
-        if not self._given_time and schema and schema.time:
-            with suppress(InputError):
-                self._given_time = self.names.find_all([schema.time], "--time")
-        if len(self._given_time) > 2:
-            raise InputError("--time takes one column, or two as DATE,TIME")
+        self._times = ClockFinder(reader, options, schema, (self.by, self.label, self.labels))
 
     @cached_property
     def _sample(self) -> pa.Table:
@@ -42,7 +38,7 @@ class Selector:
 
     def _given_roles(self) -> dict[str, Role]:
         given = dict.fromkeys(self.names.find_all(self._options.exclude, "--exclude"), Role.EXCLUDED)
-        given |= dict.fromkeys(self._given_time, Role.TIME)
+        given |= dict.fromkeys(self._times.given, Role.TIME)
         named = (self.by, Role.GROUP), (self.label, Role.LABEL), (self.labels, Role.LABEL)
         return given | {name: role for name, role in named if name}
 
@@ -69,8 +65,11 @@ class Selector:
             [sample[name] for name in reader.names if name not in given]
         )
         order = RowOrder(sample[self.by] if self.by else None, self.is_newest_first)
+        free = [name for name in reader.names if name not in given]
+        given = given | dict.fromkeys(self._times.date_parts(free), Role.CALENDAR)
+        given |= dict.fromkeys(self._times.times(free), Role.TIME)
         roles = {n: given.get(n) or role_of(n, sample[n], reader.numbers, order) for n in reader.names}
-        roles |= date_parts(roles, reader.head[:200]) | saved_index(roles, reader.head, reader.header)
+        roles |= saved_index(roles, reader.head, reader.header)
         empty = [name for name, role in roles.items() if role is Role.EMPTY]
         if not empty or reader.complete:
             return roles
@@ -103,14 +102,10 @@ class Selector:
                     break
         return {name: pa.chunked_array(parts) for name, parts in found.items() if parts}
 
-    @cached_property
+    @property
     def is_newest_first(self) -> bool:
         """Whether the first rows run backwards in time."""
-        with suppress(InputError):
-            if clock := self.clock(()):
-                steps = np.diff(clock.read(self._reader.head[:500]).instants)
-                return bool((steps < np.timedelta64(0)).sum() > 10 * (steps > np.timedelta64(0)).sum())
-        return False
+        return self._times.is_newest_first
 
     def _choose(self, given: dict[str, Role]) -> tuple[list[str], dict[str, Role]]:
         if not len(self._reader.head):
@@ -124,16 +119,9 @@ class Selector:
         return features, roles
 
     def _refuse_long_layout(self, roles: dict[str, Role]) -> None:
-        clock = self.clock(())
-        if not self._options.pivot and (
-            pair := long_layout(self._sample, roles, clock.columns if clock else ())
-        ):
-            tag, value = pair
-            raise InputError(
-                f"this looks like long layout, with the readings of every {tag} in one column. Give "
-                f"--pivot '{tag},{value}' for one row per time, --by '{tag}' for a forest each, or "
-                f"--columns '{value}' to score it as it is"
-            )
+        if not self._options.pivot:
+            clock = self.clock(())
+            refuse_long_layout(self._sample, roles, clock.columns if clock else ())
 
     def _match(self, schema: Schema) -> list[str]:
         names = self._reader.names
@@ -164,35 +152,5 @@ class Selector:
         return found
 
     def clock(self, features: Sequence[str]) -> Clock | None:
-        """The reader of the time column: the one given, or else the first that holds times."""
-        columns = self._given_time or self._find_time(set(features))
-        if not columns:
-            return None
-        clock = Clock(tuple(columns), self._reader.numbers, self._options.date_order)
-        habit = self._schema.date_order if self._schema else None
-        clock = clock.settled_by(self._reader.head, None)
-        if (
-            clock.order
-            or not matches(trimmed(self._reader.head[columns[0]][:50]), r"\d\d?[-/]\d\d?[-/].*").any()
-        ):
-            return clock
-        return clock.settled_by(self._sample, habit)
-
-    def _find_time(self, features: set[str]) -> list[str]:
-        head, numbers = self._reader.head[:200], self._reader.numbers
-        taken = {*features, self.by, self.label, self.labels}
-        others = [name for name in self._reader.names if name not in taken]
-        for name in others:
-            if name not in self._is_time:
-                self._is_time[name] = role_of(name, head[name], numbers, RowOrder()) is Role.TIME
-        times = [name for name in others if self._is_time[name]]
-
-        def holding(pattern: str) -> list[str]:
-            return [name for name in times if matches(trimmed(head[name]), pattern).sum() > len(head) / 2]
-
-        stamps, dates, clocks = holding(f"{DATE}.+:.+"), holding(DATE), holding(CLOCK)
-        # 18.00.00 could be a date as well as a time of day.
-        pair = next(([date, clock] for date in dates for clock in clocks if date != clock), None)
-        if pair and (not stamps or times.index(pair[0]) < times.index(stamps[0])):
-            return pair
-        return (stamps or times)[:1]
+        """The reader of the time column, which is none of the `features`."""
+        return self._times.clock(features)
