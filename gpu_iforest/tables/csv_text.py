@@ -1,5 +1,7 @@
 """Formatting a table as comma-separated UTF-8 that a spreadsheet won't run."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,12 @@ from gpu_iforest.tables.cells import NUMBER
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
 _MAY_START_FORMULA = np.zeros(256, bool)
 _MAY_START_FORMULA[list(b"-=+@ \t\r\n\f\xef")] = True
+_CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
+
+
+def for_terminal(text: pa.Buffer) -> bytes:
+    """Lines with their control characters spelled out, so that a cell can't command the terminal."""
+    return _CONTROL.sub(lambda char: ascii(char[0].decode())[1:-1].encode(), text.to_pybytes())
 
 
 def format_header(names: list[str]) -> pa.Buffer:

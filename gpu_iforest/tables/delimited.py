@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -12,10 +11,11 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables import records
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader, RowError
+from gpu_iforest.tables.closing import say_left_out, without_summary
 from gpu_iforest.tables.inputs import Input
 from gpu_iforest.tables.layout import find_layout
 from gpu_iforest.tables.options import ReadOptions
@@ -63,7 +63,7 @@ class DelimitedReader(Reader):
         end = len(body) if self._ended else records.records_end(body, self._layout.separator)
         self._head_end = self._skipped + end
         self._splitter = Splitter(self._layout)
-        self.head = self._splitter.first_rows(records.without_summary(body)[0] if self._ended else body[:end])
+        self.head = self._splitter.first_rows(without_summary(body)[0] if self._ended else body[:end])
         self.names, self.named = self.head.column_names, self._layout.header is not None
         self.header = self._layout.header or ()
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
@@ -95,7 +95,7 @@ class DelimitedReader(Reader):
         for start in range(self._head_end, size, step)[:_RUNS]:
             text.seek(start)
             run = whole_lines(text.read(length)).decode(errors="replace").encode()
-            runs.append(self._splitter.loose_rows(records.without_summary(run[line_offset(run, 2) :])[0]))
+            runs.append(self._splitter.loose_rows(without_summary(run[line_offset(run, 2) :])[0]))
         return pa.concat_tables([self.head, *runs])
 
     def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
@@ -109,9 +109,7 @@ class DelimitedReader(Reader):
                     chunk.rows = np.arange(row, row + len(chunk.table))
                     line, row = line + lines, row + len(chunk.table)
                     if summary:
-                        warnings.warn(
-                            f"Left out a closing line: {summary[0][:60]!r}", DataWarning, stacklevel=2
-                        )
+                        say_left_out(summary[0])
                     yield chunk
             except RowError as error:
                 raise error.at(f"line {line + error.position}") from None
@@ -140,13 +138,19 @@ class DelimitedReader(Reader):
         """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
         summary: list[str] = []
         if last:
-            data, summary = records.without_summary(bytes(block))
-            if len(quotes := records.field_quotes(data, self._layout.separator)) % 2:
-                raise RowError(records.count_lines(data[: quotes[-1]]), "a quote opens and never closes")
+            data, summary = without_summary(bytes(block))
             block = memoryview(data)
-        chunk = self._splitter.chunk(block, features, self.numbers)
+            self._refuse_stray_quote(data)
+        chunk, lines = self._splitter.chunk(block, features, self.numbers), records.count_lines(block)
+        if not last and lines > len(chunk.table):
+            self._refuse_stray_quote(bytes(block))
         chunk.progress = progress
-        return chunk, records.count_lines(block), summary
+        return chunk, lines, summary
+
+    def _refuse_stray_quote(self, block: bytes) -> None:
+        start = records.stray_quote(block, self._layout.separator, len(self.names), ended=True)
+        if start is not None:
+            raise RowError(records.count_lines(block[:start]), records.STRAY_QUOTE)
 
 
 def whole_lines(data: bytes) -> bytes:

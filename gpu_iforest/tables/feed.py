@@ -13,6 +13,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.tables import records
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader, RowError
+from gpu_iforest.tables.closing import say_left_out, without_summary
 from gpu_iforest.tables.delimited import line_offset, whole_lines
 from gpu_iforest.tables.layout import Layout, find_layout
 from gpu_iforest.tables.options import ReadOptions, Schema
@@ -23,6 +24,7 @@ from gpu_iforest.tables.splitting import Splitter
 NAME = "standard input"
 READ_BYTES = 1 << 20
 GLANCE = 0.1  # seconds between looks at whether to stop
+RECENT_BYTES = 1 << 13  # of rows, with which a closing line is compared
 PREAMBLE_LINES = 200  # with no readings in them, before the text is refused
 
 
@@ -102,18 +104,32 @@ class FeedReader(Reader):
                     raise
 
     def _cut(self, data: bytes) -> Iterator[bytes]:
-        """Blocks of whole records. A stop leaves out a line that was still arriving."""
+        """Blocks of whole records. A stop leaves out a line that was still arriving.
+
+        What looks like a closing line waits: it is one only if the feed ends before another row.
+        """
+        separator, line, recent = self._layout.separator, self._layout.data_line, b"\n"
+        ended = False
         while True:
-            if end := records.records_end(data, self._layout.separator):
-                yield data[:end]
-            data = data[end:]
+            stray = records.stray_quote(data, separator, self._layout.width, ended)
+            end = stray if stray is not None else len(data) if ended else records.records_end(data, separator)
+            rows, summary = without_summary(recent + data[:end])
+            if block := rows[len(recent) :]:
+                yield block
+            if stray is not None:
+                raise InputError(f"line {line + records.count_lines(data[:stray])}, {records.STRAY_QUOTE}")
+            if ended:
+                break
+            line, recent = line + records.count_lines(block), rows[-RECENT_BYTES:]
+            data = data[len(block) :]
             if len(data) > records.MAX_LINE_BYTES:
                 raise records.line_too_long()
-            if not (more := self._text.read(READ_BYTES)):
-                break
-            data += more
-        if data and not self._feed.stopped:
-            yield data
+            more = self._text.read(READ_BYTES)
+            data, ended = data + more, not more
+            if ended and self._feed.stopped:
+                data = whole_lines(data)
+        if summary:
+            say_left_out(summary[0])
 
     def preview(self, rows: int) -> Iterator[pa.Table]:
         """The first `rows` rows as they come. They then become the `head`."""

@@ -8,16 +8,15 @@ from itertools import pairwise
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells import MISSING_WORDS, NUMBER
+from gpu_iforest.tables.closing import STATISTIC, without_summary
 from gpu_iforest.tables.names import check_width, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.records import (
     ALIGNED,
     SPACES,
-    STATISTIC,
     delimiter,
     split_rows,
     tabbed,
-    without_summary,
 )
 from gpu_iforest.tables.times import TIME
 
@@ -254,7 +253,7 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
     if not start.strip():
         raise InputError("the file is empty")
     if re.match(rb'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)', start, re.IGNORECASE):
-        raise InputError("this is JSON or markup, not a table; export it as CSV")
+        raise InputError("this is JSON or markup, not delimited text; export it as CSV")
     given = options.separator_mark
     if given is None:
         # A separator that isn't there stands for a single column, where a comma is a decimal mark.

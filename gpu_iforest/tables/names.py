@@ -32,10 +32,15 @@ def unique_names(names: Sequence[str]) -> list[str]:
     return given
 
 
+def unguarded(name: str) -> str:
+    """The name without the apostrophe that keeps a spreadsheet from running it, as in '+5V."""
+    return re.sub(r"^'(?=[-=+@＝＋－＠])", "", name)
+
+
 def fold(name: str) -> str:
     """The name without differences of case, spacing and Unicode form."""
     name = name.encode(errors="surrogateescape").decode(errors="replace")  # as typed in an ASCII locale
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", unguarded(name)).casefold().split())
 
 
 def words(name: str) -> set[str]:

@@ -5,6 +5,8 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,40 +16,32 @@ from gpu_iforest.errors import InputError
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 4 << 20
 
+STRAY_QUOTE = "a quote opens and does not close in its row; delete it, or close it"
+
 SPACES, WIDE_SPACES, SPACES_AROUND_TIMES = " ", "  ", " :"
 """Separators of aligned text: any run of spaces; two or more; any but the one inside a date and time."""
 ALIGNED = (SPACES, SPACES_AROUND_TIMES, WIDE_SPACES)
 
-# A few degree signs and accents among numbers are too little to tell code pages apart.
-# Latin-1 takes the bytes that Windows-1252 lacks.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _QUOTE, _LF, _CR, _TAB, _SPACE = b'"\n\r\t '
-STATISTIC = (
-    r"(grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|median|mittelwert|min(imum)?|max(imum)?|count"
-    r"|std?\.? ?dev\w*|standard deviation|\w+ limit"
-)
-"""What labels a row that describes the readings."""
-_SUMMARY = re.compile(
-    rb'[ \t,;|"]*(' + STATISTIC.encode() + rb"|end of \w+)"
-    rb':?"?([ \t]*([,;|\t]|$)| +[-\d]).*|[ \t]*(```|\x1a|\0+|\(\d+ rows?( affected)?\))',
-    re.IGNORECASE,
-)
-_DATED = re.compile(rb' *"?(\d{1,4}([-/.])\w{1,3}\2\d|\d\d?:\d\d)')
-_REMARK = re.compile(rb' *"?(?!(nat|nan|na|null)\b)[a-z*].*|' + _SUMMARY.pattern, re.IGNORECASE)
-"""Below rows that start with a time, a line that starts with a word is no row."""
+_MARKED = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
 
 
 def find_encoding(text: bytes) -> str:
-    """The encoding of some whole characters."""
-    from charset_normalizer import from_bytes
-
-    # Names and units look like a mess to a judge of prose, so it is shown little and goes by what decodes.
-    best = from_bytes(text, steps=1, chunk_size=2, cp_isolation=_ENCODINGS, threshold=np.inf).best()
-    if best is None:
-        raise InputError("this isn't text in a known encoding; if it is text, give --encoding")
-    return best.encoding
+    """The encoding of some whole characters: that of a byte-order mark, or UTF-8, or else Windows-1252."""
+    if marked := [encoding for mark, encoding in _MARKED.items() if text.startswith(mark)]:
+        return marked[0]
+    for encoding in ("utf-8", "cp1252"):
+        with suppress(UnicodeDecodeError):
+            text.decode(encoding)
+            return encoding
+    return "latin-1"  # It has the five bytes that Windows-1252 lacks.
 
 
 def not_all(encoding: str) -> InputError:
@@ -63,6 +57,10 @@ class Utf8Stream:
         self._decoder: codecs.IncrementalDecoder | None = None
         self._ready = self._decoded(raw.read(1 << 16)).removeprefix(codecs.BOM_UTF8)
 
+    def peek(self) -> bytes:
+        """The start of the text, before any is read."""
+        return self._ready
+
     def read(self, size: int) -> bytes:
         """Some bytes, usually about `size`; none only at the end. It never waits while it has any."""
         ready, self._ready = self._ready, b""
@@ -70,7 +68,7 @@ class Utf8Stream:
 
     def _decoded(self, data: bytes) -> bytes:
         if not self.encoding and not data.isascii():
-            whole = data if b"\0" in data else data[: data.rfind(b"\n") + 1] or data
+            whole = data[: data.rfind(b"\n") + 1] or data
             self.encoding = codecs.lookup(find_encoding(whole)).name
         if not self.encoding or self.encoding == "utf-8":
             return data
@@ -142,19 +140,30 @@ def count_lines(block: memoryview | bytes) -> int:
     return int(np.count_nonzero(text == _LF) or np.count_nonzero(text == _CR))
 
 
-def without_summary(data: bytes) -> tuple[bytes, list[str]]:
-    """The end of a file without closing lines such as "Total,..." or "Average,...", and those lines."""
-    lines = data[-(1 << 16) :].splitlines(keepends=True)[1:]
-    dropped: list[bytes] = []
-    dated = sum(bool(_DATED.match(line)) for line in lines[-50:]) > len(lines[-50:]) / 2
-    closing = _REMARK if dated else _SUMMARY
-    while lines and (not lines[-1].strip(b" \t,;|\r\n") or closing.fullmatch(lines[-1].rstrip())):
-        dropped.append(lines.pop())
-    found = [line.strip() for line in reversed(dropped) if line.strip(b" \t,;|\r\n")]
-    # Where other rows start with such words too, they are a column's values.
-    if not found or len(found) > 8 or any(_SUMMARY.fullmatch(line.rstrip()) for line in lines[-50:][1:]):
-        return data, []
-    return data[: -sum(map(len, dropped))], [line.decode(errors="replace") for line in found]
+def stray_quote(data: bytes, separator: str, width: int, ended: bool) -> int | None:
+    """Where the first line starts whose quote swallows rows, or is still open when the text has `ended`.
+
+    A quoted cell may hold line ends, but its lines must not be two or more rows of `width` cells.
+    """
+    quotes = field_quotes(data, separator)
+    if not len(quotes):
+        return None
+    text = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(text == (_LF if b"\n" in data else _CR)) + 1
+    bounds = np.concatenate([[0], ends, [len(data)] * ended]).astype(np.intp)
+    continued = np.searchsorted(quotes, bounds[1:]) % 2 == 1
+    edges = np.flatnonzero(np.diff(continued, prepend=False, append=False)).tolist()
+    for first, last in zip(edges[::2], edges[1::2], strict=True):
+        lines = data[bounds[first] : bounds[min(last + 1, len(continued))]].splitlines()
+        rows = islice((line for line in lines if _could_be_row(line, separator, width)), 2)
+        if (ended and last == len(continued)) or len(list(rows)) == 2:
+            return int(bounds[first])
+    return None
+
+
+def _could_be_row(line: bytes, separator: str, width: int) -> bool:
+    cells = line.split(None if separator in ALIGNED else separator.encode())
+    return len(cells) >= width and any(re.fullmatch(rb'[ "]*[-+]?\d[-+\d.,eE]*[ "]*', cell) for cell in cells)
 
 
 def tabbed(data: bytes, separator: str) -> bytes:

@@ -6,6 +6,7 @@ the cells, which are then cleaned column by column; or, if rows differ in length
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,14 +17,16 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from gpu_iforest.tables import records
-from gpu_iforest.tables.arrays import mask, texts, to_arrow
+from gpu_iforest.tables.arrays import mask, matches, texts, to_arrow
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, RowError, make_chunk
+from gpu_iforest.tables.closing import STATISTIC, say_left_out, start_with_times
 from gpu_iforest.tables.layout import Layout
-from gpu_iforest.tables.names import unique_names
+from gpu_iforest.tables.names import unguarded, unique_names
 
 _FILLER = " \t,;"
 """What a spreadsheet leaves in cells and rows that hold nothing."""
+_SUBTOTAL = f" *(?:{STATISTIC}):? *"
 
 
 class Splitter:
@@ -35,8 +38,9 @@ class Splitter:
         header = [cell.strip() for cell in layout.header or ()]
         self._header = [cell if cell.strip(_FILLER) else "" for cell in header]
         self._header += [""] * (layout.width - len(header))
-        self._fields = unique_names(self._header)
+        self._fields = unique_names([unguarded(name) for name in self._header])
         self._names = self._fields
+        self._dated = False
 
     def first_rows(self, block: bytes) -> pa.Table:
         """The first block as text. It settles which cells are only trailing separators."""
@@ -45,7 +49,8 @@ class Splitter:
         while count > 1 and not self._header[count - 1] and _blank(table.column(count - 1)).all():
             count -= 1
         self._names = self._fields[:count]
-        return table.select(self._names)
+        self._dated = start_with_times(table.column(0)[:50].to_pylist())
+        return table.filter(to_arrow(~self._labelled(table))).select(self._names)
 
     def loose_rows(self, block: bytes) -> pa.Table:
         """A block as text, for a sample: rows that don't fit are dropped."""
@@ -136,10 +141,19 @@ class Splitter:
         return False
 
     def _labelled(self, table: pa.Table) -> np.ndarray:
-        """The rows that start like a line of the header block."""
-        if not self._layout.labels or table.column(0).type != pa.string():
-            return np.zeros(len(table), bool)
-        return mask(pc.is_in(table.column(0), texts(self._layout.labels)))
+        """The rows that start like a line of the header block, or with "Total" in the place of a time."""
+        firsts, found = table.column(0), np.zeros(len(table), bool)
+        if firsts.type != pa.string():
+            return found
+        if self._layout.labels:
+            found |= mask(pc.is_in(firsts, texts(self._layout.labels)))
+        # Letters sort after digits, and the highest cell is much quicker to find than a pattern.
+        if self._dated and (pc.max(firsts).as_py() or "") >= "A":
+            subtotals = matches(firsts, _SUBTOTAL) & ~found
+            for place in np.flatnonzero(subtotals)[:1].tolist():
+                say_left_out(firsts[place].as_py())
+            found |= subtotals
+        return found
 
     def _has_no_extras(self, table: pa.Table) -> bool:
         return all(_blank(table[name]).all() for name in self._fields[len(self._names) :])
@@ -165,6 +179,9 @@ class Splitter:
             if not "".join(row).strip(_FILLER) or (row[0].startswith("#") and len(row) != self._layout.width):
                 continue
             if row[0] in self._layout.labels:
+                continue
+            if self._dated and re.fullmatch(_SUBTOTAL, row[0], re.IGNORECASE):
+                say_left_out(row[0])
                 continue
             might_repeat = header and header[0] in "".join(row[:2])
             if not might_repeat or [c for cell in row if (c := cell.strip(_FILLER + "\ufeff"))] != header:

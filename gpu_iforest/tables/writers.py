@@ -20,7 +20,7 @@ import pyarrow as pa
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.arrays import Column, flat
-from gpu_iforest.tables.csv_text import format_header, format_rows
+from gpu_iforest.tables.csv_text import for_terminal, format_header, format_rows
 from gpu_iforest.tables.inputs import COMPRESSED_SUFFIXES, PARQUET_SUFFIXES, STANDARD_STREAM
 from gpu_iforest.tables.names import Names, fold, listing
 from gpu_iforest.tables.parallel import worker_count
@@ -144,13 +144,17 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
 class _CsvWriter(TableWriter):
     def _start(self, schema: pa.Schema) -> None:
         self._formatters = self._stack.enter_context(ThreadPoolExecutor(worker_count()))
-        self._queue(self._file.write, format_header(schema.names))
+        self._on_terminal = self._file.isatty()
+        self._queue(self._put, format_header(schema.names))
+
+    def _put(self, text: pa.Buffer) -> None:
+        self._file.write(for_terminal(text) if self._on_terminal else text)
 
     def _add(self, table: pa.Table) -> None:
         step = max(_CSV_BLOCK_CELLS // table.num_columns, 64)
         for start in range(0, len(table), step):
             text = self._formatters.submit(format_rows, table[start : start + step])
-            self._queue(lambda text: self._file.write(text.result()), text)
+            self._queue(lambda text: self._put(text.result()), text)
 
 
 class _ParquetWriter(TableWriter):

@@ -85,6 +85,33 @@ def test_a_bad_line_is_named_and_what_came_before_is_answered_and_saved(tmp_path
     assert len(load(tmp_path / "s.npz").detector_.held) == 50
 
 
+@pytest.mark.parametrize("at", [3, 250, 999])
+@pytest.mark.parametrize("flags", [[], ["--bad-cells", "missing"]])
+def test_a_stray_quote_stops_the_feed_by_name(at, flags):
+    result = run(HEADER + "".join([*LINES[:at], '"', *LINES[at:]]), *flags)
+    assert result.exit_code == 1 and f"line {at + 2}, a quote opens" in result.stderr
+    assert len(table(result)) == at
+
+
+def test_a_live_feed_stops_one_line_after_a_stray_quote():
+    with live() as (process, send):
+        send(HEADER + "".join(LINES[:9]), 10)
+        send('9,"1.5,2\n' + LINES[10], 0)
+        assert process.wait(60) == 1
+
+
+def test_a_quoted_note_may_have_several_lines():
+    rows = [
+        line.strip() + (',"oiled,\nchecked"\n' if at == 300 else ",ok\n") for at, line in enumerate(LINES)
+    ]
+    assert len(table(run("id,flow,heat,note\n" + "".join(rows)))) == 1000
+
+
+def test_a_closing_line_is_left_out_aloud():
+    result = run(HEADER + "".join(LINES) + "Total,5000,5000\n")
+    assert result.stdout == run(HEADER + "".join(LINES)).stdout and "closing line" in result.stderr
+
+
 def test_only_alerts_may_be_asked_for():
     found = table(run(HEADER + "".join(LINES), "--only-anomalies"))
     assert found.is_anomaly.all() and 900 in found.id.values

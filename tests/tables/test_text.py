@@ -272,3 +272,46 @@ class TestManyBlocks:
 def test_bad_input_names_its_cause(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+def fleet(last, row="{name},2024-01-13 10:00:{i:02},{a},{b}", header="machine,time,a,b"):
+    names = ["Anna"] * 20 + last
+    rows = [row.format(name=name, i=i, a=i * 7 % 13 + 0.5, b=i * 5 % 11) for i, name in enumerate(names)]
+    return "\n".join([header, *rows, ""])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("last", [["Max"], ["Max"] * 5, ["Mean", "Min 2"], ["Total"] * 3])
+@pytest.mark.parametrize("form", [(), ("{name},{a},{b}", "machine,a,b")])
+def test_a_machine_with_a_statistics_name_keeps_its_rows(read, last, form):
+    assert read(fleet(last, *form), by="machine").other["machine"][20:] == last
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        fleet(["Max"]) + "Max,,12.5,10\n",
+        fleet(["Max"], "{name},{a},{b}", "m,a,b") + "Total,99,99\nMean,5,5\n",
+    ],
+)
+def test_closing_lines_are_told_from_such_a_machine(read, content):
+    with pytest.warns(DataWarning, match="closing line"):
+        assert len(read(content).X) == 21
+
+
+@pytest.mark.parametrize("line", ["Total,240,15600,1", "Subtotal,240"])
+def test_a_total_between_timed_rows_is_left_out_aloud(read, line):
+    with pytest.warns(DataWarning, match="otal"):
+        assert_array_equal(read(text(rows=[*ROWS[:4], [line], *ROWS[4:]])).X, X)
+
+
+@pytest.mark.parametrize("first", [10, 6000, 11_990])
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(read, small_blocks, first):
+    content = long_file(**{f"r{first}": '"5 pipe,1,1', f"r{first + 3}": '6" pipe,1,1'})
+    with pytest.raises(InputError, match=f"line {first + 2}, a quote opens"):
+        read(content)
+
+
+def test_a_name_that_repeats_among_numbered_machines_is_a_machine(read):
+    content = fleet(["Max", "Max"], "{name},{a},{b}", "machine,a,b").replace("Anna", "7")
+    assert len(read(content, by="machine").X) == 22

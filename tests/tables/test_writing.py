@@ -11,7 +11,7 @@ import pytest
 
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables import open_writer, result_name, to_arrow, with_columns
+from gpu_iforest.tables import Schema, open_writer, result_name, to_arrow, with_columns
 
 CELLS = ["=1+1", "+cmd", "@x", " -a", "\tb", "-5", "-1,5", "007", 'a,"b"\nc', "é", None]
 TABLE = pa.table({"=name": CELLS, "x": [-0.1] * len(CELLS)})
@@ -103,3 +103,25 @@ def test_replacing_keeps_links_modes_and_pipes(tmp_path):
     with replacing(pipe) as draft:
         assert draft == pipe
     assert pipe.is_fifo()
+
+
+def test_names_that_look_like_formulas_are_read_back(tmp_path, read):
+    rails = pa.table({name: [5.01, 4.98, 5.02] for name in ("+5V", "-12V", "=A1+B2", "'quoted")})
+    pq.write_table(rails, tmp_path / "rails.parquet")
+    schema, written = read(tmp_path / "rails.parquet").source.schema, write(tmp_path / "o.csv", rails)
+    assert read(written).names == read(written, schema).names == rails.column_names
+    assert read(written, Schema(("'+5V",))).names == ["+5V"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_control_characters_spelled_out(tmp_path):
+    table = pa.table({"a\x1b[2J": ["é\x1b]0;title\x07\x9b"]})
+    screen, terminal = os.openpty()
+    write(os.ttyname(terminal), table)
+    shown = b""
+    while shown.count(b"\n") < 2:
+        shown += os.read(screen, 999)
+    os.close(screen)
+    os.close(terminal)
+    assert shown.decode().split() == [r"a\x1b[2J", r'"é\x1b]0;title\x07\x9b"']
+    assert write(tmp_path / "o.csv", table).read_bytes().count(b"\x1b") == 2
