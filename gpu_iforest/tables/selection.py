@@ -27,7 +27,8 @@ class Selector:
         self._reader, self._options, self._schema = reader, options, schema
         self.names = Names(reader.names)
         whose = "the model's " if schema and schema.by == options.by else ""
-        self.by = self.names.find(options.by, f"{whose}--by") if options.by else None
+        self.by_columns = tuple(self.names.find_all([options.by or ""], f"{whose}--by"))
+        self.by = ",".join(self.by_columns) or None
         self.label = self.names.find(options.label, "--label") if options.label else None
         self.labels = self.names.find(options.labels, "--labels") if options.labels else None
         self._times = ClockFinder(reader, options, schema, (self.by, self.label, self.labels))
