@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from gpu_iforest.errors import InputError, ModelFileError
 
-_CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy"), "bad_cells": ("error", "missing")}
+_CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
 _NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
 _ONE_NUMBER = r"[-+]?(?:\d+,\d+(?:e[-+]?\d+)?|\d{1,3}(?:[. ,]\d{3})+[.,]\d\d?|[1-9](?:[ ,]\d{3})+)"
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
@@ -39,12 +39,17 @@ class ReadOptions:
     """The column that names each row's group; never a feature."""
     label: str | None = None
     """The column of known anomalies; never a feature."""
+    anomaly_label: tuple[str, ...] = ()
+    normal_label: tuple[str, ...] = ()
+    steer: bool = False
     labels: str | None = None
     """The column of labels that steer a fit; never a feature."""
     time: str | None = None
-    """The time column, or "DATE,TIME" for a pair."""
+    """The time column, or several that make a time together: "DATE,TIME" or "YEAR,MONTH,DAY,HOUR"."""
+    time_format: str | None = None
+    """A strptime pattern such as "%Y%m%d %H", or what numbers count: "days" or "seconds"."""
     date_order: str | None = None
-    """Whether 01/02/2024 is "dmy" or "mdy"."""
+    """Whether 01/02/03 is "dmy", "mdy" or "ymd"."""
     since: str | None = None
     """Keep rows at or after this time."""
     until: str | None = None
@@ -57,10 +62,13 @@ class ReadOptions:
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in (None, *allowed):
-                flag = name.replace("_", "-")
-                raise InputError(
-                    f"--{flag} takes {allowed[0]!r} or {allowed[1]!r}, not {getattr(self, name)!r}"
-                )
+                flag, choices = name.replace("_", "-"), " or ".join(map(repr, allowed))
+                raise InputError(f"--{flag} takes {choices}, not {getattr(self, name)!r}")
+        if self.time_format not in (None, "days", "seconds") and "%" not in (self.time_format or ""):
+            raise InputError(
+                "--time-format takes days, seconds or a pattern such as '%d/%m/%Y %H:%M', "
+                f"not {self.time_format!r}"
+            )
         for value in self.missing:  # As a word that no cell holds, a list of numbers would do nothing.
             typed = value.strip().lower()
             if re.fullmatch(_NUMBERS, typed) and not re.fullmatch(_ONE_NUMBER, typed):
@@ -104,6 +112,9 @@ class Schema:
     decimal: str | None = None
     """Like `date_order`, this settles only what a later file leaves ambiguous."""
     date_order: str | None = None
+    time_format: str | None = None
+    units: tuple[str, ...] = ()
+    """What each feature's cells had after the number, such as "kW" or nothing; empty if none had a unit."""
 
     @classmethod
     def unnamed(cls, n_features: int) -> Self:
@@ -122,8 +133,10 @@ class Schema:
             schema = cls(**given)
             words = (schema.by, schema.time, schema.pivot, schema.every, schema.decimal, schema.date_order)
             sound = (
-                all(isinstance(word, str) for word in (*schema.features, *schema.missing))
-                and all(isinstance(word, str | None) for word in words)
+                all(isinstance(word, str) for word in (*schema.features, *schema.missing, *schema.units))
+                and len(schema.units) in (0, len(schema.features))
+                and all(isinstance(word, str | None) for word in (*words, schema.time_format))
+                and schema.date_order in (None, *_CHOICES["date_order"])
                 and len(schema.positions) in (0, len(schema.features))
                 and all(isinstance(i, int) and 0 <= i < schema.width for i in schema.positions)
             )
