@@ -7,16 +7,19 @@ A backend is a module with a class `Scorer(forest)`, whose instances are called 
 from importlib import import_module
 from typing import Any, Literal
 
-from gpu_iforest.backends.choice import BACKENDS, choose, on_device, require
+from gpu_iforest.backends.choice import BACKENDS, choose, distrust, on_device, require
 from gpu_iforest.backends.devices import cores, describe, gpus, unusable
+from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 
 __all__ = [
     "BACKENDS",
     "Output",
+    "WrongCardError",
     "choose",
     "cores",
     "describe",
+    "distrust",
     "evaluate",
     "gpus",
     "on_device",
@@ -46,4 +49,8 @@ def evaluate(
     if on_device(rows) and name != "cuda":
         with rows.device:
             return import_module("cupy").asarray(forest.cache[name](rows.get(), output, threads))
-    return forest.cache[name](rows, output, threads)
+    try:
+        return forest.cache[name](rows, output, threads)
+    except WrongCardError as error:
+        distrust(name, error)
+        return evaluate(forest, rows, output, backend, threads)

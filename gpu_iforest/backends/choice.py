@@ -13,12 +13,19 @@ from gpu_iforest.forest import Forest
 
 BACKENDS = ("auto", "cuda", "cpu", "numpy")
 CUDA_START_SECONDS = 1.5  # importing CuPy and making a context
-CUDA_FOREST_SECONDS = 0.3  # packing a forest, and compiling or loading its kernel
+CUDA_FOREST_SECONDS = 0.8  # packing a forest, compiling its kernel (0.5 to 1 s), and proving it
 CUDA_CALL_SECONDS = 150e-6  # two copies, a launch, and one thread block's walk
 SMALL_WORK = 1_500_000  # what a started CPU does in that time, so that there is nothing to weigh
 
 _forgone = dict.fromkeys(BACKENDS[1:], 0.0)  # seconds that each would have saved, had it been started
 _ruled_out: set[str] = set()
+
+
+class _Automatic(str):
+    """The name "cuda" as "auto" chose it. Callers hand it on, and it gives way if the card proves wrong."""
+
+
+_AUTOMATIC_CUDA = _Automatic("cuda")
 
 
 def on_device(rows: Any) -> bool:
@@ -39,11 +46,13 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
     "auto" starts a backend once the time that it would have saved, on this call and those before,
     covers its start-up. A job that scores in batches should ask once, with its total rows.
     """
+    if isinstance(backend, _Automatic) and "cuda" in _ruled_out:
+        return "numpy" if devices.unusable("cpu") else "cpu"
     require(backend)
     if backend != "auto":
         return backend
-    if "cuda" in forest.cache and device_input:
-        return "cuda"
+    if device_input and "cuda" in forest.cache and "cuda" not in _ruled_out:
+        return _AUTOMATIC_CUDA
     if "cpu" in forest.cache and not device_input and rows * _row_work(forest) < SMALL_WORK:
         return "cpu"
     if "cuda" not in _ruled_out and (reason := devices.evident_obstacle()):
@@ -57,7 +66,15 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
             break
     for other, seconds in running.items():
         _forgone[other] = 0 if other == name else _forgone[other] + max(0, running[name] - seconds)
-    return name
+    return _AUTOMATIC_CUDA if name == "cuda" else name
+
+
+def distrust(chosen: str, error: BackendError) -> None:
+    """After a failed self-check: if "auto" chose the card, warn and choose it no more. Otherwise raise."""
+    if not isinstance(chosen, _Automatic):
+        raise error
+    if "cuda" not in _ruled_out:
+        _rule_out("cuda", str(error))
 
 
 def _row_work(forest: Forest) -> int:

@@ -13,11 +13,12 @@ from gpu_iforest.forest.score import half_power
 class MatmulWalk:
     """A forest's tensors in the array library `xp`. Methods take rows from `Forest.prepare`.
 
-    `products` is the matmul's dtype. Projections are exact in float32 and in anything wider.
+    Projections are exact in float32 and in anything wider. A GPU's are float64, since CuPy lets
+    cuBLAS round the operands of a float32 product to fewer bits.
     """
 
-    def __init__(self, forest: Forest, xp: ModuleType = np, products: type = np.float32) -> None:
-        trees = forest.trees
+    def __init__(self, forest: Forest, xp: ModuleType = np) -> None:
+        trees, products = forest.trees, np.float32 if xp is np else np.float64
         self.xp, self.trees, self.depth = xp, len(trees), trees.depth
         self.normaliser = forest.normaliser
         self.cells_a_row = forest.features + forest.columns + 4 * len(trees)

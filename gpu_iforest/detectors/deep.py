@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,10 @@ class DeepDetector(MappedDetector):
     def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
         key = ("walk", None if xp is np else xp.cuda.Device().id)
         if key not in forest.cache:
-            forest.cache[key] = MatmulWalk(forest, xp)
+            walk = MatmulWalk(forest, xp)
+            if xp is not np:
+                import_module("gpu_iforest.backends.cuda.memory").offer_to_streams(walk, vars(walk))
+            forest.cache[key] = walk
         return partial(_walked, forest.cache[key], output)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.backends import Output
 from gpu_iforest.backends.cpu.threads import serial_blas, share
+from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.errors import InputError
@@ -56,6 +57,13 @@ class MappedDetector(Detector):
         """Map and score a bounded chunk at a time: on the GPU for the cuda backend, else on the host."""
         count, resident = rows.shape[0], backends.on_device(rows)
         backend = backends.choose(backend, forest, count * cls.effort, resident)
+        if backend == "cuda":
+            try:
+                with rows.device if resident else nullcontext():
+                    cls._prove(column_map, forest, output)
+            except backends.WrongCardError as error:
+                backends.distrust(backend, error)
+                backend = backends.choose(backend, forest, count * cls.effort, resident)
         cupy = import_module("cupy") if resident or backend == "cuda" else None
         xp: Any = cupy if backend == "cuda" else np
         cells = cls.host_cells if xp is np else DEVICE_CELLS
@@ -79,6 +87,21 @@ class MappedDetector(Detector):
             with serial_blas() if workers > 1 and count > step else nullcontext():
                 share(work, range(0, count, step), workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
+
+    @classmethod
+    def _prove(cls, column_map: ColumnMap, forest: Forest, output: Output) -> None:
+        """Have the current device prove the map and the forest together, once."""
+        cupy = import_module("cupy")
+        if (key := ("proved", cupy.cuda.Device().id, output)) in forest.cache:
+            return
+
+        def results(xp: Any, backend: str, rows: Any) -> Any:
+            return cls.scorer(forest, xp, output, backend)(column_map.on(xp)(_widened(rows, xp)))
+
+        what = f"the map of the rows through {type(column_map).__name__.lower()}"
+        rows = probe_rows(column_map.features, getattr(column_map, "scaling", None))
+        prove(what, partial(results, cupy, "cuda"), partial(results, np, "numpy"), rows)
+        forest.cache[key] = True
 
     @staticmethod
     def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:

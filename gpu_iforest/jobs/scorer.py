@@ -62,7 +62,7 @@ class Scorer:
             self.settle(0)
 
     def settle(self, rows: int) -> None:
-        """Choose the backend for a job of about `rows` rows. Later calls change nothing."""
+        """Choose the backend for a job of about `rows` rows. A job keeps the one that it chose."""
         self.backend = backends.choose(self.backend, self.detectors[0].forest, rows)
 
     def stream(self, batches: Iterable[Batch]) -> Iterator[Scored]:
@@ -109,4 +109,6 @@ class Scorer:
                 )
 
         share(work, range(len(slices)), cores() if abreast else 1)
+        if self.backend == "cuda":
+            self.settle(len(readings))  # "auto" leaves a card that has failed its self-check
         return scores

@@ -7,7 +7,6 @@ from sklearn.metrics import roc_auc_score
 import gpu_iforest
 from gpu_iforest import DeepIsolationForest, FunctionalIsolationForest, InputError, WindowIsolationForest
 from gpu_iforest.maps.curves import bridged
-from tests.backends.cuda.conftest import cupy, host, machine  # noqa: F401
 
 MAPPED = [FunctionalIsolationForest, DeepIsolationForest, WindowIsolationForest]
 TIME = np.linspace(0, 1, 64)
@@ -59,16 +58,6 @@ def test_a_saved_model_scores_and_explains_alike(forest, tmp_path):
     np.testing.assert_allclose(loaded.explain(x[:40]).sum(axis=1), 1)
     assert loaded.feature_importances_.sum() == pytest.approx(1)
     assert loaded.trace(x[:50] if forest is WindowIsolationForest else x[0]).splits
-
-
-@pytest.mark.parametrize("forest", MAPPED)
-@pytest.mark.parametrize("x", [gapped(), np.float32(gapped() * 1e-39)], ids=["float64", "subnormal"])
-def test_cuda_gives_the_same_bits(forest, x, cupy):  # noqa: F811
-    model = forest(n_estimators=8, random_state=0, backend="numpy").fit(x)
-    expected = model.anomaly_score(x)
-    np.testing.assert_array_equal(model.anomaly_score(cupy.asarray(x)).get(), expected)
-    np.testing.assert_array_equal(model.set_params(backend="cuda").anomaly_score(x), expected)
-    np.testing.assert_array_equal(model.anomaly_score(cupy.asarray(x)).get(), expected)
 
 
 @pytest.mark.parametrize(

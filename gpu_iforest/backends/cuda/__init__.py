@@ -47,5 +47,7 @@ class Scorer:
         with self._building:
             if (device, per_tree) not in self._engines:
                 walk = None if per_tree else fused_walk(self.forest, devices.gpu(device))
-                self._engines[device, per_tree] = Fused(self.forest, walk) if walk else Unfused(self.forest)
+                engine = Fused(self.forest, walk) if walk else Unfused(self.forest)
+                engine.prove(self.forest, "trees" if per_tree else "score")
+                self._engines[device, per_tree] = engine
             return self._engines[device, per_tree]

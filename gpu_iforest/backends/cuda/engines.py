@@ -1,25 +1,27 @@
 """A forest on one device. An engine's methods run with that device current, on its current stream."""
 
-import os
-import weakref
+from functools import partial
 from typing import Any
 
 import cupy
 import numpy as np
 
 from gpu_iforest.backends.cuda.heaps import GROUP
-from gpu_iforest.backends.cuda.memory import shrinking
+from gpu_iforest.backends.cuda.memory import offer_to_streams, shrinking
 from gpu_iforest.backends.cuda.packing import pack_model
 from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk
 from gpu_iforest.backends.matmul import MatmulWalk
+from gpu_iforest.backends.numpy import Scorer as Oracle
+from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Forest
 
-CHUNK_CELLS = 1 << 27  # keeps the matmul's temporaries to about a gigabyte
+CHUNK_CELLS = 1 << 26  # keeps the matmul's temporaries to about a gigabyte
 
 
 class Engine:
     """A compiled kernel and the model that it reads."""
 
+    name: str  # for messages
     workers: int  # how many host threads are worth feeding it from
 
     def __init__(self, forest: Forest, plan: Plan, tensors: Any) -> None:
@@ -27,13 +29,16 @@ class Engine:
         self.kernel = cupy.RawKernel(plan.source(forest), plan.name, OPTIONS)
         self.kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
         self.model = cupy.asarray(pack_model(forest))
-        cupy.cuda.get_current_stream().synchronize()  # other streams will read the uploads
-        held = (self.model, tensors)
-        weakref.finalize(self, _release, self.model.device, os.getpid(), held).atexit = False
+        offer_to_streams(self, self.model, tensors)
 
     def __call__(self, rows: Any, output: str) -> Any:
         """Float64 results on the device, for at least one row there."""
         raise NotImplementedError
+
+    def prove(self, forest: Forest, output: str) -> None:
+        """Raise WrongCardError unless this device gives the oracle's results for the engine's forest."""
+        ours, oracle = (partial(scorer, output=output) for scorer in (self, Oracle(forest)))
+        prove(self.name, ours, oracle, probe_rows(forest.features, forest.scaling))
 
     def shape(self, rows: int, output: str) -> tuple[int, ...]:
         return (rows, self.trees) if output == "trees" else (rows,)
@@ -55,6 +60,7 @@ class Fused(Engine):
 
     def __init__(self, forest: Forest, walk: Walk) -> None:
         super().__init__(forest, walk.plan, cupy.asarray(walk.pack()))
+        self.name = f"the kernel {walk.plan.name}"
         self.groups, self.passed = np.int32(-(-self.trees // GROUP)), walk.passed
 
     def __call__(self, rows: Any, output: str) -> Any:
@@ -66,12 +72,11 @@ class Fused(Engine):
 class Unfused(Engine):
     """A kernel prepares the rows, and the oracle's own matmul and gather do the rest."""
 
+    name = f"the kernel {PREPARE.name}, with the matmul and gathers after it,"
     workers = 2
 
     def __init__(self, forest: Forest) -> None:
-        # TF32 would round the rows to 11 bits. It leaves float64 products alone.
-        exact = np.float32 if os.environ.get("CUPY_TF32", "0") == "0" else np.float64
-        super().__init__(forest, PREPARE, MatmulWalk(forest, cupy, exact))
+        super().__init__(forest, PREPARE, MatmulWalk(forest, cupy))
 
     def __call__(self, rows: Any, output: str) -> Any:
         results = cupy.empty(self.shape(len(rows), output), np.float64)
@@ -88,9 +93,3 @@ class Unfused(Engine):
         table, divisors = cupy.empty((rows.shape[1], padded), np.float32), cupy.empty(padded, np.float64)
         self.launch(rows, table, divisors)
         return self.tensors.evaluate(table.T, divisors, output)[: len(rows)]
-
-
-def _release(device: Any, process: int, _held: object) -> None:
-    """CuPy reuses freed memory at once, though a kernel on another stream may still be reading it."""
-    if os.getpid() == process:
-        device.synchronize()

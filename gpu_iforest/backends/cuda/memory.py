@@ -1,6 +1,11 @@
-"""Carrying on in smaller chunks when memory runs out."""
+"""Device memory: sharing it among streams, and carrying on in smaller chunks when it runs out."""
 
+import os
+import weakref
 from collections.abc import Callable
+from typing import Any
+
+import cupy
 
 from gpu_iforest.errors import BackendError
 
@@ -12,6 +17,18 @@ class DeviceFullError(BackendError, MemoryError):
         super().__init__(
             'the GPU is out of memory: free some (nvidia-smi shows its users), or use backend "cpu"'
         )
+
+
+def offer_to_streams(owner: object, *uploads: object) -> None:
+    """Make what `owner` has just uploaded to the current device safe for any stream to read."""
+    cupy.cuda.get_current_stream().synchronize()
+    weakref.finalize(owner, _release, cupy.cuda.Device(), os.getpid(), uploads).atexit = False
+
+
+def _release(device: Any, process: int, _held: object) -> None:
+    """CuPy reuses freed memory at once, though a kernel on another stream may still be reading it."""
+    if os.getpid() == process:
+        device.synchronize()
 
 
 def shrinking(work: Callable[[int], None], step: int) -> None:

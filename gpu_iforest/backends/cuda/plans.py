@@ -94,9 +94,21 @@ def _two_fit(shared_bytes: int, gpu: Gpu) -> bool:
     return 2 * shared_bytes + 1024 <= gpu.shared_memory
 
 
-def _staged_words(depth: int) -> list[int]:
+def staged_words(depth: int) -> list[int]:
     """How much of a group's heap might go through shared memory, most first. The leaves are level `depth`."""
     return [GROUP << levels for levels in range(depth + 1, min(depth, STAGED_LEVELS - 1), -1)]
+
+
+def axis_walk(forest: Forest, threads: int, rows: int, staged: int, resident: int) -> Walk:
+    """`staged` words of each group go through shared memory, which takes a thread a row."""
+    shared = 4 * max(staged, 4) + rows * (4 * forest.features + FLAG_BYTES + TOTAL_BYTES)
+    defines = {
+        "STAGED_WORDS": staged,
+        "RESIDENT": resident,
+        "SEARCH_DEPTH": heaps.search_depth(forest.trees),
+        "FEATURE_BITS": heaps.FEATURE_BITS,
+    }
+    return Walk(Plan("axis_walk", threads, rows, shared, defines), partial(heaps.for_axis_walk, forest))
 
 
 def _axis_walks(forest: Forest, gpu: Gpu) -> Iterator[Walk]:
@@ -105,42 +117,37 @@ def _axis_walks(forest: Forest, gpu: Gpu) -> Iterator[Walk]:
     nodes_fit = features <= 1 << heaps.FEATURE_BITS and search <= heaps.RANK_BITS
     if not nodes_fit or features << search > MAX_SEARCH_WORDS:
         return
-
-    def walk(threads: int, rows: int, staged: int, resident: int) -> Walk:
-        shared = 4 * max(staged, 4) + rows * (4 * features + FLAG_BYTES + TOTAL_BYTES)
-        defines = {"STAGED_WORDS": staged, "RESIDENT": resident, "SEARCH_DEPTH": search}
-        plan = Plan("axis_walk", threads, rows, shared, defines | {"FEATURE_BITS": heaps.FEATURE_BITS})
-        return Walk(plan, partial(heaps.for_axis_walk, forest))
-
     if features <= MAX_STAGED_FEATURES:
-        shapes = product((512, 256, 128), _staged_words(forest.trees.depth))
-        walks = (walk(threads, threads, staged, resident=2) for threads, staged in shapes)
+        shapes = product((512, 256, 128), staged_words(forest.trees.depth))
+        walks = (axis_walk(forest, threads, threads, staged, resident=2) for threads, staged in shapes)
         yield from (each for each in walks if _two_fit(each.plan.shared_bytes, gpu))
-    yield walk(256, 32, staged=0, resident=4)
+    yield axis_walk(forest, 256, 32, staged=0, resident=4)
 
 
-def _project_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
-    """Best first. A slab costs tensor cores about what a term costs the sparse walk, which starts higher."""
-    depth, slabs, groups = forest.trees.depth, -(-forest.features // SLAB), -(-len(forest.trees) // GROUP)
-    terms = np.count_nonzero(normals.weights) / len(normals)
-    if gpu.capability < TENSOR_CORES or slabs > min(MAX_SLABS, terms + 1.5):
-        return
-    tiles = 4 if forest.features <= 24 else 2 if slabs <= 4 else 1  # as many as 128 registers hold
+def project_walk(forest: Forest, normals: Normals, warps: int, tiles: int, heap_words: int) -> Walk:
+    """Each warp holds `tiles` of 16 rows. `heap_words` of each group go through shared memory."""
+    slabs, groups = -(-forest.features // SLAB), -(-len(forest.trees) // GROUP)
+    rows, staged = 16 * tiles * warps, 64 * forest.trees.depth * slabs + heap_words
+    shared = 4 * max(forest.features * rows, 2 * staged) + rows * SURVEY_BYTES
     passed = _passed_limits(forest)
     defines = {
         "RESIDENT": 2 if slabs <= 10 else 1,
         "LIMITS_BY_VALUE": len(passed),
         "SUM": "unsigned" if 2 * groups * MAX_LEAF < 2**32 else "unsigned long long",
+        "STAGED_WORDS": staged,
     }
+    plan = Plan("project_walk", 32 * warps, rows, shared, defines)
+    return Walk(plan, partial(heaps.for_project_walk, forest, normals), passed)
 
-    def walk(warps: int, heap_words: int) -> Walk:
-        rows, staged = 16 * tiles * warps, 64 * depth * slabs + heap_words
-        shared = 4 * max(forest.features * rows, 2 * staged) + rows * SURVEY_BYTES
-        plan = Plan("project_walk", 32 * warps, rows, shared, defines | {"STAGED_WORDS": staged})
-        return Walk(plan, partial(heaps.for_project_walk, forest, normals), passed)
 
+def _project_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
+    """Best first. A slab costs tensor cores about what a term costs the sparse walk, which starts higher."""
+    slabs, terms = -(-forest.features // SLAB), np.count_nonzero(normals.weights) / len(normals)
+    if gpu.capability < TENSOR_CORES or slabs > min(MAX_SLABS, terms + 1.5):
+        return
+    tiles = 4 if forest.features <= 24 else 2 if slabs <= 4 else 1  # as many as 128 registers hold
     for warps in (8, 4):
-        walks = [walk(warps, heap_words) for heap_words in _staged_words(depth)]
+        walks = [project_walk(forest, normals, warps, tiles, n) for n in staged_words(forest.trees.depth)]
         yield from sorted(walks, key=lambda each: not _two_fit(each.plan.shared_bytes, gpu))
 
 
@@ -152,11 +159,16 @@ def _passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:
     return (np.frombuffer(limits, f"V{len(limits)}"),) if len(limits) <= MAX_PASSED_BYTES else ()
 
 
+def sparse_walk(forest: Forest, normals: Normals, rows: int, resident: int) -> Walk:
+    """Each shape keeps 16 warps on a multiprocessor, with 128 registers a thread."""
+    shared = rows * (4 * forest.features + SURVEY_BYTES + TOTAL_BYTES)
+    defines = {"RESIDENT": resident, "CHUNKS": heaps.chunks(normals)}
+    plan = Plan("sparse_walk", 512 // resident, rows, shared, defines)
+    return Walk(plan, partial(heaps.for_sparse_walk, forest, normals))
+
+
 def _sparse_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
-    """Best first. Each shape keeps 16 warps on a multiprocessor, with 128 registers a thread."""
+    """Best first."""
     for rows in (64, 32):
-        shared = rows * (4 * forest.features + SURVEY_BYTES + TOTAL_BYTES)
-        resident = 2 if _two_fit(shared, gpu) else 1
-        defines = {"RESIDENT": resident, "CHUNKS": heaps.chunks(normals)}
-        plan = Plan("sparse_walk", 512 // resident, rows, shared, defines)
-        yield Walk(plan, partial(heaps.for_sparse_walk, forest, normals))
+        paired = sparse_walk(forest, normals, rows, resident=2)
+        yield paired if _two_fit(paired.plan.shared_bytes, gpu) else sparse_walk(forest, normals, rows, 1)

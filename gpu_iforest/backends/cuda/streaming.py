@@ -1,18 +1,19 @@
 """Host arrays, a chunk at a time: each worker stages one through pinned memory, on a stream of its own.
 
 CuPy's pools keep the pinned and device buffers between chunks and calls. The device pool is
-kept per stream, so the streams are kept too. No thread outlives a call, so none is lost in a fork.
+kept per stream, so the streams are kept too. So are the threads, for each of which CuPy sets up a
+context and a cuBLAS handle: they are the CPU backend's, which a forked child replaces.
 """
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import cupy
 import numpy as np
 
+from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.cuda.engines import Engine
 from gpu_iforest.backends.cuda.memory import shrinking
 from gpu_iforest.backends.devices import cores
@@ -33,13 +34,12 @@ def score_from_host(engine: Engine, rows: np.ndarray, output: str, threads: int 
     chunk_bytes = min(max(row_bytes * len(rows) / workers, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
 
     def in_chunks(step: int) -> None:
-        def score(start: int) -> None:
-            _score_chunk(engine, rows[start : start + step], output, results[start : start + step])
+        def score(starts: Iterator[int]) -> None:
+            engine.model.device.use()
+            for start in starts:
+                _score_chunk(engine, rows[start : start + step], output, results[start : start + step])
 
-        if step >= len(rows):
-            return score(0)
-        with ThreadPoolExecutor(workers, "gpu-iforest-cuda", initializer=engine.model.device.use) as pool:
-            list(pool.map(score, range(0, len(rows), step)))
+        share(score, range(0, len(rows), step), workers)
 
     shrinking(in_chunks, min(len(rows), math.ceil(chunk_bytes / row_bytes)))
     return results

@@ -1,6 +1,7 @@
 """NVRTC compiles each kernel, as the scorer hands it to CuPy, for every GPU that it serves."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ def fetched(program, what):
 def compiled(machine, capability, forest, output="score"):
     """The name and assembler's report of the kernel that would score this forest."""
     machine.capability, machine.shared_memory = capability, SHARED_KIB[capability] << 10
-    evaluate(forest, np.empty((0, forest.features)), output, "cuda")
+    with mock.patch("gpu_iforest.backends.cuda.engines.prove"):  # nothing is launched
+        evaluate(forest, np.empty((0, forest.features)), output, "cuda")
     kernel = machine.kernels[-1]
     options = (*kernel.options, *CUPY_OPTIONS, f"-arch=sm_{capability}", "--ptxas-options=-v")
     _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], [])

@@ -186,11 +186,11 @@ def test_each_device_gets_a_kernel_that_fits(host, capability, shared_memory, ki
     assert launched(host) == {kernel}
 
 
-def test_the_matmul_leaves_float32_when_cupy_would_round_it(host, monkeypatch):
-    monkeypatch.setenv("CUPY_TF32", "1")
+def test_the_matmul_is_exact_though_cublas_may_round_float32(host):
     forest = random_forest("node", features=16)
     assert_matches_oracle(forest, awkward_rows(forest))
-    assert forest.cache["cuda"]._engine(per_tree=False).tensors.normals.dtype == np.float64
+    ones = stand_in.asarray(np.full((1, 1), 1 + 2**-12, np.float32))
+    assert (ones @ ones).get() == 1, "the stand-in must round"
 
 
 @pytest.mark.parametrize("kind", ["axis", "envelope"])

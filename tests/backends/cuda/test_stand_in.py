@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpu_iforest.backends import WrongCardError
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
 from tests.forests import awkward_rows, random_forest
@@ -10,18 +11,18 @@ from tests.forests import awkward_rows, random_forest
 @pytest.mark.parametrize(
     ("features", "right", "wrong", "complaint"),
     [
-        (16, "finish_copies();\n    __syncthreads();", "finish_copies();", "not equal"),
-        (16, "limbs);\n  __syncthreads();", "limbs);", "not equal"),
+        (16, "finish_copies();\n    __syncthreads();", "finish_copies();", "self-check|not equal"),
+        (16, "limbs);\n  __syncthreads();", "limbs);", "self-check|not equal"),
         (16, "if (group + 1 < groups) prefetch", "prefetch", "out of bounds|unfinished copy"),
         (16, " && first_row() + row < rows", "", "out of bounds"),
         (16, "int groups", "long long groups", "long long int got"),
-        (100, "__syncwarp();\n    change", "change", "not equal"),
-        (100, "leaves[row]);\n  __syncthreads();", "leaves[row]);", "not equal"),
+        (100, "__syncwarp();\n    change", "change", "self-check|not equal"),
+        (100, "leaves[row]);\n  __syncthreads();", "leaves[row]);", "self-check|not equal"),
     ],
 )
 def test_a_broken_kernel_fails(host, monkeypatch, features, right, wrong, complaint):
     make = stand_in.RawKernel
     monkeypatch.setattr(stand_in, "RawKernel", lambda code, *rest: make(code.replace(right, wrong), *rest))
     forest = random_forest("level", features, trees=19, terms=4)
-    with pytest.raises(AssertionError, match=complaint):
+    with pytest.raises((AssertionError, WrongCardError), match=complaint):
         assert_matches_oracle(forest, awkward_rows(forest, 600))

@@ -1,6 +1,7 @@
 """Rows reach the right device and stream, in chunks, whoever else is scoring."""
 
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
@@ -54,17 +55,28 @@ def test_device_rows_are_scored_on_the_current_stream(host):
     forest = random_forest("axis", features=16)
     with stand_in.Stream() as stream:
         evaluate(forest, stand_in.asarray(awkward_rows(forest)))
-    assert host.launches == [("axis_walk", 0, stream)]
+    assert set(host.launches) == {("axis_walk", 0, stream)}
 
 
 @pytest.mark.parametrize("cupy", ["host"], indirect=True)
 def test_workers_use_the_callers_device_and_keep_their_streams(host, small_chunks):
     forest = random_forest("axis", features=16)
     with stand_in.Device(1):
+        assert_matches_oracle(forest, awkward_rows(forest)[:0])
+        host.launches.clear()  # of the self-check
         for _ in range(3):
             assert_matches_oracle(forest, awkward_rows(forest), threads=2)
     _, devices, streams = map(set, zip(*host.launches, strict=True))
     assert len(host.launches) > 6 and devices == {1} and len(streams) <= 2
+
+
+@pytest.mark.parametrize("cupy", ["host"], indirect=True)
+def test_workers_outlive_a_call(small_chunks, monkeypatch):
+    forest, workers = random_forest("axis", features=16), set()
+    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda _: workers.add(threading.current_thread()))
+    for _ in range(3):
+        assert_matches_oracle(forest, awkward_rows(forest, 600), threads=2)
+    assert len(workers) > 1 and all(worker.is_alive() for worker in workers)
 
 
 @pytest.mark.parametrize("kind", ["axis", "node"])

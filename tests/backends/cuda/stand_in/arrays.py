@@ -31,6 +31,13 @@ def _converted(values, dtype, copy=True):
     return values.astype(dtype, copy=copy)
 
 
+def _product(left, right):
+    """CuPy lets cuBLAS round float32 operands to 11 bits."""
+    if left.dtype == right.dtype == np.float32:
+        left, right = ((side.view(np.uint32) & 0xFFFFE000).view(np.float32) for side in (left, right))
+    return left @ right * (-1 if "matmul" in machine.faults else 1)
+
+
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     __cuda_array_interface__ = property(lambda self: self)
 
@@ -57,7 +64,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         assert method == "__call__"
-        return on_host(ufunc)(*inputs, **options)
+        return on_host(_product if ufunc is np.matmul else ufunc)(*inputs, **options)
 
     def __getitem__(self, at):
         """CuPy uploads an index that is on the host."""
@@ -90,10 +97,10 @@ def empty(shape, dtype=float, order="C"):
     return ndarray(guarded(size).view(dtype).reshape(shape, order=order))
 
 
-def asarray(values):
+def asarray(values, order="K"):
     if hasattr(values, "__cuda_array_interface__"):
         return values.__cuda_array_interface__
-    array = empty(values.shape, values.dtype, "F" if values.flags.fnc else "C")
+    array = empty(values.shape, values.dtype, "F" if values.flags.fnc or order == "F" else "C")
     array.values[...] = values
     return array
 

@@ -81,3 +81,6 @@ class RawKernel:
             shared = guarded(shared_mem)
             failure = library.launch(grid[0], ctypes.c_void_p(shared.ctypes.data), pointers)
         assert not failure, f"{self.name} met {FAILURES[failure]}"
+        if self.name in machine.faults:
+            results = [array for array in args if isinstance(array, ndarray) and array.dtype == float][-1]
+            results.values[::4] *= 1 + 2**-40

@@ -14,6 +14,7 @@ class Machine:
     shared_memory: int = 232_448
     largest_allocation: float = np.inf
     largest_pinned: float = np.inf
+    faults: tuple = ()  # kernels, or "matmul", whose results are wrong
     kernels: list = field(default_factory=list)
     launches: list = field(default_factory=list)
 

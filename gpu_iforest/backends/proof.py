@@ -1,0 +1,54 @@
+"""A card proves itself before it is trusted: whatever is set up on one must first give NumPy's bits.
+
+Call `prove` once for each kernel or matmul on each device, before its first real rows.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.backends import devices
+from gpu_iforest.errors import BackendError
+from gpu_iforest.forest import Scaling
+
+ORDINARY_ROWS = 64  # whole warps, since one with no gap takes a path of its own
+GAP_SHARES = (0.1, 0.1, 0.3, 0.6) * 4 + (1,)
+EXTREMES = (np.inf, -np.inf, 3e38, -3e38, 1e6, -1e6, 1e-40, -1e-40, 0.0, -0.0)
+
+
+class WrongCardError(BackendError):
+    """A GPU's results are not NumPy's."""
+
+
+def probe_rows(features: int, scaling: Scaling | None = None) -> np.ndarray:
+    """Fixed float64 rows: ordinary ones for this scaling, then some with gaps, then some with extremes."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((ORDINARY_ROWS + len(GAP_SHARES) + len(EXTREMES), features))
+    rows *= rng.uniform(0.1, 1.5, (len(rows), 1))
+    if scaling is not None:
+        with np.errstate(over="ignore"):
+            rows = rows / scaling.scale + scaling.center
+    gapped, extreme = np.split(rows[ORDINARY_ROWS:], [len(GAP_SHARES)])
+    gapped[rng.random(gapped.shape) < np.array(GAP_SHARES)[:, None]] = np.nan
+    extreme[np.arange(len(extreme)), rng.integers(features, size=len(extreme))] = EXTREMES
+    return rows
+
+
+def prove(what: str, on_card: Callable[[Any], Any], oracle: Callable[[Any], Any], rows: np.ndarray) -> None:
+    """Raise WrongCardError unless the current device agrees with the oracle on `rows`, in both dtypes.
+
+    `on_card` takes and returns CuPy arrays, and `oracle` NumPy arrays. `what` names the former to users.
+    """
+    cupy = import_module("cupy")
+    for dtype in (np.float32, np.float64):
+        with np.errstate(over="ignore", invalid="ignore"):
+            probe = rows.astype(dtype)
+            same = np.array_equal(on_card(cupy.asarray(probe)).get(), oracle(probe), equal_nan=True)
+        if not same:
+            card = devices.gpu(cupy.cuda.runtime.getDevice())
+            raise WrongCardError(
+                f"GPU {card.index} ({card.name}) failed its self-check: {what} does not give NumPy's "
+                'results. Check the card and its driver; backend "cpu" gives the right results meanwhile'
+            )
