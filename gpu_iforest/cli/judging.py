@@ -8,14 +8,7 @@ from gpu_iforest.cli import options
 from gpu_iforest.cli.console import console
 from gpu_iforest.cli.options import COUNT, option
 
-_common = options.together(
-    option("--anomaly-label", "VALUE", "A label that marks an anomaly. Repeatable.", multiple=True),
-    option("--normal-label", "VALUE", "A label that marks a normal row. Repeatable.", multiple=True),
-    options.backend,
-    options.as_json,
-    options.quiet,
-    options.reading,
-)
+_common = options.together(options.backend, options.as_json, options.quiet, options.reading)
 
 
 @click.command()
@@ -35,15 +28,12 @@ def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     """
     if not flags["label"]:
         raise click.UsageError("Missing option '--label': the column of known anomalies.")
-    from gpu_iforest.jobs.judging import Marks, evaluate_files
+    from gpu_iforest.jobs.judging import evaluate_files
     from gpu_iforest.review.metrics import Goals
 
-    marks = Marks(flags["anomaly_label"], flags["normal_label"])
     goals = Goals(flags["k"], flags["miss_cost"], flags["false_alarm_cost"])
     reading = options.read_options(flags)
-    found = evaluate_files(
-        model, inputs, reading, marks, goals, flags["threshold"], flags["backend"], console
-    )
+    found = evaluate_files(model, inputs, reading, goals, flags["threshold"], flags["backend"], console)
     console.result(found, flags["as_json"])
 
 
@@ -67,11 +57,10 @@ def compare(inputs: tuple[str, ...], **flags: Any) -> None:
 
     Each is fitted with several seeds and to several halves of the rows. With --label, its metrics are shown.
     """
-    from gpu_iforest.jobs.judging import Marks, compare_files
+    from gpu_iforest.jobs.judging import compare_files
     from gpu_iforest.review.stability import DEFAULT_METHODS, Trials
 
-    marks = Marks(flags["anomaly_label"], flags["normal_label"])
     how = [flags[name] for name in ("trees", "runs", "k", "seed", "backend")]
     trials = Trials(flags["method"] or DEFAULT_METHODS, flags["samples"] or ["auto"], *how)
-    found = compare_files(inputs, options.read_options(flags), marks, trials, console)
+    found = compare_files(inputs, options.read_options(flags), trials, console)
     console.result(found, flags["as_json"])

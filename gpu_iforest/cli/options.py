@@ -129,11 +129,7 @@ fitting = together(
         "With --method generalized, which principal components split a node.  [default: any]",
         type=click.Choice(DIRECTIONS),
     ),
-    option(
-        "--labels",
-        "COLUMN",
-        "Steer the fit by a column of anomaly or -1, normal or 1, and 0 or empty for unknown.",
-    ),
+    option("--steer", None, "Have the rows that --label marks steer the forest towards faults like them."),
     option(
         "--window",
         "N",
@@ -159,9 +155,9 @@ fitting = together(
 reading = together(
     option("--columns", "A,B", "The sensors, in place of every numeric column.", multiple=True),
     option("--exclude", "COLUMN", "A column that is no sensor. Repeatable.", multiple=True),
-    option(
-        "--label", "COLUMN", "The column of known anomalies, for evaluate and compare. It is never a sensor."
-    ),
+    option("--label", "COLUMN", "The column in which 1 or true marks an anomaly. Those rows are not learnt."),
+    option("--anomaly-label", "VALUE", "A label that marks an anomaly. Repeatable.", multiple=True),
+    option("--normal-label", "VALUE", "A label that marks a normal row. Repeatable.", multiple=True),
     option("--by", "COLUMN", "One forest for each machine or mode named in this column."),
     option("--time", "COLUMN", "The time column, or DATE,TIME for a pair."),
     option("--since", "TIME", "Use rows at or after this time."),

@@ -34,20 +34,15 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     anomalies, normal = values == ANOMALY, values == NORMAL
     if (wrong := ~(anomalies | normal | (values == UNKNOWN) | (values != values))).any():
         raise InputError(f"labels must be {MEANING}; got {values[wrong][0]:g}")
-    require_minority(int(anomalies.sum()), rows)
+    if 2 * anomalies.sum() > rows:  # Elsewhere -1 often means "unlabelled".
+        raise InputError(
+            f"{anomalies.sum():,} of {rows:,} rows are labelled as anomalies, and at most half may be: "
+            f"labels are {MEANING}"
+        )
     if normal.any() and not anomalies.any() and not normal.all():
         message = "labels marks rows as normal and none as an anomaly. If 1 means a fault, pass its negative"
         warnings.warn(message, DataWarning, stacklevel=2)
     return normal.astype(np.int8) - anomalies
-
-
-def require_minority(anomalies: int, rows: int) -> None:
-    """Elsewhere -1 often means "unlabelled", and would here turn the data inside out."""
-    if 2 * anomalies > rows:
-        raise InputError(
-            f"{anomalies:,} of {rows:,} rows are labelled as anomalies, and at most half may be: "
-            f"labels are {MEANING}"
-        )
 
 
 def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None) -> Known | None:

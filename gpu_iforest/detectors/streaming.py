@@ -181,15 +181,18 @@ class Stream:
             self._take(piece, backend, threads)
 
     def score_and_learn(
-        self, rows: Any, backend: str = "auto", threads: int | None = None
+        self, rows: Any, backend: str = "auto", threads: int | None = None, faulty: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's score and alert, by what came before it. In the warm-up they are NaN and False."""
+        """Each row's score and alert, by what came before it. In the warm-up they are NaN and False.
+
+        The rows that the mask `faulty` marks are scored and not learnt.
+        """
         scores, alerts = np.full(rows.shape[0], np.nan), np.zeros(rows.shape[0], bool)
         for at, piece in self._pieces(rows):
             if self.detector is not None and self.ready:
                 scores[at] = self.detector.evaluate(piece, "score", backend, threads)
                 alerts[at] = scores[at] > self.detector.threshold
-            self._take(piece, backend, threads)
+            self._take(piece if faulty is None else piece[~faulty[at]], backend, threads)
         return scores, alerts
 
     def current(self, backend: str = "auto", threads: int | None = None) -> StreamingDetector:

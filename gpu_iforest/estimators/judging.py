@@ -13,9 +13,9 @@ from gpu_iforest.estimators.inputs import as_rows
 from gpu_iforest.estimators.loading import load
 from gpu_iforest.estimators.oblique import RobustIsolationForest
 from gpu_iforest.growing.sampling import dense, is_sparse
-from gpu_iforest.review.labels import read_labels
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import DEFAULT_METHODS, Comparison, Trials, compare_rows
+from gpu_iforest.tables.labels import read_labels
 
 
 def evaluate(
@@ -52,7 +52,7 @@ def evaluate(
         X = frame[names].to_native()
     scores = model.anomaly_score(X)
     scores = np.asarray(dense(scores) if on_device(scores) else scores)
-    known = read_labels(labels, len(scores), anomaly_label, normal_label)
+    known = read_labels(_on_host(labels), len(scores), anomaly_label, normal_label)
     return measure(scores, scores > model.threshold_, known, float(model.threshold_), goals)
 
 
@@ -79,9 +79,15 @@ def compare(
     trials = Trials(methods, sizes, n_estimators, runs, k, random_state, backend)
     X, labels, _ = _parted(X, labels)
     rows = as_rows(reader := RobustIsolationForest(), X, reset=True)
-    known = None if labels is None else read_labels(labels, rows.shape[0], anomaly_label, normal_label)
+    known = (
+        None if labels is None else read_labels(_on_host(labels), rows.shape[0], anomaly_label, normal_label)
+    )
     names = getattr(reader, "feature_names_in_", None)
     return compare_rows(rows if is_sparse(rows) else dense(rows), known, trials, names)
+
+
+def _on_host(labels: Any) -> Any:
+    return labels.get() if on_device(labels) else labels
 
 
 def _parted(X: Any, labels: Any) -> tuple[Any, Any, Any]:

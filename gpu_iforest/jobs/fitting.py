@@ -23,6 +23,7 @@ from gpu_iforest.jobs.monitor import SILENT, Monitor, counted, percent
 from gpu_iforest.jobs.outputs import check_model_path
 from gpu_iforest.jobs.sampling import Sample
 from gpu_iforest.tables import ReadOptions, Schema
+from gpu_iforest.tables.labels import LabelReader
 from gpu_iforest.tables.names import listing
 
 FEW_ROWS = 50
@@ -37,6 +38,7 @@ class Fitted:
     sampled: int
     bad_cells: dict[str, int]
     labels: dict[str, int] | None = None
+    steered: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         calibrations = [detector.calibration for detector in self.model.detectors.values()]
@@ -53,6 +55,7 @@ class Fitted:
             "groups": len(calibrations) if self.model.by else None,
             "bad_cells": self.bad_cells,
             "labels": self.labels,
+            "steered": self.steered,
             "extension_levels": sorted({*map(chosen_level, self.model.detectors.values())} - {None}),
         }
 
@@ -62,9 +65,10 @@ class Fitted:
         each = f", one for each {self.model.by}," if self.model.by else ""
         aside = self.labels["anomalies"] if self.labels else 0
         part = f"an even sample of {self.sampled:,} of " if self.sampled + aside < self.rows else ""
+        without = f", leaving out the {aside:,} labelled anomaly" if aside else ""
         what = "thresholds" if self.model.by else f"threshold, {facts['threshold']:.4f}"
         return [
-            f"Fitted {forests}{each} on {part}{counted(self.rows, 'row')}.",
+            f"Fitted {forests}{each} on {part}{counted(self.rows, 'row')}{without}.",
             f"{counted(facts['threshold_rows'], 'row')} set the {what}: {percent(facts['flagged_share'])} "
             f"of them are flagged, and {percent(facts['expected_share'])} of healthy rows should be.",
             *self._choice_lines(facts["extension_levels"]),
@@ -76,7 +80,7 @@ class Fitted:
         if levels:
             span = f"levels {levels[0]} to {levels[-1]}" if levels[1:] else f"level {levels[0]}"
             yield f"Chose extension {span}, from the columns' number and correlations."
-        if self.labels:
+        if self.labels and self.steered:
             anomalies, normal = self.labels["anomalies"], self.labels["normal"]
             yield f"Steered by {counted(anomalies, 'row')} labelled anomaly and {normal:,} labelled normal."
 
@@ -130,10 +134,12 @@ def fit_files(
 def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fitted:
     """Fit a forest, or one for each group, to an even sample of all the inputs' rows."""
     groups = Groups([] if inputs.options.by else [""], learning=True)
-    if column := inputs.options.labels:
+    labels = LabelReader.of(inputs.options)
+    if inputs.options.steer:
         require_labelled(settings.method)
-    schema, sample, marked, rows, bad_cells = _sample(inputs, groups, settings)
-    known = marked.take(column) if column else {}
+    schema, sample, marked, rows, bad_cells = _sample(inputs, groups, labels, settings)
+    labels.finish()
+    known = marked.take()
     names = list(groups.numbers)
     detectors, habits, sampled = {}, [], 0
     notes: dict[str, list[str]] = {}
@@ -149,18 +155,20 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fit
             inputs.monitor.advance("Fitting", sampled, (group + 1) / len(names))
     if not detectors:
         period = " between --since and --until" if inputs.options.since or inputs.options.until else ""
+        faulty = ", except those that --label calls anomalies" * bool(labels.counts["anomalies"])
         raise InputError(
-            f"there is no row{period} with a reading{' and a group' * bool(schema.by)} to fit to"
+            f"there is no row{period} with a reading{' and a group' * bool(schema.by)} to fit to{faulty}"
         )
     _warn_of(notes)
     model = Model(
         detectors, list(schema.features) if schema.named else None, schema.by, reading.record(schema, habits)
     )
-    return Fitted(model, rows, sampled, bad_cells, marked.counts if column else None)
+    counts = labels.counts if inputs.options.label else None
+    return Fitted(model, rows, sampled, bad_cells, counts, inputs.options.steer)
 
 
 def _sample(
-    inputs: Inputs, groups: Groups, settings: Settings
+    inputs: Inputs, groups: Groups, labels: LabelReader, settings: Settings
 ) -> tuple[Schema, Sample, KnownRows, int, dict[str, int]]:
     """Read every input, with the columns that the first one chooses."""
     schema: Any = None
@@ -176,9 +184,14 @@ def _sample(
             history = History(windows)
             with closing(inputs.batches("Reading", path, source)) as batches:
                 for batch in batches:
-                    group = groups.of(batch)[0]
-                    columns = history.columns(batch.features, group)
-                    sample.add(columns, marked.add(batch, group) if source.labels else group)
+                    group, readings = groups.of(batch)[0], batch.features
+                    if source.label:
+                        truth = labels.read(batch)
+                        if inputs.options.steer:
+                            marked.add(readings, group, truth)
+                        # A faulty row becomes a gap, so it enters no later row's window either.
+                        readings = np.where(truth[:, None] == 1, np.nan, readings)
+                    sample.add(history.columns(readings, group), group)
                     rows += len(batch)
                     bad_cells.update(batch.bad_cells)
     return schema, sample, marked, rows, dict(+bad_cells)

@@ -1,8 +1,8 @@
 """Evaluating a model on labelled files, and comparing methods on files. These need scikit-learn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,36 +13,17 @@ from gpu_iforest.jobs.monitor import SILENT, Monitor
 from gpu_iforest.jobs.reading import schema_of
 from gpu_iforest.jobs.sampling import Sample
 from gpu_iforest.jobs.scorer import Scorer
-from gpu_iforest.review.labels import Labels, Vocabulary
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
-from gpu_iforest.tables import Batch, ReadOptions
-from gpu_iforest.tables.arrays import codes
+from gpu_iforest.tables import ReadOptions
+from gpu_iforest.tables.labels import LabelReader, Labels
 from gpu_iforest.tables.names import Names
-
-
-@dataclass(frozen=True)
-class Marks:
-    """The labels that the user says mark anomalies, and normal rows."""
-
-    anomalies: Sequence[str] = ()
-    normals: Sequence[str] = ()
-
-
-class _LabelColumn(Vocabulary):
-    def of(self, batch: Batch) -> np.ndarray:
-        places, written = codes(batch.table[batch.source.label])
-        return self.codes(written)[places]
-
-    def meaning(self, numbers: np.ndarray, marks: Marks) -> Labels:
-        return self.decoded(numbers.astype(np.int16), marks.anomalies, marks.normals)
 
 
 def evaluate_files(
     model: PathName,
     names: Iterable[PathName],
     reading: ReadOptions,
-    marks: Marks,
     goals: Goals,
     threshold: float | None = None,
     backend: str = "auto",
@@ -50,7 +31,7 @@ def evaluate_files(
 ) -> Evaluation:
     """Score every row of the inputs, and judge the scores by the column `reading.label`."""
     loaded = Model.load(model)
-    schema, scorer, column = schema_of(loaded, reading), Scorer(loaded, backend, threshold), _LabelColumn()
+    schema, scorer = schema_of(loaded, reading), Scorer(loaded, backend, threshold)
     if not reading.label:
         raise InputError("name the column of known anomalies with --label")
     if schema.named and Names(schema.features).get(reading.label):
@@ -58,32 +39,32 @@ def evaluate_files(
             f"the model was fitted with {reading.label!r} as a sensor, so it has seen the answers: "
             "fit it again with the same --label"
         )
-    parts = []
+    column, parts = LabelReader.of(reading), []
     with Inputs(names, reading, monitor) as inputs:
         for path in inputs.paths:
             with inputs.open(path, schema) as source:
                 scorer.settle(inputs.estimated_rows(path, source))
                 with closing(inputs.batches("Scoring", path, source)) as batches:
                     parts += [
-                        (one.scores, one.alerts, column.of(one.batch)) for one in scorer.stream(batches)
+                        (one.scores, one.alerts, column.read(one.batch)) for one in scorer.stream(batches)
                     ]
-    scores, alerts, numbers = map(np.concatenate, zip(*parts, strict=True))
+    scores, alerts, truth = map(np.concatenate, zip(*parts, strict=True))
     shared = None if loaded.by and threshold is None else float(scorer.thresholds[0])
-    return measure(scores, alerts, column.meaning(numbers, marks), shared, goals)
+    return measure(scores, alerts, Labels(truth, *column.finish()), shared, goals)
 
 
 def compare_files(
-    names: Iterable[PathName], reading: ReadOptions, marks: Marks, trials: Trials, monitor: Monitor = SILENT
+    names: Iterable[PathName], reading: ReadOptions, trials: Trials, monitor: Monitor = SILENT
 ) -> Comparison:
     """Compare methods on the inputs' rows, or on an even sample if they are more than a fit would take."""
     if reading.by:
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")
-    column, count, sample = _LabelColumn(), 0, None
+    column, count, sample = LabelReader.of(reading), 0, None
     with Inputs(names, reading, monitor) as inputs, closing(inputs.all_batches("Reading", None)) as batches:
         for batch in batches:
             sample = sample or Sample(batch.features.shape[1] + 1, trials.seed)
-            # As a last column, a label is sampled with its row.
-            numbers = column.of(batch) if reading.label else np.zeros(len(batch), np.int16)
+            # As a last column, a label is sampled with its row. It is never NaN, so empty rows stay in place.
+            numbers = np.nan_to_num(column.read(batch), nan=-1)
             sample.add(np.column_stack([batch.features, numbers]), np.zeros(len(batch), np.int16))
             count, sensors = count + len(batch), batch.source.schema.features
     if sample is None or not count:
@@ -94,5 +75,7 @@ def compare_files(
             f"--method window needs consecutive rows, and only a sample of {len(rows):,} fits: "
             "choose a shorter period with --since and --until"
         )
-    labels = column.meaning(rows[:, -1], marks) if reading.label else None
+    labels = (
+        Labels(np.where(rows[:, -1] < 0, np.nan, rows[:, -1]), *column.finish()) if reading.label else None
+    )
     return replace(compare_rows(rows[:, :-1], labels, trials, sensors), input_rows=count)

@@ -22,6 +22,7 @@ from gpu_iforest.jobs.reading import schema_of
 from gpu_iforest.jobs.shaping import verdicts
 from gpu_iforest.tables import STANDARD_STREAM, ReadOptions, open_writer, to_arrow, with_columns
 from gpu_iforest.tables.feed import Feed, open_feed
+from gpu_iforest.tables.labels import LabelReader
 
 
 @dataclass
@@ -93,7 +94,7 @@ class StreamJob:
         return self.summary
 
     def _answer_all(self, feed: Feed, reading: ReadOptions) -> None:
-        saved = self._saved
+        saved, labels = self._saved, LabelReader.of(reading)
         schema = None if saved is None else schema_of(saved, reading)
         if schema and schema.pivot:
             raise InputError("stream needs a column for each sensor, and the model was fitted with --pivot")
@@ -114,7 +115,8 @@ class StreamJob:
         shown = self.summary.rows
         with closing(source.batches(keep_features=True)) as batches:
             for batch in batches:
-                scores, alerts = self._stream.score_and_learn(batch.features, self._backend)
+                faulty = labels.read(batch) == 1 if source.label else None
+                scores, alerts = self._stream.score_and_learn(batch.features, self._backend, faulty=faulty)
                 self.summary.bad_cells.update(batch.bad_cells)
                 new = int(np.searchsorted(batch.rows, shown, "right"))
                 self._answer(batch.table[new:], scores[new:], alerts[new:])

@@ -38,10 +38,13 @@ class ReadOptions:
     by: str | None = None
     """The column that names each row's group; never a feature."""
     label: str | None = None
-    """The column of known anomalies; never a feature."""
+    """The column of known anomalies, which are not learnt; never a feature."""
     anomaly_label: tuple[str, ...] = ()
+    """The labels that mark anomalies, where they are not 1, true or a word such as "fault"."""
     normal_label: tuple[str, ...] = ()
+    """The labels that mark normal rows."""
     steer: bool = False
+    """Whether the labelled rows steer a fit."""
     labels: str | None = None
     """The column of labels that steer a fit; never a feature."""
     time: str | None = None

@@ -87,7 +87,6 @@ class Source:
     """What each column is, in the input's order."""
     by: str | None
     label: str | None
-    labels: str | None
     schema: Schema
     """The schema that was given, or else the one for a model fitted on this input."""
     estimated_rows: int
@@ -105,7 +104,7 @@ class Source:
         self.name, self._reader = name, reader
         self.row_group_rows = reader.group_rows if isinstance(reader, ParquetReader) else []
         self._selector = Selector(reader, options, schema)
-        self.by, self.label, self.labels = self._selector.by, self._selector.label, self._selector.labels
+        self.by, self.label = self._selector.by, self._selector.label
         self.features, self.roles = self._selector.roles()
         self._period = (
             Period(self.clock, options.since, options.until) if options.since or options.until else None
