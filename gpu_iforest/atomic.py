@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,11 +12,12 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], instead: Callable[[], str] | None = None) -> Iterator[Path]:
     """Yield an empty file beside `path`, which takes its place if the block ends without an error.
 
     The file keeps the permissions of the one it replaces, and a symbolic link keeps pointing at it.
     A device or a pipe has no contents to protect and must not be replaced, so it is yielded itself.
+    `instead` is asked at the end for the file's name, which may be another in the same folder.
     """
     given = Path(path)
     if given.is_dir():
@@ -36,6 +37,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield draft
         with draft.open("r+b") as written:
             os.fsync(written.fileno())
+        target = Path(instead()).resolve() if instead else target
         draft.replace(target)
     except OSError as error:
         if error.errno in _FULL and error.filename is None:

@@ -24,7 +24,8 @@ _common = options.together(options.backend, options.as_json, options.quiet, opti
 def fit(inputs: tuple[str, ...], **flags: Any) -> None:
     """Learn what is normal from healthy readings.
 
-    INPUT is a table (CSV, Parquet, Arrow or .npy), a folder of them, or - for standard input.
+    INPUT is a table (CSV, JSON Lines, .xlsx, Parquet, Arrow or .npy), a folder of them,
+    or - for standard input.
     """
     from gpu_iforest.jobs import fit_files
 

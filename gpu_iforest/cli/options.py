@@ -175,6 +175,7 @@ reading = together(
     option("--separator", "MARK", "One character, or comma, semicolon, tab, pipe or space."),
     option("--decimal", None, "The decimal mark.", type=click.Choice([".", ","])),
     option("--encoding", "NAME", "The text's encoding, such as utf-16 or cp1250."),
+    option("--sheet", "NAME", "The sheet of a workbook, where several hold numbers."),
     option("--header-line", "N", "The line with the names, or 0 for none.", type=int),
     option("--data-line", "N", "The first line of readings.", type=int),
 )

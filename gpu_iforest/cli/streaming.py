@@ -19,7 +19,7 @@ from gpu_iforest.errors import InputError
 if TYPE_CHECKING:
     from gpu_iforest.detectors import Settings
 
-_NEED_FILES = ("by", "pivot", "every", "since", "until")
+_NEED_FILES = ("sheet", "by", "pivot", "every", "since", "until")
 
 
 @click.command()

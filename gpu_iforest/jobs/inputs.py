@@ -4,11 +4,14 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.jobs.monitor import SILENT, Monitor
+from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.tables import STANDARD_STREAM, Batch, ReadOptions, Schema, Source, expand_inputs, open_source
+from gpu_iforest.tables.contents import Contents, contents
+from gpu_iforest.tables.names import listing
 
 PathName = str | os.PathLike[str]
 
@@ -16,6 +19,15 @@ PathName = str | os.PathLike[str]
 def is_stream(path: str) -> bool:
     """Whether a path is standard input or output, a pipe or a device."""
     return path == STANDARD_STREAM or not Path(path).is_file()
+
+
+def _is_earlier_result(results: str | None, folder: Path, path: Path) -> bool:
+    """Whether a file is a result in the output folder `results`, which lies inside the input `folder`."""
+    if not results or not Path(results).is_dir():
+        return False
+    place = Path(results).resolve()
+    inside = folder.resolve() in place.parents and place in path.resolve().parents
+    return inside and contents(path) is Contents.RESULTS
 
 
 class Inputs(ExitStack):
@@ -33,7 +45,13 @@ class Inputs(ExitStack):
         self.options, self.monitor = options or ReadOptions(), monitor
         self.twice, self._described = twice, False
         self._held: dict[str, Source] = {}
-        self.start(expand_inputs(names, results))
+        self.passed_over: list[str] = []
+        """The files in the folders that are not read."""
+        self.left_out: list[str] = []
+        """The bad inputs without which the job began again."""
+        self.start(expand_inputs(names, partial(_is_earlier_result, results), self.passed_over.append))
+        if self.passed_over:
+            monitor.say(f"Passed over {counted(len(self.passed_over), 'file')}: {listing(self.passed_over)}.")
 
     def start(self, paths: list[str]) -> None:
         """Begin, or begin again, with these files."""

@@ -1,6 +1,7 @@
 """Which file each input's result goes to, checked before any work is done."""
 
 import os
+import re
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -12,8 +13,11 @@ from typing import IO, Any
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest.file import starts_like_model
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.inputs import holds_readings_like, is_table_name, unpacked_name
+from gpu_iforest.tables.contents import Contents, contents
+from gpu_iforest.tables.inputs import is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
+
+_RECEIPTS = ".gpu-iforest"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ def plan(inputs: Sequence[str], output: str) -> list[Task]:
     return list(tasks.values())
 
 
+def receipt_path(output: Path) -> Path:
+    return output.parent / _RECEIPTS / output.name
+
+
 def spare_name(output: str) -> str:
     """Where a result that lacks some inputs goes: it never replaces an earlier one."""
     path = Path(output)
@@ -67,8 +75,14 @@ def _identity(path: str, stream: IO[Any]) -> Hashable:
     return None if path == STANDARD_STREAM else os.path.realpath(path)
 
 
-def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str], model: str | None = None) -> None:
-    """No output may be an input, the model or another output, under any of its names."""
+def refuse_overwriting(
+    outputs: Iterable[str], inputs: Iterable[str], model: str | None = None, of_model: bool = False
+) -> None:
+    """The guard for every kind of output. Only one `of_model` may replace a model.
+
+    None may be an input, the `model` or another output, under any of its names. Nor may it replace
+    readings that are no input, as `-o *.csv` or `score model.npz feb/ -o jan/` would.
+    """
     taken = {_identity(path, sys.stdin): f"the input {path}" for path in inputs}
     if model is not None:
         taken[_identity(model, sys.stdin)] = f"the model {model}"
@@ -77,15 +91,23 @@ def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str], model: str
         if identity is not None and identity in taken:
             raise InputError(f"writing {path} would replace {taken[identity]}; choose another name")
         taken[identity] = f"the output {path}"
+        if path != STANDARD_STREAM and Path(path).is_file() and (loss := _loss(Path(path), of_model)):
+            raise InputError(f"writing {path} would replace {loss}; choose another name, or delete it first")
 
 
-def refuse_replacing_readings(task: Task) -> None:
-    """As `score model.npz feb/ -o jan/` or `-o *.csv` would, though the file is no input."""
-    if task.output != STANDARD_STREAM and holds_readings_like(Path(task.output), Path(task.inputs[0])):
-        raise InputError(
-            f"writing {task.output} would replace readings like those of {task.inputs[0]}; "
-            "choose another name, or delete it first"
-        )
+def _loss(file: Path, of_model: bool) -> str | None:
+    """What would be lost with a file, unless it is an earlier output or holds no number."""
+    if starts_like_model(file):
+        return None if of_model else "a model"
+    with file.open("rb") as opened:
+        if file.suffix.lower() == ".onnx" or re.match(
+            rb"\s*<(!doctype )?html", opened.read(99), re.IGNORECASE
+        ):
+            return None
+    held = contents(file)
+    if held is Contents.DAMAGED and not receipt_path(file).exists():
+        return "a damaged file, which may hold readings"
+    return "readings or other data, and not an earlier result" if held is Contents.READINGS else None
 
 
 def require_place(path: str) -> None:
@@ -98,7 +120,6 @@ def require_place(path: str) -> None:
 
 def check_model_path(path: str, inputs: Sequence[str], flag: str = "-o") -> None:
     """Refuse a name under which a model would mislead, or would replace some other kind of file."""
-    refuse_overwriting([path], inputs)
     require_place(path)
     file, refusal = Path(path), f"{flag} names the model file, such as model.npz"
     if path == STANDARD_STREAM or is_table_name(file):
@@ -108,3 +129,4 @@ def check_model_path(path: str, inputs: Sequence[str], flag: str = "-o") -> None
     # As in `fit -o *.log`, where the first table would be taken for the model's name.
     if file.suffix != ".npz" and file.is_file() and file.stat().st_size and not starts_like_model(file):
         raise InputError(f"{refusal}, and {path} holds something else")
+    refuse_overwriting([path], inputs, of_model=True)

@@ -13,11 +13,9 @@ from gpu_iforest import __version__
 from gpu_iforest.atomic import replacing
 from gpu_iforest.jobs.inputs import is_stream
 from gpu_iforest.jobs.options import ScoreOptions
-from gpu_iforest.jobs.outputs import Task
+from gpu_iforest.jobs.outputs import Task, receipt_path
 from gpu_iforest.jobs.tally import Tally
 from gpu_iforest.tables import ReadOptions
-
-FOLDER = ".gpu-iforest"
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Receipt:
 
     def __init__(self, task: Task, key: str) -> None:
         self._output = Path(task.output)
-        self._path = self._output.parent / FOLDER / self._output.name
+        self._path = receipt_path(self._output)
         self._made_from = None if any(map(is_stream, task.inputs)) else [key, *map(_state, task.inputs)]
 
     def _stamp(self) -> list[Any]:

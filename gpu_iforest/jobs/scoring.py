@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gpu_iforest.detectors import Model, Settings
@@ -22,7 +23,6 @@ from gpu_iforest.jobs.outputs import (
     is_folder,
     plan,
     refuse_overwriting,
-    refuse_replacing_readings,
     require_place,
     spare_name,
 )
@@ -106,6 +106,7 @@ def _despite_bad_files(
     spare = spare_name(output)
     _checked_tasks(inputs, replace(options, output=spare), model)
     outputs = {path: task.output for task in tasks for path in task.inputs}
+    inputs.left_out = list(faults)
     inputs.start([path for path in inputs.paths if path not in faults])
     summary = run(plan(inputs.paths, spare))
     for path, fault in faults.items():
@@ -119,14 +120,13 @@ def _checked_tasks(inputs: Inputs, options: ScoreOptions, model: str | None) -> 
     tasks = plan(inputs.paths, options.output)
     outputs = [task.output for task in tasks] + ([options.events] if options.events else [])
     refuse_overwriting(outputs + ([options.report] if options.report else []), inputs.paths, model)
-    for task in tasks:
-        refuse_replacing_readings(task)
     if options.report is not None:
         require_report(options.report)
     if options.resume and options.output == STANDARD_STREAM:
         raise InputError("--resume needs a file or a folder as the output; give -o")
     if is_folder(options.output):
-        Path(options.output).mkdir(parents=True, exist_ok=True)
+        for folder in {Path(task.output).parent for task in tasks}:
+            folder.mkdir(parents=True, exist_ok=True)
     for output in outputs:
         require_place(output)
         check_result_name(output)
@@ -171,6 +171,7 @@ class Job:
         started = time.perf_counter()
         reading = self.inputs.options
         summary = Summary.start(self.scorer, len(self.inputs.paths), bool(reading.since or reading.until))
+        summary.passed_over = self.inputs.passed_over
         with ExitStack() as stack:
             events = None
             for task in tasks:
@@ -185,7 +186,8 @@ class Job:
                 for path, tally in zip(task.inputs, outcome.tallies, strict=True):
                     summary.add(path, task.output, status, tally)
                 if self.options.events and outcome.events is not None:
-                    events = events or stack.enter_context(open_writer(self.options.events))
+                    place = partial(self._place_of, self.options.events, summary)
+                    events = events or stack.enter_context(open_writer(self.options.events, instead=place))
                     events.write(outcome.events)
         summary.finish(time.perf_counter() - started)
         summary.fitted = fitted
@@ -193,8 +195,16 @@ class Job:
             from gpu_iforest.jobs.page import write_page
 
             self.report.revisit(self.inputs)
-            write_page(self.options.report, self.report, summary)
+            write_page(self._place_of(self.options.report, summary), self.report, summary)
         return summary
+
+    def _place_of(self, output: str, summary: Summary) -> str:
+        """Where the events or the report go. If they lack an input, an earlier file is kept."""
+        spare = spare_name(output) if self.inputs.left_out or summary.with_status("failed") else output
+        if spare != output:
+            refuse_overwriting([spare], self.inputs.paths + self.inputs.left_out)
+            warnings.warn(f"the earlier {output} is kept; that of the good inputs is {spare}", DataWarning, 2)
+        return spare
 
     def earlier(self, task: Task) -> Outcome | None:
         """What lets --resume skip a task. Ask before any of its inputs is read."""
@@ -214,7 +224,7 @@ class Job:
 
     def perform(self, task: Task) -> Outcome:
         """Score a task's inputs into its output."""
-        with open_writer(task.output) as writer:
+        with open_writer(task.output, task.inputs) as writer:
             results = Results(writer, self.options, self.scorer)
             closed = [self._score(path, results) for path in task.inputs]
             results.finish()

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from gpu_iforest.jobs.causes import Causes
 from gpu_iforest.jobs.options import ScoreOptions
+from gpu_iforest.jobs.outputs import is_folder
 from gpu_iforest.jobs.scorer import Scored, Scorer
 from gpu_iforest.tables import TableWriter, texts, to_arrow, to_numpy, with_columns
 from gpu_iforest.tables.writers import joined
@@ -42,22 +43,27 @@ class Results:
     def __init__(self, writer: TableWriter, options: ScoreOptions, scorer: Scorer) -> None:
         self._causes = Causes(scorer, options.explain) if options.explain else None
         self._writer, self._top, self._only_anomalies = writer, options.top, options.only_anomalies
+        self._in_folder = is_folder(options.output)
         self._best: list[pa.Table] = []
         self._held, self._floor = 0, -np.inf
 
     def add(self, scored: Scored) -> None:
         if self._top is None:
             chosen = np.flatnonzero(scored.alerts) if self._only_anomalies else None
-            self._writer.write(result_table(scored, chosen, self._causes))
+            self._writer.write(self._table(scored, chosen))
             return
         rows = np.flatnonzero((scored.scores > self._floor) & (scored.alerts | (not self._only_anomalies)))
         if len(rows) or not self._best:
-            self._best.append(
-                result_table(scored, rows[_highest(scored.scores[rows], self._top)], self._causes)
-            )
+            self._best.append(self._table(scored, rows[_highest(scored.scores[rows], self._top)]))
             self._held += len(self._best[-1])
         if self._held >= 2 * self._top:
             self._floor = to_numpy(self._ranked(self._top)[SCORE])[-1]
+
+    def _table(self, scored: Scored, rows: np.ndarray | None) -> pa.Table:
+        """In an output folder, partitions are folders again: readers refuse a column that is both."""
+        table = result_table(scored, rows, self._causes)
+        folders = scored.batch.source.partitions if self._in_folder else ()
+        return table.drop_columns([name for name in folders if name in table.column_names])
 
     def absorb(self, table: pa.Table) -> None:
         """Take a table that other `Results` wrote, with the same options, for the rows that come next."""

@@ -52,7 +52,7 @@ def saved_state(path: str | None) -> Model | None:
     if path is None:
         return None
     check_model_path(path, [STANDARD_STREAM], "--state")
-    refuse_overwriting([path, STANDARD_STREAM], [])
+    refuse_overwriting([path, STANDARD_STREAM], [], of_model=True)
     if not Path(path).exists():
         tempfile.TemporaryFile(dir=Path(path).parent).close()  # better to fail now than after a month
         return None

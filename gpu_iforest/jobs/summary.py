@@ -25,6 +25,7 @@ class Summary:
     total: Tally
     files: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
     seconds: float = 0.0
     fitted: Fitted | None = None
     in_period: bool = False
@@ -90,6 +91,7 @@ class Summary:
             "rows_per_second": fresh / max(self.seconds, 1e-9),
             "findings": [asdict(finding) for finding in self.findings],
             "files": self.files,
+            "passed_over": self.passed_over,
             **({"fit": self.fitted.to_dict()} if self.fitted else {}),
         }
 

@@ -58,6 +58,10 @@ class Reader(ABC):
     """Whether `head` is the whole table."""
     rereadable: bool = True
     n_rows: int | None = None
+    group_rows: Sequence[int] = ()
+    """The rows in each row group of a Parquet file."""
+    partitions: tuple[str, ...] = ()
+    """The columns that come from the names of folders."""
 
     def estimated_rows(self) -> int:
         """A table that goes on past its head, and doesn't say how far, is taken to be long."""

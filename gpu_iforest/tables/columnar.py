@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.arrays import selectable, texts, to_arrow
@@ -20,7 +21,9 @@ from gpu_iforest.tables.parallel import run_ahead
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""
 
+PIECE_BYTES = 16 << 20
 _SAMPLED_PIECES = 8
+_PROBED_GROUPS = 3
 _SAMPLE_CELLS = 1 << 18
 
 
@@ -30,13 +33,14 @@ class TypedReader(Reader):
     _first_row = 1
 
     def _begin(self, head: pa.Table, numbers: NumberFormat) -> None:
+        head = flattened(head)
         self.header, self.names = head.column_names, unique_names(head.column_names)
         self.head = self._tidied(head)
         self.complete = len(head) == self.n_rows
         self.numbers = numbers.settled_by(self.head[:1000].columns)
 
     def _tidied(self, table: pa.Table) -> pa.Table:
-        return pa.Table.from_arrays([selectable(column) for column in table.columns], self.names)
+        return pa.Table.from_arrays([selectable(column) for column in flattened(table).columns], self.names)
 
     @abstractmethod
     def _pieces(self) -> Iterator[Piece]:
@@ -75,7 +79,28 @@ class TypedReader(Reader):
             yield make_chunk(self.head[:0], features, self.numbers)
 
 
-def _head_rows(width: int) -> int:
+def flattened(table: pa.Table) -> pa.Table:
+    """The table with a column for each field of a struct, such as payload.temp."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def _unpacked_bytes(batch: pa.RecordBatch) -> int:
+    """The memory that rows take once each has its own copy of a dictionary's text."""
+    size = batch.nbytes
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type) and (lengths := _text_lengths(column)) is not None:
+            size += pc.sum(lengths.take(column.indices)).as_py() or 0
+    return size
+
+
+def _text_lengths(column: pa.DictionaryArray) -> pa.Array | None:
+    kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    return pc.binary_length(column.dictionary) if column.type.value_type in kinds else None
+
+
+def head_rows(width: int) -> int:
     return max(_SAMPLE_CELLS // max(width, 1) // 2, 64)
 
 
@@ -101,38 +126,68 @@ class ParquetReader(TypedReader):
             raise InputError(f"{row_groups} is not a run of the file's {len(self.group_rows)} row groups")
         self._first_row = sum(self.group_rows[: self._groups.start]) + 1
         self.n_rows = sum(self.group_rows[group] for group in self._groups)
+        self._limit = chunk_rows(self._metadata.num_columns)
+        self._step = min(self._limit, max(PIECE_BYTES // max(self._longest_row(), 1), 1))
         with self._open() as file:
-            first = (
-                next(file.iter_batches(_head_rows(self._metadata.num_columns)), None)
-                if self.group_rows
-                else None
-            )
+            count = min(head_rows(self._metadata.num_columns), self._step)
+            first = next(file.iter_batches(count), None) if self.group_rows else None
             self._begin(pa.Table.from_batches([first] if first else [], file.schema_arrow), numbers)
         self.complete &= row_groups is None
 
-    def _rows_per_piece(self) -> int:
-        """Fewer where rows hold long text."""
-        bytes_per_row = self.head.nbytes // max(len(self.head), 1)
-        return chunk_rows(max(len(self.names), bytes_per_row // 8))
+    def _longest_row(self) -> int:
+        """About how many bytes of text a row may hold.
+
+        Repeated text is stored once, so the file's size doesn't say. The dictionaries of the first
+        row group and of the heaviest do, and reading one row brings them.
+        """
+        schema = self._metadata.schema
+        places = [i for i in range(len(schema)) if schema.column(i).physical_type == "BYTE_ARRAY"]
+        groups = [group for group, rows in enumerate(self.group_rows) if rows]
+        if not places or not groups:
+            return 0
+        stored = {
+            group: sum(self._metadata.row_group(group).column(i).total_uncompressed_size for i in places)
+            / self.group_rows[group]
+            for group in groups
+        }
+        longest, paths = int(max(stored.values())), [schema.column(i).path for i in places]
+        with self._open(read_dictionary=paths) as file:
+            for group in {groups[0], *sorted(stored, key=stored.__getitem__)[-_PROBED_GROUPS:]}:
+                row = flattened(pa.Table.from_batches([next(file.iter_batches(1, [group], paths))]))
+                columns = [column.chunk(0) for column in row.columns if pa.types.is_dictionary(column.type)]
+                lengths = [found for column in columns if (found := _text_lengths(column)) is not None]
+                longest = max(longest, sum(pc.max(found).as_py() or 0 for found in lengths))
+        return longest
 
     def _pieces(self, groups: Iterable[int] | None = None) -> Iterator[Piece]:
         """Small row groups are read side by side; a large one in order, with its columns side by side."""
-        limit = self._rows_per_piece()
         small: list[int] = []
         rows = 0
         for group in self._groups if groups is None else groups:
-            if small and rows + self.group_rows[group] > limit:
+            if small and rows + self.group_rows[group] > self._step:
                 yield partial(self._read, small)
                 small, rows = [], 0
-            if self.group_rows[group] <= limit:
+            if self.group_rows[group] <= self._step:
                 small.append(group)
                 rows += self.group_rows[group]
-                continue
-            with self._open() as file:
-                for batch in file.iter_batches(limit, [group]):
-                    yield _ready(pa.Table.from_batches([batch]))
+            else:
+                yield from map(_ready, self._in_order(group))
         if small:
             yield partial(self._read, small)
+
+    def _in_order(self, group: int) -> Iterator[pa.Table]:
+        """Steps are short where text may be long, and are joined where it turns out not to be."""
+        held: list[pa.RecordBatch] = []
+        rows = size = 0
+        with self._open() as file:
+            for batch in file.iter_batches(self._step, [group]):
+                held.append(batch)
+                rows, size = rows + len(batch), size + _unpacked_bytes(batch)
+                if rows + self._step > self._limit or size >= PIECE_BYTES // 2:
+                    yield pa.Table.from_batches(held)
+                    held, rows, size = [], 0, 0
+        if held:
+            yield pa.Table.from_batches(held)
 
     def _read(self, groups: list[int]) -> pa.Table:
         with self._open() as file:
@@ -140,7 +195,7 @@ class ParquetReader(TypedReader):
 
     def _sampled_pieces(self) -> Iterator[Piece]:
         count = len(self.group_rows)
-        if self._metadata.num_rows <= _SAMPLED_PIECES * self._rows_per_piece():
+        if self._metadata.num_rows <= _SAMPLED_PIECES * self._step:
             yield from self._pieces(range(count))
             return
         groups = np.unique(np.linspace(0, count - 1, _SAMPLED_PIECES, dtype=int)).tolist()
@@ -154,7 +209,7 @@ class ArrowReader(TypedReader):
     def __init__(self, path: Path, numbers: NumberFormat) -> None:
         self._path = path
         first = next(self._pieces())()
-        self._begin(first[: _head_rows(first.num_columns)], numbers)
+        self._begin(first[: head_rows(first.num_columns)], numbers)
 
     def _pieces(self) -> Iterator[Piece]:
         with pa.OSFile(str(self._path)) as file:
@@ -190,7 +245,7 @@ class NpyReader(TypedReader):
         width = len(array.dtype.names or ()) or (array.shape[1] if array.ndim == 2 else 1)
         check_width(width)
         self._step = chunk_rows(width)
-        self._begin(self._read(0, _head_rows(width)), numbers)
+        self._begin(self._read(0, head_rows(width)), numbers)
 
     def _mapped(self) -> np.ndarray:
         try:
@@ -212,7 +267,7 @@ class NpyReader(TypedReader):
         return (partial(self._read, start, self._step) for start in range(0, self._length, self._step))
 
     def _sampled_pieces(self) -> Iterable[Piece]:
-        count = _head_rows(len(self.names))
+        count = head_rows(len(self.names))
         starts = range(0, self._length, max(self._length // _SAMPLED_PIECES, count))
         return (partial(self._read, start, count) for start in starts)
 

@@ -16,7 +16,7 @@ from gpu_iforest.tables import records
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader, RowError
 from gpu_iforest.tables.closing import say_left_out, without_summary
-from gpu_iforest.tables.inputs import Input
+from gpu_iforest.tables.inputs import NOT_A_TABLE, Input
 from gpu_iforest.tables.layout import find_layout
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.parallel import run_ahead
@@ -31,10 +31,12 @@ _RUNS, _RUN_BYTES = 24, 1 << 16
 class DelimitedReader(Reader):
     """CSV and its relatives, plain or compressed, from a file or a stream."""
 
-    def __init__(self, source: Input, options: ReadOptions, numbers: NumberFormat) -> None:
+    def __init__(
+        self, source: Input, text: records.Utf8Stream, options: ReadOptions, numbers: NumberFormat
+    ) -> None:
         self._input = source
         self.rereadable = source.path is not None
-        self._stream = records.Utf8Stream(source.unpacked(source.file), options.encoding)
+        self._stream = text
         self._start, self._ended, self._spent = b"", False, False
         self._read_start(_HEAD_BYTES)
         while not self._ended and records.count_lines(self._start) < 64 + (
@@ -52,9 +54,7 @@ class DelimitedReader(Reader):
         if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
             raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
-            raise InputError(
-                "this isn't delimited text, Parquet, Arrow IPC or .npy; if it is text, give --encoding"
-            )
+            raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
         self._layout = find_layout(
             self._start if self._ended else whole_lines(self._start), self._ended, options
         )

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +19,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.tables.partitions import PARTITION
 
 STANDARD_STREAM = "-"
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
@@ -32,6 +33,10 @@ _TABLE_SUFFIXES = (
     ".feather",
     ".ipc",
     ".npy",
+    ".jsonl",
+    ".ndjson",
+    ".xlsx",
+    ".xlsm",
     ".zip",
 )
 
@@ -50,9 +55,8 @@ _SIGNATURES = {
     "lz4": rb"\x04\x22\x4d\x18",
     "unsupported": rb"\xd0\xcf\x11\xe0|\x89HDF|\x89PNG|%PDF-|SQLite format|TDSm",
 }
-_HEADER_BYTES = 1 << 20
 _NEED_SEEKING = ("parquet", "arrow", "npy", "zip")
-_NOT_A_TABLE = "this isn't delimited text, Parquet, Arrow IPC or .npy; export it as CSV"
+NOT_A_TABLE = "this isn't delimited text, JSON Lines, .xlsx, Parquet, Arrow IPC or .npy"
 
 
 def unpacked_name(path: Path) -> Path:
@@ -65,61 +69,52 @@ def is_table_name(path: Path) -> bool:
     return any(name.suffix.lower() in _TABLE_SUFFIXES for name in (path, unpacked_name(path)))
 
 
-def expand_inputs(inputs: Iterable[str | os.PathLike[str]], results: str | None = None) -> list[str]:
+def expand_inputs(
+    inputs: Iterable[str | os.PathLike[str]],
+    is_result: Callable[[Path, Path], bool] = lambda folder, path: False,
+    pass_over: Callable[[str], object] = lambda path: None,
+) -> list[str]:
     """The files to read, each once: a folder stands for the tables anywhere in it, in natural order.
 
-    If the folder `results` lies inside one, an earlier run's output in it is passed over.
+    Its files for which `is_result(folder, file)` holds are left out. `pass_over` is told of all others
+    that are, unless they are hidden.
     """
     found: dict[str, str] = {}
+    others = []
     for given in [os.fspath(entry) for entry in inputs]:
-        if given != STANDARD_STREAM and not Path(given).exists():
+        folder, names = Path(given), [given]
+        if given != STANDARD_STREAM and not folder.exists():
             raise InputError(f"{given}: no such file or folder")
-        is_folder = given != STANDARD_STREAM and Path(given).is_dir()
-        for name in _tables_in(Path(given), results) if is_folder else [given]:
+        if given != STANDARD_STREAM and folder.is_dir():
+            tables = {path: _is_table(folder, path) for path in _files_in(folder)}
+            names = [str(path) for path in tables if tables[path] and not is_result(folder, path)]
+            others += [str(path) for path in tables if not tables[path]]
+            if not names:
+                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
+        for name in names:
             found.setdefault(os.path.realpath(name), name)
+    for name in dict.fromkeys(others):
+        if os.path.realpath(name) not in found:
+            pass_over(name)
     return list(found.values())
 
 
-def _tables_in(folder: Path, results: str | None) -> list[str]:
-    passed = Path(results).resolve() if results and Path(results).is_dir() else None
-    passed = passed if passed and folder.resolve() in passed.parents else None
-
-    def is_table(path: Path) -> bool:
-        # Hidden files, Spark's markers and Excel's lock files hold no readings.
-        hidden = any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
-        if hidden or not is_table_name(path) or not path.is_file():
-            return False
-        return not (passed in path.resolve().parents and _holds_results(_start_of(path)))
-
-    names = [str(path) for path in folder.rglob("*") if is_table(path)]
-    if not names:
-        raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+def _files_in(folder: Path) -> list[Path]:
+    """Links to other folders are among them, as those aren't followed."""
+    paths = [
+        path
+        for path in folder.rglob("*")
+        if (path.is_symlink() or not path.is_dir())
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
 
 
-def _start_of(path: Path) -> bytes | None:
-    """A table's first bytes, which hold its column names. None if it can't be read."""
-    with suppress(InputError, *DAMAGE), ExitStack() as stack:
-        opened = open_input(str(path), False, stack)
-        if opened.format == "parquet":
-            import pyarrow.parquet as pq
-
-            return ",".join(pq.read_schema(opened.file).names).encode()
-        return opened.unpacked(opened.file).read(_HEADER_BYTES)
-    return None
-
-
-def _holds_results(start: bytes | None) -> bool:
-    """Whether a table is one of scores or of events. Readings must not pass for those, and be replaced."""
-    return start is not None and (not start or b"anomaly_score" in start or b"peak_score" in start)
-
-
-def holds_readings_like(path: Path, other: Path) -> bool:
-    """Whether a file is no result, and has the same first line or column names as the file `other`."""
-    start = _start_of(path) if path.is_file() and other.is_file() else None
-    if not start or _holds_results(start):
-        return False
-    return start.splitlines()[:1] == (_start_of(other) or b"").splitlines()[:1]
+def _is_table(folder: Path, path: Path) -> bool:
+    """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
+    parts = path.relative_to(folder).parts
+    marked = any(part.startswith(("_", "~$")) and not PARTITION.fullmatch(part) for part in parts)
+    return not marked and is_table_name(path) and path.is_file()
 
 
 @dataclass(frozen=True)
@@ -129,7 +124,7 @@ class Input:
     file: IO[bytes]
     path: Path | None
     format: str
-    """parquet, arrow, npy, text, or the compression around text."""
+    """parquet, arrow, npy, xlsx, text, or the compression around text."""
 
     def unpacked(self, raw: IO[bytes]) -> Any:
         """A binary stream of the text inside `raw`, which is `file` or `path` opened again."""
@@ -152,13 +147,21 @@ def open_input(name: str, rereadable: bool, stack: ExitStack) -> Input:
         file.seek(0)
     kind = next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, start)), "text")
     if kind == "unsupported":
-        raise InputError(_NOT_A_TABLE)
+        raise InputError(f"{NOT_A_TABLE}; export it as CSV")
     if path is None and (rereadable or kind in _NEED_SEEKING):
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-iforest-"))) / "input"
+        path = scratch_file(stack)
         with path.open("wb") as copy:
             shutil.copyfileobj(file, copy, 1 << 20)
         return open_input(str(path), rereadable, stack)
+    if kind == "zip":
+        with zipfile.ZipFile(path or file) as archive:
+            kind = "xlsx" if "xl/workbook.xml" in archive.namelist() else kind
     return Input(file, path, kind)
+
+
+def scratch_file(stack: ExitStack) -> Path:
+    """The name for a temporary file, which lasts until `stack` closes."""
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-iforest-"))) / "input"
 
 
 def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
@@ -166,7 +169,7 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
         name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
     ]
     if any(name.endswith((".xml", ".npy")) for name in names):
-        raise InputError(_NOT_A_TABLE)
+        raise InputError(f"{NOT_A_TABLE}; export it as CSV")
     if len(names) != 1:
         raise InputError(f"this archive holds {len(names)} files; unpack it and give the folder")
     if archive.getinfo(names[0]).flag_bits & 1:

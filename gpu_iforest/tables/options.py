@@ -23,6 +23,8 @@ class ReadOptions:
     decimal: str | None = None
     """The decimal mark, "." or ","; the other one may then group thousands."""
     encoding: str | None = None
+    sheet: str | None = None
+    """The sheet of a workbook."""
     header_line: int | None = None
     """The line that holds the names, from 1; 0 if there is none."""
     data_line: int | None = None

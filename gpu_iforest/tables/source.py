@@ -17,13 +17,17 @@ from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader
 from gpu_iforest.tables.delimited import DelimitedReader
-from gpu_iforest.tables.inputs import DAMAGE, STANDARD_STREAM, Input, open_input
+from gpu_iforest.tables.inputs import DAMAGE, STANDARD_STREAM, Input, open_input, scratch_file
+from gpu_iforest.tables.json_lines import JsonLinesReader, is_json_lines
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
+from gpu_iforest.tables.records import Utf8Stream
 from gpu_iforest.tables.roles import Role
 from gpu_iforest.tables.selection import Selector
 from gpu_iforest.tables.times import Clock, Period
+from gpu_iforest.tables.workbooks import write_sheet
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,8 @@ class Source:
     """Roughly how many rows are read, for choosing a backend."""
     row_group_rows: list[int]
     """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
+    partitions: tuple[str, ...]
+    """The columns that come from the names of folders, such as machine=7/."""
 
     def __init__(self, name: str, reader: Reader, options: ReadOptions, schema: Schema | None) -> None:
         given_time, self.estimated_rows = options.time, reader.estimated_rows()
@@ -102,7 +108,10 @@ class Source:
         elif options.every:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
         self.name, self._reader = name, reader
-        self.row_group_rows = reader.group_rows if isinstance(reader, ParquetReader) else []
+        self.row_group_rows = list(reader.group_rows)
+        self.partitions = reader.partitions
+        if not options.columns:  # A folder's name is no reading.
+            options = replace(options, exclude=options.exclude + reader.partitions)
         self._selector = Selector(reader, options, schema)
         self.by, self.label = self._selector.by, self._selector.label
         self.features, self.roles = self._selector.roles()
@@ -188,15 +197,17 @@ def open_source(
     *,
     rereadable: bool = False,
     row_groups: range | None = None,
+    name: str | None = None,
 ) -> Iterator[Source]:
     """Open a file, or standard input for "-", and work out its layout and columns from a sample.
 
     With a model's `schema`, its features are looked up and its options apply. `rereadable` copies a
     stream to a temporary file, so that it can be read twice. `row_groups` picks part of a Parquet file.
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
+    `name` is the path as the user gave it, where `path` is another way to the same file.
     """
     path = os.fspath(path)
-    name = "standard input" if path == STANDARD_STREAM else path
+    name = name or ("standard input" if path == STANDARD_STREAM else path)
     options = options or ReadOptions()
     options = schema.fill(options) if schema else options
     with ExitStack() as stack:
@@ -205,11 +216,14 @@ def open_source(
             if row_groups is not None and (opened.format != "parquet" or options.pivot):
                 raise InputError("only a Parquet file without --pivot can be read by row groups")
             numbers = NumberFormat.of(options, schema.decimal if schema else None)
-            source = Source(name, _reader(opened, options, numbers, row_groups), options, schema)
+            reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
+            source = Source(name, reader, options, schema)
         yield source
 
 
-def _reader(opened: Input, options: ReadOptions, numbers: NumberFormat, row_groups: range | None) -> Reader:
+def _reader(
+    opened: Input, options: ReadOptions, numbers: NumberFormat, row_groups: range | None, stack: ExitStack
+) -> Reader:
     path = opened.path or Path()
     if opened.format == "parquet":
         return ParquetReader(path, numbers, row_groups)
@@ -217,7 +231,14 @@ def _reader(opened: Input, options: ReadOptions, numbers: NumberFormat, row_grou
         return ArrowReader(path, numbers)
     if opened.format == "npy":
         return NpyReader(path, numbers)
-    return DelimitedReader(opened, options, numbers)
+    if opened.format == "xlsx":
+        write_sheet(path, options.sheet, sheet := scratch_file(stack))
+        opened = Input(stack.enter_context(sheet.open("rb")), sheet, "text")
+        options = replace(options, separator=",", encoding="utf-8")
+    text = Utf8Stream(opened.unpacked(opened.file), options.encoding)
+    if is_json_lines(text.peek()):
+        return JsonLinesReader(text, scratch_file(stack), numbers)
+    return DelimitedReader(opened, text, options, numbers)
 
 
 @contextmanager

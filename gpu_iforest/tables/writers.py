@@ -8,9 +8,9 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,18 @@ import pyarrow as pa
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.arrays import Column, flat
+from gpu_iforest.tables.columnar import flattened
 from gpu_iforest.tables.csv_text import for_terminal, format_header, format_rows
-from gpu_iforest.tables.inputs import COMPRESSED_SUFFIXES, PARQUET_SUFFIXES, STANDARD_STREAM
+from gpu_iforest.tables.inputs import (
+    COMPRESSED_SUFFIXES,
+    DAMAGE,
+    PARQUET_SUFFIXES,
+    STANDARD_STREAM,
+    unpacked_name,
+)
 from gpu_iforest.tables.names import Names, fold, listing
 from gpu_iforest.tables.parallel import worker_count
+from gpu_iforest.tables.partitions import partition_folders
 
 _CSV_BLOCK_CELLS = 1 << 18
 _ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 64 << 20
@@ -37,6 +45,8 @@ _UNWRITTEN = (
     ".xls",
     ".json",
     ".jsonl",
+    ".ndjson",
+    ".xlsm",
     ".html",
     ".h5",
     ".zip",
@@ -51,13 +61,20 @@ _COMPRESSORS: dict[str, Any] = {
 
 
 def result_name(path: str | os.PathLike[str]) -> str:
-    """The name of an input's result in an output folder: its own, unless that format isn't written."""
+    """Where an input's result goes in an output folder: in the same partition folders, under its own name.
+
+    A format that isn't written becomes Parquet or CSV.
+    """
     if os.fspath(path) == STANDARD_STREAM:
         return "stdin.csv"
     name = Path(Path(path).name)
+    if unpacked_name(name).suffix.lower() in _UNWRITTEN:
+        name = unpacked_name(name)
     if name.suffix.lower() in _TYPED_INPUTS:
-        return f"{name.stem}.parquet"
-    return f"{name.stem.removesuffix('.csv')}.csv" if name.suffix.lower() in _UNWRITTEN else name.name
+        name = name.with_suffix(".parquet")
+    elif name.suffix.lower() in _UNWRITTEN:
+        name = Path(f"{name.stem.removesuffix('.csv')}.csv")
+    return str(Path(*partition_folders(os.fspath(path)), name))
 
 
 def with_columns(table: pa.Table, columns: Mapping[str, Column]) -> pa.Table:
@@ -77,8 +94,8 @@ def with_columns(table: pa.Table, columns: Mapping[str, Column]) -> pa.Table:
 class TableWriter(ABC):
     """Takes tables in order. The first sets the columns, even if it has no rows."""
 
-    def __init__(self, file: Any, stack: ExitStack) -> None:
-        self._file, self._stack = file, stack
+    def __init__(self, file: Any, stack: ExitStack, inputs: Sequence[str]) -> None:
+        self._file, self._stack, self._inputs = file, stack, inputs
         self._schema: pa.Schema | None = None
         self._pending: deque[Future[Any]] = deque()
         self._writer = ThreadPoolExecutor(1)
@@ -163,7 +180,11 @@ class _ParquetWriter(TableWriter):
 
         # Scores and readings hardly compress, and trying takes several times as long as writing them.
         simple = [field.name for field in schema if not pa.types.is_floating(field.type)]
-        self._target = pa.schema([field.with_nullable(True) for field in schema])
+        widened = _widened_types(self._inputs) if len(self._inputs) > 1 else {}
+        kinds = [widened.get(field.name, field.type) for field in schema]
+        # A column with no value yet has no type, and text can hold whatever comes later.
+        kinds = [pa.string() if kind == pa.null() else kind for kind in kinds]
+        self._target = pa.schema(zip(schema.names, kinds, strict=True))
         self._parquet = pq.ParquetWriter(
             self._file,
             self._target,
@@ -205,13 +226,37 @@ class _ParquetWriter(TableWriter):
             self._parquet.close()
 
 
+def _widened_types(paths: Iterable[str]) -> dict[str, pa.DataType]:
+    """For each column whose type differs among the Parquet files in `paths`, one that holds them all."""
+    import pyarrow.parquet as pq
+
+    seen: dict[str, set[pa.DataType]] = {}
+    for path in paths:
+        with suppress(*DAMAGE):  # Reading the file will say what is wrong with it.
+            if Path(path).suffix.lower() in PARQUET_SUFFIXES and Path(path).is_file():
+                for field in flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
+                    seen.setdefault(field.name, set()).add(field.type)
+    return {name: _common_type(kinds) for name, kinds in seen.items() if len(kinds) > 1}
+
+
+def _common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    try:
+        schemas = [pa.schema([("", kind)]) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.string()
+
+
 def _converted(column: pa.ChunkedArray, field: pa.Field) -> Column:
-    """The column in the first input's type, if nothing is lost on the way."""
+    """The column in the output's type, if nothing is lost on the way."""
     if column.type == field.type:
         return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), field.type)
     try:
         converted = flat(column).cast(field.type)
         exact = field.type == pa.string() or (column.type == pa.string() and pa.types.is_temporal(field.type))
+        exact |= pa.types.is_floating(column.type) and field.type == pa.float64()
         if exact or converted.cast(flat(column).type).equals(flat(column)):
             return converted
     except pa.ArrowException:
@@ -227,10 +272,13 @@ def check_result_name(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def open_writer(path: str | os.PathLike[str]) -> Iterator[TableWriter]:
+def open_writer(
+    path: str | os.PathLike[str], inputs: Sequence[str] = (), instead: Callable[[], str] | None = None
+) -> Iterator[TableWriter]:
     """Write Parquet if the name says so, and otherwise CSV (compressed for .gz and the like).
 
-    "-" is standard output. A file appears only if the block ends without an error.
+    "-" is standard output. A file appears only if the block ends without an error, at `path` or else
+    where `instead()` then says. Parquet gets types that suit all the `inputs` whose rows it will hold.
     """
     suffix = Path(path).suffix.lower()
     check_result_name(path)
@@ -240,10 +288,10 @@ def open_writer(path: str | os.PathLike[str]) -> Iterator[TableWriter]:
             file = sys.stdout.buffer
             stack.callback(file.flush)
         else:
-            file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+            file = stack.enter_context(stack.enter_context(replacing(path, instead)).open("wb"))
         if suffix in _COMPRESSORS:
             file = stack.enter_context(_COMPRESSORS[suffix](file))
-        writer = (_ParquetWriter if suffix in PARQUET_SUFFIXES else _CsvWriter)(file, stack)
+        writer = (_ParquetWriter if suffix in PARQUET_SUFFIXES else _CsvWriter)(file, stack, inputs)
         try:
             yield writer
             writer.finish()

@@ -1,6 +1,9 @@
+import io
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gpu_iforest import DataWarning, InputError
@@ -51,6 +54,48 @@ def test_other_readings_are_never_replaced(job, name, output):
     with pytest.raises(InputError, match=f"{name} would replace readings"):
         job(output=output)
     assert readings.read_bytes() == before and list(Path("jan").iterdir()) == [readings]
+
+
+@pytest.mark.parametrize("flag", ["output", "events"])
+@pytest.mark.parametrize("name", ["1.csv", "1.csv.gz", "1.parquet", "1.log"])
+def test_no_output_replaces_readings_of_any_shape(job, flag, name):
+    readings = Path(save(frame(50, 9).rename(columns={"flow": "anomaly_score"}), Path("k", name)))
+    before = readings.read_bytes()
+    with pytest.raises(InputError, match="would replace readings"):
+        job(**{flag: str(readings)})
+    assert readings.read_bytes() == before
+
+
+def test_a_result_of_standard_input_replaces_neither_readings_nor_a_model(job, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("in/a.csv").read_bytes())))
+    Path("other.model").write_bytes(Path("model.npz").read_bytes())
+    Path("cut.parquet").write_bytes(Path("in/c.parquet").read_bytes()[:-9])
+    for name, loss in [
+        ("in/b.csv", "readings"),
+        ("other.model", "a model"),
+        ("cut.parquet", "a damaged file"),
+    ]:
+        with pytest.raises(InputError, match=f"would replace {loss}"):
+            score_files("model.npz", ["-"], ScoreOptions(output=name))
+
+
+def test_a_model_does_not_replace_saved_arrays(job):
+    np.savez("readings.npz", flow=np.arange(9))
+    with pytest.raises(InputError, match="would replace readings"):
+        fit_files(["in/a.csv"], "readings.npz", SETTINGS)
+
+
+@pytest.mark.parametrize("output", ["out/", "all.csv"])
+def test_a_bad_input_leaves_the_earlier_events_and_report(job, output):
+    options = {"output": output, "events": "events.csv", "report": "report.html"}
+    job(**options)
+    before = [Path(name).read_bytes() for name in ("events.csv", "report.html")]
+    spoil("in/b.csv")
+    with pytest.warns(DataWarning, match="is kept"):
+        job(**options)
+    assert [Path(name).read_bytes() for name in ("events.csv", "report.html")] == before
+    assert set(load("events.partial.csv").file) == {"in/a.csv", "in/c.parquet"}
+    assert Path("report.partial.html").exists()
 
 
 def test_a_window_refuses_rows_that_run_backwards(job):

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import expand_inputs, open_source
+from gpu_iforest.tables import columnar, expand_inputs, open_source
 
 X = np.random.default_rng(0).normal(size=(5000, 2))
 TABLE = pa.table({"n": np.arange(5000), "a": X[:, 0], "b": X[:, 1]})
@@ -107,7 +107,7 @@ VIEWS = {
     "category": lambda: pl.Series(WORDS, dtype=pl.Categorical),
     "bytes": lambda: pl.Series(WORDS).cast(pl.Binary),
     "list": lambda: pl.Series([[word] for word in WORDS]),
-    "struct": lambda: pl.Series([{"word": word, "n": 1} for word in WORDS]),
+    "list of structs": lambda: pl.Series([[{"word": word, "n": 1}] for word in WORDS]),
 }
 
 
@@ -118,6 +118,38 @@ def test_the_rows_of_a_file_from_polars_can_be_picked(read, tmp_path, small_bloc
     result = read(path, time="n", since="10")
     assert_array_equal(result.X, X[10:])
     assert result.other["other"] == other[10:].to_list()
+
+
+@pytest.mark.parametrize("write", ["write_parquet", "write_ipc"])
+def test_the_fields_of_a_struct_are_columns(read, tmp_path, small_blocks, write):
+    rows = [{"temp": a, "air": {"hum": b, "word": w}} for (a, b), w in zip(X.tolist(), WORDS, strict=True)]
+    getattr(pl.DataFrame({"payload": [*rows, None]}), write)(path := tmp_path / "t")
+    result = read(path)
+    assert result.names == ["payload.temp", "payload.air.hum"]
+    assert_array_equal(result.X, [*X, [np.nan, np.nan]])
+    assert result.other["payload.air.word"] == [*WORDS, None]
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated", "category", "late", "nested"])
+def test_long_text_comes_in_small_pieces(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(columnar, "PIECE_BYTES", 100_000)
+    notes = pa.array([None if kind == "late" and i < 4200 else "xyz"[i % 3] * 2000 for i in range(5000)])
+    notes = {"category": notes.dictionary_encode(), "nested": pc.make_struct(notes)}.get(kind, notes)
+    path, table = tmp_path / "t.parquet", TABLE.append_column("note", notes)
+    pq.write_table(table, path, row_group_size=1000, use_dictionary=kind != "plain")
+    with open_source(path) as source:
+        batches = list(source.batches())
+    assert_array_equal(np.concatenate([batch.features for batch in batches]), X)
+    assert max(len(batch) - batch.table.column(-1).null_count for batch in batches) <= 100
+
+
+def test_a_parquet_file_of_many_pages_is_not_called_damaged(read, tmp_path):
+    values = np.random.default_rng(0).normal(size=300_000)
+    table = pa.table(
+        {"a": values, "b": values[::-1], "word": np.array(["a", "bb", "c" * 20])[(values > 0) * 2]}
+    )
+    pq.write_table(table, path := tmp_path / "t.parquet")
+    assert_array_equal(read(path, columns=("a",)).X[:, 0], values)
 
 
 def test_run_end_encoding_is_undone(read, tmp_path):

@@ -130,7 +130,7 @@ class ClusterJob(Job):
 
     def _join(self, task: Task, finished: Iterator[tuple[Piece, Done]]) -> Outcome:
         closed = []
-        with open_writer(task.output) as writer:
+        with open_writer(task.output, task.inputs) as writer:
             results = Results(writer, self.options, self.scorer)
             for name, pieces in groupby(finished, lambda pair: pair[0].name):
                 ledger, whole = Ledger(self.scorer, self.options), None

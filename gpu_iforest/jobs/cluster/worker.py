@@ -16,7 +16,7 @@ from distributed import WorkerPlugin, get_worker
 
 from gpu_iforest import __version__
 from gpu_iforest.detectors import Model
-from gpu_iforest.errors import BackendError, InputError
+from gpu_iforest.errors import BackendError
 from gpu_iforest.jobs.ledger import Closed, Counts, Ledger
 from gpu_iforest.jobs.options import ScoreOptions
 from gpu_iforest.jobs.scorer import Scorer
@@ -88,12 +88,11 @@ class Assignment(WorkerPlugin):
     def score(self, piece: Piece, file: Path) -> tuple[Closed | Counts, str]:
         """Write the piece's results. The text says which columns were used."""
         with ExitStack() as stack:
-            opening = open_source(piece.path, self.reading, self.schema, row_groups=piece.row_groups)
-            try:
-                source = stack.enter_context(opening)
-            except InputError as error:
-                raise InputError(piece.name + str(error).removeprefix(piece.path)) from None
-            source.name = piece.name
+            source = stack.enter_context(
+                open_source(
+                    piece.path, self.reading, self.schema, row_groups=piece.row_groups, name=piece.name
+                )
+            )
             self.scorer.settle(source.estimated_rows * self.pieces_each)
             writer = stack.enter_context(_spool(file) if piece.suffix is None else open_writer(file))
             results = Results(writer, self.options, self.scorer)

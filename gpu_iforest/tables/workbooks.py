@@ -1,0 +1,74 @@
+"""Excel workbooks. A sheet is written out as CSV, where titles, units and totals are then found."""
+
+import csv
+import re
+import zipfile
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells import NUMBER
+from gpu_iforest.tables.names import Names, check_width, listing
+
+MAX_BYTES = 1 << 30  # unpacked; a sheet is held in memory whole
+
+
+def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
+    """Write the sheet `wanted`, or else the only visible one with numbers. Line N is the sheet's row N."""
+    import python_calamine as calamine
+
+    with zipfile.ZipFile(workbook) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+            raise InputError(
+                f"the workbook unpacks to over the limit of {MAX_BYTES >> 30} GiB; export it as CSV"
+            )
+    try:
+        with workbook.open("rb") as file:
+            book = calamine.CalamineWorkbook.from_filelike(file)
+        visible = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
+        sheet = _named_sheet(book, wanted) if wanted else _only_table(book, visible)
+    except calamine.CalamineError as error:
+        raise InputError(f"the workbook is damaged ({error})") from None
+    check_width(sheet.width)
+    rows = sheet.to_python()
+    timed = {i for row in rows for i, cell in enumerate(row) if isinstance(cell, datetime)}
+    with target.open("w", encoding="utf-8", newline="") as text:
+        text.write("\n" * (sheet.start[0] if sheet.start else 0))
+        lines = ([_written(cell, i in timed) for i, cell in enumerate(row)] for row in rows)
+        csv.writer(text, lineterminator="\n").writerows(lines)
+
+
+def _named_sheet(book: Any, wanted: str) -> Any:
+    sheets = {name.strip(): name for name in book.sheet_names}
+    if (name := Names(list(sheets)).get(wanted)) is None:
+        raise InputError(f"there is no sheet {wanted!r}. The sheets are {listing(book.sheet_names)}")
+    return book.get_sheet_by_name(sheets[name])
+
+
+def _only_table(book: Any, names: list[str]) -> Any:
+    sheets = [book.get_sheet_by_name(name) for name in names or book.sheet_names]
+    filled = [sheet for sheet in sheets if sheet.height]
+    tables = [sheet for sheet in filled if len(filled) == 1 or _has_numbers(sheet)] or filled
+    if len(tables) > 1:
+        raise InputError(
+            f"the sheets {listing([sheet.name for sheet in tables])} could each hold the readings; "
+            f"choose one, as with --sheet {tables[0].name!r}"
+        )
+    if not tables:
+        raise InputError("the workbook is empty")
+    return tables[0]
+
+
+def _has_numbers(sheet: Any) -> bool:
+    """Whether a sheet has numbers, stored as such or as text, and is not only notes."""
+    return any(re.fullmatch(NUMBER, str(cell).strip()) for row in sheet.iter_rows() for cell in row)
+
+
+def _written(cell: Any, timed: bool) -> Any:
+    """Excel has one type for whole and other numbers, and one for dates with and without a time of day."""
+    if isinstance(cell, float):
+        return int(cell) if cell.is_integer() and abs(cell) < 1e15 else cell
+    if isinstance(cell, str):
+        return " ".join(cell.splitlines())
+    return f"{cell} 00:00:00" if timed and type(cell) is date else cell
