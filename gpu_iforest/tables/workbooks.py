@@ -43,11 +43,11 @@ def _named_sheet(book: Any, wanted: str) -> Any:
     sheets = {name.strip(): name for name in book.sheet_names}
     if (name := Names(list(sheets)).get(wanted)) is None:
         raise InputError(f"there is no sheet {wanted!r}. The sheets are {listing(book.sheet_names)}")
-    return book.get_sheet_by_name(sheets[name])
+    return book.get_sheet_by_name(sheets[name], load_merged_cells=False)
 
 
 def _only_table(book: Any, names: list[str]) -> Any:
-    sheets = [book.get_sheet_by_name(name) for name in names or book.sheet_names]
+    sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
     filled = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in filled if len(filled) == 1 or _has_numbers(sheet)] or filled
     if len(tables) > 1:
