@@ -21,10 +21,11 @@ __all__ = ["Scorer", "startup_seconds"]
 
 LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
+ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4]  # as `kernels` lists them
 
 
 def _kernel_name(forest: Forest) -> str:
-    return "axis" if forest.normals is None else "oblique"
+    return "kernels.axis" if forest.normals is None else "kernels.oblique"
 
 
 def startup_seconds(forest: Forest) -> float:
@@ -35,11 +36,12 @@ def startup_seconds(forest: Forest) -> float:
 class Scorer:
     def __init__(self, forest: Forest) -> None:
         packed = Packed(forest)
-        self.kernel, self.packed = loading.kernel(_kernel_name(forest)), ctypes.byref(packed)
+        self.kernel, self.packed = loading.kernel(_kernel_name(forest), *ARGUMENTS), ctypes.byref(packed)
         terms = packed.step_terms[packed.tree_steps[packed.trees]]
         self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features + terms // 8
-        build = self.kernel.build
-        self.work_bytes = build.work_bytes + build.feature_bytes * (forest.features + 1)
+        sizes = self.kernel.sizes
+        self.tile_rows = sizes["tile_rows"]
+        self.work_bytes = sizes["work_bytes"] + sizes["feature_bytes"] * (forest.features + 1)
 
     def __call__(self, rows: np.ndarray, output: str, threads: int | None = None) -> np.ndarray:
         """(rows,) float64 "score" or "path", for (rows, features) float32 or float64 of any strides."""
@@ -51,7 +53,7 @@ class Scorer:
         workers = min(count * self.row_work // LEAST_WORK, cores(), threads or count)
         # A few chunks for each thread, in case some cores are slower or busy.
         step = min(max(count * self.row_work // (4 * workers), LEAST_WORK), MOST_WORK) // self.row_work
-        step += self.kernel.build.tile_rows - step % self.kernel.build.tile_rows
+        step += self.tile_rows - step % self.tile_rows
         share(partial(self._score, rows, output, results, step=step), range(0, count, step), workers)
         return results
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from gpu_iforest.backends.cpu.compiler import intrinsic, jit
 from gpu_iforest.backends.cpu.memory import address, load, pointer, store
 from gpu_iforest.backends.cpu.target import LANES, TILE
-from gpu_iforest.backends.cpu.vectors import Vector, call, convert, full, shuffle
+from gpu_iforest.backends.cpu.vectors import Vector, call, convert, full, pack, shuffle, unpack
 from gpu_iforest.forest.normals import NORMAL_L1
 
 GRAINS = 32_000  # in a row's largest value
@@ -40,9 +39,9 @@ def _packed(_: Any, values: Any) -> Any:
     """Int32 values as int16, two to a lane."""
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        parts = cgutils.unpack_tuple(builder, arguments[0])
+        parts = unpack(builder, arguments[0])
         shorts = [call(builder, _PACK, _SHORTS, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
-        return cgutils.pack_array(builder, [builder.bitcast(part, parts[0].type) for part in shorts])
+        return pack(builder, [builder.bitcast(part, parts[0].type) for part in shorts])
 
     return Vector(values.dtype, values.length // 2)(values), emit
 
@@ -53,12 +52,12 @@ def _pair_products(_: Any, first: Any, second: Any, weights: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         sums = []
-        for parts in zip(*(cgutils.unpack_tuple(builder, vector) for vector in arguments), strict=True):
+        for parts in zip(*(unpack(builder, vector) for vector in arguments), strict=True):
             a, b, both = (builder.bitcast(part, _SHORTS) for part in parts)
             sums += [
                 call(builder, _DOT, parts[0].type, shuffle(builder, a, b, picks), both) for picks in _UNPACK
             ]
-        return cgutils.pack_array(builder, sums)
+        return pack(builder, sums)
 
     return Vector(first.dtype, 2 * first.length)(first, second, weights), emit
 

@@ -11,7 +11,7 @@ import numpy as np
 from gpu_iforest.backends.cpu import estimates, gaps
 from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.envelope import judge_readings, judge_residuals
-from gpu_iforest.backends.cpu.memory import array_layout, load, pointer, store
+from gpu_iforest.backends.cpu.memory import array_layout, load, pointer, store, unpacked
 from gpu_iforest.backends.cpu.prepare import find_gaps, read_tile, snap
 from gpu_iforest.backends.cpu.target import LANES, TILE, VNNI
 from gpu_iforest.backends.cpu.vectors import where
@@ -23,8 +23,11 @@ from gpu_iforest.forest.score import half_power
 TOTALS, DIVISORS, MARKS, SPILL, GAPS = range(0, 5 * TILE * 8, TILE * 8)
 CACHE_LINE = 64
 TILE_START = (GAPS + gaps.WORK_BYTES + CACHE_LINE) & -CACHE_LINE
-WORK_BYTES = CACHE_LINE + TILE_START + estimates.WORK_BYTES
-FEATURE_BYTES = TILE * (4 + 2)  # the tile, and its coarse copy
+SIZES = {
+    "tile_rows": TILE,
+    "work_bytes": CACHE_LINE + TILE_START + estimates.WORK_BYTES,
+    "feature_bytes": TILE * (4 + 2),  # more of the work area: the tile, and its coarse copy
+}
 
 UNBOUNDED = np.float32(np.inf)
 
@@ -53,8 +56,9 @@ def _opened(rows: int, results: int, area: int) -> tuple[int, int, int, int, int
 
 
 def axis(
-    forest: Any, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
+    packed: int, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
 ) -> None:
+    forest = unpacked(packed)
     address, count, row_stride, column_stride, target, work = _opened(rows, results, area)
     tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
     for first in range(start, stop, TILE):
@@ -67,8 +71,9 @@ def axis(
 
 
 def oblique(
-    forest: Any, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
+    packed: int, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
 ) -> None:
+    forest = unpacked(packed)
     address, count, row_stride, column_stride, target, work = _opened(rows, results, area)
     tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
     divisors, marks = pointer(work + DIVISORS, np.float64), pointer(work + MARKS, np.float32)

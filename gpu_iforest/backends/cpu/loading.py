@@ -7,51 +7,38 @@ kernels call nothing of Numba's, so LLVM alone can load their machine code.
 import ctypes
 import os
 import threading
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
 from gpu_iforest.backends.cpu import storage
 
-LOAD_SECONDS = 0.1
-COMPILE_SECONDS = {"axis": 3.0, "oblique": 4.0}
-ARGUMENTS = [ctypes.py_object] * 3 + [ctypes.c_ssize_t] * 4  # a kernel's, after the forest
-SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
-
-# Numba's functions first take where to put their result and their exception. Kernels have neither.
-_UNREAD = ctypes.byref(ctypes.c_void_p())
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, *ARGUMENTS)
+LOAD_SECONDS, COMPILE_SECONDS = 0.1, 6.0
 
 
 class Kernel:
-    """A function of `kernels`, ready to `run`. It does so without the GIL."""
+    """The function "module.function" of this package, ready to `run` without the GIL.
 
-    def __init__(self, name: str) -> None:
+    It takes integers, returns nothing, and neither allocates nor raises. `arguments` are their ctypes
+    types: a `py_object` arrives as its address, from which `memory.array_layout` opens a NumPy array.
+    `sizes` is the module's SIZES, a dict of the constants that callers need without importing it.
+    """
+
+    def __init__(self, name: str, *arguments: Any) -> None:
         import llvmlite.binding as llvm
 
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        try:
-            features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM can't tell on some systems, and Numba then uses none.
-            features = ""
-        triple, settings = llvm.get_process_triple(), [os.environ.get(setting) for setting in SETTINGS]
-        software = llvm.llvm_version_info, settings, object.__basicsize__  # see memory.array_layout
-        machine = repr([triple, llvm.get_host_cpu_name(), features, software])
-        self.build = storage.read(name, machine) or _compiled(name, machine)
-        target = llvm.Target.from_triple(triple).create_target_machine(jit=True)
-        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
-        self.engine.add_object_file(llvm.ObjectFileRef.from_data(self.build.code))
-        self.engine.finalize_object()
-        self.run = partial(_PROTOTYPE(self.engine.get_function_address(self.build.symbol)), _UNREAD, _UNREAD)
+        from gpu_iforest.backends.cpu import target
 
+        software = llvm.llvm_version_info, os.environ.get("NUMBA_OPT"), object.__basicsize__  # see memory
+        machine = repr([target.TRIPLE, target.NAME, target.FEATURES, software])
+        if not (build := storage.read(name, machine)):
+            from gpu_iforest.backends.cpu import compiler
 
-def _compiled(name: str, machine: str) -> storage.Build:
-    from gpu_iforest.backends.cpu import compiler, kernels
-
-    symbol, code, stands_alone = compiler.machine_code(getattr(kernels, name), len(ARGUMENTS))
-    build = storage.Build(symbol, kernels.TILE, kernels.WORK_BYTES, kernels.FEATURE_BYTES, code)
-    if stands_alone:
-        storage.write(name, machine, build)
-    return build
+            storage.write(name, machine, build := compiler.build(name))
+        self._code, self.sizes = build.code, build.sizes
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
+        self._engine.finalize_object()
+        self.run = ctypes.CFUNCTYPE(None, *arguments)(self._engine.get_function_address(build.symbol))
 
 
 _kernels: dict[str, Kernel] = {}
@@ -60,16 +47,16 @@ if hasattr(os, "register_at_fork"):  # A child forked in mid-compilation would i
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def kernel(name: str) -> Kernel:
+def kernel(name: str, *arguments: Any) -> Kernel:
     if name not in _kernels:
         with _lock:
-            _kernels[name] = _kernels.get(name) or Kernel(name)
+            _kernels[name] = _kernels.get(name) or Kernel(name, *arguments)
     return _kernels[name]
 
 
 @cache
 def _first_seconds(name: str) -> float:
-    return LOAD_SECONDS if storage.seems_stored(name) else COMPILE_SECONDS[name]
+    return LOAD_SECONDS if storage.seems_stored(name) else COMPILE_SECONDS
 
 
 def seconds_to_load(name: str) -> float:

@@ -1,16 +1,18 @@
 """Moving vectors to and from memory. Indices count elements, and nothing checks them."""
 
+from collections import namedtuple
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import from_dtype, types
 
 from gpu_iforest.backends.cpu.compiler import intrinsic, jit
+from gpu_iforest.backends.cpu.packing import FIELD_TYPES
 from gpu_iforest.backends.cpu.target import AVX2, AVX512
-from gpu_iforest.backends.cpu.vectors import I32, Vector, call, length_of, shuffle
+from gpu_iforest.backends.cpu.vectors import I32, Vector, call, length_of, pack, shuffle, unpack
 
+_BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(8 * np.dtype(np.intp).itemsize)
 _OBJECT_HEADER = object.__basicsize__
 _PERMUTE = "llvm.x86.avx512.permvar.si.512" if AVX512 else "llvm.x86.avx2.permd"
 _PERMUTE_TWO = "llvm.x86.avx512.vpermi2var.d.512"
@@ -34,7 +36,26 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def address(_: Any, base: Any) -> Any:
-    return types.intp(base), lambda _, builder, __, values: builder.ptrtoint(values[0], cgutils.intp_t)
+    return types.intp(base), lambda _, builder, __, values: builder.ptrtoint(values[0], _WORD)
+
+
+def _numba_type(kind: Any) -> Any:
+    """That of a ctypes number, whose `_type_` is a code such as "f", or of a pointer to one."""
+    inner = kind._type_
+    return from_dtype(np.dtype(inner)) if isinstance(inner, str) else types.CPointer(_numba_type(inner))
+
+
+_PACKED = types.NamedTuple([*map(_numba_type, FIELD_TYPES.values())], namedtuple("Forest", FIELD_TYPES))
+
+
+@intrinsic
+def unpacked(_: Any, address: Any) -> Any:
+    """The `Packed` at an address, whose fields are numbers, and pointers to index."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], context.get_value_type(_PACKED).as_pointer()))
+
+    return _PACKED(types.intp), emit
 
 
 @jit
@@ -52,9 +73,9 @@ def load(_: Any, base: Any, index: Any, length: Any) -> Any:
     """base[index : index + length]. `length` is as for `length_of`."""
     result = Vector(base.dtype, length_of(length))
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        slots = _slots(builder, values[0], values[1], context.get_value_type(result).element, result.parts)
-        return cgutils.pack_array(builder, [builder.load(slot, align=1) for slot in slots])
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        slots = _slots(builder, values[0], values[1], result.register, result.parts)
+        return pack(builder, [builder.load(slot, align=1) for slot in slots])
 
     return result(base, types.intp, length), emit
 
@@ -64,7 +85,7 @@ def store(_: Any, base: Any, index: Any, vector: Any) -> Any:
     """base[index : index + len(vector)] = vector."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
-        parts = cgutils.unpack_tuple(builder, values[2])
+        parts = unpack(builder, values[2])
         slots = _slots(builder, values[0], values[1], parts[0].type, len(parts))
         for part, slot in zip(parts, slots, strict=True):
             builder.store(part, slot, align=1)
@@ -80,14 +101,14 @@ def gather(_: Any, base: Any, indices: Any, step: Any) -> Any:
     """
     result = indices.of(base.dtype)
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        start, part = builder.bitcast(values[0], cgutils.voidptr_t), builder.extract_value(values[1], 0)
-        found = context.get_value_type(result).element(ir.Undefined)
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        start, part = builder.bitcast(values[0], _BYTES), builder.extract_value(values[1], 0)
+        found = result.register(ir.Undefined)
         for lane in map(I32, range(result.lanes)):
             index = builder.zext(builder.extract_element(part, lane), values[2].type)
             address = builder.bitcast(builder.gep(start, [builder.mul(index, values[2])]), values[0].type)
             found = builder.insert_element(found, builder.load(address, align=1), lane)
-        return cgutils.pack_array(builder, [found])
+        return pack(builder, [found])
 
     return result(base, indices, types.intp), emit
 
@@ -97,7 +118,7 @@ def prefetch(_: Any, address: Any) -> Any:
     """Start bringing a line into the second-level cache. Any address is safe."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
-        line = builder.inttoptr(values[0], cgutils.voidptr_t)
+        line = builder.inttoptr(values[0], _BYTES)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
     return types.void(types.intp), emit
@@ -108,15 +129,14 @@ def lookup(_: Any, table: Any, indices: Any) -> Any:
     """table[indices % len(table)], for up to TABLE 32-bit values: a permute, with no memory access."""
     result = indices.of(table.dtype)
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        entries, parts = (cgutils.unpack_tuple(builder, value) for value in values)
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        entries, parts = (unpack(builder, value) for value in values)
         if not AVX2:
             only = shuffle(builder, entries[0], entries[0], [0] * result.lanes)
-            return cgutils.pack_array(builder, [only] * len(parts))
+            return pack(builder, [only] * len(parts))
         first, *second = (builder.bitcast(register, parts[0].type) for register in entries)
         name = _PERMUTE_TWO if second else _PERMUTE
         found = [call(builder, name, part.type, first, part, *second) for part in parts]
-        kind = context.get_value_type(result).element
-        return cgutils.pack_array(builder, [builder.bitcast(part, kind) for part in found])
+        return pack(builder, [builder.bitcast(part, result.register) for part in found])
 
     return result(table, indices), emit

@@ -21,9 +21,7 @@ class Build(NamedTuple):
     """An object file, its entry point, and the sizes that it was compiled for."""
 
     symbol: str
-    tile_rows: int
-    work_bytes: int
-    feature_bytes: int  # more of the work area, for each feature
+    sizes: dict[str, int]
     code: bytes
 
 

@@ -1,14 +1,32 @@
-"""The processor that Numba compiles for, and the vector sizes that suit it."""
+"""The processor that kernels are compiled for, and the vector sizes that suit it."""
 
-from numba.core.registry import cpu_target
+import os
+from contextlib import suppress
 
-# After NUMBA_CPU_NAME and NUMBA_CPU_FEATURES have had their say.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-AVX2 = "+avx2" in _FEATURES and "-avx" not in _FEATURES
-AVX512 = AVX2 and "+avx512bw" in _FEATURES
-VNNI = AVX512 and "+avx512vnni" in _FEATURES  # only with this do `estimates` clearly pay
+import llvmlite.binding as llvm
+
+
+def _processor() -> tuple[str, str]:
+    """Its name and features. Numba compiles the same code first, so its variables have their say."""
+    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    with suppress(RuntimeError):  # LLVM can't tell the features on some systems.
+        if name != "generic" and os.environ.get("NUMBA_ENABLE_AVX") != "0":
+            return name, os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    return "generic", ""
+
+
+TRIPLE, (NAME, FEATURES) = llvm.get_process_triple(), _processor()
+AVX2 = "+avx2" in FEATURES.split(",") and "-avx" not in FEATURES.split(",")
+AVX512 = AVX2 and "+avx512bw" in FEATURES.split(",")
+VNNI = AVX512 and "+avx512vnni" in FEATURES.split(",")  # only with this do `estimates` clearly pay
 
 # LANES  32-bit values in a register
 # TILE   rows scored together: enough registers to hide latency, and few enough not to spill
 # TABLE  entries that one permute instruction chooses from
 LANES, TILE, TABLE = (16, 128, 32) if AVX512 else (8, 32, 8) if AVX2 else (4, 32, 1)
+
+
+def machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(NAME, FEATURES, opt=3, jit=True)

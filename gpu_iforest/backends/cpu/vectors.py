@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import lower_builtin, models, overload_method, register_model, type_callable
+from numba.extending import lower_builtin, models, overload, overload_method, register_model, type_callable
 
-from gpu_iforest.backends.cpu.compiler import intrinsic
+from gpu_iforest.backends.cpu.compiler import intrinsic, jit
 from gpu_iforest.backends.cpu.target import LANES
 
 I32 = ir.IntType(32)
@@ -31,12 +30,30 @@ class Vector(types.Type):
     def of(self, dtype: Any) -> "Vector":
         return Vector(dtype, self.length)
 
+    @property
+    def register(self) -> Any:
+        """The LLVM type of one of its parts."""
+        bits = 1 if self.dtype == types.boolean else self.dtype.bitwidth
+        floats = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
+        return ir.VectorType(floats.get(self.dtype) or ir.IntType(bits), self.lanes)
+
 
 @register_model(Vector)
 class VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        part = ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes)
-        super().__init__(manager, kind, ir.ArrayType(part, kind.parts))
+        super().__init__(manager, kind, ir.ArrayType(kind.register, kind.parts))
+
+
+def pack(builder: Any, registers: Sequence[Any], kind: Any = None) -> Any:
+    """One value of all the `registers`: a vector, unless another LLVM type is given."""
+    vector = (kind or ir.ArrayType(registers[0].type, len(registers)))(ir.Undefined)
+    for place, register in enumerate(registers):
+        vector = builder.insert_value(vector, register, place)
+    return vector
+
+
+def unpack(builder: Any, vector: Any) -> list[Any]:
+    return [builder.extract_value(vector, place) for place in range(len(vector.type))]
 
 
 def length_of(length: Any) -> int:
@@ -47,7 +64,8 @@ def length_of(length: Any) -> int:
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call to an LLVM intrinsic."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
 
 
 def suffix(part: Any) -> str:
@@ -59,12 +77,23 @@ def shuffle(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), list(picks)))
 
 
-def split(context: Any, builder: Any, value: Any, kind: Any, wanted: Vector) -> list[Any]:
+def _cast(builder: Any, register: Any, old: Any, new: Vector) -> Any:
+    """A register of `old` values as one of a `new`, between signed integers and floats."""
+    if isinstance(old, types.Float) != isinstance(new.dtype, types.Float):
+        cast = builder.fptosi if isinstance(old, types.Float) else builder.sitofp
+    elif isinstance(old, types.Float):
+        cast = builder.fpext if new.dtype.bitwidth > old.bitwidth else builder.fptrunc
+    else:
+        cast = builder.sext if new.dtype.bitwidth > old.bitwidth else builder.trunc
+    return cast(register, new.register)
+
+
+def split(builder: Any, value: Any, kind: Any, wanted: Vector) -> list[Any]:
     """The registers of a vector, or of a scalar repeated to make a `wanted`."""
     if isinstance(kind, Vector):
-        return cgutils.unpack_tuple(builder, value, kind.parts)
-    scalar = context.cast(builder, value, kind, wanted.dtype)
-    lone = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
+        return unpack(builder, value)
+    lone = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))
+    lone = _cast(builder, lone, kind, Vector(wanted.dtype, 1))
     return [shuffle(builder, lone, lone, [0] * wanted.lanes)] * wanted.parts
 
 
@@ -79,14 +108,12 @@ def elementwise(function: Any, arity: int, emit: Callable[..., Any], result: Any
         shared = operand(kinds)
         return shared and shared.of(result or shared.dtype)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(_: Any, builder: Any, signature: Any, values: Any) -> Any:
         shared: Any = operand(signature.args)
-        columns = [
-            split(context, builder, *pair, shared) for pair in zip(values, signature.args, strict=True)
-        ]
+        columns = [split(builder, *pair, shared) for pair in zip(values, signature.args, strict=True)]
         is_float = isinstance(shared.dtype, types.Float)
         parts = [emit(builder, is_float, *registers) for registers in zip(*columns, strict=True)]
-        return cgutils.pack_array(builder, parts)
+        return pack(builder, parts)
 
     typers = (lambda a: result_of(a), lambda a, b: result_of(a, b), lambda a, b, c: result_of(a, b, c))
     type_callable(function)(lambda _: typers[arity - 1])
@@ -154,51 +181,36 @@ type_callable(len)(lambda _: lambda a: types.int64 if isinstance(a, Vector) else
 lower_builtin(len, Vector)(lambda _, __, signature, ___: ir.IntType(64)(signature.args[0].length))
 
 
-def _converted(source: Vector, dtype: Any, instruction: str) -> Any:
+def _converted(source: Vector, dtype: Any, cast: Callable[..., Any]) -> Any:
     result = source.of(dtype.instance_type)
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        part = context.get_value_type(result).element
-        registers = cgutils.unpack_tuple(builder, values[0])
-        return cgutils.pack_array(builder, [getattr(builder, instruction)(one, part) for one in registers])
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return pack(builder, [cast(builder, one, source.dtype, result) for one in unpack(builder, values[0])])
 
     return result(source, dtype), emit
 
 
 @intrinsic
 def convert(_: Any, source: Any, dtype: Any) -> Any:
-    """As `astype`, between signed integers and floats. Integers may only widen."""
-    old, new = source.dtype, dtype.instance_type
-    if isinstance(old, types.Integer):
-        return _converted(source, dtype, "sext" if isinstance(new, types.Integer) else "sitofp")
-    resize = "fpext" if new.bitwidth > old.bitwidth else "fptrunc"
-    return _converted(source, dtype, "fptosi" if isinstance(new, types.Integer) else resize)
+    """As `astype`, between signed integers and floats."""
+    return _converted(source, dtype, _cast)
 
 
 @intrinsic
 def view(_: Any, source: Any, dtype: Any) -> Any:
     """The same bits as another type of the same size."""
-    return _converted(source, dtype, "bitcast")
+    return _converted(source, dtype, lambda builder, one, _, new: builder.bitcast(one, new.register))
 
 
-@overload_method(Vector, "astype", inline="always")
-def _astype(vector, dtype):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    """Lets `half_power` compile for vectors. Numba wants this annotated as the lambda is: not at all."""
-    return lambda vector, dtype: convert(vector, dtype)
+# These let `half_power` compile for vectors. The second is for float64, where 2**power is a normal number.
+overload_method(Vector, "astype")(lambda vector, dtype: lambda vector, dtype: convert(vector, dtype))
 
 
-type_callable(np.ldexp)(lambda _: lambda a, b: a if isinstance(a, Vector) else None)
-
-
-@lower_builtin(np.ldexp, Vector, Vector)
-def _ldexp(_: Any, builder: Any, __: Any, values: Any) -> Any:
-    """For float64, where 2**exponent is a normal number."""
-    parts = []
-    for mantissa, exponent in zip(*(cgutils.unpack_tuple(builder, value) for value in values), strict=True):
-        wide = ir.VectorType(ir.IntType(64), exponent.type.count)
-        power = builder.shl(builder.add(builder.sext(exponent, wide), wide(1023)), wide(52))
-        parts.append(builder.fmul(mantissa, builder.bitcast(power, mantissa.type)))
-    return cgutils.pack_array(builder, parts)
+@overload(np.ldexp, strict=False)
+def _ldexp(values: Any, power: Any) -> Any:
+    if isinstance(values, Vector):
+        return lambda values, power: values * view((convert(power, np.int64) + 1023) << 52, np.float64)
+    return None
 
 
 @intrinsic(prefer_literal=True)
@@ -206,8 +218,8 @@ def full(_: Any, length: Any, value: Any, dtype: Any) -> Any:
     """As np.full. `length` is as for `length_of`."""
     result = Vector(dtype.instance_type, length_of(length))
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return cgutils.pack_array(builder, split(context, builder, values[1], value, result))
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return pack(builder, split(builder, values[1], value, result))
 
     return result(length, value, dtype), emit
 
@@ -219,7 +231,7 @@ def arange(_: Any, length: Any) -> Any:
 
     def emit(_: Any, builder: Any, *__: Any) -> Any:
         part, numbers = ir.VectorType(I32, result.lanes), np.arange(result.length).reshape(result.parts, -1)
-        return cgutils.pack_array(builder, [part(row) for row in numbers.tolist()])
+        return pack(builder, [part(row) for row in numbers.tolist()])
 
     return result(length), emit
 
@@ -227,7 +239,7 @@ def arange(_: Any, length: Any) -> Any:
 @intrinsic
 def any_true(_: Any, mask: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        merged, *others = cgutils.unpack_tuple(builder, values[0])
+        merged, *others = unpack(builder, values[0])
         for other in others:
             merged = builder.or_(merged, other)
         return call(builder, f"llvm.vector.reduce.or.{suffix(merged.type)}", ir.IntType(1), merged)
@@ -235,20 +247,44 @@ def any_true(_: Any, mask: Any) -> Any:
     return types.boolean(mask), emit
 
 
-@intrinsic
-def by_register(typing: Any, function: Any, vectors: Any, shared: Any) -> Any:
-    """function(*vectors, *shared), finishing with each register of `vectors` before starting the next.
-
-    A long expression on whole vectors has more values alive at once than there are registers.
-    """
-    single = function.get_call_type(typing, (*[Vector(v.dtype, LANES) for v in vectors], *shared), {})
+@intrinsic(prefer_literal=True)
+def _registers(_: Any, vectors: Any, place: Any) -> Any:
+    """Each vector's register at a constant `place`, or else its last, as a vector of its own."""
+    result = types.Tuple([Vector(vector.dtype, LANES) for vector in vectors])
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        whole, others = (cgutils.unpack_tuple(builder, value) for value in values[1:])
-        parts = []
-        for registers in zip(*(cgutils.unpack_tuple(builder, vector) for vector in whole), strict=True):
-            arguments = [*(cgutils.pack_array(builder, [register]) for register in registers), *others]
-            parts.append(builder.extract_value(context.get_function(function, single)(builder, arguments), 0))
-        return cgutils.pack_array(builder, parts)
+        at = min(place.literal_value, vectors[0].parts - 1)
+        singles = [pack(builder, [unpack(builder, vector)[at]]) for vector in unpack(builder, values[0])]
+        return pack(builder, singles, context.get_value_type(result))
 
-    return vectors[0].of(single.return_type.dtype)(function, vectors, shared), emit
+    return result(vectors, place), emit
+
+
+@intrinsic
+def _joined(_: Any, like: Any, singles: Any) -> Any:
+    """A vector as long as `like`, from the first of a tuple of single registers."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return pack(builder, [unpack(builder, one)[0] for one in unpack(builder, values[1])[: like.parts]])
+
+    return like.of(singles[0].dtype)(like, singles), emit
+
+
+@jit
+def by_register(function: Any, vectors: Any, shared: Any) -> Any:
+    """function(*vectors, *shared), finishing with each register of `vectors` before starting the next.
+
+    A long expression on whole vectors has more values alive at once than there are registers. A vector has
+    up to eight, and LLVM drops the calls for those that it lacks.
+    """
+    results = (
+        function(*(_registers(vectors, 0) + shared)),
+        function(*(_registers(vectors, 1) + shared)),
+        function(*(_registers(vectors, 2) + shared)),
+        function(*(_registers(vectors, 3) + shared)),
+        function(*(_registers(vectors, 4) + shared)),
+        function(*(_registers(vectors, 5) + shared)),
+        function(*(_registers(vectors, 6) + shared)),
+        function(*(_registers(vectors, 7) + shared)),
+    )
+    return _joined(vectors[0], results)

@@ -54,7 +54,8 @@ def _by_table(forest: Any, first: int, stop: int, nodes: Any, values: Any, size:
 @jit
 def _advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> Any:
     """Move the rows that wait at this step's nodes. Those of earlier steps have all moved on."""
-    first, last = forest.step_nodes[step], forest.step_nodes[step + 1]
+    # As wide as `stop`, so that each callee is compiled once.
+    first, last = np.intp(forest.step_nodes[step]), np.intp(forest.step_nodes[step + 1])
     if last - first <= SHORT and not has_gaps:
         return _by_table(forest, first, last, nodes, values, arange(SHORT))
     while True:
@@ -145,7 +146,6 @@ def _walker(take_step: Any, rows: int) -> Any:
                 leaves += nodes - LEAF
             store(totals, 0, load(totals, 0, rows) + convert(leaves, np.float64))
 
-    walk.__qualname__ = f"walk{take_step.__name__}{rows}"  # Numba names machine code after this.
     return jit(walk)
 
 
@@ -161,7 +161,6 @@ def _walks(tile_step: Any, register_step: Any) -> Any:
             rows = pointer(address(tile) + 4 * row, np.float32)
             part(forest, rows, has_gaps, spill, pointer(totals + 8 * row, np.float64))
 
-    walk.__qualname__ = f"walks{register_step.__name__}"
     return jit(walk)
 
 

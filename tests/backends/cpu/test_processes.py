@@ -19,7 +19,7 @@ from tests.forests import awkward_rows, random_forest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")
 
-BUILD = storage.Build("entry", 32, 64, 192, b"machine code")
+BUILD = storage.Build("entry", {"tile_rows": 32}, b"machine code")
 PREAMBLE = """
 import os, sys
 import numpy as np
@@ -63,13 +63,13 @@ def test_with_an_unwritable_home_numba_is_needed_only_once(folders, monkeypatch)
     script = (
         "print(cpu.startup_seconds(forest), agrees(), 'numba' in sys.modules, cpu.startup_seconds(forest))"
     )
-    assert printed_by(script) == [str(loading.COMPILE_SECONDS["axis"]), "True", "True", "0.0"]
+    assert printed_by(script) == [str(loading.COMPILE_SECONDS), "True", "True", "0.0"]
     assert printed_by(script) == [str(loading.LOAD_SECONDS), "True", "False", "0.0"]
     assert len(list(temporary.glob("*/*.kernel"))) == 1
 
 
 def test_both_kernels_are_stored():
-    for kind, name in (("axis", "axis"), ("envelope", "oblique")):
+    for kind, name in (("axis", "kernels.axis"), ("envelope", "kernels.oblique")):
         cpu.Scorer(random_forest(kind))
         assert storage.seems_stored(name)
 

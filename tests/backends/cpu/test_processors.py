@@ -23,3 +23,14 @@ def test_parity_with_narrower_vectors(name, features):
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="needs an x86-64 LLVM")
+def test_the_avx512_kernel_compiles():
+    """Few test machines could run it."""
+    script = "from gpu_iforest.backends.cpu.compiler import build; print(build('kernels.oblique').sizes)"
+    settings = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx2,+avx512bw,+avx512vnni"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert "'tile_rows': 128" in result.stdout, result.stderr
