@@ -21,7 +21,7 @@ from gpu_iforest.tables.parallel import run_ahead
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""
 
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 8 << 20
 _SAMPLED_PIECES = 8
 _PROBED_GROUPS = 3
 _SAMPLE_CELLS = 1 << 18
@@ -53,9 +53,10 @@ class TypedReader(Reader):
         if self.complete:
             return self.head
         runs = []
-        length = max(_SAMPLE_CELLS // len(self.names) // 32, 8)
         for piece in self._sampled_pieces():
             table = self._tidied(piece())
+            row_bytes = sum(map(_unpacked_bytes, table.to_batches())) // max(len(table), 1)
+            length = max(min(_SAMPLE_CELLS // len(self.names), PIECE_BYTES // max(row_bytes, 1)) // 32, 8)
             starts = np.linspace(0, max(len(table) - length, 0), 4, dtype=np.int64)
             chosen = np.unique(starts[:, None] + np.arange(min(length, len(table))))
             runs.append(table.take(to_arrow(chosen if len(table) > 32 * length else np.arange(len(table)))))

@@ -29,7 +29,7 @@ def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
         visible = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
         sheet = _named_sheet(book, wanted) if wanted else _only_table(book, visible)
     except calamine.CalamineError as error:
-        raise InputError(f"the workbook is damaged ({error})") from None
+        raise InputError(f"the workbook is damaged or too large ({error})") from None
     check_width(sheet.width)
     rows = sheet.to_python()
     timed = {i for row in rows for i, cell in enumerate(row) if isinstance(cell, datetime)}

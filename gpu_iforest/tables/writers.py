@@ -34,7 +34,7 @@ from gpu_iforest.tables.parallel import worker_count
 from gpu_iforest.tables.partitions import partition_folders
 
 _CSV_BLOCK_CELLS = 1 << 18
-_ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 64 << 20
+_ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 32 << 20
 _TYPED_INPUTS = (".npy", ".arrow", ".arrows", ".feather", ".ipc")
 _UNWRITTEN = (
     *_TYPED_INPUTS,
@@ -204,8 +204,9 @@ class _ParquetWriter(TableWriter):
         # Row groups of a fixed length make the same file however the rows were batched.
         if self._rows >= self._group_rows:
             self._flush(self._rows - self._rows % self._group_rows)
-        if self._bytes >= _ROW_GROUP_BYTES:  # Long text.
+        if self._bytes >= _ROW_GROUP_BYTES:  # Long text, of which no more may queue up.
             self._flush(self._rows)
+            super().finish()
 
     def _flush(self, rows: int) -> None:
         if rows:
