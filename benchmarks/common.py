@@ -8,13 +8,15 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_iforest import backends
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).resolve().parent.parent
+DOCS = ROOT / "docs"
+PASSED = "passed"  # of a stage of the GPU report
 SCORED_ROWS = 5000
 HEALTHY_ROWS = 400  # at the start of each SKAB run
 
@@ -25,6 +27,13 @@ class Case(NamedTuple):
     train: np.ndarray
     test: np.ndarray
     labels: np.ndarray
+
+
+class Line(NamedTuple):
+    """A line of a table: its text under each heading, and the measurements behind that."""
+
+    cells: dict[str, str]
+    numbers: dict[str, Any]
 
 
 def tables(data: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -87,19 +96,29 @@ def seconds(work: Callable[[], object], budget: float = 1.0) -> float:
     return statistics.median(times)
 
 
-def machine() -> str:
-    """The processor, its usable cores, and any GPUs."""
+def processor() -> str:
+    """Its name and usable cores."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next(
         (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
     )
-    return ", ".join([name, f"{backends.cores()} cores", *(gpu.name for gpu in backends.gpus())])
+    return f"{name}, {backends.cores()} cores"
+
+
+def machine() -> str:
+    return ", ".join([processor(), *(gpu.name for gpu in backends.gpus())])
 
 
 def markdown(head: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) + "\n"
+
+
+def tabled(lines: Sequence[Line]) -> str:
+    """Markdown, under the first line's headings."""
+    head = list(lines[0].cells)
+    return markdown(head, ([line.cells.get(name, "") for name in head] for line in lines))
 
 
 def publish(page: str, name: str, text: str) -> None:

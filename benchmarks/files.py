@@ -3,7 +3,7 @@
     python benchmarks/files.py                 # 2 M rows; memory at 2 M and 20 M
     python benchmarks/files.py --rows 200000   # a quick look
 
-Needs the `bench` extra, Linux or macOS, and about 6 GB of temporary space (15 GB more with a GPU).
+Needs the `bench` extra, Linux or macOS, and about 6 GB of temporary space.
 This process imports nothing large, since a child's peak memory starts from its parent's.
 """
 
@@ -83,6 +83,14 @@ def run(*arguments: object, env: dict[str, str] | None = None) -> Cost:
     return Cost(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
 
 
+def made(folder: Path, rows: int, suffix: str, groups: int = 0) -> Path:
+    """A file of made readings, which is written unless the folder has it."""
+    path = folder / f"{rows}-{groups}.{suffix}"
+    if not path.exists():
+        run("-c", MAKE, path, rows, FEATURES, groups)
+    return path
+
+
 def table(title: str, *names: str) -> None:
     print(f"\n### {title}\n")
     row(*names)
@@ -106,10 +114,7 @@ class Bench:
             run(*self.scoring(self.file(1000, "csv")), "--backend", backend)
 
     def file(self, rows: int, suffix: str, groups: int = 0) -> Path:
-        path = self.folder / f"{rows}-{groups}.{suffix}"
-        if not path.exists():
-            run("-c", MAKE, path, rows, FEATURES, groups)
-        return path
+        return made(self.folder, rows, suffix, groups)
 
     def output(self, source: Path) -> Path:
         return self.folder / f"out{source.suffix}"
@@ -133,19 +138,6 @@ class Bench:
                 times[f"gpu-iforest on {backend}"] = self.best(*self.scoring(source), "--backend", backend)
             for name, seconds in times.items():
                 row(suffix, name, f"{seconds:.2f}", f"{peer / seconds:.1f}x")
-
-    def gpu(self) -> None:
-        if "cuda" not in self.backends:
-            return
-        table("On the GPU", "File", "pyarrow's read, s", "Start-up, s", "Scoring, s", "Less start-up / read")
-        start = self.best(*self.scoring(self.file(1000, "csv")), "--backend", "cuda")
-        for suffix, rows in (("parquet", 50 * self.rows), ("csv", 10 * self.rows)):
-            source = self.file(rows, suffix)
-            read, ours = self.best("-c", READ, source), self.best(*self.scoring(source), "--backend", "cuda")
-            row(
-                f"{rows:,} rows of {suffix}",
-                *(f"{x:.2f}" for x in (read, start, ours, (ours - start) / read)),
-            )
 
     def memory(self) -> None:
         sizes = (self.rows, 10 * self.rows)
@@ -186,7 +178,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["start", "speed", "fleet", "gpu", "memory"]
+    parts = ["start", "speed", "fleet", "memory"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--repeats", type=int, default=3, help="the quickest run counts")

@@ -1,8 +1,10 @@
 """The libraries that we are timed against, each set up to be as quick as it can."""
 
-import itertools
+import sys
+import warnings
 from collections.abc import Callable
-from importlib.util import find_spec
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import joblib
@@ -11,6 +13,9 @@ from common import seconds
 from sklearn.ensemble import IsolationForest
 
 Score = Callable[[Any], Any]
+
+LAYOUTS, CHUNK_SIZES = ("depth_first", "breadth_first", "layered"), (1, 2, 4, 8, 16, 32)  # nvForest's
+TRIAL_CELLS = 1 << 26  # of the rows that those are tried on: many times any card's cache
 
 
 def coniferest(*shape: int, **settings: Any) -> Any:
@@ -46,21 +51,39 @@ def finished(score: Score) -> Score:
     return waiting
 
 
+def nvforest_obstacle() -> str | None:
+    try:
+        import_module("nvforest")
+    except (ImportError, OSError) as error:
+        return f'nvForest can\'t be imported ({error}): run pip install ".[bench-cuda13]"'
+    return None
+
+
 def gpu_peers(fitted: IsolationForest, rows: Any) -> dict[str, Score]:
-    """nvForest at its best layout and chunk size for rows like these, where it is installed."""
-    if find_spec("nvforest") is None:
+    """nvForest at its best layout and chunk size for rows like these, which are in its name; or nothing."""
+    if nvforest_obstacle():
         return {}
     import cupy
     import nvforest
 
-    def scorer(layout: str, chunk: int) -> Score:
-        forest = nvforest.load_from_sklearn(fitted, device="gpu", layout=layout, precision="single")
-        home = {True: cupy.asnumpy, False: cupy.asarray}
-        return finished(
-            lambda given: home[isinstance(given, np.ndarray)](forest.predict(given, chunk_size=chunk))
-        )
-
-    trial = cupy.asarray(rows[:2_000_000])
-    settings = itertools.product(("depth_first", "breadth_first", "layered"), (1, 2, 4, 8, 16, 32))
-    scorers = [scorer(*setting) for setting in settings]
-    return {"nvForest": min(scorers, key=lambda score: seconds(lambda: score(trial), 0.03))}
+    warnings.filterwarnings("ignore", ".*from a newer Treelite version")  # at every load, and harmless
+    trial = cupy.asarray(rows[: TRIAL_CELLS // rows.shape[1]], np.float32, "C")  # as it would convert them
+    tried, failure = {}, None
+    for layout in LAYOUTS:
+        for chunk in CHUNK_SIZES:
+            try:
+                if chunk == CHUNK_SIZES[0]:
+                    forest = nvforest.load_from_sklearn(
+                        fitted, device="gpu", layout=layout, precision="single"
+                    )
+                predict = finished(partial(forest.predict, chunk_size=chunk))
+                tried[f"nvForest ({layout}, {chunk})"] = seconds(partial(predict, trial), 0.01), predict
+            except Exception as error:  # Of many classes. A larger chunk would need yet more memory.
+                failure = error
+                break
+    if not tried:
+        print(f"nvForest failed: {failure}", file=sys.stderr)
+        return {}
+    name = min(tried, key=lambda name: tried[name][0])
+    predict = tried[name][1]  # It takes rows from anywhere, and leaves its results on the device.
+    return {name: (lambda given: predict(given).get()) if isinstance(rows, np.ndarray) else predict}

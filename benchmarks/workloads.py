@@ -1,6 +1,6 @@
 """The inputs that scoring is timed on: a base case, then one thing changed at a time."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,8 @@ class Workload:
     missing: float = 0
     table: str = ""
 
-    def __str__(self) -> str:
+    def beside(self, base: "Workload") -> str:
+        """How this differs from `base`, in words."""
         words = {
             "rows": f"{self.rows:,} row{'s' * (self.rows > 1)}",
             "features": f"{self.features:,} features",
@@ -32,7 +33,9 @@ class Workload:
             "missing": f"{self.missing:.0%} missing",
             "table": f"real: {self.table}",
         }
-        return ", ".join(words[f.name] for f in fields(self) if getattr(self, f.name) != f.default) or "base"
+        return (
+            ", ".join(words[name] for name in words if getattr(self, name) != getattr(base, name)) or "base"
+        )
 
     def arrays(self, data: Path | None) -> tuple[np.ndarray, np.ndarray]:
         """Rows to fit to, and rows to score. Made ones are correlated sensors in different units."""
@@ -53,14 +56,18 @@ class Workload:
         return train, rows
 
 
+QUICK = Workload(rows=600, trees=9)  # enough to run every line, and no more
+
+
 def workloads(base: Workload, most_rows: int, data: Path | None) -> list[Workload]:
+    """The widths come first, since a run with a time limit may not reach the end."""
     sizes = [rows for rows in (1, 1000, 100_000, 20_000_000, 100_000_000) if rows <= most_rows]
     wide = min(base.rows // 10, 1_000_000)  # 6 GB at the widest
     changes: list[dict] = [
         {},
-        *({"rows": rows} for rows in sizes if rows != base.rows),
         *({"features": features} for features in (3, 17, 51, 64)),
         *({"features": features, "rows": wide} for features in (129, 512, 1500)),
+        *({"rows": rows} for rows in sizes if rows != base.rows),
         {"trees": 500},
         {"samples": 4096},
         {"dtype": "float64"},

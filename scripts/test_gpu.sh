@@ -1,12 +1,27 @@
 #!/bin/sh
-# Runs the tests that need a GPU, then again under compute-sanitizer if it is on the PATH.
-# Fails if no GPU can be used. Set PYTHON to choose the interpreter; arguments go to pytest.
+# Runs the tests that need a GPU, then the kernels' again under compute-sanitizer if it is on the PATH.
+#     scripts/test_gpu.sh [--only tests|sanitizer] [PYTEST ARGUMENTS]
+# Needs only CuPy, the core dependencies and pytest. Fails if no GPU can be used.
+# Set PYTHON to choose the interpreter.
 set -eu
 cd "$(dirname "$0")/.."
 [ -n "${PYTHON:-}" ] || { [ -x .venv/bin/python ] && PYTHON=.venv/bin/python; } || PYTHON=python3
+only=
+if [ "${1:-}" = --only ]; then
+    only=$2
+    shift 2
+fi
 
 "$PYTHON" -c 'import sys; from gpu_iforest.backends import unusable; sys.exit(unusable("cuda"))'
-"$PYTHON" -m pytest -m gpu "$@"
+export XLA_PYTHON_CLIENT_PREALLOCATE=false  # or JAX, where it is installed, takes most of the card
+
+if [ "$only" != sanitizer ]; then
+    # The other folders' tests import optional libraries. Of them, only the cluster's use a GPU.
+    cluster=$("$PYTHON" -c 'import distributed, pandas' 2> /dev/null && echo tests/jobs/test_cluster.py || true)
+    "$PYTHON" -m pytest -m gpu tests/backends/cuda $cluster "$@"
+    [ "$only" != tests ] || exit 0
+    set --
+fi
 
 if ! command -v compute-sanitizer > /dev/null; then
     echo "compute-sanitizer is not on the PATH, so memory and race checks were not run" >&2
@@ -14,7 +29,6 @@ if ! command -v compute-sanitizer > /dev/null; then
 fi
 # CuPy handles failed API calls itself, so they are not errors here.
 for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
-        --kernel-name 'regex=axis_walk|project_walk|sparse_walk|prepare' \
-        "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name 'regex=_walk|prepare' \
+        "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py "$@"
 done

@@ -43,6 +43,7 @@ cuda = SimpleNamespace(
     get_current_stream=get_current_stream,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
+        deviceSynchronize=lambda: None,
         getDevice=lambda: Device().id,
         getDeviceCount=lambda: 2,
         getDeviceProperties=_properties,

@@ -97,10 +97,10 @@ def empty(shape, dtype=float, order="C"):
     return ndarray(guarded(size).view(dtype).reshape(shape, order=order))
 
 
-def asarray(values, order="K"):
+def asarray(values, dtype=None, order="K"):
     if hasattr(values, "__cuda_array_interface__"):
         return values.__cuda_array_interface__
-    array = empty(values.shape, values.dtype, "F" if values.flags.fnc or order == "F" else "C")
+    array = empty(values.shape, dtype or values.dtype, "F" if values.flags.fnc or order == "F" else "C")
     array.values[...] = values
     return array
 

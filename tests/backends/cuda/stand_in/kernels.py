@@ -50,6 +50,8 @@ def _passed(argument, parameter, size):
 
 
 class RawKernel:
+    num_regs = local_size_bytes = 0
+
     def __init__(self, code, name, options=()):
         assert isinstance(options, tuple)
         self.code, self.name, self.options = code, name, options

@@ -1,0 +1,111 @@
+"""Our forests beside the fastest peer, on each workload: on the CPU, host to host, or on the device."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peers
+from common import Line, machine, seconds
+from sklearn import ensemble
+from workloads import QUICK, Workload, workloads
+
+import gpu_iforest
+from gpu_iforest import backends
+from gpu_iforest.estimators.base import BaseForest
+
+CORE = ("robust", "extended", "standard")
+PEER_ROWS = 1_000_000  # a CPU peer's rate is level by here, and it would take minutes over more
+CHECKED_ROWS = 500
+FEW_ROWS = (1, 1000)
+
+
+def rate(rows: int, taken: float) -> str:
+    if rows in FEW_ROWS:
+        return f"{taken * 1e6:,.0f} µs"
+    millions = rows / taken / 1e6
+    return f"{millions:,.0f} M/s" if millions >= 100 else f"{millions:.3g} M/s"
+
+
+def spread(rows: Any) -> slice:
+    """The rows to check, from all over the input."""
+    return slice(None, None, max(1, len(rows) // CHECKED_ROWS))
+
+
+def checked_seconds(model: Any, rows: Any, backend: str, budget: float, at: slice | None = None) -> float:
+    """The time to score `rows`, whose scores `at` must be the oracle's.
+
+    By default the first rows are checked, which suits a forest whose scores depend on earlier rows too.
+    """
+    score, kept, at = model.set_params(backend=backend).anomaly_score, {}, at or slice(CHECKED_ROWS)
+    score = peers.finished(score) if backend == "cuda" else score
+    taken = seconds(lambda: kept.update(scores=score(rows)), budget)
+    scores, some = (
+        array[at].get() if backends.on_device(array) else array[at] for array in (kept["scores"], rows)
+    )
+    if not np.array_equal(scores, model.set_params(backend="numpy").anomaly_score(some), equal_nan=True):
+        raise SystemExit(f"{model} on {backend} differs from NumPy")
+    return taken
+
+
+def race(work: Workload, place: str, options: argparse.Namespace) -> dict[str, Any]:
+    """The fastest peer and its seconds, or None for both, and each forest's seconds."""
+    train, rows = work.arrays(options.data)
+    shape = {"n_estimators": work.trees, "max_samples": work.samples, "random_state": 0}
+    theirs = ensemble.IsolationForest(**shape).fit(train)
+    models = {method: BaseForest.classes[method](**shape).fit(train) for method in CORE}
+    models["imported"] = gpu_iforest.from_sklearn(theirs)
+    if place == "device":
+        import cupy
+
+        rows = cupy.asarray(rows, order=work.order)
+    if place == "cpu":
+        rivals, some = peers.cpu_peers(theirs, train, backends.cores(), bool(work.missing)), rows[:PEER_ROWS]
+    else:
+        rivals, some = peers.gpu_peers(theirs, rows), rows
+    times = {
+        name: seconds(partial(score, some), options.budget) * len(rows) / len(some)
+        for name, score in rivals.items()
+    }
+    peer = min(times, key=times.__getitem__, default=None)
+    backend = "cpu" if place == "cpu" else "auto" if place == "host" and work.rows in FEW_ROWS else "cuda"
+    ours = {
+        name: checked_seconds(model, rows, backend, options.budget, spread(rows))
+        for name, model in models.items()
+    }
+    return {"peer": peer, "peer_seconds": times.get(peer), "seconds": ours}
+
+
+def races(place: str, options: argparse.Namespace) -> Iterator[Line]:
+    base = Workload(rows=min(1_000_000 if place == "cpu" else 20_000_000, options.most_rows))
+    base = QUICK if options.quick else base
+    for work in [base] if options.quick else workloads(base, options.most_rows, options.data):
+        if place == "cpu" and work.rows in FEW_ROWS:  # the table of every forest has these
+            continue
+        found = race(work, place, options)
+        theirs = found["peer_seconds"]
+        cells = {
+            "Change from the base": work.beside(base),
+            "Fastest peer": f"{found['peer']} {rate(work.rows, theirs)}" if theirs else "none ran",
+        }
+        for name, taken in found["seconds"].items():
+            cells[name] = rate(work.rows, taken) + (f", **{theirs / taken:.1f}x**" if theirs else "")
+        yield Line(cells, vars(work) | found)
+
+
+def chart(lines: list[Line], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 0.27 * len(lines) + 1.2), layout="constrained")
+    axes, changes = figure.subplots(), [line.cells["Change from the base"] for line in lines]
+    for name, marker in zip(lines[0].numbers["seconds"], "osD^", strict=True):
+        ratios = [line.numbers["peer_seconds"] / line.numbers["seconds"][name] for line in lines]
+        axes.plot(ratios, changes, marker, label=name, alpha=0.8)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(lines) - 0.5, -0.5))
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=4, title=machine(), frameon=False)
+    figure.savefig(path, dpi=90)
