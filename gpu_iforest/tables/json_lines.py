@@ -23,7 +23,10 @@ BLOCK_BYTES = 1 << 18  # Small, as a block takes memory for each key on each lin
 
 
 def is_json_lines(start: bytes) -> bool:
-    return bool(re.match(rb'\s*\{[ \t]*"', start))
+    """Whether most of a text's first lines start an object. A recording may begin in mid-line."""
+    lines = [line for line in start.splitlines()[:40] if line.strip()]
+    objects = sum(bool(re.match(rb'\s*\{[ \t]*"', line)) for line in lines)
+    return objects > len(lines) / 2 and not re.match(rb"\s*\[\s*\{", start)
 
 
 class JsonLinesReader(TypedReader):

@@ -58,6 +58,8 @@ def test_parameters_and_defaults_are_theirs():
 
 @pytest.mark.parametrize("missing", [0, 0.1])
 def test_scores_follow_theirs(missing):
+    if missing:
+        pytest.importorskip("sklearn", "1.9", "an earlier IsolationForest routes gaps differently")
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 5)) ** 3
     x[rng.random(x.shape) < missing] = np.nan

@@ -184,3 +184,10 @@ def test_the_index_that_pandas_saved_is_no_feature(library):
     forest = IsolationForest(n_estimators=5).fit(table)
     assert forest.feature_names_in_.tolist() == ["a", "b"]
     assert_array_equal(forest.anomaly_score(table), forest.anomaly_score(frame))
+
+
+def test_names_are_checked_without_the_interchange_protocol(monkeypatch):
+    monkeypatch.delattr(pl.DataFrame, "__dataframe__", raising=False)  # as in polars 2
+    table = pl.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), ["flow", "heat"])
+    with pytest.raises(ValueError, match="same order"):
+        small().fit(table).predict(table.select("heat", "flow"))

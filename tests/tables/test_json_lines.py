@@ -61,5 +61,11 @@ def test_a_bad_line_is_named_or_left_unscored(read, bad):
     assert len(result.X) == 3000 and np.flatnonzero(np.isnan(result.X[:, 0])).tolist() == [2500]
 
 
+def test_a_recording_may_begin_in_mid_line(read):
+    with pytest.raises(InputError, match="line 1, "):
+        read(lines()[9:])
+    assert_array_equal(read(lines()[9:], bad_cells="missing").X[1:], X[1:])
+
+
 def test_its_result_is_named_as_csv():
     assert {result_name(name) for name in ("a.jsonl", "a.ndjson", "a.jsonl.gz")} == {"a.csv"}
