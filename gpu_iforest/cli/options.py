@@ -159,10 +159,18 @@ reading = together(
     option("--anomaly-label", "VALUE", "A label that marks an anomaly. Repeatable.", multiple=True),
     option("--normal-label", "VALUE", "A label that marks a normal row. Repeatable.", multiple=True),
     option("--by", "COLUMN", "One forest for each machine or mode named in this column."),
-    option("--time", "COLUMN", "The time column, or DATE,TIME for a pair."),
+    option("--time", "COLUMN", "The time column, or several such as DATE,TIME or YEAR,MONTH,DAY."),
+    option(
+        "--time-format", "FORMAT", "A pattern such as '%Y%m%d %H', or what numbers count: days or seconds."
+    ),
     option("--since", "TIME", "Use rows at or after this time."),
     option("--until", "TIME", "Use rows before this time."),
-    option("--date-order", None, "Whether 01/02/2024 has the day first.", type=click.Choice(["dmy", "mdy"])),
+    option(
+        "--date-order",
+        None,
+        "The order of day, month and year in 01/02/03.",
+        type=click.Choice(["dmy", "mdy", "ymd"]),
+    ),
     option("--pivot", "TAG,VALUE", "Read long layout, as one row per time."),
     option("--every", "INTERVAL", "With --pivot, one row per interval such as 10s, of last values."),
     option("--missing", "VALUE", "A number or word that means no reading. Repeatable.", multiple=True),

@@ -1,6 +1,6 @@
 """Conversions between NumPy, Python and Arrow that, unlike pyarrow's own, never import pandas."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -96,3 +96,13 @@ def codes(column: Column) -> tuple[np.ndarray, list[str]]:
     """Each cell's index among the distinct trimmed values, and those values in order of appearance."""
     encoded = trimmed(column).fill_null(texts([""])[0]).dictionary_encode()
     return to_numpy(encoded.indices, np.int64), encoded.dictionary.to_pylist()
+
+
+def joint_codes(table: pa.Table, names: Sequence[str]) -> np.ndarray:
+    """Each row's rank among the distinct combinations of some columns' values, sorted as text."""
+    joint = np.zeros(len(table), np.int64)
+    for i, name in enumerate(names):
+        places, values = codes(table[name])
+        joint = joint * len(values) + np.argsort(np.argsort(np.array(values, object)))[places]
+        joint = np.unique(joint, return_inverse=True)[1] if i else joint
+    return joint

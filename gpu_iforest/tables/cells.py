@@ -1,17 +1,19 @@
-"""Reading cells of text as numbers: missing values, decimal marks, thousands and bad cells."""
+"""Reading cells of text as numbers: missing values, decimal marks, thousands, units and bad cells."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.tables.arrays import Column, flat, mask, matches, texts, to_arrow
+from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, texts, to_arrow, to_numpy
 from gpu_iforest.tables.options import ReadOptions
+from gpu_iforest.tables.units import MULTIPLIERS, UNIT, ratio
 
 _MISSING = (
     "|NA|N/A|n.a.|NaN|-NaN|+NaN|NaN(ind)|-NaN(ind)|<NA>|NaT|Null|(null)|None|nil|Missing|\\N|?|.|-|--|---|----|–|—"
@@ -23,21 +25,27 @@ _STATUS_WORDS = (
     "|Comm Failure|Comm Error|No Data|NoData|No Sample|No Result|No Value|Not Connect|Not Connected|Scan Off"
     "|Pt Created|Shutdown|Intf Shut|Configure|Calc Failed|Calc Off|Over Range|Under Range|Out of Serv"
     "|Out of Service|Arc Off-line|Unit Down|Equip Fail|Invalid Data|Offline|No Good Data"
-    "|[-11059] No Good Data For Calculation"
+    "|[-11059] No Good Data For Calculation|Unavailable|Unknown|Undefined"
 )
 MISSING_WORDS = tuple(f"{_MISSING}|{_STATUS_WORDS}".split("|"))
+_BUOY_GAP = "MM"
+"""Missing among readings, but a name or a unit above them."""
 
 _GAPS = " '’\xa0\u202f"
 _GAP = f"[{_GAPS}]"
-_EXPONENT = r"(?:e[-+]?\d+)?"
+_EXPONENT = r"(?:[eE][-+]?\d+)?"
 _PLAIN = rf"[-+]?(?:(?:\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)"
-_THOUSANDS = rf"\d{{1,3}}(?:[.,{_GAPS}]\d{{3}})+(?:[.,]\d+)?"
-NUMBER = rf"(?:[-+−] *)?(?:(?:\d+(?:\.\d*|,\d+)?|[.,]\d+){_EXPONENT}|{_THOUSANDS}|inf|infinity)"
+_THOUSANDS = "|".join(  # More than four groups are a list.
+    rf"\d{{1,3}}(?:[{group}{_GAPS}]\d{{3}}){{1,3}}(?:[{decimal}]\d+)?" for group, decimal in (",.", ".,")
+)
+_DIGITS = rf"(?:\d+(?:\.\d*|,\d+)?|[.,]\d+){_EXPONENT}|{_THOUSANDS}"
+NUMBER = rf"(?:[-+−] *)?(?:{_DIGITS}|inf|infinity)"
 """A number in any convention. Python and Arrow read these patterns alike."""
+WITH_UNIT = f"^(?P<number>(?:[-+−] *)?(?:{_DIGITS}))[ \xa0\u202f]?(?P<unit>{UNIT})$"
 
 
 def _grouped(group: str, decimal: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:[{decimal}]\d*)?"
+    return rf"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{3}}){{1,3}}(?:[{decimal}]\d*)?"
 
 
 def _either_way(mark: str) -> str:
@@ -62,6 +70,8 @@ class NumberFormat:
     """Whether a bad cell is an error."""
     habit: str | None = None
     """The decimal mark that the user gave for an earlier file."""
+    units: Mapping[str, str] = field(default_factory=dict)
+    """By column, the unit that its numbers are read in, where cells have one."""
 
     @classmethod
     def of(cls, options: ReadOptions, habit: str | None) -> "NumberFormat":
@@ -72,7 +82,7 @@ class NumberFormat:
     @cached_property
     def spellings(self) -> list[str]:
         """The usual exact spellings of a missing value, for Arrow's parser."""
-        words = MISSING_WORDS + self.missing
+        words = (*MISSING_WORDS, _BUOY_GAP, *self.missing)
         return sorted({form for word in words for form in (word, word.lower(), word.upper())})
 
     @cached_property
@@ -92,6 +102,8 @@ class NumberFormat:
         if self.decimal or not strings:
             return self
         cells = pc.utf8_trim(pa.concat_arrays(strings), ' \t"')
+        if matches(pa.concat_arrays([column[:20] for column in strings]), WITH_UNIT).any():
+            cells = _parted(cells)[0]
         if not mask(pc.match_substring(cells, ",")).any():
             return replace(self, decimal="." if matches(cells[:2000], r"[-+]?\d*\.\d+").any() else None)
         votes, grouped = {}, {}
@@ -112,8 +124,25 @@ class NumberFormat:
         cells = pc.utf8_trim(pc.utf8_trim_whitespace(flat(column)), '"')
         return _blanked(cells, mask(pc.is_in(pc.utf8_lower(cells), self._words)))
 
-    def parse(self, column: Column) -> tuple[pa.Array, np.ndarray]:
-        """Text cells as float64, null where missing or bad, and the positions of the bad ones."""
+    def unit_of(self, column: Column) -> str:
+        """The commonest unit after a column's numbers, if most readings are in it or in its multiples."""
+        cells = self.present(column).drop_null()
+        cells = cells.filter(pc.invert(pc.is_in(cells, texts(["0", "0.0", "0,0"]))))[:200]
+        with suppress(pa.ArrowInvalid):
+            self._cast(cells)
+            return ""
+        counts = Counter(unit for unit in _parted(cells)[1].to_pylist() if unit and unit not in MULTIPLIERS)
+        unit = max(counts, key=counts.__getitem__, default="")
+        fitting = sum(count for other, count in counts.items() if ratio(other, unit))
+        return unit if 2 * fitting > len(cells) else ""
+
+    def parse(self, column: Column, unit: str = "") -> tuple[pa.Array, np.ndarray]:
+        """Text cells as float64, null where missing or bad, and the positions of the bad ones.
+
+        With a `unit`, a number may be followed by it or by a multiple of it, which is converted.
+        """
+        if unit:
+            return self._parse_in(unit, self.present(column))
         cells = flat(column)
         with suppress(pa.ArrowInvalid):
             return self._cast(_blanked(cells, mask(pc.is_in(cells, self._words)))), np.empty(0, np.intp)
@@ -123,6 +152,14 @@ class NumberFormat:
         cells = self._respelled(cells)
         good = matches(cells, _PLAIN)
         return _blanked(cells, ~good).cast(pa.float64()), np.flatnonzero(~good & mask(cells.is_valid()))
+
+    def _parse_in(self, unit: str, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+        numbers, units = _parted(cells)
+        places, names = codes(units)
+        factors = np.array([ratio(name or unit, unit) or np.nan for name in names])[places]
+        # A number in another unit keeps it, and so is bad.
+        values, bad = self.parse(pc.if_else(to_arrow(np.isnan(factors)), cells, numbers))
+        return to_arrow(to_numpy(values) * factors, mask(values.is_null())), bad
 
     def _cast(self, cells: pa.Array) -> pa.Array:
         return self._with_points(cells).cast(pa.float64())
@@ -147,13 +184,16 @@ class NumberFormat:
                 cells = pc.if_else(to_arrow(found), texts([digit])[0], cells)
         return self._with_points(cells)
 
-    def complaint(self, column: Column, bad: np.ndarray) -> tuple[int, str] | None:
+    def complaint(self, column: Column, bad: np.ndarray, unit: str = "") -> tuple[int, str] | None:
         """The position of the first bad cell that must stop the job, and what to say about it."""
         if not len(bad):
             return None
         cells = pc.utf8_trim(flat(column).take(to_arrow(bad)), ' \t"')
         # Dropping these as bad cells would lose good readings, so they stop even a lenient job.
-        doubtful = matches(cells, _either_way(_other(self.decimal or "."))) & (not self.grouped)
+        numbers, units = _parted(cells)
+        doubtful = matches(numbers if unit else cells, _either_way(_other(self.decimal or "."))) & (
+            not self.grouped
+        )
         if not (self.strict or doubtful.any()):
             return None
         first = 0 if self.strict else int(doubtful.argmax())
@@ -161,7 +201,9 @@ class NumberFormat:
         shown = repr(value if len(value) <= 60 else value[:57] + "...")
         if doubtful[first]:
             advice = "could be a decimal or have a thousands separator; give the decimal mark with --decimal"
-        elif re.fullmatch(NUMBER, value, re.IGNORECASE):
+        elif unit and not ratio(units[first].as_py() or unit, unit):
+            advice = f"is not in {unit}, the column's unit. Convert it, or go on with --bad-cells missing"
+        elif re.fullmatch(NUMBER, numbers[first].as_py() if unit else value, re.IGNORECASE):
             advice = (
                 f"doesn't fit the decimal mark {self.decimal or '.'!r}; give the mark with --decimal, "
                 "or go on with --bad-cells missing"
@@ -172,6 +214,12 @@ class NumberFormat:
                 "--missing, or leave the column out with --exclude"
             )
         return int(bad[first]), f"{shown} {advice}"
+
+
+def _parted(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Each cell without its unit, and the unit or null."""
+    numbers, units = pc.extract_regex(cells, WITH_UNIT).flatten()
+    return pc.coalesce(numbers, cells), units
 
 
 def _blanked(cells: pa.Array, where: np.ndarray) -> pa.Array:

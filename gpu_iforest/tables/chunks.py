@@ -1,8 +1,10 @@
 """What every format's reader offers, and the chunks of rows that it hands on."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,8 @@ from gpu_iforest.tables.arrays import copy_into, flat
 from gpu_iforest.tables.cells import NumberFormat
 
 CHUNK_CELLS = 1 << 21
+_BARE = re.compile(r" *[-+]?[0.,]*[1-9][\d.,]* *")
+"""A number with no unit after it. Zero is often written so in any column."""
 
 
 def chunk_rows(width: int) -> int:
@@ -51,6 +55,8 @@ class Reader(ABC):
     named: bool = True
     header: Sequence[str] = ()
     """The names as written, where the input has any."""
+    aside: Sequence[str] = ()
+    """The columns that hold settings beside the readings."""
     numbers: NumberFormat
     head: pa.Table
     """The first rows, as written."""
@@ -66,6 +72,20 @@ class Reader(ABC):
     def estimated_rows(self) -> int:
         """A table that goes on past its head, and doesn't say how far, is taken to be long."""
         return len(self.head) if self.complete else self.n_rows or 1_000_000
+
+    def find_units(self, features: Sequence[str], known: Sequence[str]) -> None:
+        """Settle each feature's unit: the one that is `known` from a model, or that of its own cells."""
+        units = {name: unit for name, unit in zip(features, known, strict=False) if unit}
+        sample = cache(self.sample)
+        for name in features if len(self.head) else ():
+            column = self.head[name]
+            # One look at a cell spares most columns the patterns.
+            if name in units or is_numeric(column.type) or _BARE.fullmatch(str(column[0])):
+                continue
+            if flat(column[:0]).type == pa.string():
+                cells = self.numbers.present(column).drop_null()
+                units[name] = self.numbers.unit_of(cells if len(cells) else sample()[name])
+        self.numbers = replace(self.numbers, units=units)
 
     @abstractmethod
     def sample(self) -> pa.Table:
@@ -87,10 +107,10 @@ def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) 
         if cells.type != pa.string():
             columns[name] = _as_number(name, cells)
             continue
-        columns[name], bad = numbers.parse(cells)
+        columns[name], bad = numbers.parse(cells, unit := numbers.units.get(name, ""))
         if len(bad):
             bad_cells[name] = len(bad)
-        if complaint := numbers.complaint(cells, bad):
+        if complaint := numbers.complaint(cells, bad, unit):
             complaints.append(RowError(complaint[0], f"column {name!r}: {complaint[1]}"))
     if complaints:
         raise min(complaints, key=lambda error: error.position)

@@ -9,22 +9,34 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import Column, flat, matches, to_numpy, trimmed
+from gpu_iforest.tables.arrays import Column, flat, joint_codes, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
+from gpu_iforest.tables.dates import CLOCK, DATE, STAMP, TIME, possible_orders
 from gpu_iforest.tables.names import Names, fold, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.times import CLOCK, DATE, TIME, Clock, epoch_scale
+from gpu_iforest.tables.times import DAYS, DAYS_OR_SECONDS, Clock, epoch_scale
 
 _HEAD_ROWS = 200
-_CALENDAR = {"year", "month", "day", "hour", "minute", "second", "weekday", "doy", "jday", "yyyy", "hhmm"}
-_CALENDAR |= {"hhmmss", "ms", "msec", "millisecond", "milliseconds", "millitm"}
-_CALENDAR |= {"jahr", "monat", "stunde", "sekunde"}
-_SHORT_CALENDAR = {"yy", "yr", "mo", "mm", "dd", "dy", "hh", "hr", "mn", "min", "ss", "sec", "tag"}
-"""Parts of a date only among others: alone, HR is a humidity and DD a wind direction."""
-_TIME_NAMES = {"timestamp", "datetime", "date", "epoch", "unixtime", "zeitstempel", "datum"}
-_TIME_WORDS = _TIME_NAMES | {"time", "ts", "elapsed", "unix", "utc", "zeit"}
-_AXIS_NAMES = {"t", "x_value", "s", "sec", "secs", "seconds", "ms", "millis"}
+_PARTS = {  # Each part's full names, short names and highest value.
+    "year": ("year yyyy jahr", "yy yr", 2200),
+    "month": ("month monat", "mo mm", 12),
+    "day": ("day", "dd dy tag", 31),
+    "hour": ("hour stunde", "hh hr", 24),
+    "minute": ("minute", "mm mn min", 59),
+    "second": ("second sekunde", "ss sec", 60),
+    "millisecond": ("ms msec millisecond milliseconds millitm", "", 999),
+    "weekday": ("weekday", "", 7),
+    "day of year": ("day doy jday", "", 366),
+    "time of day": ("hour hhmm hhmmss", "", 240_000),
+}
+_CLOCK_PARTS = tuple(_PARTS)[:6]
+_DATE_WORDS = {"date", "datum", "datetime"}
+_TIME_WORDS = _DATE_WORDS | {"time", "timestamp", "zeit", "zeitstempel", "ts", "elapsed", "epoch", "unixtime"}
+_TIME_WORDS |= {"unix", "utc"}
+_SECOND_WORDS = {"s", "sec", "secs", "seconds", "ms", "millis", "elapsed"}
+_AXIS_NAMES = _SECOND_WORDS | {"t", "x_value"}
+_SHEET_DAYS = (30_000, 60_000)  # a spreadsheet's numbers for 1982 and 2064
 
 
 class ClockFinder:
@@ -34,105 +46,205 @@ class ClockFinder:
         self, reader: Reader, options: ReadOptions, schema: Schema | None, taken: Collection[str | None]
     ) -> None:
         self._reader, self._options, self._schema, self._taken = reader, options, schema, taken
-        self._is_time: dict[str, bool] = {}
+        self._evidence: dict[str, int] = {}
+        self._clocks: dict[tuple[str, ...], Clock] = {}
         names = Names(reader.names)
         self.given = names.find_all([options.time or ""], "--time")
         if not self.given and schema and schema.time:
             with suppress(InputError):
                 self.given = names.find_all([schema.time], "--time")
-        if len(self.given) > 2:
-            raise InputError("--time takes one column, or two as DATE,TIME")
+        if len(self.given) > len(_CLOCK_PARTS):
+            raise InputError("--time takes one column, DATE,TIME, or YEAR,MONTH,DAY,HOUR,MINUTE,SECOND")
+
+    @cached_property
+    def _sample(self) -> pa.Table:
+        return self._reader.sample()
+
+    @cached_property
+    def _pattern_columns(self) -> list[str]:
+        """The columns that the user's or the model's --time-format fits."""
+        pattern = self._options.time_format or (self._schema.time_format if self._schema else None)
+        if self.given or "%" not in (pattern or ""):
+            return []
+        free = [name for name in self._reader.names if name not in self._taken]
+        found = [name for name in free if self._fits(Clock((name,), self._reader.numbers, format=pattern))]
+        if not found and self._options.time_format:
+            raise InputError(f"no column fits --time-format {pattern!r}; name the column with --time")
+        return found
+
+    def _fits(self, clock: Clock) -> bool:
+        with suppress(InputError, pa.ArrowNotImplementedError):
+            return not np.isnat(clock.read(self._reader.head[:20]).local).all()
+        return False
 
     def times(self, names: Sequence[str]) -> list[str]:
-        """Those of `names` that hold times."""
-        head, numbers = self._reader.head[:_HEAD_ROWS], self._reader.numbers
+        """Those of `names` that hold times. A column that only might is one if no other is."""
+        head, reader = self._reader.head[:_HEAD_ROWS], self._reader
         for name in names:
-            if name not in self._is_time:
-                self._is_time[name] = _holds_times(name, head[name], numbers)
-        return [name for name in names if self._is_time[name]]
+            if name not in self._evidence:
+                self._evidence[name] = _evidence(name if reader.named else "", head[name], reader.numbers)
+        sure = [name for name in names if self._evidence[name] == _SURE or name in self._pattern_columns]
+        if sure or self.given or "day" in self._parts(names):
+            return sure
+        return [name for name in names if self._evidence[name] == _POSSIBLE][:1]
 
     def date_parts(self, names: Sequence[str]) -> list[str]:
-        """Those of `names` that hold a part of a date. Short names count only among others."""
-        head = self._reader.head[:_HEAD_ROWS]
+        """Those of `names` that hold a part of a date."""
+        return list(self._parts(names).values())
 
-        def whole(name: str, pattern: str) -> bool:
-            return bool(matches(trimmed(head[name]), pattern).mean() > 0.9)
+    def _parts(self, names: Sequence[str]) -> dict[str, str]:
+        """The column of each part. Short names count only among others: alone, HR is a humidity."""
+        folded = {name: fold(name).removesuffix("_2") for name in names}
+        found: dict[str, str] = {}
+        for short in (False, True):
+            full = dict(found)
+            for part, (*spellings, highest) in _PARTS.items():
+                known = spellings[short].split()
+                for name in (name for name in names if folded[name] in known):
+                    if part not in found and name not in found.values() and self._counts_to(name, highest):
+                        found[part] = name
+        return found if len(found) >= 3 else full
 
-        full = [name for name in names if fold(name) in _CALENDAR and whole(name, r"\d+(?:\.0*)?")]
-        short = [n for n in names if fold(n).removesuffix("_2") in _SHORT_CALENDAR and whole(n, r"\d{1,4}")]
-        return full + short if len(full + short) >= 3 else full
+    def _counts_to(self, name: str, highest: int) -> bool:
+        values = _numbers(self._reader.head[name][:_HEAD_ROWS], self._reader.numbers)
+        return bool(len(values) and ((values >= 0) & (values <= highest) & (values % 1 == 0)).all())
 
     @cached_property
     def is_newest_first(self) -> bool:
         """Whether the first rows run backwards in time."""
         with suppress(InputError):
             if clock := self.clock(()):
-                steps = np.diff(clock.read(self._reader.head[:500]).instants)
-                return bool(
-                    (steps < np.timedelta64(0, "s")).sum() > 10 * (steps > np.timedelta64(0, "s")).sum()
-                )
+                steps = np.diff(clock.unitless().read(self._reader.head[:500]).instants)
+                zero = np.timedelta64(0, "s")
+                return bool((steps < zero).sum() > 10 * (steps > zero).sum())
         return False
 
     def clock(self, features: Sequence[str]) -> Clock | None:
-        """The reader of the time column: the one given, or else the first that holds times."""
-        columns = self.given or self._find_time(set(features))
-        if not columns:
-            return None
-        clock = Clock(tuple(columns), self._reader.numbers, self._options.date_order)
-        habit = self._schema.date_order if self._schema else None
-        clock = clock.settled_by(self._reader.head, None)
-        if (
-            clock.order
-            or not matches(trimmed(self._reader.head[columns[0]][:50]), r"\d\d?[-/]\d\d?[-/].*").any()
-        ):
-            return clock
-        return clock.settled_by(self._reader.sample(), habit)
+        """The reader of the time column: the one given, or else the first that advances."""
+        columns = tuple(self.given) or self._find_time(set(features))
+        if columns and columns not in self._clocks:
+            clock = Clock(columns, self._reader.numbers)
+            clock = replace(clock, format=self._format(clock))
+            self._clocks[columns] = replace(clock, orders=self._orders(clock))
+        return self._clocks.get(columns)
 
-    def _find_time(self, features: set[str]) -> list[str]:
+    def _format(self, clock: Clock) -> str | None:
+        """The user's format, or the model's if it fits; otherwise what the column says that it counts."""
+        habit = self._schema.time_format if self._schema else None
+        if self._options.time_format:
+            return self._options.time_format
+        if "%" in (habit or "") and self._fits(replace(clock, format=habit)):
+            return habit
+        name, said = clock.columns[0], words(clock.columns[0])
+
+        def lies_within(table: pa.Table, low: int, high: int) -> bool:
+            values = _numbers(table[name], clock.numbers)
+            return bool(len(values) and low <= values.min() and values.max() <= high)
+
+        first = self._reader.head[:5]
+        if len(clock.columns) > 1 or said & _SECOND_WORDS:
+            return None
+        if said & _DATE_WORDS and lies_within(first, 1900_01_01, 2200_01_01):
+            return "%Y%m%d"
+        if not (lies_within(first, *_SHEET_DAYS) and lies_within(self._sample, *_SHEET_DAYS)):
+            return None
+        if habit and "%" not in habit:
+            return habit
+        return DAYS if said & _DATE_WORDS else DAYS_OR_SECONDS
+
+    def _orders(self, clock: Clock) -> tuple[str, ...]:
+        """The user's order of day, month and year; or those that the rows leave open, or the model's."""
+        if clock.has_pattern:
+            return clock.orders
+        if len(clock.columns) > 2 or self._options.date_order:
+            return ("ymd" if len(clock.columns) > 2 else self._options.date_order or "",)
+        cells = trimmed(clock.written(self._reader.head))
+        if not matches(cells[:50], r"\d\d?[-/. ]\w+[-/. ].*").any():
+            return clock.orders
+        orders = possible_orders(cells)
+        if len(orders) > 1 and not self._reader.complete:
+            orders = possible_orders(trimmed(clock.written(self._sample)))
+        habit = self._schema.date_order if self._schema else None
+        return (habit,) if habit and habit in orders else orders
+
+    def _find_time(self, features: set[str]) -> tuple[str, ...]:
         head, taken = self._reader.head[:_HEAD_ROWS], {*features, *self._taken}
-        times = self.times([name for name in self._reader.names if name not in taken])
+        free = [name for name in self._reader.names if name not in taken]
+        if fitting := [(name,) for name in self._pattern_columns if name not in taken]:
+            return self._advancing(fitting)
+        times, parts = self.times(free), self._parts(free)
 
         def holding(pattern: str) -> list[str]:
             return [name for name in times if matches(trimmed(head[name]), pattern).sum() > len(head) / 2]
 
-        stamps, dates, clocks = holding(f"{DATE}.+:.+"), holding(DATE), holding(CLOCK)
+        stamps, dates, clocks = holding(STAMP), holding(DATE), holding(CLOCK)
+        hours = clocks or [parts[part] for part in ["hour"] if part in parts and "minute" not in parts]
+        dated: list[tuple[str, ...]] = [(name,) for name in stamps]
         # 18.00.00 could be a date as well as a time of day.
-        pair = next(([date, clock] for date in dates for clock in clocks if date != clock), None)
-        if pair and (not stamps or times.index(pair[0]) < times.index(stamps[0])):
-            return pair
-        return (stamps or times)[:1]
+        dated += [(date, clock) for date in dates for clock in hours if date != clock][:1]
+        dated.sort(key=lambda columns: times.index(columns[0]))
+        count = next((i for i, part in enumerate(_CLOCK_PARTS) if part not in parts), len(_CLOCK_PARTS))
+        if count >= 3:
+            dated.append(
+                (*(parts[part] for part in _CLOCK_PARTS[:count]), *(clocks[:1] if count == 3 else ()))
+            )
+        others = [(name,) for name in times if not any(name in columns for columns in dated)]
+        best = self._advancing(dated)
+        # Numbers may count anything, so they take over only from dates that stand still.
+        return best if best and self._moments(best) > 1 else self._advancing(dated + others)
+
+    def _moments(self, columns: tuple[str, ...]) -> int:
+        return int(joint_codes(self._reader.head[:5000], columns).max(initial=0)) + 1
+
+    def _advancing(self, candidates: list[tuple[str, ...]]) -> tuple[str, ...]:
+        """The first that takes over half as many values as any."""
+        counts = [self._moments(columns) if len(candidates) > 1 else 1 for columns in candidates]
+        return next((c for c, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)), ())
 
 
-def _holds_times(name: str, column: Column, numbers: NumberFormat) -> bool:
+_NONE, _POSSIBLE, _SURE = range(3)
+
+
+def _numbers(column: Column, numbers: NumberFormat) -> np.ndarray:
+    """A column's finite numbers."""
+    cells = flat(column)
+    if cells.type == pa.string():
+        values = to_numpy(replace(numbers, grouped=True).parse(cells)[0])
+    else:
+        values = to_numpy(cells) if is_numeric(cells.type) or pa.types.is_decimal(cells.type) else np.empty(0)
+    blank_sentinels(values, numbers, cells.type)
+    return values[np.isfinite(values)]
+
+
+def _evidence(name: str, column: Column, numbers: NumberFormat) -> int:
+    """How surely a column holds times. The `name` is empty if it has none."""
     cells = flat(column)
     if pa.types.is_temporal(cells.type):
-        return True
-    if is_numeric(cells.type) or pa.types.is_decimal(cells.type):
-        values = to_numpy(cells)
-    elif cells.type != pa.string() or not len(cells := numbers.present(cells).drop_null()):
-        return False
-    else:
-        parsed, bad = replace(numbers, grouped=True).parse(cells)
-        if len(bad) and matches(cells, TIME).mean() > 0.5:
-            return True
-        values = to_numpy(parsed)
-    blank_sentinels(values, numbers, cells.type)
-    values = values[np.isfinite(values)]
-    return bool(len(values)) and _numbers_are_times(name, values)
+        return _SURE
+    values = _numbers(cells, numbers)
+    if cells.type == pa.string() and 2 * len(values) < len(cells):
+        present = numbers.present(cells).drop_null()
+        if len(present) and matches(present, TIME).mean() > 0.5:
+            return _SURE
+    return _evidence_of_numbers(name, values) if len(values) else _NONE
 
 
-def _numbers_are_times(name: str, values: np.ndarray) -> bool:
+def _evidence_of_numbers(name: str, values: np.ndarray) -> int:
     said, folded = words(name), fold(name)
     with np.errstate(over="ignore"):
         steps = np.diff(values)
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
     one_way = min(rises, falls) <= 0.05 * max(rises, falls) and rises + falls >= min(max(len(steps), 1), 3)
-    if folded in _TIME_NAMES or folded == "time":
-        return True
+    if folded in _TIME_WORDS - {"ts", "elapsed"}:  # TS is also a measure of solids.
+        return _SURE
     if epoch_scale(values):
-        return one_way or bool(said & _TIME_WORDS)
-    if said & _TIME_WORDS:
-        return one_way and not said & {"run", "operating", "total"}
-    if not one_way or len(steps) < 2 or name.strip() == "T" or folded not in _AXIS_NAMES:
-        return False
-    return bool(np.isclose(steps, np.median(steps), rtol=1e-3, atol=0).mean() > 0.9)
+        return _SURE if said & _TIME_WORDS else _POSSIBLE if one_way else _NONE
+    if not one_way:
+        return _NONE
+    if said & _TIME_WORDS:  # pump_time may be a meter of running hours.
+        return _SURE if said <= _TIME_WORDS | _SECOND_WORDS else _POSSIBLE
+    if len(steps) < 2 or np.isclose(steps, np.median(steps), rtol=1e-3, atol=0).mean() <= 0.9:
+        return _NONE
+    if folded in _AXIS_NAMES and name.strip() != "T":
+        return _SURE
+    return _POSSIBLE if not name and len(steps) >= 30 and (values % 1).any() else _NONE

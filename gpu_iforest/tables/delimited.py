@@ -65,7 +65,7 @@ class DelimitedReader(Reader):
         self._splitter = Splitter(self._layout)
         self.head = self._splitter.first_rows(without_summary(body)[0] if self._ended else body[:end])
         self.names, self.named = self.head.column_names, self._layout.header is not None
-        self.header = self._layout.header or ()
+        self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
 
     def _read_start(self, size: int) -> None:

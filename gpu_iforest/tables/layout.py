@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells import MISSING_WORDS, NUMBER
+from gpu_iforest.tables.cells import MISSING_WORDS, NUMBER, WITH_UNIT
 from gpu_iforest.tables.closing import STATISTIC, without_summary
+from gpu_iforest.tables.dates import TIME
 from gpu_iforest.tables.names import check_width, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.records import (
@@ -18,7 +19,6 @@ from gpu_iforest.tables.records import (
     split_rows,
     tabbed,
 )
-from gpu_iforest.tables.times import TIME
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -27,6 +27,7 @@ _AXIS_POINTS = 5
 _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
 _NUMBER, _TIME = re.compile(NUMBER, re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
+_WITH_UNIT = re.compile(WITH_UNIT)
 _MISSING = {word.lower() for word in MISSING_WORDS}
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[-=_ ]+|.{0,4}[°%‰²³µμΩ^].{0,5}|\w{1,4}/\w{1,4}|deg ?\w*|[yYmMdDhHsS:/. -]{8,}"
@@ -51,6 +52,8 @@ class Layout:
     """The cells in a typical row."""
     labels: frozenset[str] = frozenset()
     """The first cells of the other lines above the readings, which a logger repeats at each restart."""
+    aside: int = 0
+    """How many leading columns hold a block of settings beside the readings, as an oscilloscope's do."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,14 @@ class _Row:
     line: int
     cells: list[str]
     missing: frozenset[str]
+    with_units: frozenset[int] = frozenset()
+    """The columns whose readings end in a unit. Elsewhere 5V is a name."""
 
     def kind(self, i: int) -> str:
         """N for a number, T for a time, M for a missing value, E for empty and X for text."""
         cell = self.cells[i].strip() if i < len(self.cells) else ""
+        if i in self.with_units and _WITH_UNIT.match(cell):
+            return "N"
         return "M" if cell and cell.lower() in self.missing else _kind(cell)
 
     def kinds(self, columns: list[int] | None = None) -> str:
@@ -77,6 +84,13 @@ def _kind(cell: str) -> str:
 
 def _values(kinds: str) -> int:
     return len(kinds) - kinds.count("X") - kinds.count("E")
+
+
+def _columns_with_units(rows: list[_Row]) -> frozenset[int]:
+    found = Counter(
+        i for row in rows for i, cell in enumerate(row.cells[:200]) if _WITH_UNIT.match(cell.strip())
+    )
+    return frozenset(i for i, count in found.items() if count > len(rows) / 2)
 
 
 def _weight_as_name(cell: str) -> float:
@@ -97,6 +111,8 @@ class _Reading:
         text = tabbed(start, separator) if separator in ALIGNED else start
         rows = [_Row(before + 1, cells, missing) for before, cells in split_rows(text, delimiter(separator))]
         self.rows = [row for row in rows if "".join(row.cells).strip(" \t,;")]
+        if with_units := _columns_with_units(self.rows[-5:]):
+            self.rows = [replace(row, with_units=with_units) for row in self.rows]
         # Whatever stands above the table, the last lines searched are readings: they show what a row is like.
         last = [row for row in self.rows[-40:] if _values(row.kinds())]
         shapes = Counter((len(row.cells), row.kind(0) == "X") for row in reversed(last[-5:]))
@@ -105,12 +121,29 @@ class _Reading:
         by_column = ["".join(row.kind(i) for row in self.typical) for i in range(min(self.width, 200))]
         self.value_columns = [i for i, kinds in enumerate(by_column) if _values(kinds) > kinds.count("X")]
         self._time_first = bool(by_column) and "T" in by_column[0]
+        self._aside = self._set_aside(by_column)
+
+    def _set_aside(self, by_column: list[str]) -> int:
+        """Blank any settings that stand beside the first readings, and count the columns that they take."""
+        lead = next((i for i, kinds in enumerate(by_column) if kinds.strip("E")), 0)
+        # One leading column holds the labels of a header block, such as LabVIEW's.
+        if lead < 2:
+            return 0
+        beside = [
+            row
+            for row in self.rows
+            if "".join(row.cells[:lead]).strip() and not row.kinds(self.value_columns).strip("NT")
+        ]
+        beside = [row for row in beside if not self._describes(row)]
+        for row in beside:
+            row.cells[:lead] = [""] * lead
+        return lead if beside else 0
 
     def explained(self) -> int:
         """The characters of the last rows that are numbers or times: the right separator explains most."""
         rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
         return sum(
-            len(row.cells[i].strip()) + 1
+            len(_WITH_UNIT.sub(r"\g<number>", row.cells[i].strip())) + 1
             for row in rows
             for i in range(len(row.cells))
             if row.kind(i) in "NTM"
@@ -232,12 +265,18 @@ class _Reading:
         ]
         labels = frozenset(row.cells[0] for row in above if not self._text_first)
         names = tuple(self._names(header)) if header else None
-        return Layout(self.separator, names, data_line, self.width, labels)
+        aside = 0 if names and any(names[: self._aside]) else self._aside
+        return Layout(self.separator, names, data_line, self.width, labels, aside)
 
-    def rank(self) -> tuple[int, bool]:
-        """Higher is likelier; a header of the right width settles a tie."""
+    def rank(self) -> tuple[int, bool, bool]:
+        """Higher is likelier. A header of the right width settles a tie, and then plain numbers do."""
         header = self._header()
-        return self.explained(), header is not None and len(self._names(header)) == self.width
+        fits = header is not None and len(self._names(header)) == self.width
+        return (
+            self.explained(),
+            fits,
+            any(_kind(cell.strip()) == "N" for cell in self.typical[-1].cells[:200]),
+        )
 
 
 def _no_readings() -> InputError:

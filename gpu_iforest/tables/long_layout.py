@@ -1,51 +1,147 @@
-"""Recognising a table that holds the readings of several sensors in one column."""
+"""Noticing that one column holds the readings of several series, and saying which flags part them."""
 
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import codes
+from gpu_iforest.tables.arrays import flat, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells import NUMBER, NumberFormat
+from gpu_iforest.tables.chunks import is_numeric
 from gpu_iforest.tables.names import fold, words
 from gpu_iforest.tables.roles import Role
+from gpu_iforest.tables.times import Clock
 
-_TAG_WORDS = {"tag", "tagname", "sensor", "variable", "metric", "name", "point", "channel", "signal"}
-_TAG_WORDS |= {"parameter", "measurement", "item", "key", "messstelle"}
-_VALUE_WORDS = {"value", "val", "reading", "wert", "messwert", "varvalue", "tagvalue"}
-
-
-def refuse_long_layout(sample: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> None:
-    """Stop, with the flags to give, if the table seems to be in long layout."""
-    if pair := long_layout(sample, roles, time):
-        tag, value = pair
-        raise InputError(
-            f"this looks like long layout, with the readings of every {tag} in one column. Give "
-            f"--pivot '{tag},{value}' for one row per time, --by '{tag}' for a forest each, or "
-            f"--columns '{value}' to score it as it is"
-        )
+_TAG_WORDS = {"tag", "tagname", "sensor", "variable", "metric", "name", "point", "channel", "signal", "item"}
+_TAG_WORDS |= {"parameter", "measurement", "key", "messstelle", "series", "field", "entity"}
+_VALUE_NAMES = {"value", "val", "reading", "wert", "messwert", "varvalue", "tagvalue"}
 
 
-def long_layout(sample: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> tuple[str, str] | None:
-    """The tag and value columns, if the table seems to hold one reading a row of several sensors."""
+class Sample:
+    """Rows of a table that may be in long layout. The columns `within` are known to part its series."""
+
+    def __init__(self, table: pa.Table, clock: Clock | None, within: Sequence[str]) -> None:
+        self._table, self._within = table, tuple(within)
+        self._numbers = clock.numbers if clock else NumberFormat()
+        self._groups = joint_codes(table, within)
+        self._ticks: np.ndarray | None = None
+        if clock:
+            with suppress(InputError):  # Any order of day and month shows which rows share a time.
+                times = replace(clock.unitless(), orders=clock.orders[:1]).read(table).instants
+                self._ticks = times.view(np.int64) if not np.isnat(times).all() else None
+
+    def _series(self, tag: str) -> np.ndarray:
+        return joint_codes(self._table, [*self._within, tag])
+
+    def is_constant_in_series(self, tag: str, name: str) -> bool:
+        return bool(joint_codes(self._table, [*self._within, tag, name]).max() == self._series(tag).max())
+
+    def could_tag(self, name: str) -> bool:
+        """Whether a column takes several values within a group, each for several rows."""
+        if pa.types.is_nested(self._table[name].type) or len(self._table) < 4:
+            return False
+        return bool(self._groups.max() < self._series(name).max() < len(self._table) / 2)
+
+    def runs_side_by_side(self, tag: str, value: str) -> bool:
+        """Whether the tag's values name series that cover the same time, and not states that one passes."""
+        series = self._series(tag)
+        order = np.argsort(self._groups, kind="stable")
+        followed = np.diff(self._groups[order]) == 0
+        changes = (np.diff(series[order]) != 0)[followed]
+        if self._ticks is not None:
+            steps = np.sign(np.diff(self._ticks[order]))[followed]
+            back = steps == (-1 if steps.sum() >= 0 else 1)
+            moments, pairs = self._moments(series)
+            if pairs >= max(1.5 * moments, 0.9 * len(series)) or changes[back].sum() > back.sum() / 2:
+                return True
+        if matches(trimmed(self._table[tag][:100]), NUMBER).any():  # Any sensor's numbers change often.
+            return False
+        # Series with clocks of their own take turns, or alternate often and keep to different levels.
+        successions = len(np.unique((series[order][:-1] * len(series) + series[order][1:])[followed]))
+        if changes.mean() > 0.9 and successions <= min(2 * (series.max() + 1), len(changes) / 4):
+            return True
+        return bool(changes.mean() > 0.25 and self._levels_differ(series, value))
+
+    def _moments(self, series: np.ndarray) -> tuple[int, int]:
+        """How many distinct times the groups have, and how many the series have."""
+        assert self._ticks is not None
+        moments = np.unique(self._ticks, return_inverse=True)[1] * len(series)
+        return len(np.unique(moments + self._groups)), len(np.unique(moments + series))
+
+    def _levels_differ(self, series: np.ndarray, value: str) -> bool:
+        cells = flat(self._table[value])
+        cells = cells if is_numeric(cells.type) else self._numbers.parse(cells.cast(pa.string()))[0]
+        ranks = np.unique(to_numpy(cells), return_inverse=True)[1].astype(float)
+
+        def spread(parts: np.ndarray) -> float:
+            means = np.bincount(parts, ranks) / np.bincount(parts)
+            return float(np.square(ranks - means[parts]).sum() / (len(ranks) - len(means)))
+
+        return spread(series) < spread(self._groups) / 2
+
+    def interval(self, tag: str) -> str | None:
+        """The step of the fastest series, if the series overlap but each has times of its own."""
+        if self._ticks is None or not len(self._table):
+            return None
+        moments, pairs = self._moments(series := self._series(tag))
+        in_time = np.lexsort((self._ticks, self._groups))
+        if pairs >= 1.5 * moments or pairs < 4 or (np.diff(series[in_time]) != 0).mean() < 0.25:
+            return None
+        order = np.lexsort((self._ticks, series))
+        runs = np.split(self._ticks[order], np.flatnonzero(np.diff(series[order])) + 1)
+        steps = [np.median(np.diff(times)) / 1e6 for run in runs if len(times := np.unique(run)) > 1]
+        return f"{np.format_float_positional(min(steps), 3, fractional=False, trim='-')}s" if steps else None
+
+
+def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> None:
+    """Stop, and name the flags, if a sample holds one reading a row of several sensors."""
     features = [name for name, role in roles.items() if role is Role.FEATURE]
-    values = features if len(features) == 1 else [name for name in features if fold(name) in _VALUE_WORDS]
-    if len(values) != 1 or len(features) > 3 or len(sample) < 4:
-        return None
-    tags = [name for name, role in roles.items() if role in (Role.TEXT, Role.IDENTIFIER)]
-    numbered = [name for name, role in roles.items() if role in (Role.COUNTER, Role.FEATURE)]
-    tags += [name for name in numbered if "tag" in words(name) and name != values[0]]
-    tags = [name for name in tags if not pa.types.is_nested(sample[name].type)]
-    for tag in sorted(tags, key=lambda name: not words(name) & _TAG_WORDS):
-        tag_codes, distinct = codes(sample[tag])
-        if not 2 <= len(distinct) <= len(sample) / 2:
+    if len(features) > 5:
+        return
+    numbered = [name for name, role in roles.items() if role in (Role.FEATURE, Role.COUNTER)]
+    tags = [name for name, role in roles.items() if role is Role.TEXT]
+    tags += [name for name in numbered if words(name) & {"tag", "id"}]
+    if not tags:
+        return
+    by = [name for name, role in roles.items() if role is Role.GROUP]
+    sample = Sample(table, Clock(tuple(time), NumberFormat()) if time else None, by)
+    for tag in filter(sample.could_tag, sorted(tags, key=lambda name: not words(name) & _TAG_WORDS)):
+        values = [name for name in features if name != tag]
+        values = [name for name in values if not sample.is_constant_in_series(tag, name)] or values
+        if len(values) > 1:  # The others may be a reading's quality.
+            values = [name for name in values if fold(name).strip("_") in _VALUE_NAMES]
+        if len(values) != 1:
             continue
-        if words(tag) & _TAG_WORDS and words(values[0]) & _VALUE_WORDS:
-            return tag, values[0]
-        if time:
-            stamps = np.column_stack([codes(sample[name])[0] for name in time])
-            moments = len(np.unique(stamps, axis=0))
-            pairs = len(np.unique(np.column_stack([stamps, tag_codes]), axis=0))
-            if pairs >= 1.5 * moments and pairs >= 0.9 * len(sample):
-                return tag, values[0]
+        named = words(tag) & _TAG_WORDS and (tag not in numbered or words(values[0]) & _VALUE_NAMES)
+        if named or sample.runs_side_by_side(tag, values[0]):
+            every = sample.interval(tag)
+            raise InputError(
+                f"this looks like long layout, with the readings of every {tag} in one column. Give "
+                f"--pivot {_quoted(tag, values[0])}{f' --every {every}' if every else ''} for one row per "
+                f"time, --by {_quoted(*by, tag)} for a forest each, or --columns {_quoted(values[0])} to "
+                "score it as it is"
+            )
+
+
+def mixed_series(
+    table: pa.Table, others: Sequence[str], clock: Clock, by: Sequence[str], tag: str, value: str
+) -> str | None:
+    """What to say if one of the `others` parts a tag's readings further, as a second machine's name does."""
+    sample = Sample(table, clock, [*by, tag])
+    for name in filter(sample.could_tag, others):
+        if sample.runs_side_by_side(name, value):
+            return (
+                f"each {tag} has a series for every {name}, which --pivot would mix. Give --by "
+                f"{_quoted(*by, name)} for a forest each, or --exclude {_quoted(name)} if they are one series"
+            )
     return None
+
+
+def _quoted(*names: str) -> str:
+    """Names as one word for a shell."""
+    word = shlex.quote(",".join(names))
+    return word if word.startswith("'") else f"'{word}'"

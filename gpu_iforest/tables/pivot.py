@@ -1,28 +1,40 @@
 """Turning long layout (time, tag, value) into one row per time."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import re
+import warnings
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import codes, flat, to_arrow
+from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.tables.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.chunks import Chunk, Reader, RowError, chunk_rows, make_chunk
-from gpu_iforest.tables.names import check_width, fold, unique_names
+from gpu_iforest.tables.clocks import ClockFinder
+from gpu_iforest.tables.labels import LabelReader
+from gpu_iforest.tables.long_layout import Sample, mixed_series
+from gpu_iforest.tables.names import Names, check_width, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.readings import Readings, SortedReadings, check_crowding
 from gpu_iforest.tables.selection import Selector
-from gpu_iforest.tables.times import parse_interval
+from gpu_iforest.tables.times import SECONDS, TimeError, parse_interval
 
 MAX_EMPTY_INTERVALS = 10_000_000
-_MAX_HELD_ROWS = 5_000_000
+_NO_SENSOR = re.compile(r"|\$\w+\$")
+"""No tag at all, or a logger's own mark such as $RT_OFF$."""
 
 _Wide = tuple[pa.Table, np.ndarray]
-"""Pivoted rows, and the number in the input of the first reading of each."""
+"""Pivoted rows, and the number of the first reading of each."""
 
 
 class PivotReader(Reader):
-    """Another reader's rows, with a column for each tag."""
+    """Another reader's rows, with a column for each tag. It is read once, to its end, at the start."""
+
+    options: ReadOptions
+    """The options for reading the pivoted rows."""
 
     def __init__(self, long: Reader, options: ReadOptions, schema: Schema | None) -> None:
         selector = Selector(long, options, schema)
@@ -33,189 +45,216 @@ class PivotReader(Reader):
         clock = selector.clock(pair)
         if clock is None:
             raise InputError("--pivot needs a time column; name it with --time")
-        self._long, self._clock, self._by = long, clock, selector.by
+        self._every = int(parse_interval(options.every).astype(np.int64)) if options.every else 0
+        self._clock, self._by = clock if self._every else clock.unitless(), selector.by_columns
         self._tag, self._value = pair
-        self._every = int(parse_interval(options.every).astype(np.int64)) if options.every else None
         self.time_columns = clock.columns[:1] if self._every else clock.columns
-        self._copied = [
-            name for name in dict.fromkeys((selector.by, selector.label, selector.labels)) if name
+        self._copied = [name for name in dict.fromkeys((*self._by, selector.label)) if name]
+        self._label, self._labels = selector.label, LabelReader.of(options)
+        self.numbers = long.numbers
+        excluded = selector.names.split(options.exclude)
+        times = ClockFinder(long, options, schema, pair)
+        ignored = [
+            *map(selector.names.get, excluded),
+            *times.times(long.names),
+            *times.date_parts(long.names),
         ]
-        self.numbers, self.rereadable = long.numbers, long.rereadable
-        tags = self._find_tags(schema.features if schema else None)
-        self._places = {fold(tag): i for i, tag in enumerate(tags)}
-        self.names = unique_names([*self.time_columns, *self._copied, *tags])
-        self.head = self._start_of(long.head)
-
-    def _find_tags(self, wanted: Sequence[str] | None) -> list[str]:
-        tags: dict[str, str] = {}
-
-        def add(found: Iterable[str]) -> bool:
-            for tag in filter(None, found):
-                tags.setdefault(fold(tag), tag)
-            check_width(len(tags))
-            return wanted is not None and all(fold(name) in tags for name in wanted)
-
-        if add(codes(self._long.head[self._tag])[1]) or self._long.complete:
-            return list(tags.values())
-        if not self.rereadable:
-            add([*codes(self._long.sample()[self._tag])[1], *(wanted or ())])
-            return list(tags.values())
-        with closing(self._long.chunks(())) as chunks:
-            any(add(codes(chunk.table[self._tag])[1]) for chunk in chunks)
-        return list(tags.values())
-
-    def _start_of(self, long: pa.Table) -> pa.Table:
-        """The first rows that a sample of readings makes. Gaps between its runs are not filled."""
-        chunk = Chunk(long, np.empty(0), rows=np.arange(1, len(long) + 1))
-        tables: list[pa.Table] = []
-        for table, _ in self._pivot([chunk], fill_gaps=False):
-            tables.append(table)
-            if sum(map(len, tables)) >= chunk_rows(len(self.names)):
-                break
-        return pa.concat_tables(tables)
-
-    def sample(self) -> pa.Table:
-        try:
-            return self._start_of(self._long.sample())
-        except InputError:  # Row numbers in a sample mean nothing; the full pass reports the fault.
-            return self.head
-
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
-        progress = None
-
-        def tracked(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-            nonlocal progress
-            for chunk in chunks:
-                progress = chunk.progress
-                yield chunk
-
-        with closing(self._long.chunks(())) as long:
-            for table, rows in self._pivot(tracked(long), fill_gaps=True):
-                try:
-                    chunk = make_chunk(table, features, self.numbers)
-                except RowError as error:
-                    raise error.at(f"in the readings from row {rows[error.position]} on") from None
-                chunk.rows, chunk.progress = rows, progress
-                yield chunk
-
-    def _pivot(self, chunks: Iterable[Chunk], fill_gaps: bool) -> Iterator[_Wide]:
-        """Each chunk's last time is held back, since the next chunk may have more readings for it."""
-        held: _Readings | None = None
-        start = None
-        for chunk in chunks:
-            fresh = self._readings(chunk)
-            held = fresh if held is None else held.joined(fresh)
-            self._check(held)
-            if not len(held.slots):
-                continue
-            start = int(held.slots[0]) if start is None else start
-            stop = int(held.slots[-1])
-            yield from self._rows(held, start, stop, fill_gaps)
-            keep = held.slots == stop
-            if self._every:  # Each tag's last earlier reading is carried forward.
-                earlier = self._keys(held)[0][~keep]
-                keep[len(earlier) - 1 - np.unique(earlier[::-1], return_index=True)[1]] = True
-            held, start = held.where(keep), stop
-        if held is None or start is None:
-            raise InputError("the table has no readings with a time and a tag")
-        yield from self._rows(held, start, start + 1, fill_gaps)
-
-    def _readings(self, chunk: Chunk) -> "_Readings":
-        times = self._clock.read(chunk.table)
-        self._zoned, self._dated = times.utc is not None, times.dated
-        tag_codes, tags = codes(chunk.table[self._tag])
-        places = np.array([self._places.get(fold(tag), -1) for tag in tags], np.int64)[tag_codes]
-        if (untimed := np.isnat(times.local) & (places >= 0)).any():
-            raise InputError(f"row {chunk.rows[untimed.argmax()]} has a reading but no time")
-        names = dict.fromkeys([*self._clock.columns, *self._copied, self._value])
-        table = pa.table({name: flat(chunk.table[name]) for name in names})
-        slots = times.instants.view(np.int64) // (self._every or 1)
-        return _Readings(table, slots, places, chunk.rows).where(places >= 0)
-
-    def _check(self, readings: "_Readings") -> None:
-        steps = np.diff(readings.slots)
-        if (steps < 0).any():
-            row = readings.rows[(steps < 0).argmax() + 1]
-            raise InputError(
-                f"row {row} is earlier than the one before it; --pivot needs rows sorted by time"
-            )
-        if len(steps) > _MAX_HELD_ROWS:
-            raise InputError(f"over {_MAX_HELD_ROWS:,} readings share one time; check --time and --every")
-
-    def _keys(self, readings: "_Readings") -> tuple[np.ndarray, np.ndarray]:
-        """Each reading's series (one tag of one group), and its group. Groups count in sorted order."""
-        groups = np.zeros(len(readings.slots), np.int64)
-        if self._by:
-            groups, names = codes(readings.table[self._by])
-            groups = np.argsort(np.argsort(names))[groups]
-        return groups * len(self._places) + readings.places, groups
-
-    def _rows(self, readings: "_Readings", start: int, stop: int, fill_gaps: bool) -> Iterator[_Wide]:
-        """The rows of the slots from `start` up to `stop`."""
-        keys, groups = self._keys(readings)
-        count, n_groups = len(keys), int(groups.max()) + 1
-        ordered = np.sort(keys * count + np.arange(count))
-        step = max(chunk_rows(len(self.names)) // n_groups, 1)
-        for slots in self._slots(readings, start, stop, step, fill_gaps):
-            first = np.searchsorted(readings.slots, slots)
-            end = np.searchsorted(readings.slots, slots, "right")
-            # For each tag, group and slot: the last reading of that series before the slot's end.
-            series = (np.arange(len(self._places))[:, None] + np.arange(n_groups) * len(self._places))[
-                ..., None
-            ]
-            at = np.searchsorted(ordered, series * count + end) - 1
-            found = ordered[at] - series * count
-            absent = (at < 0) | (found < (0 if self._every else first))
-            found = np.where(absent, -1, found).transpose(0, 2, 1).reshape(len(self._places), -1)
-            latest = found.max(axis=0)
-            live = latest >= 0
-            columns = self._leading(
-                readings.table.take(to_arrow(latest[live])), np.repeat(slots, n_groups)[live]
-            )
-            values = flat(readings.table[self._value])
-            columns += [values.take(to_arrow(places, places < 0)) for places in found[:, live]]
-            rows = np.repeat(readings.rows[np.minimum(first, end - 1)], n_groups)[live]
-            yield pa.Table.from_arrays(columns, self.names), rows
-
-    def _slots(
-        self, readings: "_Readings", start: int, stop: int, step: int, fill_gaps: bool
-    ) -> Iterator[np.ndarray]:
-        present = np.unique(readings.slots[readings.slots >= start])
-        if not (self._every and fill_gaps):
-            present = present[present < stop]
-            return (present[i : i + step] for i in range(0, len(present), step))
-        if (gaps := np.diff(present) > MAX_EMPTY_INTERVALS).any():
-            row = readings.rows[np.searchsorted(readings.slots, present[gaps.argmax() + 1])]
-            raise InputError(
-                f"row {row} follows over {MAX_EMPTY_INTERVALS:,} empty intervals; "
-                "check its time, or lengthen --every"
-            )
-        return (np.arange(i, min(i + step, stop)) for i in range(start, stop, step))
-
-    def _leading(self, latest: pa.Table, slots: np.ndarray) -> list[pa.Array]:
-        """The time, group and label columns, given each row's latest reading."""
-        copied = [latest[name] for name in self._copied]
-        if not self._every:
-            return [*(latest[name] for name in self.time_columns), *copied]
-        ticks = slots * self._every
-        if not self._dated:
-            return [to_arrow(ticks / 1e6), *copied]
-        unit = "us" if self._every % 1_000_000 else "s"
-        stamps = to_arrow(ticks.view("M8[us]")).cast(pa.timestamp(unit, "UTC" if self._zoned else None))
-        return [stamps, *copied]
-
-
-class _Readings:
-    """Rows of a long table, with each one's slot in time, tag's place and row number."""
-
-    def __init__(self, table: pa.Table, slots: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-        self.table, self.slots, self.places, self.rows = table, slots, places, rows
-
-    def where(self, keep: np.ndarray) -> "_Readings":
-        return _Readings(
-            self.table.filter(to_arrow(keep)), self.slots[keep], self.places[keep], self.rows[keep]
+        self._check_series(long, ignored, fitting=schema is None)
+        self._places: dict[str, int] = {}
+        self._sorted = SortedReadings(self._read(long))
+        self._passed_over, self._warned = 0, False
+        self.names = unique_names([*self.time_columns, *self._copied, *self._places])
+        self.head = self._first_rows()
+        self.options = replace(
+            options,
+            time=",".join(self.time_columns),
+            time_format=SECONDS if self._every else options.time_format,
+            date_order=clock.order,
+            exclude=tuple(n for n in excluded if Names(self.names).get(n) or not selector.names.get(n)),
         )
 
-    def joined(self, later: "_Readings") -> "_Readings":
-        pairs = ((self.slots, later.slots), (self.places, later.places), (self.rows, later.rows))
-        return _Readings(pa.concat_tables([self.table, later.table]), *map(np.concatenate, pairs))
+    def _check_series(self, long: Reader, ignored: Sequence[str | None], fitting: bool) -> None:
+        """Stop a fit that would mix several series in a tag, and warn of rows that would hold one reading."""
+        sample = long.sample()
+        used = {*self._clock.columns, *self._copied, self._tag, self._value, *ignored}
+        others = [name for name in long.names if name not in used]
+        if mixed := mixed_series(sample, others, self._clock, self._by, self._tag, self._value):
+            if fitting:
+                raise InputError(mixed)
+            _warn(f"In this input {mixed.partition('. Give')[0]}; fit with --by to keep them apart")
+        if (
+            fitting
+            and not self._every
+            and (every := Sample(sample, self._clock, self._by).interval(self._tag))
+        ):
+            _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
+
+    def _read(self, long: Reader) -> Iterator[Readings]:
+        """The readings in the input's order. Their tags are added to the places."""
+        no_sensor: Counter[str] = Counter()
+        kept = list(dict.fromkeys([*self._clock.columns, *self._copied, self._value]))
+        with closing(long.chunks(())) as chunks:
+            for chunk in chunks:
+                tag_codes, tags = codes(chunk.table[self._tag])
+                for tag, count in zip(tags, np.bincount(tag_codes).tolist(), strict=True):
+                    if _NO_SENSOR.fullmatch(tag):
+                        no_sensor[tag or "no tag"] += count
+                    else:
+                        self._places.setdefault(tag, len(self._places))
+                check_width(len(self._places))
+                places = np.array([self._places.get(tag, -1) for tag in tags], np.int64)[tag_codes]
+                table, rows = pa.table({name: flat(chunk.table[name]) for name in kept}), chunk.rows
+                if not (real := places >= 0).all():
+                    table, places, rows = table.filter(to_arrow(real)), places[real], rows[real]
+                if len(rows):
+                    yield Readings(table, self._ticks(table, rows), places, rows)
+        if no_sensor:
+            count = no_sensor.total()
+            _warn(f"Left out {count:,} row{'s' * (count > 1)} of no sensor: {listing(list(no_sensor))}")
+
+    def _ticks(self, table: pa.Table, rows: np.ndarray) -> np.ndarray:
+        try:
+            times = self._clock.read(table)
+        except TimeError as error:
+            raise InputError(f"row {rows[error.position]}, {error}") from None
+        self._zoned, self._dated = times.utc is not None, times.dated
+        if (untimed := np.isnat(times.local)).any():
+            raise InputError(f"row {rows[untimed.argmax()]} has a reading but no time")
+        return times.instants.view(np.int64)
+
+    def _first_rows(self) -> pa.Table:
+        """Intervals without a reading are not among them."""
+        tables: list[pa.Table] = []
+        wanted = max(chunk_rows(len(self.names)) // 8, 64)
+        for table, _ in self._pivoted(fill_gaps=False):
+            tables.append(table)
+            if sum(map(len, tables)) >= wanted:
+                break
+        return pa.concat_tables(tables)[:wanted]
+
+    def sample(self) -> pa.Table:
+        return self.head
+
+    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+        for table, rows in self._pivoted(fill_gaps=True):
+            try:
+                chunk = make_chunk(table, features, self.numbers)
+            except RowError as error:
+                time = " ".join(str(table[name][error.position]) for name in self.time_columns)
+                raise error.at(f"in the readings at {time}") from None
+            chunk.rows, chunk.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
+            yield chunk
+        if self._passed_over and not self._warned:
+            self._warned = True
+            _warn(
+                f"--every keeps a tag's last reading in each interval, which leaves out "
+                f"{self._passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
+            )
+
+    def _pivoted(self, fill_gaps: bool) -> Iterator[_Wide]:
+        if self._every:
+            return self._by_interval(fill_gaps)
+        return (wide for readings in self._sorted for wide in self._by_time(readings))
+
+    def _by_time(self, readings: Readings) -> Iterator[_Wide]:
+        """A row for each time and group. A tag's second reading at one time starts a second row."""
+        groups = joint_codes(readings.table, self._by)
+        n_groups, count = int(groups.max()) + 1, len(readings)
+        moments = np.cumsum(np.diff(readings.ticks, prepend=readings.ticks[0]) > 0)
+        turns = _repeats((moments * n_groups + groups) * len(self._places) + readings.places)
+        _, firsts, slots = np.unique(moments * count + turns, return_index=True, return_inverse=True)
+        keys, targets = np.unique(slots * n_groups + groups, return_inverse=True)
+        order, step = np.argsort(targets, kind="stable"), chunk_rows(len(self.names))
+        for start in range(0, len(keys), step):
+            rows = readings.rows[firsts[keys[start : start + step] // n_groups]]
+            these = order[slice(*np.searchsorted(targets, [start, start + step], sorter=order))]
+            found = np.full((len(self._places), len(rows)), -1)
+            found[readings.places[these], targets[these] - start] = these
+            yield self._table(readings, found, None), rows
+
+    def _by_interval(self, fill_gaps: bool) -> Iterator[_Wide]:
+        """Each batch's last interval is held back, since the next batch may have more readings in it."""
+        held: list[Readings] = []
+        start, self._passed_over = None, self._sorted.count
+        for fresh in self._sorted:
+            readings = Readings.joined([*held, fresh])
+            slots = readings.ticks // self._every
+            stop = int(slots[-1])
+            yield from self._intervals(readings, int(slots[0]) if start is None else start, stop, fill_gaps)
+            keep = slots == stop
+            check_crowding(int(keep.sum()))
+            earlier = self._series(readings)[0][~keep]  # Each tag's last earlier reading is carried forward.
+            keep[len(earlier) - 1 - np.unique(earlier[::-1], return_index=True)[1]] = True
+            held, start = [readings[np.flatnonzero(keep)]], stop
+        yield from self._intervals(held[0], stop, stop + 1, fill_gaps)
+
+    def _series(self, readings: Readings) -> tuple[np.ndarray, int]:
+        """Each reading's series (one tag of one group), and the number of groups."""
+        groups = joint_codes(readings.table, self._by)
+        return groups * len(self._places) + readings.places, int(groups.max()) + 1
+
+    def _intervals(self, readings: Readings, start: int, stop: int, fill_gaps: bool) -> Iterator[_Wide]:
+        """The rows of the intervals from `start` up to `stop`."""
+        (keys, n_groups), count, n_tags = self._series(readings), len(readings), len(self._places)
+        ordered = np.sort(keys * count + np.arange(count))
+        series = (np.arange(n_tags)[:, None] + np.arange(n_groups) * n_tags)[..., None]
+        of_readings = readings.ticks // self._every
+        step = max(chunk_rows(len(self.names)) // n_groups, 1)
+        for slots in _slots(of_readings, readings.rows, range(start, stop, step), fill_gaps):
+            first, end = np.searchsorted(of_readings, slots), np.searchsorted(of_readings, slots, "right")
+            # For each tag, group and interval: the last reading of that series before the interval's end.
+            at = np.searchsorted(ordered, series * count + end) - 1
+            found = ordered[at] - series * count
+            found = np.where((at < 0) | (found < 0), -1, found)
+            self._passed_over -= int((found >= first).sum())
+            found = found.transpose(0, 2, 1).reshape(n_tags, -1)
+            live = found.max(axis=0) >= 0
+            rows = np.repeat(readings.rows[np.minimum(first, end - 1)], n_groups)[live]
+            yield self._table(readings, found[:, live], np.repeat(slots * self._every, n_groups)[live]), rows
+
+    def _table(self, readings: Readings, found: np.ndarray, ticks: np.ndarray | None) -> pa.Table:
+        """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
+        latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
+        if ticks is None:
+            times = [latest[name] for name in self.time_columns]
+        elif self._dated:
+            kind = pa.timestamp("us" if self._every % 1_000_000 else "s", "UTC" if self._zoned else None)
+            times = [to_arrow(ticks.view("M8[us]")).cast(kind)]
+        else:
+            times = [to_arrow(ticks / 1e6)]
+        copied = {name: latest[name] for name in self._copied}
+        if self._label:  # A row is faulty if any of its readings is.
+            faulty = self._labels.truth(*codes(readings.table[self._label])) == 1
+            marked = np.where(faulty[found], found, -1).max(axis=0)
+            chosen = np.where(marked < 0, found.max(axis=0), marked)
+            copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
+        columns = [values.take(to_arrow(places, places < 0)) for places in found]
+        return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
+
+
+def _repeats(keys: np.ndarray) -> np.ndarray:
+    """How many times each key has come before."""
+    order = np.argsort(keys, kind="stable")
+    places = np.arange(len(keys))
+    repeats = np.empty_like(places)
+    repeats[order] = places - np.maximum.accumulate(places * (np.diff(keys[order], prepend=-1) != 0))
+    return repeats
+
+
+def _slots(of_readings: np.ndarray, rows: np.ndarray, span: range, fill_gaps: bool) -> Iterator[np.ndarray]:
+    """The intervals of a `span`, its step at a time: all, or only those with a reading."""
+    present = np.unique(of_readings[of_readings >= span.start])
+    if not fill_gaps:
+        present = present[present < span.stop]
+        return (present[i : i + span.step] for i in range(0, len(present), span.step))
+    if (gaps := np.diff(present) > MAX_EMPTY_INTERVALS).any():
+        row = rows[np.searchsorted(of_readings, present[gaps.argmax() + 1])]
+        raise InputError(
+            f"row {row} follows over {MAX_EMPTY_INTERVALS:,} empty intervals; "
+            "check its time, or lengthen --every"
+        )
+    return (np.arange(i, min(i + span.step, span.stop)) for i in span)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=3)

@@ -101,10 +101,10 @@ class Source:
     """The columns that come from the names of folders, such as machine=7/."""
 
     def __init__(self, name: str, reader: Reader, options: ReadOptions, schema: Schema | None) -> None:
-        given_time, self.estimated_rows = options.time, reader.estimated_rows()
+        given, self.estimated_rows = options, reader.estimated_rows()
         if options.pivot:
             reader = PivotReader(reader, options, schema)
-            options = replace(options, time=",".join(reader.time_columns))
+            options = reader.options
         elif options.every:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
         self.name, self._reader = name, reader
@@ -115,6 +115,8 @@ class Source:
         self._selector = Selector(reader, options, schema)
         self.by, self.label = self._selector.by, self._selector.label
         self.features, self.roles = self._selector.roles()
+        reader.find_units(self.features, schema.units if schema else ())
+        units = tuple(reader.numbers.units.get(feature, "") for feature in self.features)
         self._period = (
             Period(self.clock, options.since, options.until) if options.since or options.until else None
         )
@@ -127,7 +129,9 @@ class Source:
             missing=options.missing,
             bad_cells=options.bad_cells,
             by=self.by,
-            time=given_time,
+            time=given.time,
+            time_format=given.time_format,
+            units=units if any(units) else (),
             pivot=options.pivot,
             every=options.every,
             decimal=options.decimal,

@@ -252,13 +252,9 @@ def test_a_spreadsheets_day_numbers_are_dates(read, tmp_path, name, step, typed)
     if typed:
         pd.read_csv(path).to_parquet(path)
     for since in (str(times[1]), str(days[1])):
-        assert_array_equal(read(path, since=since).batches[0].times(), times[1:].to_numpy())
-
-
-@pytest.mark.parametrize(("name", "step"), [("time", 1), ("time", 0.02), ("time", 1 / 3), ("time_s", 1 / 60)])
-def test_seconds_since_midnight_are_no_day_numbers(read, name, step):
-    times = read(csv(**{name: 45_000 + step * np.arange(9)}, a=noise(9))).batches[0].times()
-    assert times[0] == np.datetime64("1970-01-01T12:30")
+        assert_array_equal(
+            read(path, since=since, time_format="days").batches[0].times(), times[1:].to_numpy()
+        )
 
 
 @pytest.mark.parametrize("spelling", ["%Y%m%d%H%M%S", "%Y%m%d%H%M", "%Y%m%dT%H%M%SZ", "%Y%m%d %H%M%S"])

@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -5,7 +6,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.tables import readings
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
 
 @pytest.fixture
@@ -24,7 +29,33 @@ def long():
     return table
 
 
-def test_one_row_per_time(read, long, small_blocks):
+@pytest.fixture
+def single(long):
+    """One machine, and no tag twice at one time."""
+    return long.drop(columns="unit").drop_duplicates(["time", "tag"], keep="last").reset_index(drop=True)
+
+
+@pytest.fixture(autouse=True)
+def small_runs(monkeypatch):
+    monkeypatch.setattr(readings, "RUN_BYTES", 20_000)
+    monkeypatch.setattr(readings, "PIECE_READINGS", 50)
+    monkeypatch.setattr(readings, "BATCH_READINGS", 300)
+
+
+def blocks(offset=0, rows=100, names=("what", "when", "x")):
+    """Three series, one after another."""
+    start, levels = pd.Timestamp("2024-03-05"), {"temp": 20, "pressure": 1000, "current": 60}
+    noise = iter(np.random.default_rng(0).normal(size=3 * rows).round(2))
+    cells = [
+        (tag, start + pd.Timedelta(seconds=60 * row + offset * i), level + next(noise))
+        for i, (tag, level) in enumerate(levels.items())
+        for row in range(rows)
+    ]
+    return pd.DataFrame(cells, columns=names)
+
+
+def test_one_row_per_time(read, single, small_blocks):
+    long = single
     result = read(long.to_csv(index=False), pivot="tag,value")
     wide = long.pivot_table("value", "time", "tag", "last")
     assert sorted(result.names) == ["a", "b", "c", "late"]
@@ -34,39 +65,124 @@ def test_one_row_per_time(read, long, small_blocks):
 
 
 def test_every_carries_last_values_forward(read, long, small_blocks, tmp_path):
+    long = long.drop(columns="unit")
     long.to_parquet(tmp_path / "long.parquet", row_group_size=500)
-    result = read(long.to_csv(index=False), pivot="tag,value", every="10s")
+    lost = len(long) - len(long.assign(time=long.time.dt.floor("10s")).drop_duplicates(["time", "tag"]))
+    with pytest.warns(DataWarning, match=f"leaves out {lost:,} of 6,000 readings"):
+        result = read(long.to_csv(index=False), pivot="tag,value", every="10s")
     wide = long.pivot_table("value", "time", "tag", "last").resample("10s").last().ffill()
     assert_array_equal(result.X, wide[result.names])
     assert result.other["time"] == wide.index.tolist()
-    assert_array_equal(read(tmp_path / "long.parquet", result.source.schema).X, result.X)
+    with pytest.warns(DataWarning, match="leaves out"):
+        assert_array_equal(read(tmp_path / "long.parquet", result.source.schema).X, result.X)
 
 
 def test_groups_are_pivoted_apart(read, long, small_blocks):
+    long = long.drop_duplicates(["time", "unit", "tag"])
     result = read(long.to_csv(index=False), pivot="tag,value", by="unit")
     assert_array_equal(result.X, long.pivot_table("value", ["time", "unit"], "tag", "last")[result.names])
 
 
 def test_tags_have_roles_like_columns(read):
-    rows = [f"2024-01-0{d},{t}" for d in (1, 2, 3) for t in (f"p,{d % 2}.5", "state,RUN", f"run_hours,{d}0")]
+    rows = [f"2024-01-0{d},{t}" for d in (1, 2, 3) for t in (f"p,{d % 2}.5", "state,RUN")]
     assert read("\n".join(["time,tag,value", *rows]), pivot="tag,value").names == ["p"]
 
 
 def test_long_layout_gets_a_hint(read, long):
     with pytest.raises(InputError, match="--pivot 'tag,value'"):
         read(long.to_csv(index=False))
-    assert read(long.to_csv(index=False), by="tag").names == ["value"]
+    assert read(long.drop(columns="unit").to_csv(index=False), by="tag").names == ["value"]
 
 
-def test_unsorted_readings_are_refused(read, long):
-    with pytest.raises(InputError, match="sorted by time"):
-        read(long.sort_values("tag").to_csv(index=False), pivot="tag,value")
+@pytest.mark.filterwarnings("ignore:--every keeps")
+@pytest.mark.parametrize("every", [None, "10s"])
+@pytest.mark.parametrize("order", ["by tag", "newest first", "shuffled"])
+def test_readings_may_come_in_any_order(read, single, small_blocks, order, every):
+    other = {
+        "by tag": single.sort_values("tag", kind="stable"),
+        "newest first": single[::-1],
+        "shuffled": single.sample(frac=1, random_state=0),
+    }[order]
+    expected, result = (read(t.to_csv(index=False), pivot="tag,value", every=every) for t in (single, other))
+    assert_array_equal(result.X[:, [result.names.index(name) for name in expected.names]], expected.X)
+    assert (result.rows, result.other) == (expected.rows, expected.other)
 
 
-def test_a_reading_split_by_a_separator_is_not_cut_short(read, long):
-    lines = long.to_csv(index=False).splitlines()
+def test_few_readings_are_held_while_series_are_merged(read, small_blocks, monkeypatch):
+    sizes, merged = [], readings.SortedReadings.__iter__
+    monkeypatch.setattr(
+        readings.SortedReadings, "__iter__", lambda s: (sizes.append(len(b)) or b for b in merged(s))
+    )
+    assert read(blocks(rows=2000).to_csv(index=False), pivot="what,x").X.shape == (2000, 3)
+    assert max(sizes) < 600
+
+
+def test_readings_that_share_a_stamp_each_get_a_row(read, small_blocks):
+    values = np.random.default_rng(0).normal(size=(1000, 2)).round(3)
+    lines = [f"{1_700_000_000 + i // 10},{'Pp'[tag]},{value}" for (i, tag), value in np.ndenumerate(values)]
+    result = read("\n".join(["time,tag,value", *lines]), pivot="tag,value")
+    assert (result.names, result.rows) == (["P", "p"], list(range(1, 2000, 2)))
+    assert_array_equal(result.X, values)
+
+
+@pytest.mark.parametrize("offset", ["0s", "7s"])
+def test_a_second_machine_is_not_mixed_in(read, offset):
+    first = blocks().assign(host="m1")
+    second = first.assign(host="m2", when=first["when"] + pd.Timedelta(offset))
+    content = pd.concat([first, second]).sort_values("when").to_csv(index=False)
+    with pytest.raises(InputError, match="--by 'host'"):
+        read(content, pivot="what,x")
+    assert read(content, pivot="what,x", by="host").X.shape == (200, 3)
+    assert read(content, pivot="what,x", exclude=("host",)).X.shape == (200, 3)
+    with pytest.warns(DataWarning, match="a series for every host"):
+        read(content, read(first.to_csv(index=False), pivot="what,x").source.schema)
+
+
+@pytest.mark.parametrize("offset", [0, 7])
+@pytest.mark.parametrize("order", ["what", "when"])
+def test_the_hints_flags_give_full_rows_whatever_the_names(read, offset, order):
+    table = blocks(offset).sort_values(order, kind="stable")
+    content = table.assign(table=pd.factorize(table["what"])[0], site="north").to_csv(index=False)
+    with pytest.raises(InputError, match="long layout") as error:
+        read(content)
+    flags = shlex.split(str(error.value).partition("Give ")[2].partition(" for one row")[0])
+    result = read(content, **{flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)})
+    assert result.X.shape == (100, 3)
+    assert not np.isnan(result.X).any()
+
+
+def test_series_with_times_of_their_own_are_pointed_to_every(read):
+    with pytest.warns(DataWarning, match="--every 60s"):
+        assert len(read(blocks(7).to_csv(index=False), pivot="what,x").X) == 300
+
+
+def test_a_status_beside_one_sensor_is_no_tag(read):
+    table = blocks()[:100]
+    random = np.random.default_rng(0)
+    lots = random.choice([f"lot {i}" for i in range(25)], 100)
+    for status in (np.repeat(["RUN", "STOP"] * 2, 25), random.choice(["ok", "warn"], 100), lots):
+        assert read(table.assign(what=status).to_csv(index=False)).names == ["x"]
+
+
+def test_rows_of_no_sensor_are_left_out_aloud(read):
+    lines = blocks().to_csv(index=False).splitlines()
+    lines[50:50] = ["$RT_OFF$,2024-03-05 00:48:09,0", ",2024-03-05 00:48:10,1"]
+    with pytest.warns(DataWarning, match=r"3 rows of no sensor: \$RT_OFF\$, no tag, \$RT_COUNT\$"):
+        assert read("\n".join([*lines, "$RT_COUNT$,302,"]), pivot="what,x").X.shape == (100, 3)
+    with pytest.raises(InputError, match="row 303, column when: 'soon'"):
+        read("\n".join([*lines, "temp,soon,1"]), pivot="what,x")
+
+
+def test_a_row_is_faulty_if_any_of_its_readings_is(read):
+    table = blocks().assign(fault=(np.arange(300) == 4) * 1)
+    labels = read(table.to_csv(index=False), pivot="what,x", label="fault").other["fault"]
+    assert labels == ["0"] * 4 + ["1"] + ["0"] * 95
+
+
+def test_a_reading_split_by_a_separator_is_not_cut_short(read, single):
+    lines = single.to_csv(index=False).splitlines()
     lines[3000] += ",5"
-    with pytest.raises(InputError, match=r"line 3001.*5 cells"):
+    with pytest.raises(InputError, match=r"line 3001.*4 cells"):
         read("\n".join(lines), pivot="tag,value")
 
 

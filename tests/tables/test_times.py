@@ -1,0 +1,158 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpu_iforest.errors import InputError
+
+
+def table(**columns):
+    rows = len(next(iter(columns.values())))
+    noise = np.random.default_rng(0).normal(size=rows).round(3)
+    return pd.DataFrame({**columns, "a": noise}).to_csv(index=False)
+
+
+def times_of(result):
+    return np.concatenate([batch.times() for batch in result.batches])
+
+
+QUARTER_DAYS = pd.date_range("2024-07-20", periods=240, freq="6h")
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%y/%m/%d %H:%M:%S",
+        "%y.%m.%d %H:%M",
+        "%d/%m/%y %H:%M",
+        "%m/%d/%y %H",
+        "%m-%d-%y %I %p",
+        "%d %m %Y %H:%M",
+        "%Y %m %d %H:%M",
+        "%d.%m.%Y %H.%M.%S",
+        "%d-%b-%y %H:%M",
+        "%B %d, %Y %I:%M:%S %p",
+        "%Y/%m/%d_%H:%M:%S,000",
+    ],
+)
+def test_the_rows_settle_the_order_of_a_date(read, spelling, newest_first):
+    times = QUARTER_DAYS[::-1] if newest_first else QUARTER_DAYS
+    result = read(table(time=times.strftime(spelling)), since="2024-09-01")
+    assert result.names == ["a"]
+    assert_array_equal(times_of(result), times[times >= "2024-09-01"])
+
+
+def test_a_date_that_the_rows_leave_open_is_asked_about_and_remembered(read):
+    content = table(time=QUARTER_DAYS[:4].strftime("%y/%m/%d %H:%M"))
+    assert len(read(content).X) == 4
+    with pytest.raises(InputError, match="--date-order dmy for 2020-07-24 or ymd for 2024-07-20"):
+        read(content, since="2024-01-01")
+    schema = read(content, date_order="ymd").source.schema
+    assert_array_equal(times_of(read(content, schema)), QUARTER_DAYS[:4])
+
+
+@pytest.mark.parametrize("spelling", ["%y/%m/%d %H:%M", "%d/%m/%y %H:%M"])
+def test_times_of_day_do_not_step_by_years(read, spelling):
+    assert_array_equal(times_of(read(table(time=QUARTER_DAYS[:9].strftime(spelling)))), QUARTER_DAYS[:9])
+
+
+@pytest.mark.parametrize(
+    ("cell", "instant"),
+    [
+        ("31/01/2024 24:00", "2024-02-01T00:00"),
+        ("31/01/2024 12:05 AM", "2024-01-31T00:05"),
+        ("31/01/2024 13:05 PM", "2024-01-31T13:05"),
+        ("31/01/2024 10:00:01.25 -0330", "2024-01-31T13:30:01.25"),
+        ("31/01/2024 10:00:01:250", "2024-01-31T10:00:01.25"),
+        ("31 Sept 2024", None),
+        ("30 Sept 2024", "2024-09-30"),
+        ("30/02/2024 10:00", None),
+        ("31/01/2024 10:61", None),
+        ("01.02.2024", "2024-02-01"),
+        ("9:30:00.5", "1970-01-01T09:30:00.5"),
+    ],
+)
+def test_odd_times_are_read_or_refused(read, cell, instant):
+    result = read(table(time=[cell] * 3))
+    if instant:
+        assert times_of(result)[0] == np.datetime64(instant)
+    else:
+        with pytest.raises(InputError, match="can't be read as a time"):
+            times_of(result)
+
+
+@pytest.mark.parametrize("pattern", ["%y%m%d%H", "day %j of %Y, %Hh", "%d|%m|%Y %H%M%S.%f%z"])
+def test_a_pattern_finds_its_column_and_is_remembered(read, pattern):
+    times = QUARTER_DAYS + pd.Timedelta("250ms" if "%f" in pattern else "0s")
+    content = table(at=times.tz_localize("UTC").strftime(pattern))
+    result = read(content, time_format=pattern, since="2024-09-01")
+    assert result.names == ["a"]
+    assert_array_equal(times_of(result), times[-68:])
+    assert_array_equal(times_of(read(content, result.source.schema)), times)
+    assert_array_equal(times_of(read(table(at=times), result.source.schema)), times)
+
+
+def test_a_pattern_that_fits_nothing_is_refused(read):
+    with pytest.raises(InputError, match="no column fits --time-format"):
+        read(table(time=QUARTER_DAYS), time_format="%d/%m/%Y")
+    with pytest.raises(InputError, match="--time-format takes"):
+        read(table(time=QUARTER_DAYS), time_format="dd/MM/yyyy")
+
+
+@pytest.mark.parametrize("step", [0.25, 1, 1 / 1440])
+def test_day_numbers_and_seconds_are_not_guessed(read, step):
+    content = table(time=45_322 + step * np.arange(9))
+    assert read(content, since=str(45_322 + 6.5 * step)).rows == [8, 9]
+    with pytest.raises(InputError, match="--time-format days or --time-format seconds"):
+        read(content, since="2024-01-01")
+    assert times_of(read(content, time_format="seconds"))[0] == np.datetime64("1970-01-01T12:35:22")
+    schema = read(content, time_format="days").source.schema
+    assert times_of(read(content, schema))[0] == np.datetime64("2024-01-31")
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "instant"),
+    [
+        ("Date", 45_322, "2024-01-31"),
+        ("time_s", 45_000, "1970-01-01T12:30"),
+        ("date", 20240111, "2024-01-11"),
+    ],
+)
+def test_a_name_may_say_what_numbers_count(read, name, first, instant):
+    assert times_of(read(table(**{name: first + np.arange(9)})))[0] == np.datetime64(instant)
+
+
+def test_the_clock_is_the_column_that_advances(read):
+    content = table(
+        start=["2024-01-01T00:00:00Z"] * 240, serviced=QUARTER_DAYS[:2].repeat(120), at=QUARTER_DAYS
+    )
+    result = read(content, until="2024-07-21")
+    assert (result.source.time_columns, result.rows) == (("at",), [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"#YY": "%Y", "MM": "%m", "DD": "%d", "hh": "%H", "mm": "%M"},
+        {"Day": "%-d", "Month": "%-m", "Year": "%y", "Hour": "%-H"},
+        {"year": "%Y.0", "month": "%-m.0", "day": "%-d.0", "time": "%H:%M"},
+        {"date": "%d/%m/%Y", "hour": "%-H"},
+    ],
+)
+def test_the_parts_of_a_date_give_the_time(read, parts):
+    columns = {name: QUARTER_DAYS.strftime(pattern) for name, pattern in parts.items()}
+    result = read(table(**columns, HR=np.arange(240) * 7 % 40 + 30))
+    assert result.names == ["HR", "a"]
+    assert_array_equal(times_of(result), QUARTER_DAYS)
+
+
+def test_a_meter_of_time_beside_a_clock_is_no_time(read):
+    hours = np.random.default_rng(0).random(240).cumsum()
+    assert read(table(time=QUARTER_DAYS, pump_time=hours)).source.roles["pump_time"] != "time"
+    assert read(table(log_time=hours)).source.time_columns == ("log_time",)
+
+
+def test_a_date_beside_small_numbers_is_no_hour(read):
+    result = read("2024-01-01 15\n2024-01-02 12\n2024-01-03 17\n")
+    assert_array_equal(result.X[:, 0], [15, 12, 17])
