@@ -260,7 +260,7 @@ class TestManyBlocks:
         ("a,b\n1,5,2,5\n0,5,1,5\n", "2 names but line 2 has 4 cells"),
         ("a,b\n1.5,2.5 kg\n0.5,3.5 kg\n1,4 lb\n", "'4 lb' is not in kg"),
         ("id,a,b\n0,ERR,ERR\n1,1.5,2\n2,0.5,1\n", "line 2, column 'a'"),
-        ('{"a": 1, "b": 2}\n', "JSON"),
+        ('[{"a": 1, "b": 2}]\n', "JSON"),
         (",".join(["1.5"] * 10_001), "limit of 10,000"),
         ("a,b\n1," + "2" * 9_000_000, "limit of 4 MiB"),
         (gzip.compress(long_file().encode())[:-100], "cut short"),
