@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables import readings
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
 
