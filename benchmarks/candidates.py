@@ -84,7 +84,7 @@ def compared(method: str, forest: Forest, rows: Any, budget: float) -> Iterator[
 
 
 def candidates(options: argparse.Namespace) -> Iterator[Line]:
-    wrong = 0
+    faults = []
     for features in WIDTHS[:1] if options.quick else WIDTHS:
         work = QUICK if options.quick else Workload(rows=min(CELLS // features, options.most_rows))
         train, rows = replace(work, features=features).arrays(None)
@@ -92,8 +92,13 @@ def candidates(options: argparse.Namespace) -> Iterator[Line]:
         for method in CORE:
             settings = detectors.Settings(method, n_estimators=work.trees, random_state=0)
             forest = detectors.fit(train[:4000], settings, backend="numpy").forest
-            for line in compared(method, forest, rows, options.budget / 5):
-                wrong += not line.numbers["right"]
-                yield line
-    if wrong:
-        raise SystemExit(f"{wrong} kernels differ from NumPy")
+            try:
+                lines = list(compared(method, forest, rows, options.budget / 5))
+            except Exception as error:  # A shape that won't compile or launch must not cost the other widths.
+                faults.append(f"{method}, {features} features: {error!r}")
+                continue
+            if not all(line.numbers["right"] for line in lines):
+                faults.append(f"{method}, {features} features: some scores differ from NumPy's")
+            yield from lines
+    if faults:
+        raise SystemExit("\n".join(faults))

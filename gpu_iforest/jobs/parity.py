@@ -36,6 +36,8 @@ class Comparison:
     def lines(self) -> list[str]:
         if self.unusable:
             return [f"{self.backend:<6} not checked: {self.unusable}"]
+        if not self.rows:
+            return [f"{self.backend:<6} {self.examples[0]}"]
         verdict = f"{self.differing:,} differ; scores within {self.largest_score_difference:.1g}"
         rate = f"{counted(self.rows, 'row')} at {self.rows / self.seconds:,.0f} rows/s"
         head = f"{self.backend:<6} {rate}: {'the reference' if self.backend == ORACLE else verdict}"
@@ -86,7 +88,12 @@ def _compare(
 ) -> None:
     true_paths, true_scores = usable[0].measure(detector, rows)
     for comparison in usable[1:]:
-        paths, scores = comparison.measure(detector, rows)
+        try:
+            paths, scores = comparison.measure(detector, rows)
+        except backends.WrongCardError as error:  # It gives no results, so none of these rows agrees.
+            comparison.differing += len(rows)
+            comparison.examples = [str(error)]
+            continue
         same = np.isclose(paths, true_paths, rtol=0, atol=0, equal_nan=True)
         same &= np.isclose(scores, true_scores, rtol=0, atol=SCORE_TOLERANCE, equal_nan=True)
         same &= (scores > detector.threshold) == (true_scores > detector.threshold)

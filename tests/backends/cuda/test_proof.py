@@ -107,6 +107,7 @@ def test_a_job_writes_nothing_on_cuda_and_the_right_file_on_auto(eager, tmp_path
     invoke("fit", healthy, "-o", model, "--method", "standard", "--trees", 8, "--backend", "numpy")
     refused = score("cuda", code=1)
     assert "axis_walk" in refused.stderr and not list(out.iterdir())
+    assert "cuda   GPU 0 (Stand-in) failed" in invoke("parity", model, faulty, code=3).stdout
     assert json.loads(score("auto").stdout)["backend"] == "cpu"
     score("numpy")
     assert (out / "auto.csv").read_bytes() == (out / "numpy.csv").read_bytes()
