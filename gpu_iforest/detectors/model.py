@@ -4,7 +4,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gpu_iforest.detectors.detector import Detector
+from gpu_iforest.detectors.methods import METHODS
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.forest import Record, file
 
@@ -35,9 +38,24 @@ class Model(Record):
             len({detector.features for detector in detectors}) == 1, "detectors must be of one width"
         )
         self.require(self.by is not None or list(self.detectors) == [""], "only a fleet has groups")
+        for detector in detectors:
+            self._check_settings(detector)
+        kinds = {(type(each), each.settings.method) for each in detectors}
+        self.require(len(kinds) == 1, "detectors must be of one kind")
         if self.names is not None:
             named = len(self.names) == self.features and all(isinstance(name, str) for name in self.names)
             self.require(named, "each feature must have a name")
+
+    def _check_settings(self, detector: Detector) -> None:
+        """Estimators and jobs go by a detector's settings, so those must be true of it."""
+        method, options = detector.settings.method, detector.settings.options
+        if method not in METHODS:
+            raise ModelFileError(f"the {method} forest needs a newer release: upgrade gpu_iforest")
+        kind = Record.kinds.get(f"{method.title()}Detector", Detector)
+        self.require(isinstance(detector, kind), f"a {method} forest must be a {kind.__name__}")
+        plain = all(value is None or np.isscalar(value) for value in options.values())
+        own = options.keys() <= METHODS[method].options.keys()
+        self.require(plain and own, f"its options are not those of a {method} forest")
 
     @property
     def features(self) -> int:
