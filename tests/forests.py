@@ -25,7 +25,8 @@ def random_relations(features, rng):
 def random_envelope(relations, rng):
     shape = (2, relations.features)
     weights = relations.precision / np.einsum("bii->bi", relations.precision)[..., None]
-    void = np.where(rng.random(shape[1]) < 0.2, [[0.5], [0.55]], [[np.inf], [-np.inf]])
+    gaps = [[[start], [start + 0.05]] for start in (0.5, -0.7, 1.2, -1.5, 2, -2)[: 1 + shape[1] % 6]]
+    void = np.vstack([np.where(rng.random(shape[1]) < 0.2, gap, [[np.inf], [-np.inf]]) for gap in gaps])
     ranges = [rng.normal(0, 0.1, shape), rng.uniform(0.15, 0.3, shape), *rng.uniform(4, 6, (2, *shape))]
     ranges[2] *= -1
     return Envelope(*(array.astype(np.float32) for array in (weights, *ranges, void)), 0.5, 16.0)

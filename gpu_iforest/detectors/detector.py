@@ -1,6 +1,6 @@
 """A fitted forest with its threshold: what estimators and jobs both wrap."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gpu_iforest import backends
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Forest, Record
+from gpu_iforest.forest import Forest, Limits, Record
 from gpu_iforest.growing.sampling import CHUNK_CELLS, dense, empty_rows, is_sparse
 
 
@@ -40,18 +40,24 @@ class Calibration(Record):
 
 @dataclass(frozen=True, eq=False)
 class Detector(Record):
-    """usual is (3, features) float64: each feature's 1st, 50th and 99th percentile in training."""
+    """usual is (3, features) float64: each feature's 1st, 50th and 99th percentile in training.
+
+    `limits` is None where the reference's readings are not known, as for an imported forest.
+    """
 
     settings: Settings
     forest: Forest
     calibration: Calibration
     usual: np.ndarray
+    limits: Limits | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.require_kind("settings", Settings)
         self.require_kind("forest", Forest)
         self.require_kind("calibration", Calibration)
         self.require_array("usual", np.float64, 3, self.features)
+        self.require_kind("limits", Limits | None)
+        self.require(self.limits is None or self.limits.features == self.features, "each feature has limits")
 
     @property
     def features(self) -> int:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -125,7 +126,9 @@ class Fit:
             calibration = thresholds.calibration(preview, self.threshold)
         else:
             calibration = self._automatic(forest, self._reference(sample, survey))
-        return kind(self.settings, forest, calibration, survey.usual)
+        limits = survey.limits if self.known is None else survey.limits.including(self.known.normal)
+        limits = replace(limits, rows=self.rows.shape[0], fitted=date.today().isoformat())
+        return kind(self.settings, forest, calibration, survey.usual, limits=limits)
 
     def _automatic(self, forest: Forest, reference: np.ndarray) -> Calibration:
         mapped = self.evaluate is not evaluate  # then the forest's columns are not the readings

@@ -115,6 +115,7 @@ def _joined(settings: Settings, generations: list[Detector], grown: int, settled
         newest.forest,
         Calibration(rows=newest.calibration.rows, **means),
         newest.usual,
+        limits=newest.limits,
         generations=generations,
         held=np.empty((0, newest.features)),
         grown=grown,

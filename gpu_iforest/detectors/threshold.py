@@ -10,13 +10,11 @@ from gpu_iforest.forest import LEAF_ONE, Forest
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.growing.relating import completed
-from gpu_iforest.growing.survey import drift
 
 FALSE_ALARMS = 0.001  # what contamination="auto" aims at
 AMPLE = (256, 2000)  # rows enough not to be overfitted: ROWS_A_FEATURE each, within these bounds
 ROWS_A_FEATURE = 32
 FEWEST = 8  # with fewer rows, half of them say nothing
-DRIFT_ALLOWANCE = 0.2  # a half has seen too little of the drift, so its surprise counts only in part
 TAIL_ROWS = 16
 TAIL_TAPER = 0.75  # scores are bounded, so their tail thins faster than an exponential
 QUANTILES = 1025
@@ -27,6 +25,10 @@ Score = Callable[[Forest, np.ndarray], np.ndarray]
 def reference_rows(features: int) -> int:
     """How many rows set an automatic threshold."""
     return int(np.clip((1 << 23) // features, AMPLE[1], 8192))
+
+
+def ample_rows(features: int) -> int:
+    return int(np.clip(ROWS_A_FEATURE * features, *AMPLE))
 
 
 def calibration(scores: np.ndarray, threshold: float, expected: float | None = None) -> Calibration:
@@ -46,30 +48,20 @@ def at_share(scores: np.ndarray, share: float) -> Calibration:
 def automatic(
     forest: Forest, rows: np.ndarray, score: Score, regrow: Callable[[np.ndarray], Forest]
 ) -> Calibration:
-    """Aim at FALSE_ALARMS on rows to come, from reference `rows` in their order, free of sentinels.
+    """Aim at FALSE_ALARMS on rows to come, from reference `rows` that are free of sentinels.
 
-    A forest's scores for its own rows promise too much when the rows are few, or drift.
-    Then each half of the period is also scored by a forest grown on the other.
+    A forest's scores for its own rows promise too much when the rows are few.
+    Then each half of them, drawn at random, is also scored by a forest grown on the other.
     """
-
-    def crossed(*halves: np.ndarray) -> list[np.ndarray]:
-        return [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
-
-    own, drifts = score(_unfenced(forest), rows), drift(rows.T).any()
-    ample = len(rows) >= np.clip(ROWS_A_FEATURE * rows.shape[1], *AMPLE)
+    own = score(_unfenced(forest), rows)
     threshold = _quantile(own)
-    if len(rows) >= FEWEST and (drifts or not ample):
-        unseen = crossed(*np.array_split(rows, 2))
-        # A half that is mostly alerts is another mode of operation, and the whole forest knows both.
-        unseen = [scores for scores in unseen if not drifts or np.median(scores) <= threshold]
-        if unseen and ample:
-            threshold += DRIFT_ALLOWANCE * max(0, _quantile(np.concatenate(unseen)) - threshold)
-        elif not ample:
-            # Few rows overfit, so both halves can look like that. Alternate rows share their modes.
-            unseen = unseen or crossed(rows[::2], rows[1::2])
-            threshold = max(threshold, _extrapolated(np.concatenate(unseen)))
-    elif ample and threshold == own.max() and np.count_nonzero(own == threshold) == 1:
-        threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
+    if len(rows) >= ample_rows(rows.shape[1]):
+        if threshold == own.max() and np.count_nonzero(own == threshold) == 1:
+            threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
+    elif len(rows) >= FEWEST:
+        halves = np.array_split(np.random.default_rng(0).permutation(rows), 2)
+        unseen = [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
+        threshold = max(threshold, _extrapolated(np.concatenate(unseen)))
     return calibration(own, min(threshold, ceiling(forest)), FALSE_ALARMS)
 
 

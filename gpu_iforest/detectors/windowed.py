@@ -75,7 +75,10 @@ def fit_windows(columns: np.ndarray, settings: Settings, windows: Windows, rows:
         scores = inner.evaluate(columns, "score", how.get("backend", "auto"), how.get("threads"))
         inner = replace(inner, calibration=at_share(scores, share))
     usual = inner.usual[:, : windows.sensors]
-    return WindowDetector(settings, inner.forest, inner.calibration, usual, windows, inner.usual)
+    limits = inner.limits and replace(inner.limits.leading(windows.sensors), rows=rows)
+    return WindowDetector(
+        settings, inner.forest, inner.calibration, usual, windows, inner.usual, limits=limits
+    )
 
 
 def _fit(run: Fit) -> Detector:

@@ -2,10 +2,11 @@
 
 from gpu_iforest.forest.envelope import Envelope
 from gpu_iforest.forest.forest import Forest
+from gpu_iforest.forest.limits import Limits
 from gpu_iforest.forest.normals import Normals
 from gpu_iforest.forest.record import Record
 from gpu_iforest.forest.relations import Relations
 from gpu_iforest.forest.scaling import Scaling
 from gpu_iforest.forest.trees import LEAF_ONE, Trees
 
-__all__ = ["LEAF_ONE", "Envelope", "Forest", "Normals", "Record", "Relations", "Scaling", "Trees"]
+__all__ = ["LEAF_ONE", "Envelope", "Forest", "Limits", "Normals", "Record", "Relations", "Scaling", "Trees"]

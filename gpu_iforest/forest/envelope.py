@@ -30,8 +30,8 @@ class Envelope(Record):
     weights        (blocks, size, size) float32: row i gives member i's residual, in the blocks of `Relations`
     middle, reach  (2, features) float32: the middle of the usual range, and one over its width
     low, high      (2, features) float32: fences that no healthy row crosses
-    void           (2, features) float32: readings strictly between [0] and [1] are outside the fences
-                   too, as between a sensor's off and on. Empty for most features
+    void           (2 * gaps, features) float32: readings strictly between [0] and [1], [2] and [3] and so
+                   on are outside the fences too, as between a sensor's off and on. Empty for most features
     weight         a row lying e usual ranges outside has its path divided by 1 + weight * e
     breach         and by this as well, if it is outside a fence
     """
@@ -50,13 +50,21 @@ class Envelope(Record):
         self.require_within("weights", -MAX_FACTOR, MAX_FACTOR)
         shape = self.require_array("middle", np.float32, 2, None)
         self.require_within("middle", -(2.0**96), 2.0**96)
-        for name in ("reach", "low", "high", "void"):
+        edges, _ = self.require_array("void", np.float32, None, shape[1])
+        self.require(edges > 0 and edges % 2 == 0, "each void has two edges")
+        self.require_within("void", -np.inf, np.inf)
+        for name in ("reach", "low", "high"):
             self.require_array(name, np.float32, *shape)
             self.require_within(name, -np.inf, np.inf)
         self.require_within("reach", 0, MAX_FACTOR)
         for name, least in (("weight", 0), ("breach", 1)):
             self.require_kind(name, float)
             self.require_within(name, least, MAX_FACTOR)
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """`void` as (gaps, 2, features)."""
+        return self.void.reshape(-1, 2, self.void.shape[1])
 
     def measure(self, relations: Relations, rows: np.ndarray, filled: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each axis's float32 excess in usual ranges, and whether it is breached: both (2, rows, features).
@@ -66,7 +74,8 @@ class Envelope(Record):
         along = np.stack([rows, residuals(self.weights, relations, filled)])
         distance = np.abs(along - self.middle[:, None]) * self.reach[:, None]
         breached = (along < self.low[:, None]) | (along > self.high[:, None])
-        breached[0] |= (rows > self.void[0]) & (rows < self.void[1])
+        for start, end in self.gaps:
+            breached[0] |= (rows > start) & (rows < end)
         return np.fmax(distance - np.float32(0.5), np.float32(0)), breached
 
     def divisors(self, relations: Relations, rows: np.ndarray, filled: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Immutable records of arrays that check themselves when built, unpickled or loaded."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,9 +23,9 @@ class Record:
     def __init_subclass__(cls) -> None:
         Record.kinds[cls.__name__] = cls
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the fields alone, leaving out caches such as device memory."""
-        return type(self), tuple(self.contents().values())
+        return partial(type(self), **self.contents()), ()
 
     def contents(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -6,7 +6,8 @@ import numpy as np
 
 from gpu_iforest.forest import Envelope
 from gpu_iforest.forest.envelope import residuals
-from gpu_iforest.growing.enveloping import MARGIN, USUAL_TAIL
+from gpu_iforest.growing.enveloping import USUAL_TAIL
+from gpu_iforest.growing.limiting import MARGIN
 from gpu_iforest.growing.oblique import Space
 
 
@@ -25,32 +26,32 @@ def admitting(envelope: Envelope, normal: Space) -> Envelope:
     wider = (usual[:, 0] < start) | (usual[:, 1] > end)
     start, end, margin = np.fmin(usual[:, 0], start), np.fmax(usual[:, 1], end), MARGIN * width
 
-    void, readings = envelope.void.copy(), normal.gapped
+    gaps, readings = envelope.gaps, normal.gapped
     below, above = lowest < envelope.low, highest > envelope.high
-    between = ((readings > void[0]) & (readings < void[1])).any(axis=0)
+    between = np.any([((readings > low) & (readings < high)).any(axis=0) for low, high in gaps], axis=0)
+    gaps = gaps.copy()
     for feature in np.flatnonzero(below[0] | above[0] | between):
-        barred = [(-np.inf, envelope.low[0, feature]), void[:, feature], (envelope.high[0, feature], np.inf)]
-        void[:, feature] = _widest_gap(np.array(barred), readings[:, feature], margin[0, feature])
+        outer = [(-np.inf, envelope.low[0, feature]), (envelope.high[0, feature], np.inf)]
+        barred = np.vstack([outer, gaps[:, :, feature]])
+        gaps[:, :, feature] = _widest_gaps(barred, readings[:, feature], margin[0, feature], len(gaps))
     return replace(
         envelope,
         middle=np.where(wider, (start + end) / 2, envelope.middle),
         reach=np.divide(1, end - start, out=envelope.reach.copy(), where=wider),
         low=np.where(below, lowest - margin, envelope.low),
         high=np.where(above, highest + margin, envelope.high),
-        void=void,
+        void=gaps.reshape(envelope.void.shape),
     )
 
 
-def _widest_gap(barred: np.ndarray, readings: np.ndarray, margin: float) -> tuple[float, float]:
-    """The widest finite part of the (intervals, 2) `barred` that is not within `margin` of a reading.
+def _widest_gaps(barred: np.ndarray, readings: np.ndarray, margin: float, count: int) -> np.ndarray:
+    """(count, 2): the widest finite parts of the (intervals, 2) `barred` not within `margin` of a reading.
 
-    It stays barred, so that one far reading does not make everything on the way to it normal too.
+    They stay barred, so that one far reading does not make everything on the way to it normal too.
     """
     known = np.unique(readings[~np.isnan(readings)]).astype(np.float64)
     starts = np.maximum(np.append(-np.inf, known + margin), barred[:, :1]).ravel()
     ends = np.minimum(np.append(known - margin, np.inf), barred[:, 1:]).ravel()
     gaps = np.flatnonzero(np.isfinite(starts) & np.isfinite(ends) & (starts < ends))
-    if not len(gaps):
-        return np.inf, -np.inf
-    widest = gaps[np.argmax(ends[gaps] - starts[gaps])]
-    return starts[widest], ends[widest]
+    widest = gaps[np.argsort(starts[gaps] - ends[gaps])[:count]]
+    return np.vstack([np.c_[starts[widest], ends[widest]], np.tile([np.inf, -np.inf], (count, 1))])[:count]

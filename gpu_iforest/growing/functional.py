@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.growing.axis import grow_standard
-from gpu_iforest.growing.enveloping import MARGIN
+from gpu_iforest.growing.limiting import MARGIN
 from gpu_iforest.growing.mapping import mapped
 from gpu_iforest.growing.sampling import Subsamples, spaced
 from gpu_iforest.growing.survey import USUAL, Survey

@@ -6,11 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Envelope, Forest, Normals, Relations, Scaling
+from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Scaling
+from gpu_iforest.forest.limits import STEPS
 from gpu_iforest.forest.normals import NORMAL_L1, snapped
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
+from gpu_iforest.growing.limiting import has_states
 from gpu_iforest.growing.relating import completed, fit_relations
 from gpu_iforest.growing.sampling import Known, Subsamples, dense
 from gpu_iforest.growing.steering import Steering
@@ -18,6 +20,7 @@ from gpu_iforest.growing.survey import Survey
 
 MAX_FEATURES = 16_384
 WITNESSES = 64  # rows of a node that a normal is fitted to
+FINE = 0.1  # in spreads: a smaller step changes no tree
 CHUNK_CELLS = 1 << 17
 
 
@@ -73,6 +76,22 @@ class Space:
         gapped, filled, rows = map(np.vstack, pairs)
         counts = len(known.normal), len(known.anomalies)
         return Space(self.scaling, self.relations, gapped, filled, rows, *counts)
+
+    def blurred(self, limits: Limits, rng: np.random.Generator) -> "Space":
+        """With each reading spread over its sensor's resolution, so that no cut hugs a last digit.
+
+        A flag's two states never overlap. Flags stay sharp where most sensors are flags.
+        """
+        steps = bounded(limits.resolution * self.scaling.scale).astype(np.float32)
+        flags = limits.resolution == limits.extremes[1] - limits.extremes[0]
+        flags &= has_states(limits.resolution, np.abs(limits.extremes).max(axis=0))
+        steps *= np.where(flags, 2 * np.count_nonzero(flags) <= np.count_nonzero(steps), STEPS)
+        coarse = np.flatnonzero(steps > FINE)
+        if not len(coarse):
+            return self
+        filled, pool = self.filled.copy(), len(self.rows) - self.normal - self.anomalies
+        filled[:pool, coarse] += (rng.random((pool, len(coarse)), np.float32) - 0.5) * steps[coarse]
+        return replace(self, filled=filled, rows=snapped(bounded(filled)))
 
     def parted(self) -> tuple["Space", "Space"]:
         """The pool without its labelled rows, and the known normal rows alone."""

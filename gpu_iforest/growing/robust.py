@@ -25,14 +25,15 @@ DENSITY = 0.5
 
 
 def grow_robust(sample: Subsamples, survey: Survey, rng: np.random.Generator) -> Forest:
-    space = Space.of(sample, survey, robust=True)
+    exact = Space.of(sample, survey, robust=True)
+    space = exact.blurred(survey.limits, rng)
 
     def choose(level: Level, rng: np.random.Generator) -> Split:
         return space.split(level, guided_normals(*space.witnesses(level, rng), rng))
 
     rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
-    pool, normal = space.parted()
-    return space.forest(rule, sample.picks, rng, admitting(fit_envelope(pool), normal))
+    pool, normal = exact.parted()
+    return space.forest(rule, sample.picks, rng, admitting(fit_envelope(pool, survey.limits), normal))
 
 
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:

@@ -1,11 +1,12 @@
-"""What each feature's training readings look like: centre, spread, sentinels and drift."""
+"""What each feature's training readings look like: centre, spread, sentinels and limits."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.forest import Scaling
+from gpu_iforest.forest import Limits, Scaling
+from gpu_iforest.growing.limiting import MODE_ROWS, find_levels, ranked
 from gpu_iforest.growing.sampling import dense
 
 USUAL = (0.01, 0.5, 0.99)  # the quantiles that are shown as a feature's usual range
@@ -14,9 +15,7 @@ SENTINEL_RANGES = 30  # how far from the rest any value must lie to be a sentine
 REPEAT_RANGES = 2  # and a value that repeats exactly, in a continuous signal
 NO_DATA = (999, 9999, 99999, 999999, 32767, 32768, 65535)  # and, in any signal, these of either sign
 NO_DATA_FROM = 9.9e29  # or anything beyond this
-MODE_ROWS = 30  # rows enough to be a mode of operation, unless they are all a few codes
-DRIFT_BLOCKS = 5
-DRIFT_RANGES = 0.15
+FEWEST_READINGS = 3  # among gaps, fewer make no sensor a constant
 CHUNK_CELLS = 1 << 21
 
 
@@ -26,12 +25,12 @@ class Survey:
 
     usual    (3, features): the USUAL quantiles; NaN for a feature with no reading
     spread   (features,): mean distance from the median
-    trusted  (2, features): a training reading outside these bounds is a sentinel
+    limits   its resolution, levels and margins
     """
 
     usual: np.ndarray
     spread: np.ndarray
-    trusted: np.ndarray
+    limits: Limits
 
     @staticmethod
     def of(rows: Any) -> "Survey":
@@ -40,13 +39,31 @@ class Survey:
         usual, spread = np.zeros((3, features)), np.zeros(features)
         trusted = np.outer([-1, 1], np.full(features, np.finfo(np.float64).max))
         stored = np.arange(features) if isinstance(rows, np.ndarray) else np.unique(rows.indices)
+        resolution, extremes = np.zeros(features), np.zeros((2, features))
+        parts = [np.outer([1, 0, 0, 0, 0], np.setdiff1d(np.arange(features), stored, assume_unique=True))]
         step = max(1, CHUNK_CELLS // count)
         for start in range(0, len(stored), step):
             chunk = stored[start : start + step]
             columns = np.array(dense(rows[:, chunk]).T, np.float64, order="C")
             with np.errstate(over="ignore", invalid="ignore"):
                 usual[:, chunk], spread[chunk], trusted[:, chunk] = _surveyed(columns)
-        return Survey(usual, spread, trusted)
+                counts = _without_sentinels(columns, trusted[:, chunk])
+                resolution[chunk], found = find_levels(columns, counts)
+            read = counts >= min(FEWEST_READINGS, count)
+            extremes[:, chunk] = np.where(read, ranked(columns, np.stack([0 * counts, counts - 1])), np.nan)
+            found[0] = chunk[found[0].astype(np.intp)]
+            parts.append(found)
+        found = np.hstack(parts, dtype=np.float64)
+        found = found[:, np.argsort(found[0], kind="stable")]
+        limits = Limits(
+            resolution, extremes, trusted, found[0].astype(np.int32), found[1:3], found[3:], count
+        )
+        return Survey(usual, spread, limits)
+
+    @property
+    def trusted(self) -> np.ndarray:
+        """(2, features): a training reading outside these bounds is a sentinel."""
+        return self.limits.trusted
 
     def sentinels(self, rows: np.ndarray) -> np.ndarray:
         """(rows, features) bool."""
@@ -59,10 +76,14 @@ class Survey:
         return Scaling(center, 1 / np.clip(unit, 1e-307, 1e307))
 
 
-def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """From each sorted row of `ordered`, the value at its entry of `places`, which may stack several."""
-    places = np.clip(places, 0, ordered.shape[1] - 1).astype(np.intp)
-    return ordered[np.arange(len(ordered)), places]
+def _without_sentinels(ordered: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Make gaps of the sentinels in sorted columns, which stay sorted. Returns the readings left in each."""
+    counts = ordered.shape[1] - np.count_nonzero(np.isnan(ordered), axis=1)
+    for at in np.flatnonzero((ordered[:, 0] < trusted[0]) | (ranked(ordered, counts - 1) > trusted[1])):
+        kept = ordered[at, (ordered[at] >= trusted[0, at]) & (ordered[at] <= trusted[1, at])]
+        ordered[at], counts[at] = np.nan, len(kept)
+        ordered[at, : len(kept)] = kept
+    return counts
 
 
 def _surveyed(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -105,26 +126,3 @@ def _far_tail(tail: np.ndarray, base: np.ndarray, continuous: np.ndarray) -> tup
     last, reach = ranked(tail.T, count), SENTINEL_RANGES * ranked(ranges.T, count)
     reach = np.where(count > 0, np.minimum(reach, ranked(gaps.T, count - 1) / 2), reach)
     return count, np.nan_to_num(last + reach, nan=np.inf)
-
-
-def drift(series: np.ndarray) -> np.ndarray:
-    """How far each row of (axes, time) `series` wanders, in its own ranges; 0 where it holds steady.
-
-    An axis drifts when the means of its DRIFT_BLOCKS periods differ by more than chance allows,
-    and by over DRIFT_RANGES.
-    """
-    length = series.shape[1] // DRIFT_BLOCKS
-    if length < 2:
-        return np.zeros(len(series))
-    with np.errstate(all="ignore"):
-        low, high = np.fmin.reduce(series, axis=1)[:, None], np.fmax.reduce(series, axis=1)[:, None]
-        periods = ((series - low) / (high - low))[:, -length * DRIFT_BLOCKS :]
-        periods = periods.reshape(len(series), DRIFT_BLOCKS, length)
-        gaps = np.isnan(periods)
-        periods[gaps] = 0
-        counts = length - gaps.sum(axis=2)
-        means = periods.sum(axis=2) / counts
-        variances = np.maximum((periods * periods).sum(axis=2) / counts - means * means, 0)
-        noise = np.sqrt(np.nansum(variances / (counts - 1), axis=1) / DRIFT_BLOCKS)
-        span = np.fmax.reduce(means, axis=1) - np.fmin.reduce(means, axis=1)
-    return np.where((span > DRIFT_RANGES) & (span > 6 * noise), span, 0)

@@ -120,6 +120,8 @@ def _divisors(g: Graph, envelope: Envelope, relations: Relations, values: str, f
     excess = g.highest(g.Where(g.Greater(beyond, ZERO), beyond, ZERO), 0)
     stretch = g.Add(g.Mul(g.cast(excess, np.float64), envelope.weight), 1.0)
     outside = g.Or(g.Less(along, low), g.Greater(along, high))
-    between = g.And(g.Greater(values, envelope.void[0, :, None]), g.Less(values, envelope.void[1, :, None]))
-    breached = g.anywhere(g.Concat(outside, between, axis=0), 0)
+    between = [
+        g.And(g.Greater(values, start), g.Less(values, end)) for start, end in envelope.gaps[..., None]
+    ]
+    breached = g.anywhere(g.Concat(outside, *between, axis=0), 0)
     return g.Where(breached, g.Mul(stretch, envelope.breach), stretch)

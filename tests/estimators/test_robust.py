@@ -144,14 +144,6 @@ def test_a_gap_raises_no_alert_and_hides_no_fault(rng, missing_in_training):
     assert flagged(model, having(fresh, -1, fresh[:, 0] + 10 * sigma)) > 0.99
 
 
-def test_a_drifting_sensor_does_not_flood_later_rows_or_go_blind(rng):
-    x = rng.normal(size=(3000, 6))
-    x[:, 0] = 0.1 * x[:, 0] + np.linspace(0, 6, 3000)
-    model, later = fitted(x[:1500]), x[1500:]
-    assert flagged(model, later) < 0.05
-    assert flagged(model, having(later, 0, 1000)) == flagged(model, having(later, 3, 8)) == 1
-
-
 def test_the_envelope_shortens_the_mean_path_but_not_each_trees(rng):
     model, x = fitted(rng.normal(size=(1000, 3))), [[0, 0, 0], [0, 30, 0]]
     paths, per_tree = model.path_length(x), model.path_length(x, per_tree=True).mean(axis=1)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from gpu_iforest import ExtendedIsolationForest, InputError, IsolationForest, RobustIsolationForest
 from gpu_iforest.backends.matmul import MatmulWalk
-from gpu_iforest.growing.survey import Survey, drift
+from gpu_iforest.growing.survey import Survey
 
 
 @pytest.fixture
@@ -119,9 +119,3 @@ def test_a_fit_reads_only_its_samples(kind):
 def test_sentinels_are_told_from_flags_modes_and_tails(rng, column, sentinels):
     rows = column(rng)[:, None]
     assert Survey.of(rows).sentinels(rows).sum() == sentinels
-
-
-def test_drift_is_told_from_noise(rng):
-    noise = rng.normal(size=(200, 50))
-    assert not drift(noise).any()
-    assert drift(noise + np.linspace(0, 10, 50)).all()

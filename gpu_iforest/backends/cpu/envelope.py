@@ -26,9 +26,11 @@ def judge_readings(forest: Any, tile: Any, marks: Any) -> None:
     for feature in range(forest.features):
         values = load(tile, feature * TILE, TILE)
         _judge(forest, feature, values, marks)
-        above, below = forest.void[feature], forest.void[forest.features + feature]
-        if above < below:
-            store(marks, TILE, where((values > above) & (values < below), 1, load(marks, TILE, TILE)))
+        for gap in range(forest.voids):
+            edge = 2 * gap * forest.features + feature
+            above, below = forest.void[edge], forest.void[edge + forest.features]
+            if above < below:
+                store(marks, TILE, where((values > above) & (values < below), 1, load(marks, TILE, TILE)))
 
 
 @jit

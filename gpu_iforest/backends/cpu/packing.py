@@ -54,6 +54,7 @@ class Packed(ctypes.Structure):
         ("reach", Floats),
         ("low", Floats),
         ("high", Floats),
+        ("voids", c_int64),
         ("void", Floats),
         ("weight", c_double),
         ("breach", c_double),
@@ -68,7 +69,7 @@ class Packed(ctypes.Structure):
             fields |= forest.relations.contents() | dict(zip(("blocks", "size"), members.shape, strict=True))
             fields["members"] = np.where(members < 0, forest.features, members)
         if forest.envelope is not None:
-            fields |= {"has_envelope": 1, **forest.envelope.contents()}
+            fields |= {"has_envelope": 1, "voids": len(forest.envelope.gaps), **forest.envelope.contents()}
         for name, value in fields.items():
             if isinstance(value, np.ndarray):  # The structure keeps each array alive.
                 array = np.ascontiguousarray(value, FIELD_TYPES[name]._type_._type_)  # a code, such as "f"

@@ -21,7 +21,9 @@ def pack_model(forest: Forest) -> np.ndarray:
 def pack_limits(envelope: Envelope, relations: Relations) -> np.ndarray:
     """(blocks, size, words) float32: each member's `Limits`."""
     ranges = np.stack([envelope.middle, envelope.reach, envelope.low, envelope.high], axis=-1)
-    everything = np.array([[0, 0, -np.inf, np.inf] * 2 + [0, 0]], np.float32)  # for member -1
+    everything = np.array(
+        [[0, 0, -np.inf, np.inf] * 2 + [0] * len(envelope.void)], np.float32
+    )  # for member -1
     known = np.vstack([np.hstack([*ranges, envelope.void.T]), everything])[relations.members]
     return padded(np.concatenate([known[..., :8], envelope.weights, known[..., 8:]], axis=-1), 4)
 

@@ -49,6 +49,7 @@ class Plan:
             "FEATURES": forest.features,
             "OBLIQUE": int(forest.normals is not None),
             "ENVELOPE": int(forest.envelope is not None),
+            "VOIDS": 1 if forest.envelope is None else len(forest.envelope.gaps),
             "BLOCKS": blocks,
             "SIZE": size,
             "MODEL_BYTES": len(pack_model(forest)),

@@ -1,6 +1,7 @@
 // Everything of a forest but its trees and normals, as packing.py lays it out, and the final score.
 // The kernels are compiled with --fmad=false: each operation rounds once, as it does in NumPy.
-// Defines: FEATURES, OBLIQUE, ENVELOPE, BLOCKS and SIZE (of the relations), MODEL_BYTES, LN2, EXP_SERIES.
+// Defines: FEATURES, OBLIQUE, ENVELOPE, VOIDS (of a feature), BLOCKS and SIZE (of the relations),
+// MODEL_BYTES, LN2, EXP_SERIES.
 
 constexpr unsigned WARP = 0xffffffffu;
 
@@ -12,7 +13,7 @@ struct alignas(16) Range {
 struct alignas(16) Limits {
   Range reading, residual;
   float weights[SIZE];
-  float void_low, void_high;
+  float voids[VOIDS][2];
 };
 
 struct Model {

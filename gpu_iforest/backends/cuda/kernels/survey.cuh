@@ -47,7 +47,9 @@ __device__ inline void measure(
     for (int i = 0; i < TOGETHER; ++i) {
       const float reading = gaps[i] >> member & 1 ? __uint_as_float(0x7fc00000u) : values[i][member];
       found[i].measure(reading, own.reading);
-      found[i].breached |= below(own.void_low, reading) & below(reading, own.void_high);
+#pragma unroll(VOIDS <= 4 ? VOIDS : 1)
+      for (int gap = 0; gap < VOIDS; ++gap)
+        found[i].breached |= below(own.voids[gap][0], reading) & below(reading, own.voids[gap][1]);
     }
   }
   // Unrolled whole, limits that come as a kernel argument need no loads.

@@ -1,0 +1,118 @@
+"""Finding a sensor's resolution and levels, and the margin that each level needs."""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.forest.limits import ROUNDING, STEPS
+
+MARGIN, MARGIN_ROWS = 0.25, 50  # a margin is MARGIN + MARGIN_ROWS / readings ranges, or more for a long tail
+LONGEST_TAIL = 4  # ranges
+MODE_ROWS = 30  # a level with fewer has not shown its spread, and keeps BRIEF_MARGIN of the gap beside it
+BRIEF_MARGIN = 0.02
+STATES = 8  # a step of over 1 / STATES of the largest reading is no last digit: it parts two states
+JITTER = 2.0**-40  # of a reading: a smaller step is the rounding of float64 arithmetic
+GAP_STEPS = 12  # mean steps between neighbouring readings, which a gap must exceed
+
+
+def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """From each sorted row of `ordered`, the value at its entry of `places`, which may stack several."""
+    places = np.clip(places, 0, ordered.shape[1] - 1).astype(np.intp)
+    return ordered[np.arange(len(ordered)), places]
+
+
+def ends(counts: np.ndarray) -> np.ndarray:
+    """The places, among `counts` sorted readings, that bound all of them and their middle 95%."""
+    return np.stack([0 * counts, counts // 40, counts - 1 - counts // 40, counts - 1])
+
+
+def margin(values: np.ndarray, readings: np.ndarray, step: Any) -> np.ndarray:
+    """How far healthy readings may go past `readings` whose `values` at their `ends` are given.
+
+    A bell curve's range is about twice its middle 95%. More than that shows a tail, which will reach further.
+    """
+    span, bulk = values[3] - values[0], values[2] - values[1] + step
+    with np.errstate(all="ignore"):
+        tail = np.minimum(span / bulk - 2, LONGEST_TAIL)
+        return span * np.fmax(tail, MARGIN + MARGIN_ROWS / np.maximum(readings, 1))
+
+
+def _level_margin(values: np.ndarray, counts: np.ndarray, distinct: np.ndarray, step: Any) -> np.ndarray:
+    # A value that is held for many rows is one reading, unless it repeats because the sensor is coarse.
+    span = values[3] - values[0]
+    found = margin(values, np.where(span <= 2 * distinct * step, counts, distinct), step)
+    return np.where(span > 0, found, ROUNDING * np.abs(values[0]))
+
+
+def resolution_of(steps: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """The smallest of each row of `steps` between sorted readings, the largest of which has `size`."""
+    finest = np.where(steps > JITTER * size[:, None], steps, np.inf).min(axis=1, initial=np.inf)
+    return np.where(finest < np.inf, finest, 0)
+
+
+def has_states(resolution: np.ndarray, size: np.ndarray) -> np.ndarray:
+    return STATES * resolution > size
+
+
+def find_levels(ordered: np.ndarray, counts: np.ndarray, strict: bool = True) -> tuple[np.ndarray, ...]:
+    """From (sensors, readings) sorted with NaN last: the resolution, and (5, levels) in no order.
+
+    A level's five are its sensor, its lowest and highest reading, and its margins below and above.
+    Unless `strict`, levels stay apart however many readings were caught on the way between them.
+    """
+    values, steps = ranked(ordered, ends(counts)), np.diff(ordered, axis=1)
+    size = np.abs(values).max(axis=0)
+    resolution = resolution_of(steps, size)
+    whole = _level_margin(values, counts, np.count_nonzero(steps > 0, axis=1) + 1, resolution)
+    whole = np.maximum(whole, STEPS * resolution)
+    single = np.stack([np.arange(len(ordered)), values[0], values[3], whole, whole])
+    parts, several = [], np.zeros(len(ordered), bool)
+    for sensor in np.flatnonzero(_wide(steps, values[3] - values[0], counts).any(axis=1)):
+        readings, step = ordered[sensor, : counts[sensor]], resolution[sensor]
+        least = step / 4 if has_states(step, size[sensor]) else STEPS * step
+        starts = _level_starts(readings, step, least, strict)
+        if len(starts) > 1:
+            levels, margins, rows = _levels(readings, starts, step, least)
+            # The outermost level may be a tail's first few readings, and the next state is no surprise.
+            outer = np.maximum(margins[[0, 1], [0, -1]], STEPS * step)
+            margins[[0, 1], [0, -1]] = np.where(rows[[0, -1]] < MODE_ROWS, whole[sensor], outer)
+            parts.append(np.vstack([np.full(len(starts), sensor), levels, margins]))
+            several[sensor] = True
+    return resolution, np.hstack([single[:, ~several], *parts])
+
+
+def _wide(steps: np.ndarray, span: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Which of each sensor's `steps` may be gaps: the widest, where they take a third of its range."""
+    widest = np.fmax.reduce(steps, axis=1, initial=0)
+    wide = steps > np.maximum(widest / 8, GAP_STEPS * span / np.maximum(counts, 1))[:, None]
+    wide[steps.sum(axis=1, where=wide) < span / 3] = False
+    return wide
+
+
+def _level_starts(readings: np.ndarray, step: float, least: float, strict: bool) -> np.ndarray:
+    """Where each level starts among sorted `readings`. Levels whose margins touch are one."""
+    wide = _wide(np.diff(readings)[None], readings[-1:] - readings[0], np.array([len(readings)]))
+    starts = np.append(0, np.flatnonzero(wide) + 1)
+    while len(starts) > 1:
+        levels, margins, rows = _levels(readings, starts, step, least)
+        apart = levels[1, :-1] + margins[1, :-1] < levels[0, 1:] - margins[0, 1:]
+        # Lone readings show how often the next will fall between the levels, as on a ramp.
+        lone = rows < 3
+        if strict and rows[lone].sum() > 2 + len(readings) / 1000:
+            apart &= ~lone[:-1] & ~lone[1:]
+        if apart.all():
+            parts = zip(starts, np.split(readings, starts[1:]), strict=True)
+            return np.concatenate([at + _level_starts(part, step, least, strict) for at, part in parts])
+        starts = starts[np.append(True, apart)]
+    return starts
+
+
+def _levels(readings: np.ndarray, starts: np.ndarray, step: float, least: float) -> tuple[np.ndarray, ...]:
+    """The (2, levels) ranges and margins, and the rows, of the levels at `starts`."""
+    rows = np.diff(starts, append=len(readings))
+    values = readings[starts + ends(rows)]
+    distinct = np.add.reduceat(np.append(True, readings[1:] > readings[:-1]), starts, dtype=np.intp)
+    gaps = values[0, 1:] - values[3, :-1]
+    brief = BRIEF_MARGIN * (rows < MODE_ROWS) * np.stack([np.append(0, gaps), np.append(gaps, 0)])
+    own = np.maximum(_level_margin(values, rows, distinct, step), least)
+    return values[::3], np.maximum(own, brief), rows
