@@ -59,7 +59,7 @@ def automatic(
         if threshold == own.max() and np.count_nonzero(own == threshold) == 1:
             threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
     elif len(rows) >= FEWEST:
-        halves = np.array_split(np.random.default_rng(0).permutation(rows), 2)
+        halves = np.array_split(np.random.default_rng(1).permutation(rows), 2)
         unseen = [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
         threshold = max(threshold, _extrapolated(np.concatenate(unseen)))
     return calibration(own, min(threshold, ceiling(forest)), FALSE_ALARMS)

@@ -24,16 +24,16 @@ class Bounds(NamedTuple):
     high: np.ndarray
     gaps: np.ndarray
 
-    def outside(self, readings: np.ndarray, feature: int) -> np.ndarray:
-        found = (readings < self.low[feature]) | (readings > self.high[feature])
-        for start, end in self.gaps_of(feature):
+    def outside(self, readings: np.ndarray) -> np.ndarray:
+        found = (readings < self.low) | (readings > self.high)
+        for start, end in self.gaps:
             found |= (readings > start) & (readings < end)
         return found
 
-    def gaps_of(self, feature: int) -> np.ndarray:
-        """(gaps, 2): those in use."""
+    def of(self, feature: int) -> "Bounds":
+        """One sensor's alone, with the (gaps, 2) that it uses."""
         gaps = self.gaps[:, :, feature]
-        return gaps[gaps[:, 0] < gaps[:, 1]]
+        return Bounds(self.low[feature], self.high[feature], gaps[gaps[:, 0] < gaps[:, 1]])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,23 @@
-"""Rows so far outside a robust forest's envelope that one of them is enough for a finding.
+"""Readings so far from the reference that one of them is enough for a finding.
 
 Crossing a fence is not enough: the fences stand just beyond the training rows, and among a hundred
 times as many healthy rows a few will pass them.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.envelope import residuals
+from gpu_iforest.forest.limits import Bounds
+from gpu_iforest.forest.scaling import bounded
+from gpu_iforest.growing.limiting import BRIEF_MARGIN
 from gpu_iforest.jobs.scorer import Scored
 
 FENCED_SCORE = 0.85  # Every row outside a fence scores more.
-FURTHER = 0.3  # of a fence's distance from the middle: about 7 sigma for a Gaussian sensor
+FURTHER = 1.3  # times a fence's distance from the middle: about 7 sigma for a Gaussian residual
 CHECKED_ROWS = 256  # of a group in a batch. More than that outside the fences are too many alerts anyway.
+WILD = 6  # times the distance from the median to the 1st or 99th percentile, beyond that percentile
 
 
 def is_fenced(detector: Detector) -> bool:
@@ -23,32 +26,75 @@ def is_fenced(detector: Detector) -> bool:
 
 
 def gross_scores(scored: Scored, detectors: list[Detector]) -> np.ndarray:
-    """(groups,): the highest score of a gross row in the batch, or NaN."""
-    highest = np.full(len(detectors), np.nan)
-    suspects = np.flatnonzero(scored.scores > FENCED_SCORE)
-    suspects = suspects[np.argsort(-scored.scores[suspects], kind="stable")]
-    groups = scored.groups[suspects]
-    for group in np.flatnonzero(np.bincount(groups)):
-        if is_fenced(detectors[group]):
-            rows = suspects[groups == group][:CHECKED_ROWS]
-            outside = _widened(detectors[group].forest).prepare(scored.batch.features[rows])[1] > 1
-            highest[group] = np.fmax.reduce(scored.scores[rows[outside]], initial=np.nan)
+    """(groups, features): the highest score of a row in the batch in which the sensor is gross, or NaN."""
+    highest = np.full((len(detectors), scored.readings.shape[1]), np.nan)
+    scores, alerts = (scored.runs.gathered(each) for each in (scored.scores, scored.alerts))
+    for group, places in scored.runs.slices():
+        detector, readings, own = detectors[group], scored.readings[places], scores[places]
+        if is_fenced(detector):
+            rows = np.flatnonzero(own > FENCED_SCORE)
+            rows = rows[np.argsort(-own[rows], kind="stable")[:CHECKED_ROWS]]
+            if len(rows):
+                gross = _gross_cells(detector, readings[rows])
+                highest[group] = np.fmax.reduce(np.where(gross, own[rows, None], np.nan))
+        else:
+            highest[group] = _unfenced_scores(detector, readings, own, alerts[places])
     return highest
 
 
-def _widened(forest: Forest) -> Forest:
-    """The forest with its fences moved out, and nothing but a fence to shorten a path."""
-    if "widened" not in forest.cache and (envelope := forest.envelope) is not None:
-        fences, void = np.stack([envelope.low, envelope.high]), envelope.void
-        with np.errstate(all="ignore"):
-            out = fences - envelope.middle
-            # A fence that stands far from the usual range shows a heavy tail, which will reach further still.
-            tail = np.clip(np.nan_to_num(np.abs(out) * envelope.reach), 1, 4) ** 1.5
-            wide = envelope.middle + out * (1 + FURTHER) * tail
-            # Each mode of an on/off sensor lies between a fence and the void, and is widened by its own size.
-            modes, two = (fences[:, 0] - void) * FURTHER / 2, void[0] < void[1]
-            wide[:, 0] = np.where(two, fences[:, 0] + modes, wide[:, 0])
-            void = np.where(two, void - modes, void)
-        moved = replace(envelope, low=wide[0], high=wide[1], void=void, weight=0.0)
-        forest.cache["widened"] = replace(forest, envelope=moved)
-    return forest.cache["widened"]
+def _gross_cells(detector: Detector, readings: np.ndarray) -> np.ndarray:
+    """(rows, features) bool: readings that are gross themselves, or beside what the others predict."""
+    forest, envelope, relations = detector.forest, detector.forest.envelope, detector.forest.relations
+    assert envelope is not None and relations is not None
+    values = bounded(forest.scaling.apply(readings))
+    low, high, gaps = _widened(forest)
+    if detector.limits is None:
+        gross = Bounds(low[0], high[0], gaps).outside(values)
+    else:
+        gross = detector.limits.gross.outside(readings)
+    # A reading outside its fences takes the residuals with it, so they say nothing more.
+    fenced = Bounds(envelope.low[0], envelope.high[0], envelope.gaps).outside(values).any(axis=1)
+    left = residuals(envelope.weights, relations, relations.filled(values))
+    return gross | (((left < low[1]) | (left > high[1])) & ~fenced[:, None])
+
+
+def _widened(forest: Forest) -> Bounds:
+    """The envelope's fences along both of its axes, moved out."""
+    envelope = forest.envelope
+    assert envelope is not None
+    with np.errstate(all="ignore"):
+        out = np.stack([envelope.low, envelope.high]) - envelope.middle
+        # A fence that stands far from the usual range shows a long tail, which will reach further still.
+        tail = np.clip(np.nan_to_num(np.abs(out) * envelope.reach), 1, 4) ** 1.5
+        low, high = envelope.middle + out * FURTHER * tail
+        return Bounds(low, high, envelope.gaps + BRIEF_MARGIN * np.diff(envelope.gaps, axis=1) * [[1], [-1]])
+
+
+def _unfenced_scores(
+    detector: Detector, readings: np.ndarray, scores: np.ndarray, alerts: np.ndarray
+) -> np.ndarray:
+    """Trees alone score a wild reading like one at the edge of the data, so ask the readings themselves.
+
+    One that is a whole range out, and raised no alert, is a finding however long the sensor's tail.
+    """
+    limits = detector.limits
+    gross, whole = (limits.gross, limits.whole_range) if limits else (_guessed(detector.usual),) * 2
+    ends = np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)])
+    suspect = (gross.outside(ends) | whole.outside(ends)).any(axis=0)
+    suspect |= (gross.gaps[:, 0] < gross.gaps[:, 1]).any(axis=0)
+    highest = np.full(len(suspect), np.nan)
+    for at in np.flatnonzero(suspect):
+        column = readings[:, at]
+        found = gross.of(at).outside(column) | (whole.of(at).outside(column) & ~alerts)
+        highest[at] = np.fmax.reduce(np.nan_to_num(scores[found]), initial=np.nan)
+    return highest
+
+
+def _guessed(usual: np.ndarray) -> Bounds:
+    """Where only percentiles are known: much further out on the long side of a skewed sensor."""
+    low, middle, high = usual
+    with np.errstate(all="ignore"):
+        sides = np.stack([middle - low, high - middle])
+        below, above = WILD * sides.max(axis=0) * np.clip(np.nan_to_num(sides / sides[::-1]), 1, 100)
+        varies = np.where(low < high, 1, np.nan)
+        return Bounds((low - below) * varies, (high + above) * varies, np.empty((0, 2, len(low))))
