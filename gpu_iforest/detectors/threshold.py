@@ -51,16 +51,21 @@ def automatic(
     """Aim at FALSE_ALARMS on rows to come, from reference `rows` that are free of sentinels.
 
     A forest's scores for its own rows promise too much when the rows are few.
-    Then each half of them, drawn at random, is also scored by a forest grown on the other.
+    Then each half of them is also scored by a forest grown on the other.
     """
+
+    def crossed(*halves: np.ndarray) -> list[np.ndarray]:
+        return [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
+
     own = score(_unfenced(forest), rows)
     threshold = _quantile(own)
     if len(rows) >= ample_rows(rows.shape[1]):
         if threshold == own.max() and np.count_nonzero(own == threshold) == 1:
             threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
     elif len(rows) >= FEWEST:
-        halves = np.array_split(np.random.default_rng(1).permutation(rows), 2)
-        unseen = [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
+        unseen = crossed(*np.array_split(rows, 2))
+        if max(map(np.median, unseen)) > threshold:  # one half is another mode, and the forest knows both
+            unseen = crossed(rows[::2], rows[1::2])
         threshold = max(threshold, _extrapolated(np.concatenate(unseen)))
     return calibration(own, min(threshold, ceiling(forest)), FALSE_ALARMS)
 

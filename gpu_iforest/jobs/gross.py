@@ -26,7 +26,7 @@ def is_fenced(detector: Detector) -> bool:
 
 
 def gross_scores(scored: Scored, detectors: list[Detector]) -> np.ndarray:
-    """(groups, features): the highest score of a row in the batch in which the sensor is gross, or NaN."""
+    """(groups,): the highest score of a gross row in the batch, or NaN."""
     highest = np.full((len(detectors), scored.readings.shape[1]), np.nan)
     scores, alerts = (scored.runs.gathered(each) for each in (scored.scores, scored.alerts))
     for group, places in scored.runs.slices():
@@ -39,7 +39,7 @@ def gross_scores(scored: Scored, detectors: list[Detector]) -> np.ndarray:
                 highest[group] = np.fmax.reduce(np.where(gross, own[rows, None], np.nan))
         else:
             highest[group] = _unfenced_scores(detector, readings, own, alerts[places])
-    return highest
+    return np.fmax.reduce(highest, axis=1)
 
 
 def _gross_cells(detector: Detector, readings: np.ndarray) -> np.ndarray:
