@@ -16,8 +16,9 @@ from gpu_iforest.detectors.labels import ANOMALY, as_labels, known_rows, revalue
 from gpu_iforest.detectors.methods import METHODS, Method, require_labelled
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.forest import Forest
+from gpu_iforest.forest import Forest, Limits
 from gpu_iforest.forest.trees import check_size
+from gpu_iforest.growing.enveloping import thorough_rows
 from gpu_iforest.growing.sampling import Known, Sampler, Subsamples, dense, empty_rows, spaced
 from gpu_iforest.growing.survey import Survey
 
@@ -126,9 +127,16 @@ class Fit:
             calibration = thresholds.calibration(preview, self.threshold)
         else:
             calibration = self._automatic(forest, self._reference(sample, survey))
-        limits = survey.limits if self.known is None else survey.limits.including(self.known.normal)
-        limits = replace(limits, rows=self.rows.shape[0], fitted=date.today().isoformat())
-        return kind(self.settings, forest, calibration, survey.usual, limits=limits)
+        return kind(self.settings, forest, calibration, survey.usual, limits=self._limits(sample, survey))
+
+    def _limits(self, sample: Subsamples, survey: Survey) -> Limits:
+        """The survey's, widened for the other rows that the trees saw, and for known normal ones."""
+        limits = survey.limits
+        if isinstance(sample.rows, np.ndarray) and len(sample.rows) > limits.rows:
+            limits = limits.including(spaced(sample.rows, thorough_rows(limits.features)))
+        if self.known is not None:
+            limits = limits.including(self.known.normal)
+        return replace(limits, rows=self.rows.shape[0], fitted=date.today().isoformat())
 
     def _automatic(self, forest: Forest, reference: np.ndarray) -> Calibration:
         mapped = self.evaluate is not evaluate  # then the forest's columns are not the readings

@@ -20,7 +20,7 @@ from gpu_iforest.growing.survey import Survey
 
 MAX_FEATURES = 16_384
 WITNESSES = 64  # rows of a node that a normal is fitted to
-FINE = 0.1  # in spreads: a smaller step changes no tree
+FINE = 0.25  # in spreads: a smaller step hardly changes a tree
 CHUNK_CELLS = 1 << 17
 
 
