@@ -34,7 +34,7 @@ FAULTS = {  # where it starts, as a share of the period; its rows; how far it mo
 def readings(rows: int, seed: int = 0, faulty: bool = False) -> Iterator[pa.Table]:
     """A row a second, in blocks. The faulty period follows the healthy one.
 
-    `is_fault` is true or false and `fault` is a name, so neither is taken for a sensor.
+    `is_fault` is named as answers are and `fault` is text, so neither is taken for a sensor.
     """
     rng = np.random.default_rng([seed, faulty])
     for start in range(0, rows, BLOCK_ROWS):

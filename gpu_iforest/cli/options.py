@@ -84,6 +84,10 @@ def _model(context: click.Context, parameter: click.Parameter, path: str) -> str
     return path
 
 
+def _joined(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> str | None:
+    return ",".join(names) or None
+
+
 def _quieten(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
     console.quiet = quiet
 
@@ -154,11 +158,20 @@ fitting = together(
 
 reading = together(
     option("--columns", "A,B", "The sensors, in place of every numeric column.", multiple=True),
+    option(
+        "--include", "COLUMN", "A column that is a sensor, such as a text status. Repeatable.", multiple=True
+    ),
     option("--exclude", "COLUMN", "A column that is no sensor. Repeatable.", multiple=True),
     option("--label", "COLUMN", "The column in which 1 or true marks an anomaly. Those rows are not learnt."),
     option("--anomaly-label", "VALUE", "A label that marks an anomaly. Repeatable.", multiple=True),
     option("--normal-label", "VALUE", "A label that marks a normal row. Repeatable.", multiple=True),
-    option("--by", "COLUMN", "One forest for each machine or mode named in this column."),
+    option(
+        "--by",
+        "COLUMN",
+        "One forest for each machine or mode named in this column. Repeatable.",
+        multiple=True,
+        callback=_joined,
+    ),
     option("--time", "COLUMN", "The time column, or several such as DATE,TIME or YEAR,MONTH,DAY."),
     option(
         "--time-format", "FORMAT", "A pattern such as '%Y%m%d %H', or what numbers count: days or seconds."

@@ -1,8 +1,9 @@
 """Putting unlike detectors' scores on one scale, and what an ensemble's model file holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,11 @@ class SavedEnsemble(Record):
     blend: Blend
     members: list[Model]
     names: list[str] | None
+    reading: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.require_kind("blend", Blend)
+        self.require_kind("reading", dict)
         self.require_kind("names", list | None)
         features = self.blend.usual.shape[1]
         alike = [isinstance(each, Model) and each.features == features for each in self.members]

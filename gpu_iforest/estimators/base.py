@@ -16,6 +16,7 @@ from gpu_iforest import backends, detectors, interchange
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.estimators import lazy, tensors
+from gpu_iforest.estimators.coding import adopt_columns, credited, feature_names, model_of
 from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
 from gpu_iforest.review import importance, shares, tracing
 
@@ -30,6 +31,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
     n_jobs: int | None
     random_state: Any
     backend: str
+    n_features_in_: int
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -64,11 +66,10 @@ class BaseForest(OutlierMixin, BaseEstimator):
         with unchanged_on_error(self):
             settings, rows = self._settings(), as_rows(self, X, reset=not self._continues())
             backends.require(self.backend)
-            names = getattr(self, "feature_names_in_", None)
-            how |= {"names": names, "backend": self.backend, "threads": self._threads()}
+            how |= {"names": feature_names(self), "backend": self.backend, "threads": self._threads()}
             with tensors.reading(X, rows):
                 detector = self._fit(rows, settings, weights=as_weights(sample_weight, rows.shape[0]), **how)
-            return self._adopt(Model({"": detector}, None if names is None else list(names)))
+            return self._adopt(model_of(self, detector))
 
     def anomaly_score(self, X: Any) -> Any:
         """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
@@ -94,7 +95,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
         """(rows, features) float64: each feature's share in shortening a row's paths. A row sums to 1."""
         detector, rows = self.detector_, as_rows(self, X, reset=False)
         with tensors.reading(X, rows):
-            return shares.explain(detector, rows, self.backend, self._threads())
+            return credited(self, shares.explain(detector, rows, self.backend, self._threads()))
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`; by default, the tree of its shortest path."""
@@ -103,7 +104,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: how much each feature does to isolate the training rows."""
-        return importance.importances(self.detector_.forest)
+        return credited(self, importance.importances(self.detector_.forest))
 
     @property
     def threshold_(self) -> float:
@@ -174,9 +175,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
 
     def _adopt(self, model: Model) -> Self:
         self.model_ = model
-        self.n_features_in_ = model.features
-        if model.names is not None:
-            self.feature_names_in_ = np.array(model.names, object)
+        adopt_columns(self, model.names, model.features, model.reading)
         self.max_samples_ = model.detector.forest.samples
         self.threshold_ = model.detector.threshold
         return self

@@ -15,6 +15,7 @@ from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.ensemble import COMBINE, Blend, Ranks, SavedEnsemble, combined
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.base import BaseForest, estimator_for, seed_from
+from gpu_iforest.estimators.coding import adopt_columns, credited, feature_names, reading_of
 from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import as_rows, unchanged_on_error
 from gpu_iforest.estimators.members import Framing, Member
@@ -71,8 +72,8 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
             raise InputError("no row to fit to: every one has only missing values")
         rng = np.random.default_rng(settings.random_state)
         taught, reference = _parted(rows, rng)
-        frame, names = as_frame(X), getattr(self, "feature_names_in_", None)
-        framing = None if frame is None or names is None else Framing(frame.implementation, list(names))
+        frame, names = as_frame(X), feature_names(self)
+        framing = None if frame is None or names is None else Framing(frame.implementation, names)
         members = [
             Member.fitted(each, taught, framing, int(rng.integers(1 << 31))) for each in self._listed()
         ]
@@ -113,7 +114,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
     def explain(self, X: Any) -> Any:
         """(rows, features) float64: each feature's share in a row's score. A row sums to 1."""
         check_is_fitted(self)
-        return shares.explain(cast(Detector, self._panel), as_rows(self, X, reset=False))
+        return credited(self, shares.explain(cast(Detector, self._panel), as_rows(self, X, reset=False)))
 
     @property
     def threshold_(self) -> float:
@@ -129,10 +130,10 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         check_is_fitted(self)
         if outside := [each for each in self.detectors_ if not isinstance(each, BaseForest)]:
             raise InputError(f"a model file can't hold a {type(outside[0]).__name__}: pickle this ensemble")
-        blend, names = self._panel.blend, getattr(self, "feature_names_in_", None)
+        blend, names = self._panel.blend, feature_names(self)
         blend = replace(blend, calibration=replace(blend.calibration, threshold=float(self.threshold_)))
         models = [each._current_model() for each in self.detectors_]
-        file.write(SavedEnsemble(blend, models, None if names is None else list(names)), path)
+        file.write(SavedEnsemble(blend, models, names, reading_of(self)), path)
 
     def _listed(self) -> list[Any]:
         if not isinstance(self.detectors, list | tuple) or not self.detectors:
@@ -147,7 +148,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
 
     def _adopt(self, blend: Blend, members: list[Member]) -> Self:
         self._panel, self.detectors_ = _Panel(blend, members), [member.estimator for member in members]
-        self.n_features_in_, self.threshold_ = self._panel.features, blend.calibration.threshold
+        self.threshold_ = blend.calibration.threshold
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -166,8 +167,7 @@ def ensemble_for(saved: SavedEnsemble, backend: str) -> DetectorEnsemble:
     forests, settings = [estimator_for(model, backend) for model in saved.members], saved.blend.settings
     shared: dict[str, Any] = {"contamination": settings.contamination, "random_state": settings.random_state}
     ensemble = DetectorEnsemble(forests, combine=settings.options["combine"], **shared)
-    if saved.names is not None:
-        ensemble.feature_names_in_ = np.array(saved.names, object)
+    adopt_columns(ensemble, saved.names, saved.blend.usual.shape[1], saved.reading)
     return ensemble._adopt(saved.blend, [Member(forest) for forest in forests])
 
 

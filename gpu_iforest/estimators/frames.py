@@ -11,8 +11,10 @@ import numpy as np
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.growing.sampling import CHUNK_CELLS
+from gpu_iforest.maps.states import States
 
-UNTYPED = (nw.Object, nw.Categorical, nw.Unknown)  # these may hold numbers: only converting tells
+CATEGORICAL = (nw.Categorical, nw.Enum)
+UNTYPED = (nw.Object, nw.Unknown, *CATEGORICAL)  # these may hold numbers: only converting tells
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,35 @@ def as_frame(X: Any) -> nw.DataFrame | None:
     return frame.drop(index) if index else frame
 
 
-def frame_rows(frame: nw.DataFrame) -> Rows | np.ndarray:
+def categorical(frame: nw.DataFrame) -> list[int]:
+    """The places of the categorical columns."""
+    return [place for place, kind in enumerate(frame.schema.values()) if isinstance(kind, CATEGORICAL)]
+
+
+def factorized(column: nw.Series) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's index among the values that the column holds, and those values."""
+    if column.implementation.is_pandas():
+        indices, values = column.to_native().factorize()
+        return indices, [*values, None]  # A missing cell has the index -1.
+    from gpu_iforest.tables.arrays import codes, selectable
+
+    return codes(selectable(column.to_frame().to_arrow().column(0)))
+
+
+def frame_rows(frame: nw.DataFrame, states: States | None = None) -> Rows | np.ndarray:
     """Float rows in which nulls are NaN: an array if the frame is small."""
-    rows = Rows(frame.shape, dtype := float_type(frame), partial(_read, frame, dtype))
-    return rows if frame.shape[0] * frame.shape[1] > CHUNK_CELLS else _matrix(frame, dtype)
+    dtype, shape = float_type(frame, states), (len(frame), states.width if states else frame.shape[1])
+    convert = partial(_matrix, dtype=dtype, states=states)
+    large = shape[0] * shape[1] > CHUNK_CELLS
+    return Rows(shape, dtype, partial(_read, frame, convert)) if large else convert(frame)
 
 
-def float_type(frame: nw.DataFrame) -> np.dtype:
-    """The float that holds every column. Columns of text, dates and the like are refused."""
+def float_type(frame: nw.DataFrame, states: States | None = None) -> np.dtype:
+    """The float that holds every column. Text, dates and the like are refused, unless they are `states`."""
     schema = dict(frame.schema)
     if frame.implementation.is_pandas():  # narwhals takes a column of None for text
         schema |= {name: nw.Object() for name, kind in frame.to_native().dtypes.items() if kind == "object"}
+    schema |= {frame.columns[place]: nw.Float32() for place in (states.known if states else ())}
     wrong = [
         f"{name!r} ({kind.base_type().__name__})"
         for name, kind in schema.items()
@@ -76,40 +96,47 @@ def float_type(frame: nw.DataFrame) -> np.dtype:
 
 
 def _not_numbers(columns: str) -> InputError:
-    return InputError(f"these columns are not numbers: {columns}. Drop them, or convert them to numbers")
+    return InputError(
+        f"these columns are not numbers: {columns}. Drop them, or convert them to numbers; "
+        "or, before fitting, make a column of states categorical"
+    )
 
 
-def _read(frame: nw.DataFrame, dtype: np.dtype, at: Any) -> np.ndarray:
+def _read(frame: nw.DataFrame, convert: Callable[[nw.DataFrame], np.ndarray], at: Any) -> np.ndarray:
     if isinstance(at, slice):
-        return _matrix(frame[at], dtype)
+        return convert(frame[at])
     # Taking rows from the whole table would have Arrow and polars join its chunks first.
     step, parts = max(1, CHUNK_CELLS // frame.shape[1]), []
     for numbers in np.split(at, np.flatnonzero(np.diff(at // step)) + 1):
         first = int(numbers[0])
-        parts.append(_matrix(frame[first : int(numbers[-1]) + 1][numbers - first], dtype))
+        parts.append(convert(frame[first : int(numbers[-1]) + 1][numbers - first]))
     return np.concatenate(parts)
 
 
-def _matrix(frame: nw.DataFrame, dtype: np.dtype) -> np.ndarray:
+def _matrix(frame: nw.DataFrame, dtype: np.dtype, states: States | None) -> np.ndarray:
     """A view where pandas holds one block of floats. Otherwise a column-major copy, the quickest to make."""
-    if frame.implementation.is_pandas():
+    if frame.implementation.is_pandas() and not states:
         native = frame.to_native()
         if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in native.dtypes):
             return native.to_numpy(dtype)
     matrix = np.empty(frame.shape, dtype, order="F")
     for place, column in enumerate(frame.iter_columns()):
+        if states and place in states.known:
+            indices, values = factorized(column)
+            matrix[:, place] = states.numbers(place, values)[indices]
+            continue
         try:
             matrix[:, place] = _values(column, dtype)
         except (TypeError, ValueError):
             raise _not_numbers(repr(column.name)) from None
-    return matrix
+    return states.widened(matrix) if states else matrix
 
 
 def _values(column: nw.Series, dtype: np.dtype) -> np.ndarray:
     if column.implementation.is_pandas_like():
         values = column.to_native()
         # A categorical of integers can't hold NaN until it is converted.
-        return (values.astype(dtype) if column.dtype == nw.Categorical else values).to_numpy(
+        return (values.astype(dtype) if isinstance(column.dtype, CATEGORICAL) else values).to_numpy(
             dtype, na_value=np.nan
         )
     return (column.cast(nw.Float64) if column.dtype in (nw.Boolean, nw.Decimal) else column).to_numpy()

@@ -12,23 +12,42 @@ from sklearn.utils.validation import check_array, validate_data
 from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy
-from gpu_iforest.estimators.frames import as_frame, frame_rows
+from gpu_iforest.estimators.coding import coding, learn_states, states_of
+from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows
 from gpu_iforest.estimators.tensors import is_cupy, shared
 from gpu_iforest.growing.sampling import dense
 
 
 def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
-    """A numeric 2-D NumPy, CuPy or CSR array, or `Rows`. `reset` sets the expected width and names."""
+    """A numeric 2-D NumPy, CuPy or CSR array, or `Rows`. `reset` sets the expected columns."""
+    if reset:
+        estimator._coding = None
+    rows = _readings(estimator, X, reset)
+    if (schema := coding(estimator)) is None:
+        return rows
+    if on_device(rows) or sparse.issparse(rows):
+        raise InputError(f"the model watches {schema.coded_columns()}: pass a frame or a NumPy array")
+    if rows.shape[1] < len(schema.features):  # An array holds the states' numbers.
+        rows = schema.state_features.widened(dense(rows))
+    if steps := schema.stepped_features:
+        rows = np.array(dense(rows), np.result_type(rows.dtype, np.float32), order="F")
+        rows[:, steps.places] = steps.of(rows[:, steps.places])
+    return rows
+
+
+def _readings(estimator: Any, X: Any, reset: bool) -> Any:
     plain = (type(X) is np.ndarray or is_cupy(X)) and X.ndim == 2 and X.dtype.kind == "f" and len(X) > 0
     unnamed = not reset and not hasattr(estimator, "feature_names_in_")
     if plain and unnamed and X.shape[1] == estimator.n_features_in_:
         return X  # scikit-learn's checks take longer than scoring a row does
     if lazy.is_lazy(X):
-        return lazy.lazy_rows(lazy.checked(estimator, X, reset))
+        return lazy.lazy_rows(lazy.checked(estimator, X, reset), states_of(estimator))
     if (frame := as_frame(X)) is not None:
         _require_rows(frame.shape)
         validate_data(estimator, frame.to_native(), reset=reset, skip_check_array=True)
-        return frame_rows(frame)
+        if reset:
+            learn_states(estimator, {place: factorized(frame[:, place])[1] for place in categorical(frame)})
+        return frame_rows(frame, states_of(estimator))
     X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else shared(X)
     if on_device(X):
         _require_rows(X.shape)

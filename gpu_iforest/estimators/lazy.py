@@ -11,8 +11,10 @@ import numpy as np
 from sklearn.utils.validation import validate_data
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.estimators.frames import Rows, float_type, frame_rows
+from gpu_iforest.estimators.coding import coding, learn_states, states_of
+from gpu_iforest.estimators.frames import Rows, categorical, float_type, frame_rows
 from gpu_iforest.growing.sampling import dense
+from gpu_iforest.maps.states import States
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,25 @@ def checked(estimator: Any, X: Any, reset: bool) -> Any:
     """X, with whole rows in each block. What can be checked without computing anything is."""
     if X.ndim != 2:
         raise InputError(f"expected a 2-D array of rows by features; got {X.ndim} dimensions")
+    if (schema := coding(estimator)) and schema.steps:
+        raise InputError("steps would break at the edges of a Dask collection's parts: compute() it first")
     if _is_frame(X):
-        float_type(nw.from_native(X._meta, eager_only=True))
+        empty = nw.from_native(X._meta, eager_only=True)
         validate_data(estimator, X._meta, reset=reset, skip_check_array=True)
+        if reset:
+            held = {at: list(X.iloc[:, at].dropna().unique().compute()) for at in categorical(empty)}
+            learn_states(estimator, held)
+        float_type(empty, states_of(estimator))
         return X
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     return X.rechunk({1: -1})
 
 
-def lazy_rows(X: Any) -> Rows:
+def lazy_rows(X: Any, states: States | None) -> Rows:
     """For fitting, which computes only the blocks that it draws rows from and keeps only those rows."""
     if _is_frame(X):
-        width, arrays = len(X.columns), import_module("dask.array")
-        blocks = [import_module("dask").delayed(_partition_rows)(part) for part in X.to_delayed()]
+        width, arrays = states.width if states else len(X.columns), import_module("dask.array")
+        blocks = [import_module("dask").delayed(_partition_rows)(part, states) for part in X.to_delayed()]
         lengths = X.map_partitions(len).compute()
         shaped = zip(blocks, lengths, strict=True)
         X = arrays.concatenate([arrays.from_delayed(block, (rows, width), float) for block, rows in shaped])
@@ -73,8 +81,8 @@ def _is_frame(X: Any) -> bool:
     return hasattr(X, "map_partitions")
 
 
-def _partition_rows(partition: Any) -> np.ndarray:
-    return dense(frame_rows(nw.from_native(partition, eager_only=True))).astype(float, copy=False)
+def _partition_rows(partition: Any, states: States | None) -> np.ndarray:
+    return dense(frame_rows(nw.from_native(partition, eager_only=True), states)).astype(float, copy=False)
 
 
 def _score_block(block: Any, scorer: BlockScorer) -> Any:

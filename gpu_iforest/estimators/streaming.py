@@ -10,6 +10,7 @@ from gpu_iforest.detectors import Model
 from gpu_iforest.detectors.streaming import WINDOW, Stream, StreamingDetector
 from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
+from gpu_iforest.estimators.coding import credited, feature_names, model_of
 from gpu_iforest.estimators.inputs import as_rows
 from gpu_iforest.review import importance, tracing
 
@@ -71,7 +72,8 @@ class StreamingIsolationForest(BaseForest):
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: the mean over the generations."""
-        return np.mean([importance.importances(each) for each in tracing.forests_of(self.detector_)], axis=0)
+        each = [importance.importances(forest) for forest in tracing.forests_of(self.detector_)]
+        return credited(self, np.mean(each, axis=0))
 
     def _next(self, X: Any) -> tuple[Stream, Any]:
         """The stream, started or resumed if need be, and the rows of X."""
@@ -81,8 +83,7 @@ class StreamingIsolationForest(BaseForest):
             stream = Stream.resumed(cast(StreamingDetector, self.detector_), self.model_.names)
         elif stream is None:
             backends.require(self.backend)
-            names = getattr(self, "feature_names_in_", None)
-            stream = Stream(self._settings(), rows.shape[1], None if names is None else list(names))
+            stream = Stream(self._settings(), rows.shape[1], feature_names(self))
         if stream.detector is not None and stream.detector.threshold != self.threshold_:
             stream.detector = cast(StreamingDetector, stream.detector.with_threshold(self.threshold_))
         self._stream: Stream | None = stream
@@ -92,8 +93,7 @@ class StreamingIsolationForest(BaseForest):
         """Score with `detector` from now on."""
         model = getattr(self, "model_", None)
         if model is None:
-            names = getattr(self, "feature_names_in_", None)
-            super()._adopt(Model({"": detector}, None if names is None else list(names)))
+            super()._adopt(model_of(self, detector))
         elif model.detector is not detector:
             super()._adopt(replace(model, detectors={"": detector}))
 

@@ -25,6 +25,14 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, dtype: str
             f"the {detector.settings.method} forest can't be exported to ONNX: "
             "the standard, extended, robust and generalized forests can"
         )
+    if "schema" in model.reading:
+        from gpu_iforest.tables import Schema
+
+        if coded := Schema.from_dict(model.reading["schema"]).coded_columns():
+            raise InputError(
+                f"ONNX takes each row's numbers as they are, and the model watches {coded}: "
+                "fit it again without them (--exclude)"
+            )
     if dtype not in ONNX_DTYPES:
         raise InputError(f"dtype must be {' or '.join(map(repr, ONNX_DTYPES))}; got {dtype!r}")
     extras.require("onnx", "onnx")

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.jobs.groups import Runs
-from gpu_iforest.jobs.reading import schema_of
 from gpu_iforest.jobs.scorer import Scorer
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import texts, to_arrow
@@ -26,7 +25,7 @@ class Causes:
         self, readings: np.ndarray, groups: np.ndarray, wanted: np.ndarray | None = None
     ) -> dict[str, pa.Array]:
         """For rows of `Scored.columns`. Cells are null outside the mask `wanted`, and for a share of 0."""
-        count = min(self.count, self.scorer.model.features)
+        count = min(self.count, len(self.scorer.schema.sensors))
         sensors, shares = np.zeros((count, len(groups)), np.int32), np.zeros((count, len(groups)))
         places = np.arange(len(groups)) if wanted is None else np.flatnonzero(wanted)
         runs = Runs.of(groups[places])
@@ -34,7 +33,7 @@ class Causes:
             at = runs.gathered(places)[span]
             found = self.scorer.shares(group, readings[at])
             sensors[:, at], shares[:, at] = (array.T for array in leaders(found, count))
-        names, columns = texts(schema_of(self.scorer.model).features), {}
+        names, columns = texts(self.scorer.schema.sensors), {}
         for rank, (sensor, share) in enumerate(zip(sensors, shares.round(4), strict=True), 1):
             columns[SENSOR.format(rank)] = names.take(to_arrow(sensor, share == 0))
             columns[SHARE.format(rank)] = to_arrow(share, share == 0)

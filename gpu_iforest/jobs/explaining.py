@@ -13,9 +13,9 @@ from gpu_iforest.jobs.groups import UNSEEN
 from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
-from gpu_iforest.jobs.reading import schema_of
+from gpu_iforest.jobs.reading import described, schema_of
 from gpu_iforest.jobs.scorer import Scorer
-from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings, splits_readings
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, splits_readings
 from gpu_iforest.review.tracing import Trace, trace
 from gpu_iforest.tables import Batch, ReadOptions
 from gpu_iforest.tables.arrays import trimmed
@@ -84,13 +84,13 @@ def explain_row(
             inputs.open(inputs.paths[0], schema) as source,
             closing(inputs.batches("Reading", inputs.paths[0], source)) as batches,
         ):
-            history = History(scorer.windows)
+            history = scorer.history()
             for batch in batches:
                 if len(places := np.flatnonzero(batch.rows == row)):
-                    history.columns(batch.features[: places[0]], scorer.groups.of(batch)[0][: places[0]])
+                    history.advance(batch.take(np.arange(places[0])), scorer.groups.of(batch)[0][: places[0]])
                     return _explained(scorer, batch.take(places), history, schema.features)
-                if scorer.windows:
-                    history.columns(batch.features, scorer.groups.of(batch)[0])
+                if history:
+                    history.advance(batch, scorer.groups.of(batch)[0])
                 last = int(batch.rows.max(initial=last))
             if schema.fill(inputs.options).pivot:
                 raise InputError(
@@ -111,8 +111,8 @@ def _explained(scorer: Scorer, batch: Batch, history: History, names: tuple[str,
         )
     if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
-    detector, values = scorer.detectors[group], batch.features[at]
-    sensors = readings(detector, names, values, scorer.shares(group, scored.columns[[at]])[0])
+    detector, values = scorer.detectors[group], scored.batch.features[at]
+    sensors = described(scorer.schema, detector, values, scorer.shares(group, scored.columns[[at]])[0])
     return Explained(
         row,
         trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,

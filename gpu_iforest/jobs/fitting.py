@@ -16,7 +16,7 @@ from gpu_iforest.detectors.windowed import fit_windows, windows_for
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import reading
 from gpu_iforest.jobs.groups import Groups
-from gpu_iforest.jobs.history import History, require_time_order
+from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.known import KnownRows
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted, percent
@@ -42,6 +42,7 @@ class Fitted:
 
     def to_dict(self) -> dict[str, Any]:
         calibrations = [detector.calibration for detector in self.model.detectors.values()]
+        schema = reading.schema_of(self.model)
         weights = [calibration.rows for calibration in calibrations]
         return {
             "method": next(iter(self.model.detectors.values())).settings.method,
@@ -51,7 +52,8 @@ class Fitted:
             "threshold": None if self.model.by else calibrations[0].threshold,
             "flagged_share": float(np.average([each.flagged for each in calibrations], weights=weights)),
             "expected_share": float(np.average([each.expected for each in calibrations], weights=weights)),
-            "columns": list(reading.schema_of(self.model).features),
+            "columns": list(schema.sensors),
+            **reading.column_facts(schema),
             "groups": len(calibrations) if self.model.by else None,
             "bad_cells": self.bad_cells,
             "labels": self.labels,
@@ -170,7 +172,7 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fit
 def _sample(
     inputs: Inputs, groups: Groups, labels: LabelReader, settings: Settings
 ) -> tuple[Schema, Sample, KnownRows, int, dict[str, int]]:
-    """Read every input, with the columns that the first one chooses."""
+    """Read every input, with the columns that are chosen as the first one opens."""
     schema: Any = None
     rows, bad_cells = 0, Counter[str]()
     for path in inputs.paths:
@@ -180,18 +182,16 @@ def _sample(
                 width = windows.columns if windows else len(source.features)
                 shape = (width, settings.random_state, source.by is not None)
                 sample, marked = Sample(*shape), KnownRows(*shape)
-            require_time_order(source, windows)
-            history = History(windows)
+            history, unblanked = History(schema.stepped_features, windows), History(schema.stepped_features)
             with closing(inputs.batches("Reading", path, source)) as batches:
                 for batch in batches:
-                    group, readings = groups.of(batch)[0], batch.features
+                    group, faulty = groups.of(batch)[0], None
                     if source.label:
                         truth = labels.read(batch)
                         if inputs.options.steer:
-                            marked.add(readings, group, truth)
-                        # A faulty row becomes a gap, so it enters no later row's window either.
-                        readings = np.where(truth[:, None] == 1, np.nan, readings)
-                    sample.add(history.columns(readings, group), group)
+                            marked.add(unblanked.advance(batch, group)[1], group, truth)
+                        faulty = truth == 1
+                    sample.add(history.advance(batch, group, faulty)[1], group)
                     rows += len(batch)
                     bad_cells.update(batch.bad_cells)
     return schema, sample, marked, rows, dict(+bad_cells)

@@ -1,6 +1,5 @@
 """Which of a fleet's groups each row belongs to."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,19 +8,10 @@ import numpy as np
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables import Batch
-from gpu_iforest.tables.arrays import codes
+from gpu_iforest.tables.grouping import group_codes
 
 MAX_GROUPS = 5000
 UNSEEN = -1
-
-_WHOLE = re.compile(r"(-?\d+)[.,]0+")
-
-
-def _plain(name: str) -> str:
-    """Tools write machine 7 as 7.0 in a column with gaps, and true as True or TRUE."""
-    if name[-1:] == "0" and (whole := _WHOLE.fullmatch(name)):
-        return whole[1]
-    return name.lower() if name in ("True", "TRUE", "False", "FALSE") else name
 
 
 class Groups:
@@ -35,8 +25,7 @@ class Groups:
         """Each row's group as int16 (rows,), and the number of rows under each name that is UNSEEN."""
         if batch.source.by is None:
             return np.zeros(len(batch), np.int16), {}
-        indices, written = codes(batch.table[batch.source.by])
-        names = [_plain(name) for name in written]
+        indices, names = group_codes(batch.table, batch.source.by_columns)
         if self._learning:
             self._learn(names, batch)
         numbers = np.array([self.numbers.get(name, UNSEEN) for name in names], np.int16)

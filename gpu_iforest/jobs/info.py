@@ -7,7 +7,7 @@ from gpu_iforest import __version__, backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs.fitting import chosen_level
 from gpu_iforest.jobs.inputs import PathName
-from gpu_iforest.jobs.reading import schema_of
+from gpu_iforest.jobs.reading import column_facts, schema_of
 
 _REMEMBERED = ("missing", "bad_cells", "by", "time", "pivot", "every", "decimal", "date_order")
 
@@ -25,8 +25,9 @@ def model_facts(path: PathName) -> dict[str, Any]:
         "seed": first.settings.random_state,
         "contamination": first.settings.contamination,
         **first.settings.options,
-        "features": model.features,
-        "columns": model.names,
+        "features": len(schema.sensors),
+        "columns": schema.sensors if model.names else None,
+        **column_facts(schema),
         "reading": {name: getattr(schema, name) for name in _REMEMBERED if getattr(schema, name)},
     }
     if model.by is None:
@@ -50,9 +51,9 @@ def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     """A line for each fact, with those of a mapping indented below its name."""
     for name, value in facts.items():
         if isinstance(value, dict):
-            yield from [f"{name}:"] if value else []
+            yield from [f"{name.replace('_', ' ')}:"] if value else []
             yield from (f"  {key}: {_shown(item)}" for key, item in value.items())
-        elif value is not None:
+        elif value not in (None, []):
             yield f"{name.replace('_', ' ')}: {_shown(value)}"
 
 

@@ -73,7 +73,10 @@ class Inputs(ExitStack):
             source = self._held.get(path)
             if source is None:
                 hold = self.twice and (path == self.paths[0] or is_stream(path))
-                opening = open_source(path, self.options, schema, rereadable=hold)
+                others = (
+                    [] if schema else [each for each in self.paths if each != path and not is_stream(each)]
+                )
+                opening = open_source(path, self.options, schema, rereadable=hold, others=others)
                 source = (self if hold else stack).enter_context(opening)
                 self._held |= {path: source} if hold else {}
             if not self._described:
@@ -82,7 +85,7 @@ class Inputs(ExitStack):
             yield source
 
     def all_batches(self, stage: str, schema: Schema | None) -> Generator[Batch, None, None]:
-        """Every input's batches. Without a `schema`, the first input chooses the columns."""
+        """Every input's batches. Without a `schema`, the columns are chosen as the first one opens."""
         for path in self.paths:
             with self.open(path, schema) as source:
                 schema = source.schema

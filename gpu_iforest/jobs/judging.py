@@ -8,6 +8,8 @@ import numpy as np
 
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError
+from gpu_iforest.jobs.groups import Groups
+from gpu_iforest.jobs.history import stepped
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.monitor import SILENT, Monitor
 from gpu_iforest.jobs.reading import schema_of
@@ -61,7 +63,7 @@ def compare_files(
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")
     column, count, sample = LabelReader.of(reading), 0, None
     with Inputs(names, reading, monitor) as inputs, closing(inputs.all_batches("Reading", None)) as batches:
-        for batch in batches:
+        for batch, _ in stepped(batches, Groups()):
             sample = sample or Sample(batch.features.shape[1] + 1, trials.seed)
             # As a last column, a label is sampled with its row. It is never NaN, so empty rows stay in place.
             numbers = np.nan_to_num(column.read(batch), nan=-1)

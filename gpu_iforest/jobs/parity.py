@@ -11,6 +11,7 @@ from gpu_iforest import backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import BackendError, InputError
 from gpu_iforest.jobs.groups import Groups, Runs
+from gpu_iforest.jobs.history import stepped
 from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.jobs.reading import schema_of
@@ -73,8 +74,8 @@ def check_parity(
         Inputs(names, reading, monitor) as inputs,
         closing(inputs.all_batches("Checking", schema)) as batches,
     ):
-        for batch in batches:
-            runs = Runs.of(groups.of(batch)[0])
+        for batch, group in stepped(batches, groups):
+            runs = Runs.of(group)
             rows, numbers = runs.gathered(batch.features), runs.gathered(batch.rows)
             for group, places in runs.slices():
                 _compare(usable, detectors[group], rows[places], numbers[places], batch.source.name)

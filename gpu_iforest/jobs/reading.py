@@ -1,12 +1,14 @@
 """What jobs keep in `Model.reading`, and what stands in for it in a model fitted from Python."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors import Model
+from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.jobs.silence import longest_silences
+from gpu_iforest.review.readings import Reading, readings
 from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.names import Names
 
@@ -54,14 +56,33 @@ def _refuse_contradiction(schema: Schema, options: ReadOptions) -> None:
         raise InputError("the model is a single forest; give --by to fit for one forest a group")
     if not schema.named:
         return
-    features = Names(schema.features)
-    excluded, chosen = (
-        {*map(features.get, features.split(each))} for each in (options.exclude, options.columns)
+    sensors = Names(schema.sensors)
+    excluded, chosen, included = (
+        {*map(sensors.get, sensors.split(each))}
+        for each in (options.exclude, options.columns, options.include)
     )
-    if excluded - {None} or (chosen and chosen != {*schema.features}):
+    if excluded - {None} or None in included or (chosen and chosen | included != {*schema.sensors}):
         raise InputError(
-            "a model scores the columns that it was fitted on; give --columns or --exclude to fit"
+            "a model scores the columns that it was fitted on; give --columns, --include or --exclude to fit"
         )
+
+
+def column_facts(schema: Schema) -> dict[str, Any]:
+    """Which columns are watched by their steps or their states, and why each of the others was left out."""
+    return {"steps": list(schema.steps), "states": dict(schema.states), "left_out": dict(schema.left_out)}
+
+
+def described(schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray) -> list[Reading]:
+    """Each sensor's reading in a (features,) row, with its share of (sensors,) `shares`."""
+    states = schema.state_features
+    return [
+        replace(
+            each,
+            step=each.sensor in schema.steps,
+            state=states.name(place, each.value) if place in states.known else None,
+        )
+        for place, each in enumerate(readings(detector, schema.sensors, row, shares))
+    ]
 
 
 def habits(model: Model) -> list[np.ndarray]:

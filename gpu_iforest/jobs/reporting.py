@@ -11,10 +11,10 @@ from gpu_iforest import extras
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.causes import EVENT_SENSORS, SENSOR, SHARE
 from gpu_iforest.jobs.events import notable
-from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import Inputs
+from gpu_iforest.jobs.reading import described
 from gpu_iforest.jobs.scorer import Scored, Scorer
-from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
 from gpu_iforest.review.timeline import Excerpt, Timeline
 from gpu_iforest.tables import STANDARD_STREAM, Batch, Schema, to_arrow, to_numpy
 
@@ -116,12 +116,12 @@ class Report:
                 inputs.open(path, self.schema) as source,
                 closing(inputs.batches("Reporting", path, source)) as batches,
             ):
-                history = History(self.scorer.windows)
+                history = self.scorer.history()
                 for batch in batches:
                     groups = self.scorer.groups.of(batch)[0]
-                    columns = history.columns(batch.features, groups)
+                    watched, columns = history.advance(batch, groups)
                     for event in events:
-                        self._copy(batch, groups, columns, event)
+                        self._copy(watched, groups, columns, event)
                     if len(batch) and batch.rows[-1] >= max(event.window[1] for event in events):
                         break
 
@@ -135,7 +135,7 @@ class Report:
         scores = self.scorer.standalone[event.number].evaluate(columns[places], "score", self.scorer.backend)
         event.excerpt.add(batch, np.column_stack([batch.features[:, sensors], scores]))
         for peak in batch.features[batch.rows == event.cells["peak_row"]]:
-            shares = np.zeros(len(peak))
+            shares = np.zeros(len(self.schema.sensors))
             shares[sensors] = [share for _, share in event.causes]
-            every = readings(detector, self.schema.features, peak, shares)
+            every = described(self.schema, detector, peak, shares)
             event.readings = [every[sensor] for sensor in sensors]

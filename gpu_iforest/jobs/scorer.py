@@ -11,7 +11,8 @@ from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model, WindowDetector
 from gpu_iforest.jobs.groups import Groups, Runs
-from gpu_iforest.jobs.history import History, require_time_order
+from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.reading import schema_of
 from gpu_iforest.review.shares import explain
 from gpu_iforest.tables import Batch
 
@@ -23,6 +24,8 @@ JOINED_CELLS = 3 << 20
 class Scored:
     """A batch with its results. The arrays are (rows,), in the batch's order, unless noted.
 
+    batch     its features are as the forest sees them, with steps in place of some levels
+    levels    (rows, features): the features as they were read
     scores    float64, NaN for a row that can't be scored
     alerts    bool
     groups    int16: each row's index among the model's detectors, or UNSEEN
@@ -32,6 +35,7 @@ class Scored:
     """
 
     batch: Batch
+    levels: np.ndarray
     scores: np.ndarray
     alerts: np.ndarray
     groups: np.ndarray
@@ -49,6 +53,7 @@ class Scorer:
             moved = {name: each.with_threshold(threshold) for name, each in model.detectors.items()}
             model = replace(model, detectors=moved)
         self.model, self.backend = model, backend
+        self.schema = schema_of(model)
         self.detectors = list(model.detectors.values())
         first = self.detectors[0]
         self.windows = first.column_map if isinstance(first, WindowDetector) else None
@@ -65,11 +70,15 @@ class Scorer:
         """Choose the backend for a job of about `rows` rows. A job keeps the one that it chose."""
         self.backend = backends.choose(self.backend, self.detectors[0].forest, rows)
 
+    def history(self) -> History:
+        """An empty past, for the start of an input."""
+        return History(self.schema.stepped_features, self.windows)
+
     def stream(self, batches: Iterable[Batch]) -> Iterator[Scored]:
         """Score batches in order. For a fleet they are joined until each group has a fair number of rows."""
         enough = min(FLEET_ROWS_EACH * (len(self.detectors) - 1), JOINED_CELLS // self.model.features)
         held: list[Batch] = []
-        rows, history = 0, History(self.windows)
+        rows, history = 0, self.history()
         for batch in batches:
             held.append(batch)
             rows += len(batch)
@@ -80,20 +89,19 @@ class Scorer:
             yield self.score(Batch.joined(held), history)
 
     def shares(self, group: int, columns: np.ndarray) -> np.ndarray:
-        """(rows, features): each sensor's share in the scores of some of a group's `Scored.columns`."""
+        """(rows, sensors): each sensor's share in the scores of some of a group's `Scored.columns`."""
         found = explain(self.standalone[group], columns, self.backend)
-        return found if self.windows is None else self.windows.credited(found)
+        return self.schema.state_features.credited(self.windows.credited(found) if self.windows else found)
 
     def score(self, batch: Batch, history: History) -> Scored:
-        require_time_order(batch.source, self.windows)
         groups, unseen = self.groups.of(batch)
         runs = Runs.of(groups)
+        levels, (batch, columns) = batch.features, history.advance(batch, groups)
         readings = runs.gathered(batch.features)
-        columns = history.columns(batch.features, groups)
         inputs = readings if self.windows is None else runs.gathered(columns)
         scores = runs.scattered(self._evaluate(inputs, runs), len(batch), np.nan)
         alerts = scores > (self.thresholds[groups] if self.model.by else self.thresholds[0])
-        return Scored(batch, scores, alerts, groups, Counter(unseen), runs, readings, columns)
+        return Scored(batch, levels, scores, alerts, groups, Counter(unseen), runs, readings, columns)
 
     def _evaluate(self, readings: np.ndarray, runs: Runs) -> np.ndarray:
         scores, slices = np.empty(len(readings)), runs.slices()

@@ -16,6 +16,7 @@ from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.detectors.streaming import Stream, StreamingDetector, warm_up_rows
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.fitting import bad_cell_lines
+from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.jobs.outputs import check_model_path, refuse_overwriting
 from gpu_iforest.jobs.reading import schema_of
@@ -112,11 +113,12 @@ class StreamJob:
             self._stream = Stream.resumed(saved.detector, source.features)
         else:
             self._stream = Stream(self._settings, len(source.features), source.features)
-        shown = self.summary.rows
+        shown, history = self.summary.rows, History(source.schema.stepped_features)
         with closing(source.batches(keep_features=True)) as batches:
             for batch in batches:
                 faulty = labels.read(batch) == 1 if source.label else None
-                scores, alerts = self._stream.score_and_learn(batch.features, self._backend, faulty=faulty)
+                readings = history.advance(batch, np.zeros(len(batch), np.int16))[1]
+                scores, alerts = self._stream.score_and_learn(readings, self._backend, faulty=faulty)
                 self.summary.bad_cells.update(batch.bad_cells)
                 new = int(np.searchsorted(batch.rows, shown, "right"))
                 self._answer(batch.table[new:], scores[new:], alerts[new:])

@@ -8,7 +8,7 @@ import numpy as np
 from gpu_iforest.jobs.findings import ANOMALY, Finding, Judge
 from gpu_iforest.jobs.fitting import Fitted, bad_cell_lines
 from gpu_iforest.jobs.monitor import counted, percent
-from gpu_iforest.jobs.reading import schema_of
+from gpu_iforest.jobs.reading import column_facts
 from gpu_iforest.jobs.scorer import Scorer
 from gpu_iforest.jobs.tally import Tally
 from gpu_iforest.tables.names import listing
@@ -82,7 +82,8 @@ class Summary:
                 np.average(self.judge.expected, weights=total.scored if scored else None)
             ),
             "threshold": None if model.by else model.detector.threshold,
-            "missing_share": dict(zip(schema_of(model).features, missing, strict=True)),
+            "missing_share": dict(zip(self.scorer.schema.sensors, missing, strict=False)),
+            **column_facts(self.scorer.schema),
             "bad_cells": dict(total.bad_cells),
             "unseen_rows": total.rows - grouped,
             "unseen_groups": dict(total.unseen),

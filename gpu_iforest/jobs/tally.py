@@ -65,7 +65,8 @@ class Tally:
         # A minimum is NaN only where there is a gap, which spares whole columns the search for one.
         low = np.minimum.reduceat(columns, starts, axis=1)
         for column in np.flatnonzero(np.isnan(low).any(axis=1)):
-            self.missing[at, column] += _counts(np.isnan(columns[column]), runs.bounds)
+            gaps = np.isnan(runs.gathered(scored.levels[:, column]))  # A first reading has no step.
+            self.missing[at, column] += _counts(gaps, runs.bounds)
             low[column] = np.fmin.reduceat(columns[column], starts)
         self.low[at] = np.fmin(self.low[at], low.T)
         self.high[at] = np.fmax(self.high[at], np.fmax.reduceat(columns, starts, axis=1).T)

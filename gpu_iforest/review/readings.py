@@ -17,30 +17,39 @@ NOTABLE_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Reading:
-    """`low` and `high` are the sensor's 1st and 99th percentile in training. What is unknown is NaN."""
+    """`low` and `high` are the sensor's 1st and 99th percentile in training. What is unknown is NaN.
+
+    With `step`, all three figures are changes per row. A column of states has the row's `state`.
+    """
 
     sensor: str
     value: float
     share: float
     low: float
     high: float
+    step: bool = False
+    state: str | None = None
 
     @property
     def verdict(self) -> str:
         if math.isnan(self.value):
             return "missing"
+        if self.state is not None:
+            return "in a state that training never showed" if self.value < 0 else f"is {self.state}"
         if self.value > self.high or self.value < self.low:
-            return "high" if self.value > self.high else "low"
+            return ("high" if self.value > self.high else "low") + " step" * self.step
         return "in range"
 
     @property
     def shown(self) -> str:
-        return self._figure(self.value)
+        return self.state or self._figure(self.value) + " a row" * (self.step and not math.isnan(self.value))
 
     @property
     def usual(self) -> str:
+        if self.state is not None:
+            return "-"
         low, high = self._figure(self.low), self._figure(self.high)
-        return low if low == high else f"{low} to {high}"
+        return (low if low == high else f"{low} to {high}") + " a row" * self.step
 
     def _figure(self, value: float) -> str:
         """Digits enough to tell the usual range's ends apart, however far from 0 they lie."""
@@ -53,8 +62,8 @@ class Reading:
 
 
 def readings(detector: Detector, names: Sequence[str], row: np.ndarray, shares: np.ndarray) -> list[Reading]:
-    """One for each feature of a (features,) row, in the model's order."""
-    columns = (row, shares, detector.usual[0], detector.usual[2])
+    """One for each of the `names`, which are those of a (features,) row's first features."""
+    columns = (each[: len(names)] for each in (row, shares, detector.usual[0], detector.usual[2]))
     return [Reading(name, *map(float, cells)) for name, *cells in zip(names, *columns, strict=True)]
 
 

@@ -3,10 +3,13 @@
 import codecs
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from gpu_iforest.errors import InputError, ModelFileError
+from gpu_iforest.maps.states import States, indicator_names
+from gpu_iforest.maps.steps import Steps
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
 _NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
@@ -37,8 +40,10 @@ class ReadOptions:
     """The features. An entry that is no column's name is split at commas. Not used with a named schema."""
     exclude: tuple[str, ...] = ()
     """Columns that are not features, split like `columns`. Not used with a named schema."""
+    include: tuple[str, ...] = ()
+    """Columns that are features whatever they hold, split like `columns`. One of text holds states."""
     by: str | None = None
-    """The column that names each row's group; never a feature."""
+    """The column that names each row's group, or several as "A,B"; never a feature."""
     label: str | None = None
     """The column of known anomalies, which are not learnt; never a feature."""
     anomaly_label: tuple[str, ...] = ()
@@ -47,8 +52,6 @@ class ReadOptions:
     """The labels that mark normal rows."""
     steer: bool = False
     """Whether the labelled rows steer a fit."""
-    labels: str | None = None
-    """The column of labels that steer a fit; never a feature."""
     time: str | None = None
     """The time column, or several that make a time together: "DATE,TIME" or "YEAR,MONTH,DAY,HOUR"."""
     time_format: str | None = None
@@ -104,9 +107,10 @@ class Schema:
     """
 
     features: tuple[str, ...]
+    """The `sensors`, then the indicators of their `states`."""
     named: bool = True
     positions: tuple[int, ...] = ()
-    """Where the features stood among the `width` columns, for matching without names."""
+    """Where the sensors stood among the `width` columns, for matching without names."""
     width: int = 0
     missing: tuple[str, ...] = ()
     bad_cells: str | None = None
@@ -120,6 +124,32 @@ class Schema:
     time_format: str | None = None
     units: tuple[str, ...] = ()
     """What each feature's cells had after the number, such as "kW" or nothing; empty if none had a unit."""
+    steps: tuple[str, ...] = ()
+    """The sensors that never fell, and are watched by their steps."""
+    restarts: tuple[str, ...] = ()
+    """Those of `steps` that went back to zero at times."""
+    states: Mapping[str, list[str]] = field(default_factory=dict)
+    """The known states of each sensor that holds text."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Why each other column of the first input is no sensor."""
+
+    @cached_property
+    def sensors(self) -> tuple[str, ...]:
+        """The features that are columns of an input."""
+        return self.features[: self.state_features.sensors]
+
+    @cached_property
+    def state_features(self) -> States:
+        return States(self.features, self.states)
+
+    @cached_property
+    def stepped_features(self) -> Steps:
+        return Steps.named(self.features, self.steps, self.restarts)
+
+    def coded_columns(self) -> str:
+        """For a message, the sensors that reach the forest as something other than their readings."""
+        kinds = {"steps": self.steps, "states": self.states}
+        return " and ".join(f"the {kind} of {', '.join(names)}" for kind, names in kinds.items() if names)
 
     @classmethod
     def unnamed(cls, n_features: int) -> Self:
@@ -138,18 +168,28 @@ class Schema:
             schema = cls(**given)
             words = (schema.by, schema.time, schema.pivot, schema.every, schema.decimal, schema.date_order)
             sound = (
-                all(isinstance(word, str) for word in (*schema.features, *schema.missing, *schema.units))
-                and len(schema.units) in (0, len(schema.features))
+                schema._has_sound_coding()
+                and all(isinstance(word, str) for word in (*schema.features, *schema.missing, *schema.units))
                 and all(isinstance(word, str | None) for word in (*words, schema.time_format))
                 and schema.date_order in (None, *_CHOICES["date_order"])
-                and len(schema.positions) in (0, len(schema.features))
+                and len(schema.positions) in (0, len(schema.sensors))
                 and all(isinstance(i, int) and 0 <= i < schema.width for i in schema.positions)
             )
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError, ValueError):
             sound = False
         if not sound:
             raise ModelFileError("the model's record of its columns is damaged; fit it again")
         return schema
+
+    def _has_sound_coding(self) -> bool:
+        states = (state for known in self.states.values() for state in known)
+        return (
+            all(isinstance(known, list) for known in self.states.values())
+            and all(isinstance(word, str) for word in (*states, *self.left_out.values()))
+            and self.features == (*self.sensors, *indicator_names(self.states))
+            and {*self.restarts} <= {*self.steps}
+            and {*self.steps, *self.states} <= {*self.sensors}
+        )
 
     def fill(self, options: ReadOptions) -> ReadOptions:
         """`options`, with the remembered ones wherever it is silent."""
@@ -162,6 +202,7 @@ class Schema:
             every=options.every or self.every,
             columns=() if self.named else options.columns,
             exclude=() if self.named else options.exclude,
+            include=(),
         )
 
 

@@ -1,21 +1,19 @@
-"""Telling sensors from times, text, row counters and running totals.
-
-Values alone can't tell a meter from a short warm-up, so a name lowers or raises the evidence needed.
-"""
+"""Telling sensors from text and row counters, and a level from a column that never falls. Values decide."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from enum import StrEnum
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, to_numpy, trimmed
+from gpu_iforest.maps.steps import restarted
+from gpu_iforest.tables.arrays import Column, flat, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
 from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
-from gpu_iforest.tables.names import fold, words
+from gpu_iforest.tables.names import fold
 
 
 class Role(StrEnum):
@@ -25,40 +23,21 @@ class Role(StrEnum):
     TIME = "time"
     CALENDAR = "part of a date"
     TEXT = "text"
-    IDENTIFIER = "identifier"
     COUNTER = "row counter"
     INDEX = "index"
-    TOTAL = "running total"
     EMPTY = "empty"
     RESULT = "earlier result"
+    ANSWER = "known anomalies"
     GROUP = "group"
+    PARTITION = "partition folder"
     LABEL = "label"
     EXCLUDED = "excluded"
     UNUSED = "not chosen"
 
 
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 _RESULT = r"(?:input_)*(?:anomaly_score|is_anomaly|source_row|top_share_\d+)"
-_COUNTER_WORDS = _set("id index idx row record rec recno no nr num number # seq sequence sample scan unnamed")
-_COUNTER_NAMES = _set("n i step cycle frame tick line count counter")
-_INDEX_NAMES = _set("index idx level_0 row row_number rowid")
-_IDENTIFIER_WORDS = _set("id serial uid")
-_TOTAL_WORDS = _set(
-    "total totals totalizer totaliser cum cumul cumulative accumulated kwh mwh wh hours hrs runhours runtime "
-    "uptime odometer mileage counter starts cycles lifetime fq fqi fiq fqt"
-)
-_TOTAL_STEMS = r"hours|hrs\b|stunden|z(?:ä|ae)hler|compteur|[kmg](?:w|va|var)h|totali[sz]"
-_WEAK_TOTAL_WORDS = _set("tot sum energy meter count consumption production")
-_SENSOR_WORDS = _set(
-    "temp temperature temperatur thermocouple degc degf pressure press druck humidity rh level vibration vib "
-    "speed rpm voltage volt volts current amps flow torque power position angle direction dir strain force "
-    "ph fan load weight wear thickness dp co conductivity turbidity t ti tt te tc rtd pt pi pdt pdi li lt"
-)
-_RATE_WORDS = _set("flow power")
-"""These never creep one way for long, and lend their names to totals."""
+_ANSWER = r"(?:is_?)?(?:anomaly|outlier|changepoint)|label|is_fault"
+"""No value tells a trip from the answer to the question that is being asked, so here the name must."""
 
 _DECORATED = (
     rf"[<>~(]? ?[$€£]? ?(?:{NUMBER})(?:[-)*%]| ?°\w?| [^\d ]{{1,6}}\d?)?"
@@ -66,49 +45,126 @@ _DECORATED = (
 )
 """A reading with a unit or a mark. Such a column is a sensor to be mended, not text to pass over."""
 
+_TREND_READINGS, _TREND_RISES = 16, 3  # With fewer, a level may never fall by chance.
+_COUNTER_STEPS = 30
 
-def role_of(name: str, column: Column, numbers: NumberFormat, order: "RowOrder") -> Role:
-    """The role of a column, from a sample of its cells."""
-    if re.fullmatch(_RESULT, fold(name)):
-        return Role.RESULT
+
+@dataclass(frozen=True)
+class Evidence:
+    """Counts from a sample of a column. Those of several inputs add up.
+
+    words, readings  the cells of a column of text, and of one of numbers
+    graded           readings other than -1, 0 and 1
+    steps            changes from one reading to the next
+    by_ones, strays  those that count by one, up or down; and by none or two, as a meter may
+    from_start       samples whose lowest reading is 0 or 1
+    rises, falls     steps of the trend, which passes over lone blips; `restarts` are falls towards zero
+    """
+
+    words: int = 0
+    readings: int = 0
+    graded: int = 0
+    steps: int = 0
+    by_ones: int = 0
+    strays: int = 0
+    from_start: int = 0
+    rises: int = 0
+    falls: int = 0
+    restarts: int = 0
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        return Evidence(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def role(self, name: str) -> Role:
+        if re.fullmatch(_RESULT, fold(name)):
+            return Role.RESULT
+        if self.is_text:
+            return Role.TEXT
+        if self.is_empty:
+            return Role.EMPTY
+        if not self.graded and re.fullmatch(_ANSWER, fold(name)):
+            return Role.ANSWER
+        enough = self.steps >= (3 if self.from_start else _COUNTER_STEPS)
+        counts = self.by_ones > 0.9 * self.steps and self.strays <= 0.01 * self.steps
+        return Role.COUNTER if enough and counts else Role.FEATURE
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.words and not self.readings
+
+    @property
+    def is_text(self) -> bool:
+        return self.words > self.readings and not self.wanders
+
+    @property
+    def never_falls(self) -> bool:
+        """But for a rare reset or fault: once after 30 rises, and once more in every 200."""
+        rare = (self.rises >= 30) + self.rises // 200
+        return self.readings >= _TREND_READINGS and self.rises >= _TREND_RISES and self.falls <= rare
+
+    @property
+    def wanders(self) -> bool:
+        """Whether it so plainly goes up and down that no other input need be asked."""
+        return self.falls >= max(5, self.rises / 20) and self.by_ones <= self.steps / 2
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """How a sample's rows follow one another.
+
+    groups     (rows,) numbers: a row follows the last of its own group, and -1 is in none
+    backwards  whether the newest row comes first
+    """
+
+    groups: np.ndarray | None = None
+    backwards: bool = False
+
+    def series(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The finite values, group after group and oldest first, and the group of each."""
+        if self.groups is None:
+            at = np.flatnonzero(np.isfinite(values))
+        else:
+            at = np.flatnonzero(np.isfinite(values) & (self.groups >= 0))
+            at = at[np.argsort(self.groups[at], kind="stable")]
+        at = at[::-1] if self.backwards else at
+        return values[at], np.zeros(len(at), np.int8) if self.groups is None else self.groups[at]
+
+
+def evidence_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Evidence:
+    """What a sample of a column's cells shows."""
     cells = flat(column)
-    if pa.types.is_temporal(cells.type):
-        return Role.TIME
-    if is_numeric(cells.type) or pa.types.is_decimal(cells.type):
+    if is_numeric(cells.type) or pa.types.is_decimal(cells.type) or pa.types.is_boolean(cells.type):
         values = to_numpy(cells)
     elif cells.type != pa.string():
-        return Role.TEXT
+        return Evidence(words=len(cells) - cells.null_count)
     else:
         cells = numbers.present(cells)
-        if role := _role_of_text(name, cells.drop_null()):
-            return role
-        values = to_numpy(replace(numbers, grouped=True).parse(cells)[0])
+        written, unit = cells.drop_null(), ""
+        if (
+            not _are_plain_numbers(written[:200])
+            and not (unit := numbers.unit_of(written))
+            and _is_text(written)
+        ):
+            return Evidence(words=len(written))
+        values = to_numpy(replace(numbers, grouped=True).parse(cells, unit)[0])
         if np.isnan(values).all():
-            return Role.FEATURE
+            return Evidence(readings=len(written), graded=len(written))
     blank_sentinels(values, numbers, cells.type)
-    return _role_of_numbers(name, values, order) if not np.isnan(values).all() else Role.EMPTY
+    return _evidence_of_numbers(values, order)
 
 
-def _role_of_text(name: str, cells: pa.Array) -> Role | None:
-    """None if the cells are numbers."""
-    if not len(cells):
-        return Role.EMPTY
+def _is_text(cells: pa.Array) -> bool:
     few = cells[:200]
-    plain = _are_plain_numbers(few)
-    if not plain and matches(few, r"\d{1,3}(?:\.\d{1,3}){3}").all():  # Network addresses.
-        return Role.TEXT
-    if not plain and matches(few, NUMBER).mean() < 0.5:
-        numeric = matches(pc.utf8_normalize(cells, "NFKC"), _DECORATED)
-        # However long a sensor is down, it says so in a few ways, while its readings vary.
-        distinct = pc.unique(cells)
-        varied = matches(distinct, NUMBER)
-        enough = varied.sum() >= 10 or matches(distinct, r"[-+]?\d+[.,]\d+").sum() >= 3
-        if numeric.mean() < 0.5 and not (enough and (~varied).sum() <= 5):
-            return Role.TEXT
-    digits = mask(pc.ascii_is_decimal(few)).all()
-    if digits and matches(few, r"0\d+").any() and not words(name) & _SENSOR_WORDS:
-        return Role.IDENTIFIER
-    return None
+    if matches(few, r"\d{1,3}(?:\.\d{1,3}){3}").all():  # Network addresses.
+        return True
+    if matches(few, f"{NUMBER}|true|false").mean() >= 0.5:
+        return False
+    numeric = matches(pc.utf8_normalize(cells, "NFKC"), _DECORATED)
+    # However long a sensor is down, it says so in a few ways, while its readings vary.
+    distinct = pc.unique(cells)
+    varied = matches(distinct, NUMBER)
+    enough = varied.sum() >= 10 or matches(distinct, r"[-+]?\d+[.,]\d+").sum() >= 3
+    return bool(numeric.mean() < 0.5 and not (enough and (~varied).sum() <= 5))
 
 
 def _are_plain_numbers(cells: pa.Array) -> bool:
@@ -120,62 +176,32 @@ def _are_plain_numbers(cells: pa.Array) -> bool:
     return True
 
 
-class RowOrder:
-    """How a sample's rows follow one another: within each group, and perhaps newest first."""
-
-    def __init__(self, groups: Column | None = None, backwards: bool = False) -> None:
-        self._groups = None if groups is None else codes(groups)[0]
-        self._sign = -1 if backwards else 1
-
-    def steps(self, values: np.ndarray) -> np.ndarray:
-        """The changes from each finite value to the next in time."""
-        known = np.isfinite(values)
-        if self._groups is None or len(self._groups) != len(values):
-            return self._sign * np.diff(values[known])
-        groups = self._groups[known]
-        order = np.argsort(groups, kind="stable")
-        return self._sign * np.diff(values[known][order])[np.diff(groups[order]) == 0]
-
-
-def _role_of_numbers(name: str, values: np.ndarray, order: RowOrder) -> Role:
+def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Evidence:
+    read = values[~np.isnan(values)]
+    series, groups = order.series(values)
     with np.errstate(over="ignore"):
-        steps = order.steps(values)
-    values = values[np.isfinite(values)]
-    said, folded = words(name), fold(name)
-    whole = bool((values == np.rint(values)).all())
-    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
-    one_way = min(rises, falls) <= 0.05 * max(rises, falls) and rises + falls >= min(max(len(steps), 1), 3)
-    sensor = bool(said & (_SENSOR_WORDS - {"t"}))
-    regular = (
-        len(steps) > 1 and one_way and np.isclose(steps, np.median(steps), rtol=1e-3, atol=0).mean() > 0.9
+        ways = np.diff(values[np.isfinite(values)]), np.diff(series)[groups[1:] == groups[:-1]]
+    # Rows are counted up or down, through the file or within each group.
+    steps = max((*ways, *(-way for way in ways)), key=lambda way: np.count_nonzero(way == 1))
+    whole = bool((series == np.rint(series)).all())
+    early, middle, late = series[:-2], series[1:-1], series[2:]
+    trend = np.clip(middle, np.minimum(early, late), np.maximum(early, late))  # the median of three
+    within = groups[3:] == groups[:-3]
+    before, after = trend[:-1][within], trend[1:][within]
+    restarts = restarted(before, after)
+    if restarts.any():  # The end of a burst of high readings is no restart.
+        restarts &= restarted(np.median(trend), after)
+    return Evidence(
+        readings=len(read),
+        graded=np.count_nonzero((read != 0) & (np.abs(read) != 1)),
+        steps=len(steps),
+        by_ones=whole * np.count_nonzero(steps == 1),
+        strays=np.count_nonzero((steps == 0) | (steps == 2)),
+        from_start=len(series) > 0 and series.min() in (0, 1),
+        rises=np.count_nonzero(after > before),
+        falls=np.count_nonzero(after < before),
+        restarts=np.count_nonzero(restarts),
     )
-    if whole and len(steps) and not sensor:
-        by_ones = max((steps == 1).mean(), (steps == -1).mean())
-        named = bool(said & _COUNTER_WORDS) or folded in _COUNTER_NAMES
-        from_start = len(steps) >= 3 and values.min() in (0, 1)
-        if (named and (regular or by_ones > 0.6 or (one_way and len(steps) >= 30))) or (
-            by_ones > 0.99 and (from_start or len(steps) >= 30)
-        ):
-            return Role.COUNTER
-    if whole and said & _IDENTIFIER_WORDS and (not sensor or folded.endswith("id")):
-        return Role.IDENTIFIER
-    return Role.TOTAL if _is_total(name, values, steps) else Role.FEATURE
-
-
-def _is_total(name: str, values: np.ndarray, steps: np.ndarray) -> bool:
-    """A total may stand still for long, and may now and then be reset."""
-    said, rises, falls = words(name), int((steps > 0).sum()), int((steps < 0).sum())
-    if (said & _TOTAL_WORDS or re.search(_TOTAL_STEMS, fold(name))) and not said & {"per", "rate"}:
-        standing = not said & _SENSOR_WORDS and bool(values.any())
-        return falls <= max(0.05 * rises, rises >= 3) and (rises > 0 or standing)
-    if said & _WEAK_TOTAL_WORDS:
-        return rises >= 3 and falls <= 0.05 * rises
-    if said & (_SENSOR_WORDS - _RATE_WORDS):
-        return rises >= 1000 and not falls
-    if len(values) < 50 or rises < 10:
-        return False
-    resets = int((steps < -np.median(values) / 2).sum()) if values.min() >= 0 else 0
-    return falls - resets <= 0.005 * rises and resets <= max(1, 0.05 * rises)
 
 
 def saved_index(roles: Mapping[str, Role], sample: pa.Table, header: Sequence[str]) -> dict[str, Role]:
@@ -185,7 +211,7 @@ def saved_index(roles: Mapping[str, Role], sample: pa.Table, header: Sequence[st
     blank = next(iter(roles)) if [not name.strip() for name in header[:2]] == [True, False] else None
     for name in (name for name, role in roles.items() if role is Role.FEATURE):
         unnamed = name == blank or bool(re.fullmatch(r"Unnamed: 0(?:\.\d+)*", name))
-        suspect = unnamed or fold(name) in _INDEX_NAMES
+        suspect = unnamed or name in ("index", "level_0")  # as reset_index() calls them
         if re.fullmatch(r"__index_level_\d+__", name) or (suspect and _are_labels(sample[name], unnamed)):
             found.append(name)
     return dict.fromkeys(found, Role.INDEX)

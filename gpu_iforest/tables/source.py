@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.maps.states import indicator_names
 from gpu_iforest.tables.arrays import to_arrow
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, Reader
@@ -25,7 +26,7 @@ from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.records import Utf8Stream
 from gpu_iforest.tables.roles import Role
-from gpu_iforest.tables.selection import Selector
+from gpu_iforest.tables.selection import Opener, Selector, state_cells
 from gpu_iforest.tables.times import Clock, Period
 from gpu_iforest.tables.workbooks import write_sheet
 
@@ -86,10 +87,11 @@ class Source:
     name: str
     """The path as given, or "standard input"."""
     features: list[str]
-    """The input's names for the features, in the model's order."""
+    """The input's names for the features, in the model's order. Indicators of states come last."""
     roles: dict[str, Role]
     """What each column is, in the input's order."""
     by: str | None
+    by_columns: tuple[str, ...]
     label: str | None
     schema: Schema
     """The schema that was given, or else the one for a model fitted on this input."""
@@ -100,7 +102,14 @@ class Source:
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
 
-    def __init__(self, name: str, reader: Reader, options: ReadOptions, schema: Schema | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        reader: Reader,
+        options: ReadOptions,
+        schema: Schema | None,
+        others: Sequence[Opener] = (),
+    ) -> None:
         given, self.estimated_rows = options, reader.estimated_rows()
         if options.pivot:
             reader = PivotReader(reader, options, schema)
@@ -110,13 +119,14 @@ class Source:
         self.name, self._reader = name, reader
         self.row_group_rows = list(reader.group_rows)
         self.partitions = reader.partitions
-        if not options.columns:  # A folder's name is no reading.
-            options = replace(options, exclude=options.exclude + reader.partitions)
-        self._selector = Selector(reader, options, schema)
+        self._selector = Selector(reader, options, schema, others)
         self.by, self.label = self._selector.by, self._selector.label
-        self.features, self.roles = self._selector.roles()
-        reader.find_units(self.features, schema.units if schema else ())
-        units = tuple(reader.numbers.units.get(feature, "") for feature in self.features)
+        self.by_columns, self._missing = self._selector.by_columns, options.missing
+        self._sensors, self.roles = self._selector.roles()
+        watching = {} if schema else self._selector.watching(self._sensors)
+        self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
+        reader.find_units(self._sensors, schema.units if schema else ())
+        units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
         self._period = (
             Period(self.clock, options.since, options.until) if options.since or options.until else None
         )
@@ -124,7 +134,7 @@ class Source:
         self.schema = schema or Schema(
             features=tuple(self.features),
             named=reader.named,
-            positions=tuple(places[feature] for feature in self.features),
+            positions=tuple(places[feature] for feature in self._sensors),
             width=len(places),
             missing=options.missing,
             bad_cells=options.bad_cells,
@@ -136,6 +146,8 @@ class Source:
             every=options.every,
             decimal=options.decimal,
             date_order=options.date_order or (self._clock.order if self._clock else None),
+            left_out={name: str(role) for name, role in self.roles.items() if role is not Role.FEATURE},
+            **watching,
         )
 
     @cached_property
@@ -160,29 +172,45 @@ class Source:
         return self._selector.is_newest_first
 
     def describe(self) -> str:
-        """One line that says which columns are used and which are left out."""
-        count = len(self.features)
-        line = f"Using {count:,} column{'s' * (count != 1)}: {listing(self.features, 30)}."
-        others = [
-            name if role is Role.UNUSED else f"{name} ({role})"
-            for name, role in self.roles.items()
-            if role is not Role.FEATURE
-        ]
-        return f"{line} Left out: {listing(others, 30)}." if others else line
+        """Which columns are used, how they are watched, and which are left out: a line each."""
+        count, schema = len(self._sensors), self.schema
+        states = [f"{name} ({listing(known, 5)})" for name, known in schema.states.items()]
+        others: dict[Role, list[str]] = {}
+        for name, role in self.roles.items():
+            others.setdefault(role, []).append(name)
+        others.pop(Role.FEATURE, None)
+        lines = {
+            f"Using {count:,} column{'s' * (count != 1)}": listing(self._sensors),
+            "Watched by their steps, as they never fall": listing(schema.steps),
+            "Watched by their states": listing(states),
+            "Left out": "; ".join(f"{listing(names)} ({role})" for role, names in others.items()),
+        }
+        return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
 
     def batches(self, keep_features: bool = False) -> Generator[Batch, None, None]:
         """Every row in order, in at least one batch, while later ones are parsed in the background."""
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
-        with blaming(self.name), closing(self._reader.chunks(self.features)) as chunks:
+        states = self.schema.state_features
+        numeric = [name for place, name in enumerate(self._sensors) if place not in states.known]
+        with blaming(self.name), closing(self._reader.chunks(numeric)) as chunks:
             for chunk in map(self._in_period, chunks):
                 yield Batch(
                     self,
-                    chunk.features,
+                    self._with_states(chunk) if states else chunk.features,
                     chunk.table.select(kept),
                     chunk.rows,
                     chunk.bad_cells,
                     chunk.progress,
                 )
+
+    def _with_states(self, chunk: Chunk) -> np.ndarray:
+        states = self.schema.state_features
+        sensors = np.empty((len(chunk.rows), states.sensors), chunk.features.dtype, order="F")
+        sensors[:, [place for place in range(states.sensors) if place not in states.known]] = chunk.features
+        for place in states.known:
+            indices, written = state_cells(chunk.table, self._sensors[place], self._missing)
+            sensors[:, place] = states.numbers(place, written)[indices]
+        return states.widened(sensors)
 
     def _in_period(self, chunk: Chunk) -> Chunk:
         if self._period is None or (inside := self._period.holds(chunk.table)).all():
@@ -202,6 +230,7 @@ def open_source(
     rereadable: bool = False,
     row_groups: range | None = None,
     name: str | None = None,
+    others: Sequence[str] = (),
 ) -> Iterator[Source]:
     """Open a file, or standard input for "-", and work out its layout and columns from a sample.
 
@@ -209,6 +238,7 @@ def open_source(
     stream to a temporary file, so that it can be read twice. `row_groups` picks part of a Parquet file.
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
     `name` is the path as the user gave it, where `path` is another way to the same file.
+    Without a `schema`, the files `others` have a say in what each column is.
     """
     path = os.fspath(path)
     name = name or ("standard input" if path == STANDARD_STREAM else path)
@@ -221,8 +251,17 @@ def open_source(
                 raise InputError("only a Parquet file without --pivot can be read by row groups")
             numbers = NumberFormat.of(options, schema.decimal if schema else None)
             reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
-            source = Source(name, reader, options, schema)
+            source = Source(
+                name, reader, options, schema, [partial(_selector, each, options) for each in others]
+            )
         yield source
+
+
+@contextmanager
+def _selector(path: str, options: ReadOptions) -> Iterator[Selector]:
+    """Open an input to be asked about its columns. A schema without features has it choose none."""
+    with open_source(path, options, Schema(())) as source, blaming(source.name):
+        yield source._selector
 
 
 def _reader(

@@ -28,12 +28,12 @@ def noise(n):
     [
         ("x", RANDOM.integers(0, 5, 300), "feature"),
         ("x", [5] * 300, "feature"),
-        ("x", STEP > 200, "text"),
+        ("x", STEP > 200, "feature"),
         ("x", (STEP > 200) * 1, "feature"),
         ("x", STEP % 7, "feature"),
         ("x", 20 + STEP[:10], "feature"),
-        ("x", GROWING[:30], "feature"),
-        ("oil_temp", GROWING, "feature"),
+        ("x", GROWING[:30], "steps"),
+        ("oil_temp", GROWING, "steps"),
         ("T", 20 + STEP[:10] / 2, "feature"),
         ("x", 1.7e9 + noise(300), "feature"),
         ("cycle_time", 30 + noise(300), "feature"),
@@ -43,33 +43,31 @@ def noise(n):
         ("x", ["Bad Input"] * 290 + [1.5, 0.5] * 5, "feature"),
         ("x", ["warming up"] * 280 + noise(20).tolist(), "feature"),
         ("x", STEP[:10], "row counter"),
-        ("RECORD", 500 + STEP[:5], "row counter"),
+        ("parts", (1 + (STEP % 20 == 0)).cumsum(), "steps"),
         ("x", 500 + STEP, "row counter"),
         ("cycle", STEP % 50, "row counter"),
         ("x", 1_700_000_000 + 60 * STEP[:10], "time"),
         ("x", 1_700_000_000_000 + STEP // 3, "time"),
         ("Time (s)", STEP[:10] / 10, "time"),
-        ("x", GROWING, "running total"),
-        ("x", np.repeat(GROWING[:20], 15), "running total"),
-        ("energy_kWh", GROWING[:10], "running total"),
-        ("RunHours", [1200] * 299 + [1201], "running total"),
-        ("flow_total", np.concatenate([GROWING, GROWING]), "running total"),
-        ("x", np.repeat([*GROWING[:20], *GROWING[:10]], 10), "running total"),
-        ("x", np.tile(GROWING[:50], 6), "running total"),
-        ("x", np.where(STEP % 97 == 50, 0, 5000 + GROWING), "running total"),
-        ("flow_m3", GROWING, "running total"),
-        ("RUNHRS", 1200 + STEP // 60, "running total"),
-        ("Betriebsstunden", 1200 + STEP // 60, "running total"),
+        ("x", GROWING, "steps"),
+        ("x", np.repeat(GROWING[:20], 15), "steps"),
+        ("energy_kWh", GROWING[:10], "feature"),
+        ("RunHours", [1200] * 299 + [1201], "feature"),
+        ("flow_total", np.concatenate([GROWING, GROWING]), "steps"),
+        ("x", np.repeat([*GROWING[:40], *GROWING[:10]], 10), "steps"),
+        ("x", np.tile(GROWING[:50], 6), "feature"),
+        ("x", np.where(STEP % 97 == 50, 0, 5000 + GROWING), "steps"),
+        ("flow_m3", GROWING, "steps"),
+        ("RUNHRS", 1200 + STEP // 60, "steps"),
+        ("Betriebsstunden", 1200 + STEP // 60, "steps"),
         ("x", 500 + np.tile(GROWING[:50], 6), "feature"),
-        ("TI101", GROWING, "feature"),
-        ("T1", GROWING, "feature"),
-        ("filter dP", GROWING, "feature"),
+        ("TI101", GROWING, "steps"),
         ("ID fan", RANDOM.integers(900, 999, 300), "feature"),
         ("HR", RANDOM.integers(30, 60, 300), "feature"),
         ("x", ["Sensor fault"] * 295 + noise(5).tolist(), "feature"),
         ("Millitm", RANDOM.integers(0, 999, 300), "part of a date"),
-        ("batch", ["007", "012", "100"], "identifier"),
-        ("machine_id", [3, 1, 7, 3], "identifier"),
+        ("batch", ["007", "012", "100"], "feature"),
+        ("machine_id", [3, 1, 7, 3], "feature"),
         ("x", ["ok", "7", "fine", "ok"], "text"),
         ("x", ["", "", ""], "empty"),
         ("anomaly_score", noise(9), "earlier result"),
@@ -77,8 +75,8 @@ def noise(n):
 )
 def test_roles(read, name, values, role):
     source = read(csv(sensor=noise(len(values)), **{name: values}), bad_cells="missing").source
-    assert source.roles[name] == role
-    assert (f"{name} ({role})" in source.describe()) == (role != "feature")
+    assert ("steps" if name in source.schema.steps else source.roles[name]) == role
+    assert (f"{name} ({role})" in source.describe()) == (role not in ("feature", "steps"))
 
 
 def test_short_names_are_parts_of_a_date_among_others(read):
@@ -88,8 +86,10 @@ def test_short_names_are_parts_of_a_date_among_others(read):
 
 def test_totals_are_found_within_groups_and_newest_first(read):
     machine = STEP % 2
-    assert read(csv(m=machine, a=noise(300), x=GROWING + 1000 * machine), by="m").names == ["a"]
-    assert read(csv(time=1_700_000_000 - STEP, a=noise(300), x=GROWING[::-1])).names == ["a"]
+    assert read(csv(m=machine, a=noise(300), x=GROWING + 1000 * machine), by="m").source.schema.steps == (
+        "x",
+    )
+    assert read(csv(time=1_700_000_000 - STEP, a=noise(300), x=GROWING[::-1])).source.schema.steps == ("x",)
 
 
 @pytest.mark.parametrize("gap", ["", "Bad Input"])
@@ -125,7 +125,7 @@ def test_a_schema_matches_by_name_and_remembers_options(read):
 
 
 def test_unnamed_columns_match_by_position(read):
-    schema = read("id,a,b\n1,1.5,2\n2,0.5,1\n").source.schema
+    schema = read("id,a,b\n1,1.5,2\n2,0.5,1\n3,1,1\n4,2,0\n").source.schema
     assert_array_equal(read("9,3.5,4\n", schema).X, [[3.5, 4]])
     assert_array_equal(read("3.5,4\n", schema).X, [[3.5, 4]])
     assert_array_equal(read("time,p,q\n2024-01-01,3.5,4\n", Schema.unnamed(2)).X, [[3.5, 4]])

@@ -79,7 +79,7 @@ class ClusterJob(Job):
             self.inputs.monitor.say("Waiting for a worker to join the cluster.")
             client.wait_for_workers(1)
         workers, name = max(1, len(client.nthreads())), f"gpu-iforest-{secrets.token_hex(8)}"
-        split = len(tasks) < OUTPUTS_EACH * workers and self.scorer.windows is None  # A cut breaks windows.
+        split = len(tasks) < OUTPUTS_EACH * workers and not self.scorer.history()  # A cut loses the past.
         pieces = [(task, piece) for task in tasks for piece in self._pieces_of(task, split)]
         self._pieces = len(pieces)
         shared = (self.scorer.model, self.schema, self.inputs.options, self._asked, self._scratch)
