@@ -55,7 +55,7 @@ class TypedReader(Reader):
         runs = []
         for piece in self._sampled_pieces():
             table = self._tidied(piece())
-            row_bytes = sum(map(_unpacked_bytes, table.to_batches())) // max(len(table), 1)
+            row_bytes = (table.nbytes + sum(map(_repeated_bytes, table.to_batches()))) // max(len(table), 1)
             length = max(min(_SAMPLE_CELLS // len(self.names), PIECE_BYTES // max(row_bytes, 1)) // 32, 8)
             starts = np.linspace(0, max(len(table) - length, 0), 4, dtype=np.int64)
             chosen = np.unique(starts[:, None] + np.arange(min(length, len(table))))
@@ -87,9 +87,9 @@ def flattened(table: pa.Table) -> pa.Table:
     return table
 
 
-def _unpacked_bytes(batch: pa.RecordBatch) -> int:
-    """The memory that rows take once each has its own copy of a dictionary's text."""
-    size = batch.nbytes
+def _repeated_bytes(batch: pa.RecordBatch) -> int:
+    """The further memory that rows take once each has its own copy of a dictionary's text."""
+    size = 0
     for column in batch.columns:
         if pa.types.is_dictionary(column.type) and (lengths := _text_lengths(column)) is not None:
             size += pc.sum(lengths.take(column.indices)).as_py() or 0
@@ -183,7 +183,7 @@ class ParquetReader(TypedReader):
         with self._open() as file:
             for batch in file.iter_batches(self._step, [group]):
                 held.append(batch)
-                rows, size = rows + len(batch), size + _unpacked_bytes(batch)
+                rows, size = rows + len(batch), size + batch.get_total_buffer_size() + _repeated_bytes(batch)
                 if rows + self._step > self._limit or size >= PIECE_BYTES // 2:
                     yield pa.Table.from_batches(held)
                     held, rows, size = [], 0, 0
