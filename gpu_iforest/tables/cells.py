@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -53,6 +53,13 @@ def _either_way(mark: str) -> str:
     return rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}"
 
 
+@lru_cache(maxsize=16)
+def _spellings(missing: tuple[str, ...]) -> tuple[list[str], pa.Array]:
+    words = (*MISSING_WORDS, _BUOY_GAP, *missing)
+    forms = sorted({form for word in words for form in (word, word.lower(), word.upper())})
+    return forms, texts(form.strip() for form in forms)
+
+
 def _other(mark: str) -> str:
     return "," if mark == "." else "."
 
@@ -79,11 +86,10 @@ class NumberFormat:
         strict = options.bad_cells != "missing"
         return cls(options.decimal, options.decimal is not None, options.missing, strict, habit)
 
-    @cached_property
+    @property
     def spellings(self) -> list[str]:
         """The usual exact spellings of a missing value, for Arrow's parser."""
-        words = (*MISSING_WORDS, _BUOY_GAP, *self.missing)
-        return sorted({form for word in words for form in (word, word.lower(), word.upper())})
+        return _spellings(tuple(self.missing))[0]
 
     @cached_property
     def sentinels(self) -> list[float]:
@@ -91,9 +97,9 @@ class NumberFormat:
         spelled = [word.strip().replace(",", ".") for word in self.missing]
         return [float(word) for word in spelled if re.fullmatch(_PLAIN, word, re.IGNORECASE)]
 
-    @cached_property
+    @property
     def _words(self) -> pa.Array:
-        return texts(word.strip() for word in self.spellings)
+        return _spellings(tuple(self.missing))[1]
 
     def settled_by(self, columns: Sequence[Column]) -> "NumberFormat":
         """This format with the decimal mark that most of the cells show, if it had none."""

@@ -76,15 +76,25 @@ def is_packed(cells: pa.Array) -> bool:
     return bool(matches(cells.drop_null()[:1], rf"{_PACKED}(?:[0-5]\d(?:\.\d+)?{_ZONE})?").any())
 
 
+def from_iso(cells: pa.Array) -> Times | None:
+    """The quick way, if every cell is in ISO 8601, and either none has a zone or all are in UTC."""
+    try:
+        utc = bool(mask(pc.ends_with(cells[:1], "Z")).any() and mask(pc.ends_with(cells, "Z")).all())
+        kind = pa.timestamp("us", "UTC" if utc else None)
+        cells[:1].cast(kind)  # Arrow is slow to refuse a whole column.
+        times = stamps(cells.cast(kind))
+    except pa.ArrowInvalid:
+        return None
+    return Times(times, times if utc else None)
+
+
 def from_text(cells: pa.Array, orders: Sequence[str]) -> Times:
     """Times in any usual spelling, NaT where a cell is none. The dates must settle the order."""
     if is_packed(cells):
         cells = pc.replace_substring_regex(cells, f"^{_PACKED}", r"\1-\2-\3 \4:\5:")
         cells = pc.replace_substring_regex(cells, ":$", "")
-    try:
-        return Times(stamps(cells.cast(pa.timestamp("us"))))
-    except pa.ArrowInvalid:
-        pass
+    if iso := from_iso(cells):
+        return iso
     dated = bool(matches(cells.drop_null()[:200], f"{DATE}.*").any())
     pieces = _pieces(cells, f"(?i)^{_DAY if dated else ''}{_PIECES}")
     local = _time_of_day(pieces) + (_only_reading(pieces["date"], orders) if dated else _EPOCH)
@@ -132,8 +142,15 @@ def _parsed(cells: pa.Array, patterns: Sequence[str]) -> np.ndarray:
     parsed = np.full(len(cells), NAT)
     for pattern in patterns:
         tried = stamps(pc.strptime(cells, pattern, "s", error_is_null=True))
-        # %Y takes 24 for the year 24.
-        parsed = np.where(np.isnat(parsed) & (tried >= np.datetime64("1000")), tried, parsed)
+        real = tried >= np.datetime64("1000")  # %Y takes 24 for the year 24.
+        if "%d" in pattern and real.any():
+            # Older Arrows turn 30 February into 1 March. Read as a minute, the day stays as written.
+            written = pc.strptime(
+                cells, pattern.replace("%M", "%S").replace("%d", "%M"), "s", error_is_null=True
+            )
+            day = (tried.astype("M8[D]") - tried.astype("M8[M]")).view(np.int64) + 1
+            real &= day == to_numpy(pc.minute(written), np.int64)
+        parsed = np.where(np.isnat(parsed) & real, tried, parsed)
     return parsed
 
 

@@ -66,10 +66,13 @@ class _Row:
 
     def kind(self, i: int) -> str:
         """N for a number, T for a time, M for a missing value, E for empty and X for text."""
-        cell = self.cells[i].strip() if i < len(self.cells) else ""
-        if i in self.with_units and _WITH_UNIT.match(cell):
-            return "N"
+        cell = self.value(i) if i < len(self.cells) else ""
         return "M" if cell and cell.lower() in self.missing else _kind(cell)
+
+    def value(self, i: int) -> str:
+        """A cell without its unit."""
+        cell = self.cells[i].strip()
+        return match["number"] if i in self.with_units and (match := _WITH_UNIT.match(cell)) else cell
 
     def kinds(self, columns: list[int] | None = None) -> str:
         return "".join(map(self.kind, range(min(len(self.cells), 200)) if columns is None else columns))
@@ -143,10 +146,7 @@ class _Reading:
         """The characters of the last rows that are numbers or times: the right separator explains most."""
         rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
         return sum(
-            len(_WITH_UNIT.sub(r"\g<number>", row.cells[i].strip())) + 1
-            for row in rows
-            for i in range(len(row.cells))
-            if row.kind(i) in "NTM"
+            len(row.value(i)) + 1 for row in rows for i in range(len(row.cells)) if row.kind(i) in "NTM"
         )
 
     def _describes(self, row: _Row) -> bool:

@@ -1,6 +1,7 @@
 """Turning long layout (time, tag, value) into one row per time."""
 
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -16,7 +17,7 @@ from gpu_iforest.tables.chunks import Chunk, Reader, RowError, chunk_rows, make_
 from gpu_iforest.tables.clocks import ClockFinder
 from gpu_iforest.tables.labels import LabelReader
 from gpu_iforest.tables.long_layout import Sample, mixed_series
-from gpu_iforest.tables.names import Names, check_width, listing, unique_names
+from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.readings import Readings, SortedReadings, check_crowding
 from gpu_iforest.tables.selection import Selector
@@ -92,10 +93,12 @@ class PivotReader(Reader):
     def _read(self, long: Reader) -> Iterator[Readings]:
         """The readings in the input's order. Their tags are added to the places."""
         no_sensor: Counter[str] = Counter()
+        spellings: dict[str, str] = {}
         kept = list(dict.fromkeys([*self._clock.columns, *self._copied, self._value]))
         with closing(long.chunks(())) as chunks:
             for chunk in chunks:
-                tag_codes, tags = codes(chunk.table[self._tag])
+                tag_codes, written = codes(chunk.table[self._tag])
+                tags = [spellings.setdefault(_plain(tag), tag) for tag in written]
                 for tag, count in zip(tags, np.bincount(tag_codes).tolist(), strict=True):
                     if _NO_SENSOR.fullmatch(tag):
                         no_sensor[tag or "no tag"] += count
@@ -108,6 +111,9 @@ class PivotReader(Reader):
                     table, places, rows = table.filter(to_arrow(real)), places[real], rows[real]
                 if len(rows):
                     yield Readings(table, self._ticks(table, rows), places, rows)
+        folded = Counter(map(fold, self._places))
+        if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
+            _warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
         if no_sensor:
             count = no_sensor.total()
             _warn(f"Left out {count:,} row{'s' * (count > 1)} of no sensor: {listing(list(no_sensor))}")
@@ -230,6 +236,11 @@ class PivotReader(Reader):
             copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
         columns = [values.take(to_arrow(places, places < 0)) for places in found]
         return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
+
+
+def _plain(tag: str) -> str:
+    """The tag without differences of spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", tag).split())
 
 
 def _repeats(keys: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from gpu_iforest.tables.arrays import to_arrow, to_numpy
 
 MAX_READINGS_AT_ONCE = 5_000_000
 RUN_BYTES = 32 << 20
-PIECE_READINGS = 1 << 12
+PIECE_READINGS = 1 << 13
 BATCH_READINGS = 1 << 17
 
 
@@ -69,16 +69,13 @@ class SortedReadings:
         for run in self._runs(parts):
             for start in range(0, len(run), PIECE_READINGS):
                 batch = run[start : start + PIECE_READINGS].to_batch()
-                packing = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-                writer = writer or pa.ipc.new_file(pa.PythonFile(file, "w"), batch.schema, options=packing)
+                writer = writer or pa.ipc.new_file(pa.PythonFile(file, "w"), batch.schema)
                 writer.write_batch(batch)
                 self._starts.append(int(run.ticks[start]))
         if writer is None:
             raise InputError("the table has no readings with a time and a tag")
         writer.close()
-        self._pieces = pa.ipc.open_file(
-            pa.PythonFile(file, "r"), options=pa.ipc.IpcReadOptions(use_threads=False)
-        )
+        self._pieces = pa.ipc.open_file(pa.PythonFile(file, "r"))
 
     def _runs(self, parts: Iterable[Readings]) -> Iterator[Readings]:
         held: list[Readings] = []

@@ -11,7 +11,17 @@ import pyarrow.compute as pc
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.arrays import flat, mask, matches, texts, to_numpy, trimmed
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
-from gpu_iforest.tables.dates import NAT, ORDERS, Times, duration, from_pattern, from_text, is_packed, stamps
+from gpu_iforest.tables.dates import (
+    NAT,
+    ORDERS,
+    Times,
+    duration,
+    from_iso,
+    from_pattern,
+    from_text,
+    is_packed,
+    stamps,
+)
 
 DAYS, SECONDS, DAYS_OR_SECONDS = "days", "seconds", "days or seconds"
 """What a clock's numbers count. Days are a spreadsheet's dates, such as 45322.5."""
@@ -107,6 +117,9 @@ class Clock:
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if numeric and not self.has_pattern and not is_packed(trimmed(column.drop_null()[:1])):
             return self._from_numbers(to_numpy(column))
+        tidy = kind == pa.string() and not self.has_pattern and not self.numbers.missing
+        if tidy and (iso := from_iso(column)):
+            return iso
         cells = self.numbers.present(trimmed(column))
         if self.has_pattern:
             times = from_pattern(cells, self.format or "")

@@ -119,7 +119,8 @@ def test_few_readings_are_held_while_series_are_merged(read, small_blocks, monke
 def test_readings_that_share_a_stamp_each_get_a_row(read, small_blocks):
     values = np.random.default_rng(0).normal(size=(1000, 2)).round(3)
     lines = [f"{1_700_000_000 + i // 10},{'Pp'[tag]},{value}" for (i, tag), value in np.ndenumerate(values)]
-    result = read("\n".join(["time,tag,value", *lines]), pivot="tag,value")
+    with pytest.warns(DataWarning, match="different sensors: P, p"):
+        result = read("\n".join(["time,tag,value", *lines]), pivot="tag,value")
     assert (result.names, result.rows) == (["P", "p"], list(range(1, 2000, 2)))
     assert_array_equal(result.X, values)
 
