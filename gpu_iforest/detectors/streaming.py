@@ -17,8 +17,9 @@ from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Calibration, Detector
 from gpu_iforest.detectors.fitting import Fit, fit
 from gpu_iforest.detectors.methods import METHODS
-from gpu_iforest.detectors.settings import Settings, require_count, share_or_count
+from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
+from gpu_iforest.forest.trees import check_size
 from gpu_iforest.growing.sampling import dense, empty_rows
 
 WINDOW = 100_000
@@ -49,6 +50,7 @@ class StreamingDetector(Detector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.require("window" in self.settings.options, "it must have a window")
         self.require_kind("generations", list)
         alike = [type(each) is Detector and each.features == self.features for each in self.generations]
         self.require(0 < len(alike) <= GENERATIONS and all(alike), "its generations must be of one width")
@@ -80,6 +82,17 @@ def block_rows(settings: Settings) -> int:
     window = settings.options.get("window", WINDOW)
     require_count("window", window, LEAST_WINDOW)
     return int(window) // (GENERATIONS + 1)
+
+
+def check_limits(settings: Settings, features: int = 1) -> None:
+    """Refuse now what would otherwise stop a stream only when its first block is full."""
+    block, samples = block_rows(settings), settings.max_samples
+    if block * features > MAX_BLOCK_CELLS:
+        most = MAX_BLOCK_CELLS // features * (GENERATIONS + 1)
+        width = f"with {features:,} columns, " if features > 1 else ""
+        raise InputError(f"{width}the limit for window is {most:,} rows: lower it")
+    samples = AUTO_SAMPLES if samples == "auto" else share_or_count("max_samples", samples, block)
+    check_size(settings.n_estimators, min(max(samples, 1), block))
 
 
 def warm_up_rows(settings: Settings) -> int:
@@ -126,7 +139,7 @@ def _joined(settings: Settings, generations: list[Detector], grown: int, settled
 def _fit_streaming(run: Fit) -> StreamingDetector:
     """Start from a reference: every generation is grown on all of it."""
     settings = _complete(run.settings)
-    block_rows(settings)
+    check_limits(settings, run.rows.shape[1])
     how: dict[str, Any] = {name: getattr(run, name) for name in ("weights", "names", "backend", "threads")}
     numbers = range(min(GENERATIONS, settings.n_estimators))
     generations = [_generation(run.rows, settings, number, **how) for number in numbers]
@@ -153,9 +166,7 @@ class Stream:
     def __init__(self, settings: Settings, features: int, names: Sequence[str] | None = None) -> None:
         self.settings, self.features, self.names = _complete(settings), features, names
         self.block = block_rows(settings)
-        if self.block * features > MAX_BLOCK_CELLS:
-            most = MAX_BLOCK_CELLS // features * (GENERATIONS + 1)
-            raise InputError(f"with {features:,} features, the limit for window is {most:,} rows: lower it")
+        check_limits(settings, features)
         self.detector: StreamingDetector | None = None
         self._parts: list[np.ndarray] = []
         self._count = 0

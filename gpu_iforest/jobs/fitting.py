@@ -12,6 +12,7 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector, Model, Settings, fit
 from gpu_iforest.detectors.methods import require_labelled
+from gpu_iforest.detectors.streaming import check_limits
 from gpu_iforest.detectors.windowed import fit_windows, windows_for
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import reading
@@ -179,6 +180,8 @@ def _sample(
         with inputs.open(path, schema) as source:
             if schema is None:
                 schema, windows = source.schema, windows_for(settings, len(source.features))
+                if settings.method == "streaming":
+                    check_limits(settings, len(source.features))
                 width = windows.columns if windows else len(source.features)
                 shape = (width, settings.random_state, source.by is not None)
                 sample, marked = Sample(*shape), KnownRows(*shape)

@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from gpu_iforest import backends
 from gpu_iforest.detectors import Model, Settings
-from gpu_iforest.detectors.streaming import Stream, StreamingDetector, warm_up_rows
+from gpu_iforest.detectors.streaming import Stream, StreamingDetector, check_limits, warm_up_rows
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.fitting import bad_cell_lines
 from gpu_iforest.jobs.history import History
@@ -24,6 +25,7 @@ from gpu_iforest.jobs.shaping import verdicts
 from gpu_iforest.tables import STANDARD_STREAM, ReadOptions, open_writer, to_arrow, with_columns
 from gpu_iforest.tables.feed import Feed, open_feed
 from gpu_iforest.tables.labels import LabelReader
+from gpu_iforest.tables.names import Names
 
 
 @dataclass
@@ -78,6 +80,10 @@ class StreamJob:
         monitor: Monitor = SILENT,
     ) -> None:
         backends.require(backend)
+        if saved is None:
+            check_limits(settings)
+        else:
+            check_limits(saved.detector.settings, saved.features)
         self.summary, self._warm_up = Streamed(), warm_up_rows(settings)
         self._settings, self._saved, self._backend, self._monitor = settings, saved, backend, monitor
         self._only_anomalies = only_anomalies
@@ -102,7 +108,7 @@ class StreamJob:
         if saved is None:
             self._monitor.say(f"Warming up: the first {self._warm_up:,} rows with a reading get no score.")
         try:
-            source = open_feed(feed, reading, schema, self._warm_up, self._answer_unscored)
+            source = open_feed(feed, reading, schema, self._warm_up, partial(self._answer_unscored, reading))
         except InputError:
             if feed.stopped:  # before there was a row
                 return
@@ -113,11 +119,15 @@ class StreamJob:
             self._stream = Stream.resumed(saved.detector, source.features)
         else:
             self._stream = Stream(self._settings, len(source.features), source.features)
-        shown, history = self.summary.rows, History(source.schema.stepped_features)
+        shown = self.summary.rows
+        history, healthy = History(source.schema.stepped_features), History(source.schema.stepped_features)
         with closing(source.batches(keep_features=True)) as batches:
             for batch in batches:
-                faulty = labels.read(batch) == 1 if source.label else None
-                readings = history.advance(batch, np.zeros(len(batch), np.int16))[1]
+                groups, faulty = np.zeros(len(batch), np.int16), None
+                readings = history.advance(batch, groups)[1]
+                if source.label:  # A row whose step is from a faulty one is not learnt either.
+                    taught = healthy.advance(batch, groups, labels.read(batch) == 1)[1]
+                    faulty = (np.isnan(taught) & ~np.isnan(readings)).any(axis=1)
                 scores, alerts = self._stream.score_and_learn(readings, self._backend, faulty=faulty)
                 self.summary.bad_cells.update(batch.bad_cells)
                 new = int(np.searchsorted(batch.rows, shown, "right"))
@@ -125,7 +135,10 @@ class StreamJob:
                 if self._stream.detector is not None and self._stream.ready:
                     self.summary.threshold = self._stream.detector.threshold
 
-    def _answer_unscored(self, table: pa.Table) -> None:
+    def _answer_unscored(self, reading: ReadOptions, table: pa.Table) -> None:
+        if not self.summary.rows:  # The warm-up may take hours to tell which columns are sensors.
+            chosen = Names(table.column_names).find_all(reading.columns, "--columns")
+            check_limits(self._settings, len(chosen) or table.num_columns)
         self._answer(table, np.full(len(table), np.nan), np.zeros(len(table), bool))
 
     def _answer(self, table: pa.Table, scores: np.ndarray, alerts: np.ndarray) -> None:

@@ -148,3 +148,25 @@ def test_a_slow_feed_is_answered_line_by_line_and_saved_on_a_signal(tmp_path, nu
         assert process.wait(60) == 128 + number
     answers += run(HEADER + "".join(LINES[sent:]), "--state", state).stdout.splitlines(keepends=True)[1:]
     assert answers == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--window 1000000000", "the limit for window is"),
+        ("--window 500000000", "columns, the limit for window"),
+        ("--trees 10000000", "padded leaves"),
+        ("--window 30000000 --samples 5000000", "padded leaves"),
+    ],
+)
+def test_limits_are_checked_before_any_row_is_answered_or_fitted(flags, message, tmp_path):
+    result = run(HEADER + "".join(LINES[:3]), *flags.split())
+    assert (result.exit_code, result.stdout) == (1, "") and message in " ".join(result.stderr.split())
+    (rows := tmp_path / "rows.csv").write_text(HEADER + "".join(LINES))
+    command = ["fit", str(rows), "-o", str(tmp_path / "model.npz"), "--method", "streaming", *flags.split()]
+    result = CliRunner().invoke(cli, command)
+    assert result.exit_code == 1 and message in " ".join(result.stderr.split())
+
+
+def test_only_the_chosen_columns_count_towards_the_limit():
+    assert run(HEADER + "".join(LINES[:3]), "--window", 500_000_000, "--columns", "flow").exit_code == 0

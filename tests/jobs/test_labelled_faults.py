@@ -61,3 +61,14 @@ def test_a_stream_scores_them_and_learns_as_if_they_were_not_there():
     healthy = results(*command, input=rows[rows.fault == 0].to_csv(index=False))
     np.testing.assert_array_equal(whole.anomaly_score[rows.fault == 0], healthy.anomaly_score)
     assert whole.is_anomaly[600:1000].all()
+
+
+def test_a_stream_learns_no_step_to_or_from_a_faulty_reading():
+    found = []
+    for jump in (0, 1e6):
+        rows = plant(0, 0).assign(meter=lambda rows: (rows.b + 10).cumsum(), fault=0)
+        rows.loc[700::7, "fault"] = 1
+        rows.loc[700:1000:7, "meter"] += jump
+        command = ["stream", "--label", "fault", "--window", 900, "--trees", 4]
+        found.append(results(*command, input=rows.to_csv(index=False)).anomaly_score[1010:])
+    np.testing.assert_array_equal(*found)
