@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from types import UnionType
+from typing import Any, Self, get_args, get_origin, get_type_hints
 
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.maps.states import States, indicator_names
@@ -166,26 +167,19 @@ class Schema:
         try:
             given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
             schema = cls(**given)
-            words = (schema.by, schema.time, schema.pivot, schema.every, schema.decimal, schema.date_order)
-            sound = (
-                schema._has_sound_coding()
-                and all(isinstance(word, str) for word in (*schema.features, *schema.missing, *schema.units))
-                and all(isinstance(word, str | None) for word in (*words, schema.time_format))
-                and schema.date_order in (None, *_CHOICES["date_order"])
-                and len(schema.positions) in (0, len(schema.sensors))
-                and all(isinstance(i, int) and 0 <= i < schema.width for i in schema.positions)
-            )
+            typed = all(_is_of(getattr(schema, name), kind) for name, kind in get_type_hints(cls).items())
+            sound = typed and schema._is_consistent()
         except (TypeError, AttributeError, ValueError):
             sound = False
         if not sound:
             raise ModelFileError("the model's record of its columns is damaged; fit it again")
         return schema
 
-    def _has_sound_coding(self) -> bool:
-        states = (state for known in self.states.values() for state in known)
+    def _is_consistent(self) -> bool:
         return (
-            all(isinstance(known, list) for known in self.states.values())
-            and all(isinstance(word, str) for word in (*states, *self.left_out.values()))
+            all(getattr(self, name) in (None, *allowed) for name, allowed in _CHOICES.items())
+            and len(self.positions) in (0, len(self.sensors))
+            and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
             and {*self.restarts} <= {*self.steps}
             and {*self.steps, *self.states} <= {*self.sensors}
@@ -204,6 +198,16 @@ class Schema:
             exclude=() if self.named else options.exclude,
             include=(),
         )
+
+
+def _is_of(value: Any, kind: Any) -> bool:
+    """Whether a value is what an annotation says. A mapping's keys are text, as they come from JSON."""
+    container = get_origin(kind)
+    if container in (None, UnionType):
+        return isinstance(value, kind)
+    if container is Mapping:
+        return isinstance(value, dict) and all(_is_of(item, get_args(kind)[1]) for item in value.values())
+    return isinstance(value, container) and all(_is_of(item, get_args(kind)[0]) for item in value)
 
 
 def placeholder_name(position: int) -> str:
