@@ -9,11 +9,19 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.gross import gross_scores
+from gpu_iforest.jobs.leads import merged_samples, sampled_alerts
 from gpu_iforest.jobs.scorer import Scored
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 
-_MERGE = {"low": np.fmin, "high": np.fmax, "gross": np.fmax, "longest": np.maximum, "silence": np.maximum}
+_MERGE: dict[str, Any] = {
+    "low": np.fmin,
+    "high": np.fmax,
+    "gross": np.fmax,
+    "longest": np.maximum,
+    "silence": np.maximum,
+    "sample": merged_samples,
+}
 
 
 @dataclass
@@ -26,6 +34,7 @@ class Tally:
     missing                  (groups, features) int64: cells without a reading
     silence                  (groups, features) int64: the most rows on end without a new reading
     low, high                (groups, features) float64: the extreme readings, NaN if there is none
+    sample                   a few of the alerts, from which `Leads` tells which sensors lead them
     """
 
     grouped: np.ndarray
@@ -37,6 +46,7 @@ class Tally:
     silence: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    sample: np.ndarray = field(default_factory=lambda: np.empty(0))
     rows: int = 0
     events: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
@@ -58,6 +68,7 @@ class Tally:
         if not len(at):
             return
         scores, columns = runs.gathered(scored.scores), scored.readings.T
+        self.sample = merged_samples(self.sample, sampled_alerts(scored))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)
         self.alerts[at] += _counts(runs.gathered(scored.alerts), runs.bounds)

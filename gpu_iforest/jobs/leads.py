@@ -1,0 +1,102 @@
+"""Which sensor leads the alerts, judged from a small sample of them that is explained only when asked.
+
+A sample is (alerts, 2 + width) float64: each alert's key, its group, and its `Scored.columns`. A key
+follows from the row's number and the lowest are kept, so neither batches nor workers change the sample.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.jobs.scorer import Scored, Scorer
+
+SAMPLED_ALERTS = 128
+EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
+GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
+MOST_DECIMALS = 8
+TRIED_READINGS = 9  # across one step of a rounding
+
+
+def sampled_alerts(scored: Scored) -> np.ndarray:
+    """The sample of one batch."""
+    rows = np.flatnonzero(scored.alerts)
+    keys = scored.batch.rows[rows] * GOLDEN
+    keys -= np.floor(keys)
+    kept = _lowest(keys, scored.columns.shape[1])
+    return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.columns[rows[kept]]])
+
+
+def merged_samples(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    if not (len(earlier) and len(later)):
+        return earlier if len(earlier) else later
+    both = np.concatenate([earlier, later])
+    return both[_lowest(both[:, 0], both.shape[1] - 2)]
+
+
+def _lowest(keys: np.ndarray, width: int) -> np.ndarray:
+    count = min(SAMPLED_ALERTS, EXPLAINED_CELLS // width**2)
+    near = np.flatnonzero(keys <= (np.partition(keys, count)[count] if len(keys) > count else 1))
+    return near[np.argsort(keys[near], kind="stable")[:count]]
+
+
+@dataclass(frozen=True)
+class Leads:
+    """Sampled alerts, each with its group and the sensor that has the largest share in its score."""
+
+    scorer: Scorer
+    groups: np.ndarray
+    columns: np.ndarray
+    sensors: np.ndarray
+
+    @classmethod
+    def of(cls, scorer: Scorer, sample: np.ndarray) -> "Leads":
+        """`sample` must have an alert."""
+        sample = sample[np.argsort(sample[:, 1], kind="stable")]
+        groups, columns = sample[:, 1].astype(np.int16), sample[:, 2:]
+        shares = [scorer.shares(group, columns[at]) for group, at in Runs.of(groups).slices()]
+        return cls(scorer, groups, columns, np.concatenate(shares).argmax(axis=1))
+
+    @property
+    def shares(self) -> np.ndarray:
+        """(sensors,): the share of the alerts that each sensor leads."""
+        return np.bincount(self.sensors, minlength=len(self.scorer.schema.sensors)) / len(self.sensors)
+
+    def rounding(self, sensor: int) -> float | None:
+        """The step that a sensor is rounded to, if that is why it leads its alerts.
+
+        It is why if the reference was finer, and most of those alerts would be none for some
+        reading that rounds to the same.
+        """
+        led, readings = self.sensors == sensor, self.columns[:, : len(self.shares)]
+        steps = np.array([_last_digit(column) for column in readings[led].T])
+        varies = np.fmin.reduce(readings[led]) < np.fmax.reduce(readings[led])
+        cleared = 0
+        for group in np.unique(self.groups[led]):
+            detector = self.scorer.standalone[group]
+            if detector.limits is None:
+                continue
+            coarser = steps > 2 * detector.limits.resolution[: len(steps)]
+            # A sensor that has dropped to a round number shows no step. One that varies does.
+            if not (coarser[sensor] and (coarser & varies & (steps == steps[sensor])).any()):
+                continue
+            rows = self.columns[led & (self.groups == group)]
+            slack = np.zeros(rows.shape[1])
+            slack[: len(steps)] = np.where(coarser & (steps <= steps[sensor]), steps / 2, 0)
+            tried = np.repeat([np.clip(detector.usual[1], rows - slack, rows + slack)], TRIED_READINGS + 1, 0)
+            tried[1:, :, sensor] = (
+                rows[:, sensor] + np.linspace(-1, 1, TRIED_READINGS)[:, None] * slack[sensor]
+            )
+            scores = detector.evaluate(np.concatenate(tried), "score", self.scorer.backend)
+            cleared += np.sum(scores.reshape(len(tried), -1).min(axis=0) <= detector.threshold)
+        return float(steps[sensor]) if 2 * cleared > led.sum() else None
+
+
+def _last_digit(readings: np.ndarray) -> float:
+    """1 for whole numbers, 0.1 for one decimal and so on, also as float32 holds them; else 0."""
+    readings = readings[np.abs(readings) < 2.0**53]
+    for decimals in range(MOST_DECIMALS + 1):
+        rounded = readings.round(decimals)
+        if ((rounded == readings) | (rounded.astype(np.float32) == readings)).all():
+            return 1 / 10**decimals
+    return 0.0
