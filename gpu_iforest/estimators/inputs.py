@@ -3,9 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sklearn
 from scipy import sparse
 from sklearn.utils.validation import check_array, validate_data
 
@@ -16,6 +18,8 @@ from gpu_iforest.estimators.coding import coding, learn_states, states_of
 from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows
 from gpu_iforest.estimators.tensors import is_cupy, shared
 from gpu_iforest.growing.sampling import dense
+
+_READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
 
 
 def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
@@ -44,7 +48,7 @@ def _readings(estimator: Any, X: Any, reset: bool) -> Any:
         return lazy.lazy_rows(lazy.checked(estimator, X, reset), states_of(estimator))
     if (frame := as_frame(X)) is not None:
         _require_rows(frame.shape)
-        validate_data(estimator, frame.to_native(), reset=reset, skip_check_array=True)
+        validate_data(estimator, _with_readable_names(frame), reset=reset, skip_check_array=True)
         if reset:
             learn_states(estimator, {place: factorized(frame[:, place])[1] for place in categorical(frame)})
         return frame_rows(frame, states_of(estimator))
@@ -60,6 +64,28 @@ def _readings(estimator: Any, X: Any, reset: bool) -> Any:
     rows = sparse.csr_array(rows, copy=not rows.has_canonical_format)
     rows.sum_duplicates()
     return rows
+
+
+def _with_readable_names(frame: Any) -> Any:
+    """Before 1.9, scikit-learn finds a table's names through `__dataframe__`, which polars 2 lacks."""
+    if frame.implementation.is_pandas() or _READS_ANY_FRAME:
+        return frame.to_native()
+    return _Outline(frame.shape, frame.columns)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    shape: tuple[int, int]
+    names: list[str]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __dataframe__(self) -> "_Outline":
+        return self
+
+    def column_names(self) -> list[str]:
+        return self.names
 
 
 @contextmanager

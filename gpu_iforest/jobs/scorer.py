@@ -17,6 +17,7 @@ from gpu_iforest.review.shares import explain
 from gpu_iforest.tables import Batch
 
 FLEET_ROWS_EACH = 1024  # that repay a call to one group's forest
+JOINED_BYTES = 128 << 20  # of the other columns, which may hold long text
 JOINED_CELLS = 3 << 20
 
 
@@ -78,12 +79,13 @@ class Scorer:
         """Score batches in order. For a fleet they are joined until each group has a fair number of rows."""
         enough = min(FLEET_ROWS_EACH * (len(self.detectors) - 1), JOINED_CELLS // self.model.features)
         held: list[Batch] = []
-        rows, history = 0, self.history()
+        rows, size, history = 0, 0, self.history()
         for batch in batches:
             held.append(batch)
             rows += len(batch)
-            if rows >= enough:
-                batch, held, rows = Batch.joined(held), [], 0
+            size += batch.table.nbytes
+            if rows >= enough or size >= JOINED_BYTES:
+                batch, held, rows, size = Batch.joined(held), [], 0, 0
                 yield self.score(batch, history)
         if held:
             yield self.score(Batch.joined(held), history)
