@@ -80,7 +80,8 @@ class Inputs(ExitStack):
                 source = (self if hold else stack).enter_context(opening)
                 self._held |= {path: source} if hold else {}
             if not self._described:
-                self.monitor.say(source.describe())
+                for line in source.describe().splitlines():
+                    self.monitor.say(line)
                 self._described = True
             yield source
 

@@ -113,7 +113,8 @@ class StreamJob:
             if feed.stopped:  # before there was a row
                 return
             raise
-        self._monitor.say(source.describe())
+        for line in source.describe().splitlines():
+            self._monitor.say(line)
         self._schema = source.schema
         if saved is not None and isinstance(saved.detector, StreamingDetector):
             self._stream = Stream.resumed(saved.detector, source.features)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ from gpu_iforest.detectors import Settings
 from gpu_iforest.detectors.windowed import windows_for
 from gpu_iforest.jobs.history import History
 from gpu_iforest.maps import Windows
+from gpu_iforest.maps.steps import Steps
+from gpu_iforest.tables import Batch
 
 NAMES = ["flow", "shake", "heat"]
 STUCK, SHAKEN = slice(1000, 1200), slice(2000, 2200)
@@ -48,9 +51,11 @@ def test_faults_of_normal_readings_are_found_and_named(window):
 def test_columns_do_not_depend_on_batches_or_on_other_groups():
     x, windows, rng = series(600, 0), Windows(3, 21), np.random.default_rng(0)
     x[rng.random(x.shape) < 0.02] = np.nan
-    groups, history = rng.integers(2, size=600).astype(np.int16), History(windows)
+    groups, history = rng.integers(2, size=600).astype(np.int16), History(Steps(), windows)
     parts = np.split(np.arange(600), [1, 5, 30, 31, 400])
-    columns = np.concatenate([history.columns(x[part], groups[part]) for part in parts])
+    source = SimpleNamespace(is_newest_first=False)
+    batches = [Batch(source, x[part], None, part, {}, None) for part in parts]
+    columns = np.concatenate([history.advance(batch, groups[batch.rows])[1] for batch in batches])
     for group in (0, 1):
         np.testing.assert_array_equal(columns[groups == group], windows.on()(x[groups == group]))
     np.testing.assert_allclose(windows.on()(x)[20, 3:6], np.nanmean(x[:21], axis=0))

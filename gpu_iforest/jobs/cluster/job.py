@@ -169,7 +169,8 @@ class ClusterJob(Job):
 
     def _report(self, done: Done) -> None:
         if not self._finished:
-            self.inputs.monitor.say(done.description)
+            for line in done.description.splitlines():
+                self.inputs.monitor.say(line)
         for message, category in done.warnings:
             warnings.warn(message, category, stacklevel=1)
         self._backends.add(done.backend)
