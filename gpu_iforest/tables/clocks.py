@@ -98,16 +98,17 @@ class ClockFinder:
         found: dict[str, str] = {}
         for short in (False, True):
             full = dict(found)
-            for part, (*spellings, highest) in _PARTS.items():
+            for part, (*spellings, _) in _PARTS.items():
                 known = spellings[short].split()
                 for name in (name for name in names if folded[name] in known):
-                    if part not in found and name not in found.values() and self._counts_to(name, highest):
+                    if part not in found and name not in found.values() and self._holds(name, part):
                         found[part] = name
         return found if len(found) >= 3 else full
 
-    def _counts_to(self, name: str, highest: int) -> bool:
+    def _holds(self, name: str, part: str) -> bool:
         values = _numbers(self._reader.head[name][:_HEAD_ROWS], self._reader.numbers)
-        return bool(len(values) and ((values >= 0) & (values <= highest) & (values % 1 == 0)).all())
+        whole = part == "second" or not (values % 1).any()
+        return bool(len(values) and whole and values.min() >= 0 and values.max() <= _PARTS[part][2])
 
     @cached_property
     def is_newest_first(self) -> bool:
@@ -196,7 +197,7 @@ class ClockFinder:
     def _moments(self, columns: tuple[str, ...]) -> int:
         return int(joint_codes(self._reader.head[:5000], columns).max(initial=0)) + 1
 
-    def _advancing(self, candidates: list[tuple[str, ...]]) -> tuple[str, ...]:
+    def _advancing(self, candidates: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
         """The first that takes over half as many values as any."""
         counts = [self._moments(columns) if len(candidates) > 1 else 1 for columns in candidates]
         return next((c for c, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)), ())

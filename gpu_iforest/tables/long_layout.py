@@ -42,7 +42,8 @@ class Sample:
 
     def could_tag(self, name: str) -> bool:
         """Whether a column takes several values within a group, each for several rows."""
-        if pa.types.is_nested(self._table[name].type) or len(self._table) < 4:
+        kind = flat(self._table[name][:0]).type
+        if not (kind == pa.string() or is_numeric(kind)) or len(self._table) < 4:
             return False
         return bool(self._groups.max() < self._series(name).max() < len(self._table) / 2)
 
@@ -97,7 +98,7 @@ class Sample:
         return f"{np.format_float_positional(min(steps), 3, fractional=False, trim='-')}s" if steps else None
 
 
-def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], time: Sequence[str]) -> None:
+def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], clock: Clock | None) -> None:
     """Stop, and name the flags, if a sample holds one reading a row of several sensors."""
     features = [name for name, role in roles.items() if role is Role.FEATURE]
     if len(features) > 5:
@@ -108,7 +109,7 @@ def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], time: Sequenc
     if not tags:
         return
     by = [name for name, role in roles.items() if role is Role.GROUP]
-    sample = Sample(table, Clock(tuple(time), NumberFormat()) if time else None, by)
+    sample = Sample(table, clock, by)
     for tag in filter(sample.could_tag, sorted(tags, key=lambda name: not words(name) & _TAG_WORDS)):
         values = [name for name in features if name != tag]
         values = [name for name in values if not sample.is_constant_in_series(tag, name)] or values

@@ -236,8 +236,7 @@ class Selector:
 
     def _refuse_long_layout(self, roles: dict[str, Role]) -> None:
         if not self._options.pivot:
-            clock = self.clock(())
-            refuse_long_layout(self._sample, roles, clock.columns if clock else ())
+            refuse_long_layout(self._sample, roles, self.clock(()))
 
     def _match(self, schema: Schema) -> list[str]:
         names = self._reader.names

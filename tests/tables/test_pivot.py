@@ -156,6 +156,11 @@ def test_series_with_times_of_their_own_are_pointed_to_every(read):
         assert len(read(blocks(7).to_csv(index=False), pivot="what,x").X) == 300
 
 
+def test_columns_of_bytes_and_lists_name_no_series(read, tmp_path):
+    blocks().assign(raw=[b"\xff"] * 300, codes=[[1]] * 300).to_parquet(tmp_path / "long.parquet")
+    assert read(tmp_path / "long.parquet", pivot="what,x").X.shape == (100, 3)
+
+
 def test_a_status_beside_one_sensor_is_no_tag(read):
     table = blocks()[:100]
     random = np.random.default_rng(0)

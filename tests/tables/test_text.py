@@ -159,6 +159,14 @@ def test_names_in_other_code_pages_match_each_other_or_name_the_flag(read, name,
     assert_array_equal(read(short.encode(encoding), schema, encoding=encoding).X, X)
 
 
+def test_settings_beside_the_first_readings_take_none_away(read):
+    beside = ["Record Length,6.0e+01,", "Sample Interval,1.0e-03,", ",,", "Source,CH1,"] + [",,"] * 56
+    volts = np.random.default_rng(0).normal(size=60).round(3)
+    result = read("".join(f"{cells},{i / 1000},{volts[i]},\n" for i, cells in enumerate(beside)))
+    assert_array_equal(result.X, volts[:, None])
+    assert result.source.time_columns == ("column_4",)
+
+
 def test_flags_override_the_guesses(read):
     content = "温度~b\n1~1\n1,234~5\n2,000~3\n".encode("cp932")
     result = read(content, separator="~", decimal=",", encoding="cp932", header_line=1, data_line=3)
