@@ -41,6 +41,12 @@ def _contents(cells: pa.Array) -> tuple[np.ndarray, pa.Buffer]:
     return bounds[:-1] - bounds[0], (data or pa.py_buffer(b""))[int(bounds[0]) : int(bounds[-1])]
 
 
+def first_bytes(cells: pa.Array) -> np.ndarray:
+    """Each string's first byte, much quicker than a pattern is matched. An empty one gets its neighbour's."""
+    starts, data = _contents(cells)
+    return np.frombuffer(data or b"\0", np.uint8).take(starts, mode="clip")
+
+
 def _cells(column: Column) -> pa.Array:
     values = flat(column)
     kind = values.type
@@ -48,9 +54,8 @@ def _cells(column: Column) -> pa.Array:
         return values.cast(pa.string())
     if kind != pa.string():  # Lists, structs and bytes have no form of their own in CSV.
         values = texts("" if value is None else str(value) for value in values.to_pylist())
-    starts, data = _contents(values)
-    raw = data.to_pybytes()
-    if _MAY_START_FORMULA[np.frombuffer(raw + b"\0", np.uint8)[starts]].any():
+    raw = _contents(values)[1].to_pybytes()
+    if _MAY_START_FORMULA[first_bytes(values)].any():
         formula = mask(pc.match_substring_regex(values, _FORMULA)) & ~matches(values, rf" *(?:{NUMBER}) *")
         values = pc.if_else(to_arrow(formula), _wrapped("'", values, ""), values)
     # Where a spreadsheet splits at semicolons or tabs, quotes keep what follows one from starting a cell.

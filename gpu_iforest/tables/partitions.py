@@ -43,7 +43,7 @@ class _PartitionReader(Reader):
         self.partitions, self.names = tuple(values), [*reader.names, *values]
         self.named, self.header, self.head = reader.named, reader.header, self._extended(reader.head)
         self.complete, self.rereadable = reader.complete, reader.rereadable
-        self.n_rows, self.group_rows = reader.n_rows, reader.group_rows
+        self.n_rows, self.group_rows, self.aside = reader.n_rows, reader.group_rows, reader.aside
 
     @property
     def numbers(self) -> NumberFormat:

@@ -21,6 +21,7 @@ from gpu_iforest.tables.arrays import mask, matches, texts, to_arrow
 from gpu_iforest.tables.cells import NumberFormat
 from gpu_iforest.tables.chunks import Chunk, RowError, make_chunk
 from gpu_iforest.tables.closing import STATISTIC, say_left_out, start_with_times
+from gpu_iforest.tables.csv_text import first_bytes
 from gpu_iforest.tables.layout import Layout
 from gpu_iforest.tables.names import unguarded, unique_names
 
@@ -147,8 +148,7 @@ class Splitter:
             return found
         if self._layout.labels:
             found |= mask(pc.is_in(firsts, texts(self._layout.labels)))
-        # Letters sort after digits, and the highest cell is much quicker to find than a pattern.
-        if self._dated and (pc.max(firsts).as_py() or "") >= "A":
+        if self._dated and any((first_bytes(cells) >= ord("A")).any() for cells in firsts.chunks):
             subtotals = matches(firsts, _SUBTOTAL) & ~found
             for place in np.flatnonzero(subtotals)[:1].tolist():
                 say_left_out(firsts[place].as_py())

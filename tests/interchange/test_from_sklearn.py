@@ -77,7 +77,7 @@ def test_rows_tied_with_the_threshold_are_no_alerts(seed):
 
 
 def test_sparse_rows_and_added_trees():
-    x = sparse.random_array((300, 40), density=0.1, random_state=0, format="csr")
+    x = sparse.csr_array(sparse.random_array((300, 40), density=0.1, random_state=0).toarray())
     assert_same(fitted(x, warm_start=True).set_params(n_estimators=20, max_samples=20).fit(x), x)
 
 
