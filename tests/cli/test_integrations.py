@@ -49,8 +49,12 @@ def test_export_writes_a_model_that_onnxruntime_runs(imported):
     assert_array_equal(alerts[0], imported[1])
 
 
-@pytest.mark.parametrize(("name", "message"), [("model.npz", "would replace"), ("rows.csv", "model.onnx")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("model.npz", "would replace"), ("rows.csv", "would replace readings"), ("new.txt", "model.onnx")],
+)
 def test_export_replaces_neither_the_model_nor_a_table(imported, tmp_path, name, message):
+    (tmp_path / name).touch()
     before, result = (tmp_path / name).read_bytes(), invoke(f"export model.npz -o {name}")
     assert result.exit_code == 1 and message in result.stderr
     assert (tmp_path / name).read_bytes() == before
