@@ -21,6 +21,7 @@ class Calibration(Record):
     flagged   the share of the reference rows that are, which ties can make lower
     rows      how many reference rows were scored
     scores    (quantiles,) float64: their scores at evenly spaced ranks, lowest to highest
+    run       the most alerts in a row that the reference itself may hold; 0 for too few to matter
     """
 
     threshold: float
@@ -28,12 +29,14 @@ class Calibration(Record):
     flagged: float
     rows: int
     scores: np.ndarray
+    run: int = 0
 
     def __post_init__(self) -> None:
         for name in ("threshold", "expected", "flagged"):
             self.require_kind(name, float)
             self.require_within(name, 0, 1)
         self.require_kind("rows", int)
+        self.require_kind("run", int)
         self.require_array("scores", np.float64, None)
         self.require_within("scores", 0, 1)
 

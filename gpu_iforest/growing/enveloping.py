@@ -5,7 +5,7 @@ import numpy as np
 from gpu_iforest.forest import Envelope, Limits, Scaling
 from gpu_iforest.forest.envelope import MAX_FACTOR, residuals
 from gpu_iforest.forest.limits import ROUNDING, STEPS
-from gpu_iforest.growing.limiting import ends, margin, ranked
+from gpu_iforest.growing.limiting import ends, flags, margin, ranked
 from gpu_iforest.growing.oblique import Space
 from gpu_iforest.growing.sampling import spaced
 
@@ -45,6 +45,7 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
 
     usual, whole = np.stack([own[4:], other[4:]], axis=1), np.stack([own[3] - own[0], span])
     width = np.where(usual[1] > usual[0], usual[1] - usual[0], np.where(whole > 0, whole, 1))
+    width = np.maximum(width, 2 * STEPS * np.stack([step, digit]) * ~flags(limits))
     width = np.maximum(width, [[1 / MAX_FACTOR], [RESIDUAL_FLOOR]])
 
     # A feature that nothing predicts is its own residual, and its own axis judges it better.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.forest.limits import ROUNDING, STEPS
+from gpu_iforest.forest.limits import ROUNDING, STEPS, Limits
 
 MARGIN, MARGIN_ROWS = 0.25, 50  # a margin is MARGIN + MARGIN_ROWS / readings ranges, or more for a long tail
 LONGEST_TAIL = 4  # ranges
@@ -50,8 +50,15 @@ def resolution_of(steps: np.ndarray, size: np.ndarray) -> np.ndarray:
     return np.where(finest < np.inf, finest, 0)
 
 
-def has_states(resolution: np.ndarray, size: np.ndarray) -> np.ndarray:
+def _has_states(resolution: np.ndarray, size: np.ndarray) -> np.ndarray:
     return STATES * resolution > size
+
+
+def flags(limits: Limits) -> np.ndarray:
+    """(features,) bool: the sensors that have two states and no other reading."""
+    with np.errstate(over="ignore"):
+        two = limits.resolution == limits.extremes[1] - limits.extremes[0]
+        return two & _has_states(limits.resolution, np.abs(limits.extremes).max(axis=0))
 
 
 def find_levels(ordered: np.ndarray, counts: np.ndarray, strict: bool = True) -> tuple[np.ndarray, ...]:
@@ -69,7 +76,7 @@ def find_levels(ordered: np.ndarray, counts: np.ndarray, strict: bool = True) ->
     parts, several = [], np.zeros(len(ordered), bool)
     for sensor in np.flatnonzero(_wide(steps, values[3] - values[0], counts).any(axis=1)):
         readings, step = ordered[sensor, : counts[sensor]], resolution[sensor]
-        least = step / 4 if has_states(step, size[sensor]) else STEPS * step
+        least = step / 4 if _has_states(step, size[sensor]) else STEPS * step
         starts = _level_starts(readings, step, least, strict)
         if len(starts) > 1:
             levels, margins, rows = _levels(readings, starts, step, least)

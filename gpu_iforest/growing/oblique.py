@@ -12,7 +12,7 @@ from gpu_iforest.forest.normals import NORMAL_L1, snapped
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
-from gpu_iforest.growing.limiting import has_states
+from gpu_iforest.growing.limiting import flags
 from gpu_iforest.growing.relating import completed, fit_relations
 from gpu_iforest.growing.sampling import Known, Subsamples, dense
 from gpu_iforest.growing.steering import Steering
@@ -83,9 +83,8 @@ class Space:
         A flag's two states never overlap. Flags stay sharp where most sensors are flags.
         """
         steps = bounded(limits.resolution * self.scaling.scale).astype(np.float32)
-        flags = limits.resolution == limits.extremes[1] - limits.extremes[0]
-        flags &= has_states(limits.resolution, np.abs(limits.extremes).max(axis=0))
-        steps *= np.where(flags, 2 * np.count_nonzero(flags) <= np.count_nonzero(steps), STEPS)
+        flag = flags(limits)
+        steps *= np.where(flag, 2 * np.count_nonzero(flag) <= np.count_nonzero(steps), STEPS)
         coarse = np.flatnonzero(steps > FINE)
         if not len(coarse):
             return self

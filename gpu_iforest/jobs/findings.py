@@ -7,7 +7,6 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs import reading
-from gpu_iforest.jobs.gross import is_fenced
 from gpu_iforest.jobs.monitor import counted, percent
 from gpu_iforest.jobs.tally import Tally
 from gpu_iforest.tables.names import listing
@@ -15,7 +14,6 @@ from gpu_iforest.tables.names import listing
 ODDS = 1e4  # against a healthy job having a finding of too many alerts
 MOST_LEEWAY, ESTIMATE_LEEWAY = 0.05, 0.15
 LONG_RUN = 120  # Healthy readings wander, so their alerts come in runs far longer than dice would give.
-WILD = 6  # times the distance from the median to the 1st or 99th percentile, beyond that percentile
 STUCK_READINGS = 60
 SILENT_SHARE, SILENT_ROWS = 0.05, 10_000  # A gap in the readings that is less than both is a dropout.
 SILENT_TIMES = 5  # as long as the longest in training
@@ -75,21 +73,14 @@ class Judge:
             return (counts > means) & (counts * np.log(counts / means) - counts + means > self._surprise)
 
     def _lasting(self, tally: Tally) -> Iterator[str]:
-        if (lasting := tally.longest >= LONG_RUN).any():
-            yield f"{tally.longest.max():,} rows in a row are alerts{self._where(lasting)}"
+        own = [detector.calibration.run for detector in self._detectors]
+        if (lasting := tally.longest >= np.maximum(LONG_RUN, own)).any():
+            yield f"{tally.longest[lasting].max():,} rows in a row are alerts{self._where(lasting)}"
 
     def _gross(self, tally: Tally) -> Iterator[str]:
         if (breached := ~np.isnan(tally.gross)).any():
             score = tally.gross[breached].max()
             yield f"a row{self._where(breached)} scores {score:.3f}, far outside the training readings"
-        # Trees alone score a wild reading like one at the edge of the data, so ask the readings themselves.
-        bare = np.array([not is_fenced(detector) for detector in self._detectors])
-        low, middle, high = np.stack([detector.usual for detector in self._detectors], axis=1)
-        with np.errstate(all="ignore"):
-            below, above = middle - low, high - middle
-            wild = (tally.low < low - _margin(below, above)) | (tally.high > high + _margin(above, below))
-        if (wild := wild & (low < high) & bare[:, None]).any():
-            yield f"a reading of {self._which(wild)} is far outside its usual range"
 
     def _blind(self, tally: Tally) -> Iterator[str]:
         scored = int(tally.scored.sum())
@@ -116,8 +107,3 @@ def _leeway(detector: Detector) -> float:
         return ESTIMATE_LEEWAY if detector.settings.contamination == "auto" else MOST_LEEWAY
     # A threshold set where k reference rows lie beyond it is only as sure as a count of k.
     return min((5 * np.sqrt(expected * rows) + 6) / rows, MOST_LEEWAY)
-
-
-def _margin(near: np.ndarray, far: np.ndarray) -> np.ndarray:
-    """How far past a percentile healthy readings may go: much further on the long side of a skewed sensor."""
-    return WILD * np.maximum(near, far) * np.clip(np.nan_to_num(near / far), 1, 100)

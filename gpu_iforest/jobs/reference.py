@@ -1,0 +1,135 @@
+"""What `fit` learns from the reference as a whole, beyond the sample that its trees are grown on."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector, WindowDetector
+from gpu_iforest.detectors.threshold import FALSE_ALARMS, ample_rows
+from gpu_iforest.detectors.windowed import KEPT_A_WINDOW
+from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.growing.sampling import spaced
+from gpu_iforest.jobs.findings import LONG_RUN
+from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.tables import Batch
+from gpu_iforest.tables.names import listing
+
+PROBED_TIMES = 64  # of a batch, to see whether its rows are in time order
+PERIODS, PERIOD_ROWS = 5, 512  # at most
+DRIFT = 0.1  # of a sensor's range
+
+
+class Reference:
+    """Each group's extreme readings, and the first and last time, over every row that is read."""
+
+    def __init__(self, features: int) -> None:
+        self._features = features
+        self._extremes = np.empty((0, 2, features))
+        self._times: list[np.datetime64] = []
+
+    def add(self, batch: Batch, columns: np.ndarray, groups: np.ndarray) -> None:
+        """`columns` start with the batch's readings as they are learnt."""
+        runs = Runs.of(groups)
+        if not len(runs.groups):
+            return
+        if (more := runs.groups[-1] + 1 - len(self._extremes)) > 0:
+            self._extremes = np.vstack([self._extremes, np.full((more, 2, self._features), np.nan)])
+        readings = runs.gathered(columns[:, : self._features]).T
+        for side, end in enumerate((np.fmin, np.fmax)):
+            found = end.reduceat(readings, runs.bounds[:-1], axis=1).T
+            self._extremes[runs.groups, side] = end(self._extremes[runs.groups, side], found)
+        if batch.source.time_columns:
+            self._times += _first_and_last(batch)
+
+    @property
+    def period(self) -> list[str] | None:
+        ends = (min(self._times), max(self._times)) if self._times else ()
+        return [str(end.astype("datetime64[s]")).replace("T", " ") for end in ends] or None
+
+    def fitter(self, fit: Callable[..., Detector], group: int, seen: int) -> Callable[..., Detector]:
+        """`fit` for a group of `seen` rows, none of which its detector will take for a finding."""
+
+        def fitted(rows: np.ndarray, *settings: Any, **how: Any) -> Detector:
+            detector = fit(rows, *settings, **how)
+            readings = rows[:, : self._features]
+            _warn_if_short(detector)
+            _warn_of_drift(detector, readings, how["names"])
+            limits = detector.limits and detector.limits.including(readings, self._extremes[group])
+            detector = replace(detector, limits=limits and replace(limits, rows=seen))
+            run = _longest_run(detector, rows, seen, how["backend"])
+            return replace(detector, calibration=replace(detector.calibration, run=run))
+
+        return fitted
+
+
+def _first_and_last(batch: Batch) -> list[np.datetime64]:
+    try:
+        times = batch.take(np.linspace(0, len(batch) - 1, PROBED_TIMES).astype(np.intp)).times()
+        if not ((times[1:] >= times[:-1]).all() or (times[1:] <= times[:-1]).all()):
+            times = batch.times()
+    except InputError:  # Fitting needs no times.
+        return []
+    times = times[~np.isnat(times)]
+    return [times.min(), times.max()] if len(times) else []
+
+
+def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) -> int:
+    """A bound on the reference's longest run of alerts, or 0 where none is long enough for a finding.
+
+    A run that long holds two of any rows that lie half of it apart, so only those are scored.
+    """
+    if seen * detector.calibration.expected < LONG_RUN / 4:
+        return 0
+    stride = max(1, LONG_RUN // 2 * len(rows) // seen)
+    probes = np.ascontiguousarray(rows[::stride])
+    alone = detector.inner if isinstance(detector, WindowDetector) else detector
+    alerts = alone.evaluate(probes, "score", backend) > detector.threshold
+    if detector.limits:  # a spell of sentinels is a fault
+        alerts &= ~detector.limits.gross.outside(probes[:, : detector.features]).any(axis=1)
+    longest = np.diff(np.flatnonzero(np.r_[True, ~alerts, True])).max() - 1
+    return int((longest + 1) * stride * seen // len(rows)) if longest > 1 else 0
+
+
+def _warn_if_short(detector: Detector) -> None:
+    needed, what = round(1 / FALSE_ALARMS), "its threshold"
+    if isinstance(detector, WindowDetector):
+        length = detector.column_map.length
+        needed = max(needed, ample_rows(detector.forest.features) * length // KEPT_A_WINDOW)
+        what = f"a window of {length:,}"
+    if detector.settings.contamination == "auto" and detector.limits and detector.limits.rows < needed:
+        message = (
+            f"the reference is too short for {what}: with under {needed:,} rows, "
+            f"false alarms may be far from {FALSE_ALARMS:.1%}"
+        )
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def _warn_of_drift(detector: Detector, readings: np.ndarray, names: Sequence[str]) -> None:
+    if detector.limits is None:
+        return
+    probes, (low, high) = spaced(readings, PERIODS * PERIOD_ROWS), detector.limits.trusted
+    still = drifting(np.where((probes < low) | (probes > high), np.nan, probes))
+    if still.any():
+        message = (
+            f"{listing([names[at] for at in np.flatnonzero(still)], 5)} was still drifting when the "
+            "reference ended, and will raise alerts if it goes on: fit on a settled or a longer period"
+        )
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def drifting(readings: np.ndarray) -> np.ndarray:
+    """(features,) bool: whether the last period's mean lies beyond all earlier ones', and not by chance."""
+    length = len(readings) // PERIODS
+    if length < 2:
+        return np.zeros(readings.shape[1], bool)
+    periods = readings[-length * PERIODS :].reshape(PERIODS, length, -1)
+    with np.errstate(all="ignore"):
+        counts = np.count_nonzero(~np.isnan(periods), axis=1)
+        means = np.nansum(periods, axis=1) / counts
+        noise = np.sqrt(np.nansum((periods - means[:, None]) ** 2, axis=1) / (counts * (counts - 1)))
+        beyond = np.fmax(means[-1] - np.fmax.reduce(means[:-1]), np.fmin.reduce(means[:-1]) - means[-1])
+        span = np.fmax.reduce(readings) - np.fmin.reduce(readings)
+        return (beyond > DRIFT * span) & (beyond > 4 * np.fmax.reduce(noise))

@@ -1,0 +1,122 @@
+"""The promises of docs/thresholds.md, each on seeded random sensors, row orders and units."""
+
+import numpy as np
+import pytest
+
+from gpu_iforest import RobustIsolationForest
+from tests.estimators.test_robust import flagged, having
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
+
+SIGNALS = {
+    "bell": lambda rng, n: rng.normal(size=n),
+    "cycle": lambda rng, n: np.sin(np.linspace(0, 2 * np.pi, n)) + 0.02 * rng.normal(size=n),
+    "ramp": lambda rng, n: np.linspace(0, 1, n) + 0.01 * rng.normal(size=n),
+    "walk": lambda rng, n: rng.normal(size=n).cumsum(),
+    "long tail": lambda rng, n: rng.lognormal(size=n),
+    "mostly zero": lambda rng, n: (np.arange(n) % 10 == 0) * rng.exponential(size=n),
+    "coarse": lambda rng, n: np.rint(2 * rng.normal(size=n)),
+    "on and off": lambda rng, n: (np.arange(n) > n / 3) * rng.normal(3000, 1, n),
+}
+
+
+class Plant:
+    """Fits and scores with the first sensor in random units, and the rows as given, sorted or shuffled."""
+
+    def __init__(self, seed):
+        self.rng, self.order = np.random.default_rng(seed), seed % 3
+        self.unit = self.rng.choice([-1, 1]) * 10 ** self.rng.uniform(-9, 9)
+        self.zero = self.rng.choice([0, 273.15, -1e6])
+
+    def read(self, x):
+        return having(x, 0, (x[:, 0] + self.zero) * self.unit)
+
+    def fit(self, x, trees=25):
+        order = (np.arange(len(x)), np.argsort(x[:, 0]), self.rng.permutation(len(x)))[self.order]
+        self.model = RobustIsolationForest(n_estimators=trees, random_state=0).fit(self.read(x[order]))
+
+    def flagged(self, x):
+        return flagged(self.model, self.read(x))
+
+
+@pytest.fixture(params=range(3))
+def plant(request):
+    return Plant(request.param)
+
+
+@pytest.mark.parametrize("signal", SIGNALS)
+@pytest.mark.parametrize("rows, features", [(20, 3), (300, 1), (3000, 5)])
+def test_a_whole_range_out_alerts_and_further_out_scores_no_lower(plant, signal, rows, features):
+    x = having(plant.rng.normal(size=(rows, features)), 0, SIGNALS[signal](plant.rng, rows))
+    plant.fit(x)
+    low, high, step = x[:, 0].min(), x[:, 0].max(), np.diff(np.unique(x[:, 0])).min()
+    for edge, span in ((low, -max(high - low, 2 * step)), (high, max(high - low, 2 * step))):
+        out = [having(x[:20], 0, edge + times * span) for times in (1, 1.5, 3, 30, 1e6)]
+        assert plant.flagged(np.vstack(out)) == 1
+        assert np.diff([plant.model.anomaly_score(plant.read(each)) for each in out], axis=0).min() > -0.005
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 40])
+@pytest.mark.parametrize("reading", ["noisy", "rounded", "uneven"])
+def test_a_reading_between_levels_alerts(plant, count, reading):
+    rng = plant.rng
+    gaps = 10 ** rng.uniform(2.5, 4.5, count) if reading == "uneven" else np.full(count, 1000)
+    levels = gaps.cumsum() - gaps[0]
+    x = rng.normal(size=(8000, 3))
+    x[:, 0] = (speed := rng.choice(levels, len(x))) + 3 * x[:, 0] * (speed > 0)
+    x[:, 0] = np.rint(x[:, 0]) if reading == "rounded" else x[:, 0]
+    plant.fit(x[:4000])
+    for share in (0.25, 0.5, 0.75):
+        assert plant.flagged(having(x[: count - 1], 0, levels[:-1] + share * gaps[1:])) == 1
+    assert plant.flagged(x[4000:]) < 0.01
+
+
+def test_a_reading_between_exact_set_points_alerts():
+    rng = np.random.default_rng(0)
+    x = having(rng.normal(size=(2000, 3)), 0, rng.choice([0, 900, 1500, 3000], 2000))
+    model = RobustIsolationForest(n_estimators=25, random_state=0).fit(x)
+    assert flagged(model, having(x[:3], 0, [450, 1200, 2000])) == 1
+
+
+@pytest.mark.parametrize("signal", ["held", "ramps"])
+def test_held_readings_and_ramps_are_no_levels(plant, signal):
+    def readings(rng):
+        if signal == "held":
+            return np.repeat(rng.normal(size=40), 100)
+        return np.clip(20 * np.sin(np.arange(4000) / 200 + rng.random()), -1, 1) + rng.normal(0, 1e-3, 4000)
+
+    x, fresh = (having(plant.rng.normal(size=(4000, 3)), 0, readings(plant.rng)) for _ in range(2))
+    plant.fit(x)
+    assert plant.flagged(fresh) < 0.03
+
+
+@pytest.mark.parametrize("rare", [0.002, 0.02, 0.3])
+def test_a_last_digit_is_no_evidence(plant, rare):
+    x = plant.rng.normal(size=(8000, 8))
+    x[:, 0] = 21.61 - 0.01 * (plant.rng.random(len(x)) < rare)
+    plant.fit(x[:4000], trees=100)
+    fresh = x[4000:]
+    assert plant.flagged(having(fresh, 0, 21.60)) < 0.05
+    assert plant.flagged(having(fresh, 0, 21.62)) < 0.05
+    assert plant.flagged(fresh + 2.5 * (np.arange(8) > 0)) > 0.85
+    assert plant.flagged(having(fresh, 0, 21.70)) == 1
+
+
+def test_a_flag_that_disagrees_with_its_sensor_alerts(plant):
+    x = plant.rng.normal(size=(3000, 4))
+    x[:, 0] = plant.rng.random(len(x)) < 0.5
+    x[:, 1] += 100 * x[:, 0]
+    plant.fit(x)
+    assert plant.flagged(having(x, 0, 1 - x[:, 0])) == 1
+
+
+@pytest.mark.parametrize("tail", ["student", "lognormal", "mostly zero"])
+def test_long_tails_do_not_flood(plant, tail):
+    rng, shape = plant.rng, (25_000, 64)
+    x = {
+        "student": lambda: rng.standard_t(3, shape),
+        "lognormal": lambda: rng.lognormal(size=shape),
+        "mostly zero": lambda: (rng.random(shape) < 0.05) * rng.exponential(size=shape),
+    }[tail]()
+    plant.fit(x[:5000], trees=100)
+    assert plant.flagged(x[5000:]) <= 0.003
