@@ -7,6 +7,7 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs import reading
+from gpu_iforest.jobs.gross import far_sensors
 from gpu_iforest.jobs.monitor import counted, percent
 from gpu_iforest.jobs.tally import Tally
 from gpu_iforest.tables.names import listing
@@ -78,9 +79,14 @@ class Judge:
             yield f"{tally.longest[lasting].max():,} rows in a row are alerts{self._where(lasting)}"
 
     def _gross(self, tally: Tally) -> Iterator[str]:
-        if (breached := ~np.isnan(tally.gross)).any():
-            score = tally.gross[breached].max()
-            yield f"a row{self._where(breached)} scores {score:.3f}, far outside the training readings"
+        breached, far = ~np.isnan(tally.gross), np.zeros(tally.low.shape, bool)
+        for group in np.flatnonzero(breached):
+            far[group] = far_sensors(self._detectors[group], np.stack([tally.low[group], tally.high[group]]))
+        if far.any():
+            yield f"a reading of {self._which(far)} is far outside its usual range"
+        if (others := breached & ~far.any(axis=1)).any():
+            score = tally.gross[others].max()
+            yield f"a row{self._where(others)} scores {score:.3f}, far outside the training readings"
 
     def _blind(self, tally: Tally) -> Iterator[str]:
         scored = int(tally.scored.sum())

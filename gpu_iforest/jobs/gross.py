@@ -27,23 +27,38 @@ def is_fenced(detector: Detector) -> bool:
 
 def gross_scores(scored: Scored, detectors: list[Detector]) -> np.ndarray:
     """(groups,): the highest score of a gross row in the batch, or NaN."""
-    highest = np.full((len(detectors), scored.readings.shape[1]), np.nan)
+    highest = np.full(len(detectors), np.nan)
+    suspects = np.flatnonzero(scored.scores > FENCED_SCORE)
+    suspects = suspects[np.argsort(-scored.scores[suspects], kind="stable")]
+    groups = scored.groups[suspects]
+    if is_fenced(detectors[0]):
+        for group in np.flatnonzero(np.bincount(groups)):
+            rows = suspects[groups == group][:CHECKED_ROWS]
+            gross = _fenced_rows(detectors[group], scored.batch.features[rows])
+            highest[group] = np.fmax.reduce(scored.scores[rows[gross]], initial=np.nan)
+        return highest
     scores, alerts = (scored.runs.gathered(each) for each in (scored.scores, scored.alerts))
     for group, places in scored.runs.slices():
-        detector, readings, own = detectors[group], scored.readings[places], scores[places]
-        if is_fenced(detector):
-            rows = np.flatnonzero(own > FENCED_SCORE)
-            rows = rows[np.argsort(-own[rows], kind="stable")[:CHECKED_ROWS]]
-            if len(rows):
-                gross = _gross_cells(detector, readings[rows])
-                highest[group] = np.fmax.reduce(np.where(gross, own[rows, None], np.nan))
-        else:
-            highest[group] = _unfenced_scores(detector, readings, own, alerts[places])
-    return np.fmax.reduce(highest, axis=1)
+        gross = _unfenced_rows(detectors[group], scored.readings[places], alerts[places])
+        highest[group] = np.fmax.reduce(np.nan_to_num(scores[places][gross]), initial=np.nan)
+    return highest
 
 
-def _gross_cells(detector: Detector, readings: np.ndarray) -> np.ndarray:
-    """(rows, features) bool: readings that are gross themselves, or beside what the others predict."""
+def far_sensors(detector: Detector, extremes: np.ndarray) -> np.ndarray:
+    """(features,) bool: whether one of the (2, features) `extremes` is gross, or a whole range out."""
+    gross, whole = _bounds(detector)
+    return (gross.outside(extremes) | whole.outside(extremes)).any(axis=0)
+
+
+def _bounds(detector: Detector) -> tuple[Bounds, Bounds]:
+    """Outside the first a reading is gross, and outside the second a whole range out."""
+    if detector.limits is None:
+        return (guess := _guessed(detector.usual)), guess
+    return detector.limits.gross, detector.limits.whole_range
+
+
+def _fenced_rows(detector: Detector, readings: np.ndarray) -> np.ndarray:
+    """(rows,) bool: those with a reading that is gross itself, or beside what the others predict."""
     forest, envelope, relations = detector.forest, detector.forest.envelope, detector.forest.relations
     assert envelope is not None and relations is not None
     values = bounded(forest.scaling.apply(readings))
@@ -55,7 +70,7 @@ def _gross_cells(detector: Detector, readings: np.ndarray) -> np.ndarray:
     # A reading outside its fences takes the residuals with it, so they say nothing more.
     fenced = Bounds(envelope.low[0], envelope.high[0], envelope.gaps).outside(values).any(axis=1)
     left = residuals(envelope.weights, relations, relations.filled(values))
-    return gross | (((left < low[1]) | (left > high[1])) & ~fenced[:, None])
+    return gross.any(axis=1) | (((left < low[1]) | (left > high[1])).any(axis=1) & ~fenced)
 
 
 def _widened(forest: Forest) -> Bounds:
@@ -70,24 +85,18 @@ def _widened(forest: Forest) -> Bounds:
         return Bounds(low, high, envelope.gaps + BRIEF_MARGIN * np.diff(envelope.gaps, axis=1) * [[1], [-1]])
 
 
-def _unfenced_scores(
-    detector: Detector, readings: np.ndarray, scores: np.ndarray, alerts: np.ndarray
-) -> np.ndarray:
+def _unfenced_rows(detector: Detector, readings: np.ndarray, alerts: np.ndarray) -> np.ndarray:
     """Trees alone score a wild reading like one at the edge of the data, so ask the readings themselves.
 
     One that is a whole range out, and raised no alert, is a finding however long the sensor's tail.
     """
-    limits = detector.limits
-    gross, whole = (limits.gross, limits.whole_range) if limits else (_guessed(detector.usual),) * 2
-    ends = np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)])
-    suspect = (gross.outside(ends) | whole.outside(ends)).any(axis=0)
+    gross, whole = _bounds(detector)
+    suspect = far_sensors(detector, np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)]))
     suspect |= (gross.gaps[:, 0] < gross.gaps[:, 1]).any(axis=0)
-    highest = np.full(len(suspect), np.nan)
+    found = np.zeros(len(readings), bool)
     for at in np.flatnonzero(suspect):
-        column = readings[:, at]
-        found = gross.of(at).outside(column) | (whole.of(at).outside(column) & ~alerts)
-        highest[at] = np.fmax.reduce(np.nan_to_num(scores[found]), initial=np.nan)
-    return highest
+        found |= gross.of(at).outside(readings[:, at]) | (whole.of(at).outside(readings[:, at]) & ~alerts)
+    return found
 
 
 def _guessed(usual: np.ndarray) -> Bounds:

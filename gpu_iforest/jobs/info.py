@@ -1,5 +1,6 @@
 """Describing a model file, and this machine."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,10 @@ from gpu_iforest import __version__, backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs.fitting import chosen_level
 from gpu_iforest.jobs.inputs import PathName
+from gpu_iforest.jobs.monitor import counted
 from gpu_iforest.jobs.reading import column_facts, schema_of
+from gpu_iforest.review.beliefs import reference_facts, sensor_limits
+from gpu_iforest.tables import Schema
 
 _REMEMBERED = ("missing", "bad_cells", "by", "time", "pivot", "every", "decimal", "date_order")
 
@@ -30,9 +34,23 @@ def model_facts(path: PathName) -> dict[str, Any]:
         **column_facts(schema),
         "reading": {name: getattr(schema, name) for name in _REMEMBERED if getattr(schema, name)},
     }
-    if model.by is None:
-        return facts | _detector_facts(first)
-    return facts | {"groups": {name: _detector_facts(each) for name, each in model.detectors.items()}}
+    each = {
+        name: _detector_facts(detector)
+        | {"reference": reference_facts(detector, model.reading)}
+        | {"sensors": _sensor_facts(detector, schema)}
+        for name, detector in model.detectors.items()
+    }
+    return facts | (each[""] if model.by is None else {"groups": each})
+
+
+def _sensor_facts(detector: Detector, schema: Schema) -> dict[str, Any]:
+    """A column of states has no range, and the figures of a counter are those of its steps."""
+    found = sensor_limits(detector, schema.sensors)
+    return {
+        name: each | {"steps": name in schema.steps}
+        for name, each in found.items()
+        if name not in schema.states
+    }
 
 
 def _detector_facts(detector: Detector) -> dict[str, Any]:
@@ -50,11 +68,47 @@ def _detector_facts(detector: Detector) -> dict[str, Any]:
 def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     """A line for each fact, with those of a mapping indented below its name."""
     for name, value in facts.items():
-        if isinstance(value, dict):
+        if name == "sensors":
+            yield "sensors:"
+            yield from (f"  {sensor}: {_beliefs(each)}" for sensor, each in value.items())
+        elif name == "reference":
+            yield from _reference_lines(**value)
+        elif name == "groups":
+            yield "groups:"
+            for group, each in value.items():
+                yield from [f"  {group}:", *(f"    {line}" for line in fact_lines(each))]
+        elif isinstance(value, dict):
             yield from [f"{name.replace('_', ' ')}:"] if value else []
             yield from (f"  {key}: {_shown(item)}" for key, item in value.items())
         elif value not in (None, []):
             yield f"{name.replace('_', ' ')}: {_shown(value)}"
+
+
+def _reference_lines(rows: int | None, period: list[str] | None, fitted: str | None) -> Iterator[str]:
+    if rows:
+        yield f"reference: {counted(rows, 'row')}" + (" from {} to {}".format(*period) if period else "")
+        yield f"fitted: {fitted}"
+
+
+def _beliefs(sensor: dict[str, Any]) -> str:
+    if sensor["usual"] is None:
+        return "never read"
+    # Enough digits to tell the limits apart, however far from zero they lie.
+    low, high = sensor["alert_limits"] or sensor["usual"]
+    digits = 4 + int(math.log10(max(abs(low), abs(high)) / (high - low))) if high > low else 6
+
+    def shown(pair: list[float]) -> str:
+        ends = dict.fromkeys(f"{float(f'{end:.{min(digits + 1, 15)}g}'):.15g}" for end in pair)
+        return " to ".join(ends)
+
+    parts = [f"usual {'step ' * sensor['steps']}{shown(sensor['usual'])}"]
+    if sensor["alert_limits"]:
+        parts.append(f"alerts outside {shown(sensor['alert_limits'])}")
+    if sensor["alert_between"]:
+        parts.append("and inside " + ", ".join(map(shown, sensor["alert_between"])))
+    if len(sensor["levels"] or ()) > 1:
+        parts.append("levels " + ", ".join(map(shown, sensor["levels"])))
+    return "; ".join(parts)
 
 
 def _shown(value: Any) -> str:
