@@ -37,7 +37,8 @@ class Calibration(Record):
             self.require_within(name, 0, 1)
         self.require_kind("rows", int)
         self.require_kind("run", int)
-        self.require_array("scores", np.float64, None)
+        self.require_within("rows", 0, 1 << 62)
+        self.require(self.require_array("scores", np.float64, None) != (0,), "there must be a score")
         self.require_within("scores", 0, 1)
 
 

@@ -13,13 +13,14 @@ from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
 from gpu_iforest.growing.limiting import flags
-from gpu_iforest.growing.relating import completed, fit_relations
-from gpu_iforest.growing.sampling import Known, Subsamples, dense
+from gpu_iforest.growing.relating import ROWS, completed, fit_relations
+from gpu_iforest.growing.sampling import Known, Subsamples, dense, spaced
 from gpu_iforest.growing.steering import Steering
 from gpu_iforest.growing.survey import Survey
 
 MAX_FEATURES = 16_384
 WITNESSES = 64  # rows of a node that a normal is fitted to
+PREDICTED = 4  # times less variance, given the other sensors
 FINE = 0.25  # in spreads: a smaller step hardly changes a tree
 CHUNK_CELLS = 1 << 17
 
@@ -80,12 +81,17 @@ class Space:
     def blurred(self, limits: Limits, rng: np.random.Generator) -> "Space":
         """With each reading spread over its sensor's resolution, so that no cut hugs a last digit.
 
-        A flag's two states never overlap. Flags stay sharp where most sensors are flags.
+        A flag's two states never overlap. Flags stay sharp where most sensors are flags, and so does a
+        sensor that the others predict, whose steps are therefore no flicker.
         """
         steps = bounded(limits.resolution * self.scaling.scale).astype(np.float32)
         flag = flags(limits)
         steps *= np.where(flag, 2 * np.count_nonzero(flag) <= np.count_nonzero(steps), STEPS)
         coarse = np.flatnonzero(steps > FINE)
+        precision = np.empty(len(steps) + 1)
+        precision[self.relations.members] = np.einsum("bii->bi", self.relations.precision)
+        variance = spaced(self.filled, ROWS)[:, coarse].var(axis=0, dtype=np.float64)
+        coarse = coarse[precision[coarse] * variance < PREDICTED]
         if not len(coarse):
             return self
         filled, pool = self.filled.copy(), len(self.rows) - self.normal - self.anomalies

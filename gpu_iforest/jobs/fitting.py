@@ -22,7 +22,9 @@ from gpu_iforest.jobs.inputs import Inputs, PathName
 from gpu_iforest.jobs.known import KnownRows
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted, percent
 from gpu_iforest.jobs.outputs import check_model_path
+from gpu_iforest.jobs.reference import Reference
 from gpu_iforest.jobs.sampling import Sample
+from gpu_iforest.jobs.strays import without_strays
 from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.labels import LabelReader
 from gpu_iforest.tables.names import listing
@@ -134,13 +136,17 @@ def fit_files(
     return fitted
 
 
-def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fitted:
-    """Fit a forest, or one for each group, to an even sample of all the inputs' rows."""
+def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", healthy: bool = True) -> Fitted:
+    """Fit a forest, or one for each group, to an even sample of all the inputs' rows.
+
+    Unless they are known to be `healthy`, a far level that they visit only once is not learnt.
+    """
+    reference = Reference() if healthy else None
     groups = Groups([] if inputs.options.by else [""], learning=True)
     labels = LabelReader.of(inputs.options)
     if inputs.options.steer:
         require_labelled(settings.method)
-    schema, sample, marked, rows, bad_cells = _sample(inputs, groups, labels, settings)
+    schema, sample, marked, rows, bad_cells = _sample(inputs, groups, labels, settings, reference)
     labels.finish()
     known = marked.take()
     names = list(groups.numbers)
@@ -151,7 +157,12 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fit
         fitter: Callable[..., Detector] = partial(fit, known=known.get(group))
         if windows := windows_for(settings, len(schema.features)):
             fitter = partial(fit_windows, windows=windows, rows=int(sample.seen[group]))
-        detectors[name] = _fit_group(fitter, readings, settings, schema, name, notes, backend=backend)
+        learnt = readings
+        if reference:
+            fitter = reference.fitter(fitter, group, int(sample.seen[group]))
+        elif settings.contamination == "auto":
+            learnt = without_strays(readings, len(schema.features))
+        detectors[name] = _fit_group(fitter, learnt, settings, schema, name, notes, backend=backend)
         habits.append(reading.habits_of(readings[:, : len(schema.features)], sample.seen[group]))
         sampled += len(readings)
         if schema.by:
@@ -163,15 +174,14 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto") -> Fit
             f"there is no row{period} with a reading{' and a group' * bool(schema.by)} to fit to{faulty}"
         )
     _warn_of(notes)
-    model = Model(
-        detectors, list(schema.features) if schema.named else None, schema.by, reading.record(schema, habits)
-    )
+    record = reading.record(schema, habits) | {"period": reference and reference.period}
+    model = Model(detectors, list(schema.features) if schema.named else None, schema.by, record)
     counts = labels.counts if inputs.options.label else None
     return Fitted(model, rows, sampled, bad_cells, counts, inputs.options.steer)
 
 
 def _sample(
-    inputs: Inputs, groups: Groups, labels: LabelReader, settings: Settings
+    inputs: Inputs, groups: Groups, labels: LabelReader, settings: Settings, reference: Reference | None
 ) -> tuple[Schema, Sample, KnownRows, int, dict[str, int]]:
     """Read every input, with the columns that are chosen as the first one opens."""
     schema: Any = None
@@ -194,7 +204,10 @@ def _sample(
                         if inputs.options.steer:
                             marked.add(unblanked.advance(batch, group)[1], group, truth)
                         faulty = truth == 1
-                    sample.add(history.advance(batch, group, faulty)[1], group)
+                    columns = history.advance(batch, group, faulty)[1]
+                    sample.add(columns, group)
+                    if reference:
+                        reference.add(batch, columns[:, : len(schema.features)], group)
                     rows += len(batch)
                     bad_cells.update(batch.bad_cells)
     return schema, sample, marked, rows, dict(+bad_cells)

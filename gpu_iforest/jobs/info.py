@@ -13,7 +13,7 @@ from gpu_iforest.jobs.reading import column_facts, schema_of
 from gpu_iforest.review.beliefs import reference_facts, sensor_limits
 from gpu_iforest.tables import Schema
 
-_REMEMBERED = ("missing", "bad_cells", "by", "time", "pivot", "every", "decimal", "date_order")
+_REMEMBERED = ("missing", "bad_cells", "by", "time", "time_format", "pivot", "every", "decimal", "date_order")
 
 
 def machine_facts() -> dict[str, Any]:

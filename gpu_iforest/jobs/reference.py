@@ -25,21 +25,21 @@ DRIFT = 0.1  # of a sensor's range
 class Reference:
     """Each group's extreme readings, and the first and last time, over every row that is read."""
 
-    def __init__(self, features: int) -> None:
-        self._features = features
-        self._extremes = np.empty((0, 2, features))
+    def __init__(self) -> None:
+        self._extremes = np.empty(0)  # (groups, 2, features)
         self._times: list[np.datetime64] = []
 
-    def add(self, batch: Batch, columns: np.ndarray, groups: np.ndarray) -> None:
-        """`columns` start with the batch's readings as they are learnt."""
+    def add(self, batch: Batch, readings: np.ndarray, groups: np.ndarray) -> None:
+        """`readings` are the batch's, as they are learnt."""
         runs = Runs.of(groups)
         if not len(runs.groups):
             return
-        if (more := runs.groups[-1] + 1 - len(self._extremes)) > 0:
-            self._extremes = np.vstack([self._extremes, np.full((more, 2, self._features), np.nan)])
-        readings = runs.gathered(columns[:, : self._features]).T
+        if (more := int(runs.groups[-1]) + 1 - len(self._extremes)) > 0:
+            unread = np.full((more, 2, readings.shape[1]), np.nan)
+            self._extremes = np.append(self._extremes, unread).reshape(-1, *unread.shape[1:])
+        columns = runs.gathered(readings).T
         for side, end in enumerate((np.fmin, np.fmax)):
-            found = end.reduceat(readings, runs.bounds[:-1], axis=1).T
+            found = end.reduceat(columns, runs.bounds[:-1], axis=1).T
             self._extremes[runs.groups, side] = end(self._extremes[runs.groups, side], found)
         if batch.source.time_columns:
             self._times += _first_and_last(batch)
@@ -54,7 +54,7 @@ class Reference:
 
         def fitted(rows: np.ndarray, *settings: Any, **how: Any) -> Detector:
             detector = fit(rows, *settings, **how)
-            readings = rows[:, : self._features]
+            readings = rows[:, : detector.features]
             _warn_if_short(detector)
             _warn_of_drift(detector, readings, how["names"])
             limits = detector.limits and detector.limits.including(readings, self._extremes[group])

@@ -77,7 +77,7 @@ def detect_files(
     with Inputs(names, reading, monitor, twice=True, results=options.output) as inputs:
 
         def run(tasks: list[Task]) -> Summary:
-            fitted = fit_inputs(inputs, settings, options.backend)
+            fitted = fit_inputs(inputs, settings, options.backend, healthy=False)
             for line in fitted.lines()[:2]:
                 monitor.say(line)
             return Job(fitted.model, inputs, options).run(tasks, fitted)

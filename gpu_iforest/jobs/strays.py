@@ -12,8 +12,14 @@ FEWEST = 8  # rows. Fewer are no visit: they are odd enough as they are, or caug
 ONE_VISIT = 0.9  # of the readings from a level's first to its last lie in it
 
 
-def stray_rows(readings: np.ndarray) -> np.ndarray:
-    """(rows,) bool: the rows, of (rows, features) in time order, that belong to such a visit."""
+def without_strays(rows: np.ndarray, features: int) -> np.ndarray:
+    """The rows, which are in time order and start with `features` readings, less those of such a visit."""
+    strays = _stray_rows(rows[:, :features])
+    # Where most rows are some sensor's stray, there is no rest for them to be far from.
+    return rows[~strays] if 0 < strays.mean() < 0.5 else rows
+
+
+def _stray_rows(readings: np.ndarray) -> np.ndarray:
     ordered = np.array(spaced(readings, thorough_rows(readings.shape[1])).T, np.float64, order="C")
     ordered[np.isinf(ordered)] = np.nan
     ordered.sort()
@@ -26,8 +32,7 @@ def stray_rows(readings: np.ndarray) -> np.ndarray:
         read = np.flatnonzero(~np.isnan(readings[:, sensor]))
         level = np.searchsorted((high[:-1] / 2 + low[1:] / 2)[far], readings[read, sensor])
         strays[read] |= _single_visits(level)
-    # Where most rows are some sensor's stray, there is no rest for them to be far from.
-    return strays & (strays.mean() < 0.5)
+    return strays
 
 
 def _single_visits(level: np.ndarray) -> np.ndarray:
