@@ -195,7 +195,9 @@ class Job:
             from gpu_iforest.jobs.page import write_page
 
             self.report.revisit(self.inputs)
-            write_page(self._place_of(self.options.report, summary), self.report, summary)
+            # A page names the tasks that failed, but not the inputs that were left out beforehand.
+            place = self._place_of(self.options.report, summary) if self.inputs.left_out else None
+            write_page(place or self.options.report, self.report, summary)
         return summary
 
     def _place_of(self, output: str, summary: Summary) -> str:
