@@ -8,14 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.jobs.scorer import Scored, Scorer
+from gpu_iforest.review.readings import expected, splits_readings
 
 SAMPLED_ALERTS = 128
 EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
+ORDINARY = 0.99  # of the reference rows. Any nudge may take a marginal alert just below the threshold.
 MOST_DECIMALS = 8
-TRIED_READINGS = 9  # across one step of a rounding
+TRIED_READINGS = 33  # across one step of a rounding; the middle one is the reading itself
 
 
 def sampled_alerts(scored: Scored) -> np.ndarray:
@@ -65,7 +68,7 @@ class Leads:
     def rounding(self, sensor: int) -> float | None:
         """The step that a sensor is rounded to, if that is why it leads its alerts.
 
-        It is why if the reference was finer, and most of those alerts would be none for some
+        It is why if the reference was finer, and most of those alerts would be ordinary rows for some
         reading that rounds to the same.
         """
         led, readings = self.sensors == sensor, self.columns[:, : len(self.shares)]
@@ -83,13 +86,22 @@ class Leads:
             rows = self.columns[led & (self.groups == group)]
             slack = np.zeros(rows.shape[1])
             slack[: len(steps)] = np.where(coarser & (steps <= steps[sensor]), steps / 2, 0)
-            tried = np.repeat([np.clip(detector.usual[1], rows - slack, rows + slack)], TRIED_READINGS + 1, 0)
-            tried[1:, :, sensor] = (
-                rows[:, sensor] + np.linspace(-1, 1, TRIED_READINGS)[:, None] * slack[sensor]
-            )
-            scores = detector.evaluate(np.concatenate(tried), "score", self.scorer.backend)
-            cleared += np.sum(scores.reshape(len(tried), -1).min(axis=0) <= detector.threshold)
+            cleared += self._cleared(detector, rows, slack, sensor)
         return float(steps[sensor]) if 2 * cleared > led.sum() else None
+
+    def _cleared(self, detector: Detector, rows: np.ndarray, slack: np.ndarray, sensor: int) -> int:
+        """How many rows become ordinary as their readings move within `slack`, but only if `sensor` does."""
+        usual = np.clip(detector.usual[1], rows - slack, rows + slack)
+        readings = [rows[:, sensor] + part * slack[sensor] for part in np.linspace(-1, 1, TRIED_READINGS)]
+        readings.append(usual[:, sensor])
+        if splits_readings(detector) and detector.forest.relations is not None:
+            predicted = expected(detector.forest, rows)[:, sensor]
+            readings.append(np.clip(predicted, readings[0], readings[TRIED_READINGS - 1]))
+        tried = np.tile(usual, (len(readings), 1))
+        tried[:, sensor] = np.concatenate(readings)
+        scores = detector.evaluate(tried, "score", self.scorer.backend).reshape(len(readings), -1)
+        ordinary = scores <= min(detector.threshold, np.quantile(detector.calibration.scores, ORDINARY))
+        return int(np.sum(ordinary.any(axis=0) & ~ordinary[TRIED_READINGS // 2]))
 
 
 def _last_digit(readings: np.ndarray) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpu_iforest import __version__
 from gpu_iforest.atomic import replacing
+from gpu_iforest.jobs.attribution import LedFinding
 from gpu_iforest.jobs.monitor import counted, percent
 from gpu_iforest.jobs.reporting import DRAWN, Event, Report
 from gpu_iforest.jobs.summary import SHOWN_FINDINGS, Summary
@@ -108,7 +109,10 @@ def _verdicts(report: Report, summary: Summary) -> dict[str, Any]:
             f"The counts include {counted(undrawn, 'input')} scored earlier; the charts and events don't."
         )
     where = f" in {model.by} {listing(names, 5)}" if model.by else ""
-    return {"stale": bool(names), "stale_where": where, "findings": findings, "remarks": remarks}
+    led = [each for each in summary.findings if isinstance(each, LedFinding)]
+    rounded = listing(list(dict.fromkeys(each.sensor for each in led if each.rounding)), 5)
+    stale_note = {"stale": bool(names), "stale_where": where, "rounded": rounded}
+    return stale_note | {"findings": findings, "remarks": remarks}
 
 
 def _tables(summary: Summary) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.jobs.attribution import attributed
 from gpu_iforest.jobs.findings import ANOMALY, Finding, Judge
 from gpu_iforest.jobs.fitting import Fitted, bad_cell_lines
 from gpu_iforest.jobs.monitor import counted, percent
@@ -41,7 +42,7 @@ class Summary:
         self.total.merge(tally)
         self._earlier += int(tally.scored.sum()) if status == "skipped" else 0
         if tally.rows or not self.in_period:
-            self.findings += self.judge.findings(tally, path)
+            self.findings += attributed(self.judge.findings(tally, path), tally, self.scorer)
         counts = {"rows": tally.rows, "alerts": int(tally.alerts.sum()), "events": tally.events}
         self.files.append({"input": path, "output": output, "status": status, **counts})
 
@@ -54,9 +55,8 @@ class Summary:
         if self.in_period and not self.total.rows:
             self.findings += self.judge.findings(self.total, "all inputs")
         if len(self.files) > 1 and not self.has(ANOMALY):
-            self.findings += [
-                Finding(ANOMALY, "all inputs", text) for text in self.judge.too_many(self.total)
-            ]
+            found = [Finding(ANOMALY, "all inputs", text) for text in self.judge.too_many(self.total)]
+            self.findings += attributed(found, self.total, self.scorer)
 
     def has(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)

@@ -62,9 +62,8 @@ def test_the_share_of_alerts_allows_for_a_thresholds_own_noise(model, rows, aler
 def test_a_lasting_mild_fault_is_found_though_its_share_is_small(score):
     table = frame(200_000, 1)
     table.loc[5000:5199, SENSORS] = 13.3
-    assert [finding.message for finding in score(table, backend="cpu").findings] == [
-        "200 rows in a row are alerts"
-    ]
+    (finding,) = score(table, backend="cpu").findings
+    assert finding.message.startswith("200 rows in a row are alerts")
 
 
 @pytest.mark.parametrize(
