@@ -4,7 +4,7 @@ The level of a meter, or of a bearing that warms, leaves any training range just
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -14,15 +14,26 @@ REACH = 4096  # rows. A reading after a longer gap has no step, so the past that
 
 @dataclass(frozen=True)
 class Steps:
-    """`places` are the features that are watched so. Those also in `restarts` go back to zero at times."""
+    """`places` are the features that are watched so. Those also in `restarts` go back to zero at times.
+
+    `paces` has the one step of each that rose evenly, but for the rounding of readings kept as float32.
+    """
 
     places: tuple[int, ...] = ()
     restarts: tuple[int, ...] = ()
+    paces: Mapping[int, float] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, features: Sequence[str], steps: Sequence[str], restarts: Sequence[str]) -> Self:
-        places: Mapping[str, int] = {name: place for place, name in enumerate(features)}
-        return cls(tuple(places[name] for name in steps), tuple(places[name] for name in restarts))
+    def named(
+        cls,
+        features: Sequence[str],
+        steps: Sequence[str],
+        restarts: Sequence[str],
+        paces: Mapping[str, float],
+    ) -> Self:
+        places = {name: place for place, name in enumerate(features)}
+        paced = {places[name]: pace for name, pace in paces.items()}
+        return cls(tuple(places[name] for name in steps), tuple(places[name] for name in restarts), paced)
 
     def __bool__(self) -> bool:
         return bool(self.places)
@@ -38,7 +49,10 @@ class Steps:
             if place in self.restarts:
                 void |= restarted(before, after)
             with np.errstate(all="ignore"):  # float32 drops the subtraction's rounding, so equal steps are.
-                step[at[1:]] = np.where(void, np.nan, (after - before) / apart)
+                moved = (after - before) / apart
+                if place in self.paces:
+                    moved[keeps_pace(moved, after, self.paces[place])] = self.paces[place]
+                step[at[1:]] = np.where(void, np.nan, moved)
             step[at[np.isinf(read)]] = read[np.isinf(read)]
         return steps
 
@@ -46,6 +60,11 @@ class Steps:
     def needed(levels: np.ndarray) -> int:
         """How many of the last rows of `levels` the steps of later ones depend on."""
         return int((~np.isnan(levels[: -REACH - 1 : -1])).argmax(axis=0).max()) + 1
+
+
+def keeps_pace(steps: np.ndarray, levels: np.ndarray, pace: float) -> np.ndarray:
+    """Where a step differs from `pace` by no more than float32's rounding, which grows with the level."""
+    return np.abs(steps - pace) < 2.0**-22 * np.abs(levels)
 
 
 def restarted(before: np.ndarray, after: np.ndarray) -> np.ndarray:

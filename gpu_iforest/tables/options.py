@@ -129,6 +129,8 @@ class Schema:
     """The sensors that never fell, and are watched by their steps."""
     restarts: tuple[str, ...] = ()
     """Those of `steps` that went back to zero at times."""
+    paces: Mapping[str, float] = field(default_factory=dict)
+    """The one step of each of `steps` that had no other, but for float32's rounding."""
     states: Mapping[str, list[str]] = field(default_factory=dict)
     """The known states of each sensor that holds text."""
     left_out: Mapping[str, str] = field(default_factory=dict)
@@ -145,7 +147,7 @@ class Schema:
 
     @cached_property
     def stepped_features(self) -> Steps:
-        return Steps.named(self.features, self.steps, self.restarts)
+        return Steps.named(self.features, self.steps, self.restarts, self.paces)
 
     def coded_columns(self) -> str:
         """For a message, the sensors that reach the forest as something other than their readings."""
@@ -181,7 +183,8 @@ class Schema:
             and len(self.positions) in (0, len(self.sensors))
             and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
-            and {*self.restarts} <= {*self.steps}
+            and all(isinstance(pace, float) for pace in self.paces.values())
+            and {*self.restarts, *self.paces} <= {*self.steps}
             and {*self.steps, *self.states} <= {*self.sensors}
         )
 

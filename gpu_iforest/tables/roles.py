@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.maps.steps import restarted
+from gpu_iforest.maps.steps import keeps_pace, restarted
 from gpu_iforest.tables.arrays import Column, flat, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells import NUMBER, NumberFormat
 from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
@@ -59,6 +59,7 @@ class Evidence:
     by_ones, strays  those that count by one, up or down; and by none or two, as a meter may
     from_start       samples whose lowest reading is 0 or 1
     rises, falls     steps of the trend, which passes over lone blips; `restarts` are falls towards zero
+    paced, distance  steps of a float32 column that are equal but for rounding, and their sum
     """
 
     words: int = 0
@@ -71,6 +72,8 @@ class Evidence:
     rises: int = 0
     falls: int = 0
     restarts: int = 0
+    paced: int = 0
+    distance: float = 0.0
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -101,6 +104,11 @@ class Evidence:
         """But for a rare reset or fault: once after 30 rises, and once more in every 200."""
         rare = (self.rises >= 30) + self.rises // 200
         return self.readings >= _TREND_READINGS and self.rises >= _TREND_RISES and self.falls <= rare
+
+    @property
+    def pace(self) -> float | None:
+        """The step, if there is only one."""
+        return self.distance / self.paced if self.paced > 0.9 * self.steps else None
 
     @property
     def wanders(self) -> bool:
@@ -179,11 +187,13 @@ def _are_plain_numbers(cells: pa.Array) -> bool:
 def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Evidence:
     read = values[~np.isnan(values)]
     series, groups = order.series(values)
+    whole, follows = bool((series == np.rint(series)).all()), groups[1:] == groups[:-1]
     with np.errstate(over="ignore"):
-        ways = np.diff(values[np.isfinite(values)]), np.diff(series)[groups[1:] == groups[:-1]]
+        ways = np.diff(values[np.isfinite(values)]), np.diff(series)[follows]
+        rounded = not whole and len(ways[1]) > 0 and bool((series == series.astype(np.float32)).all())
+    paced = ways[1][keeps_pace(ways[1], series[1:][follows], np.median(ways[1]))] if rounded else series[:0]
     # Rows are counted up or down, through the file or within each group.
-    steps = max((*ways, *(-way for way in ways)), key=lambda way: np.count_nonzero(way == 1))
-    whole = bool((series == np.rint(series)).all())
+    steps = max((*ways, *(-way for way in ways)), key=lambda way: _count(way == 1))
     early, middle, late = series[:-2], series[1:-1], series[2:]
     trend = np.clip(middle, np.minimum(early, late), np.maximum(early, late))  # the median of three
     within = groups[3:] == groups[:-3]
@@ -193,15 +203,21 @@ def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Evidence:
         restarts &= restarted(np.median(trend), after)
     return Evidence(
         readings=len(read),
-        graded=np.count_nonzero((read != 0) & (np.abs(read) != 1)),
+        graded=_count((read != 0) & (np.abs(read) != 1)),
         steps=len(steps),
-        by_ones=whole * np.count_nonzero(steps == 1),
-        strays=np.count_nonzero((steps == 0) | (steps == 2)),
+        by_ones=whole * _count(steps == 1),
+        strays=_count((steps == 0) | (steps == 2)),
         from_start=len(series) > 0 and series.min() in (0, 1),
-        rises=np.count_nonzero(after > before),
-        falls=np.count_nonzero(after < before),
-        restarts=np.count_nonzero(restarts),
+        rises=_count(after > before),
+        falls=_count(after < before),
+        restarts=_count(restarts),
+        paced=len(paced),
+        distance=float(paced.sum()),
     )
+
+
+def _count(mask: np.ndarray) -> int:
+    return int(np.count_nonzero(mask))
 
 
 def saved_index(roles: Mapping[str, Role], sample: pa.Table, header: Sequence[str]) -> dict[str, Role]:

@@ -26,7 +26,8 @@ from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.records import Utf8Stream
 from gpu_iforest.tables.roles import Role
-from gpu_iforest.tables.selection import Opener, Selector, state_cells
+from gpu_iforest.tables.selection import Selector
+from gpu_iforest.tables.survey import ColumnSurvey, Opener, state_cells
 from gpu_iforest.tables.times import Clock, Period
 from gpu_iforest.tables.workbooks import write_sheet
 
@@ -123,7 +124,7 @@ class Source:
         self.by, self.label = self._selector.by, self._selector.label
         self.by_columns, self._missing = self._selector.by_columns, options.missing
         self._sensors, self.roles = self._selector.roles()
-        watching = {} if schema else self._selector.watching(self._sensors)
+        watching = {} if schema else self._selector.survey.watching(self._sensors, self._selector.included)
         self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
         reader.find_units(self._sensors, schema.units if schema else ())
         units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
@@ -252,16 +253,16 @@ def open_source(
             numbers = NumberFormat.of(options, schema.decimal if schema else None)
             reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
             source = Source(
-                name, reader, options, schema, [partial(_selector, each, options) for each in others]
+                name, reader, options, schema, [partial(_survey, each, options) for each in others]
             )
         yield source
 
 
 @contextmanager
-def _selector(path: str, options: ReadOptions) -> Iterator[Selector]:
+def _survey(path: str, options: ReadOptions) -> Iterator[ColumnSurvey]:
     """Open an input to be asked about its columns. A schema without features has it choose none."""
     with open_source(path, options, Schema(())) as source, blaming(source.name):
-        yield source._selector
+        yield source._selector.survey
 
 
 def _reader(

@@ -131,6 +131,16 @@ def test_only_a_meter_that_restarted_in_training_may_restart():
     assert not score(restarted(plant(1))).is_anomaly[600]
 
 
+def test_float32_rounding_is_no_change_of_step():
+    early, later = (plant(period)[["Iq", "oil_temp"]].astype("float32") for period in (0, 9))
+    early.to_parquet("train.parquet")
+    invoke("fit", "train.parquet", "-o", "m.npz")
+    later.loc[100:, "oil_temp"] += 0.125
+    alerts = score(later, name="new.parquet").is_anomaly
+    assert alerts[100]
+    assert alerts.mean() < 0.01
+
+
 def test_newest_first_rows_have_the_same_steps():
     fit(plant())
     assert score(plant(1)[::-1]).is_anomaly.mean() < 0.01

@@ -1,0 +1,169 @@
+"""Looking through a job's inputs for what their columns hold, and no further than each question needs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.maps.states import known_states
+from gpu_iforest.tables.arrays import codes, flat, to_arrow, to_numpy
+from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
+from gpu_iforest.tables.clocks import ClockFinder
+from gpu_iforest.tables.grouping import group_codes
+from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.options import ReadOptions
+from gpu_iforest.tables.roles import Evidence, RowOrder, evidence_of
+from gpu_iforest.tables.times import Period
+
+_LATE_CELLS = 200
+_SAMPLED_INPUTS = 16
+_PERIOD_ROWS = 20  # of a sample, that must lie between --since and --until to speak for them
+
+Opener = Callable[[], AbstractContextManager["ColumnSurvey"]]
+"""Opens another of the job's inputs."""
+
+
+def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """`codes` for a column of states. Offline is one, so only the user's words mean no reading."""
+    if pa.types.is_nested(table[name].type):
+        raise InputError(f"column {name!r} holds {table[name].type}, which is no state")
+    indices, written = codes(table[name])
+    blank = {word.strip().casefold() for word in missing}
+    return indices, ["" if cell.casefold() in blank else cell for cell in written]
+
+
+class ColumnSurvey:
+    """Asks one reader about its columns, and the `others` where that leaves doubt."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        options: ReadOptions,
+        by_columns: Sequence[str],
+        times: ClockFinder,
+        others: Sequence[Opener] = (),
+    ) -> None:
+        self._reader, self._options, self._times, self._others = reader, options, times, others
+        self._names, self._by_columns = Names(reader.names), by_columns
+        self._evidence: dict[str, Evidence] = {}
+
+    @cached_property
+    def sample(self) -> pa.Table:
+        return self._reader.sample()
+
+    def watching(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
+        """The `steps`, `restarts`, `paces` and `states` of a `Schema` for these sensors."""
+        evidence = self.evidence(sensors)
+        steps = [name for name in sensors if evidence[name].never_falls]
+        worded = [name for name in sensors if name in included and evidence[name].is_text]
+        return {
+            "steps": tuple(steps),
+            "restarts": tuple(name for name in steps if evidence[name].restarts),
+            "paces": {name: pace for name in steps if (pace := evidence[name].pace)},
+            "states": self._states(worded) if worded else {},
+        }
+
+    def settle_numbers(self, names: Sequence[str]) -> None:
+        self._reader.numbers = self._reader.numbers.settled_by([self.sample[name] for name in names])
+
+    def evidence(self, names: Sequence[str]) -> dict[str, Evidence]:
+        """The evidence on some columns, from this input and from as many others as it takes.
+
+        Inputs spread evenly through the job are asked about a column that is in doubt, and all of them
+        about one that is empty.
+        """
+        names = [name for name in names if name not in self._evidence]
+        found = self._own_evidence(names, names)
+        spread = {*np.linspace(0, len(self._others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
+        for number, opener in enumerate(self._others):
+            empty = [name for name in names if found[name].is_empty]
+            doubtful = [name for name in names if not found[name].wanders] if number in spread else empty
+            if doubtful:
+                with suppress(InputError), opener() as other:  # The job will meet a fault, and report it.
+                    for name, more in other._own_evidence(doubtful, empty).items():
+                        found[name] += more
+        self._evidence |= found
+        return self._evidence
+
+    def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
+        return {name: own for name in wanted if (own := self._names.get(name))}
+
+    def _own_evidence(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Evidence]:
+        """The whole input is searched for those of the `sought` columns that are empty in its sample."""
+        if not (names := self._own_names(wanted)):
+            return {}
+        self.settle_numbers([*names.values()])
+        reader, (sample, order) = self._reader, self._ordered_sample()
+        found = {name: evidence_of(sample[own], reader.numbers, order) for name, own in names.items()}
+        empty = {names[name]: name for name in sought if name in found and found[name].is_empty}
+        if empty and reader.rereadable and not reader.complete:
+            for own, cells in self._first_cells([*empty]).items():
+                found[empty[own]] = evidence_of(cells, reader.numbers, RowOrder())
+        return found
+
+    def _ordered_sample(self) -> tuple[pa.Table, RowOrder]:
+        """Only the rows of the period show a trend, if the sample has enough of them."""
+        sample = self.sample
+        groups = group_codes(sample, self._by_columns)[0] if self._by_columns else None
+        with suppress(InputError):
+            if (inside := self._in_period(sample)) is not None and inside.sum() >= _PERIOD_ROWS:
+                groups = np.where(inside, 0 if groups is None else groups, -1)
+        return sample, RowOrder(groups, self._times.is_newest_first)
+
+    def _in_period(self, table: pa.Table) -> np.ndarray | None:
+        return self._period.holds(table) if self._period else None
+
+    @cached_property
+    def _period(self) -> Period | None:
+        since, until = self._options.since, self._options.until
+        return Period(clock, since, until) if (since or until) and (clock := self._times.clock(())) else None
+
+    def _first_cells(self, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+        """Read on until the columns that are empty in the sample show what they hold."""
+        numbers = self._reader.numbers
+        found: dict[str, list[pa.Array]] = {name: [] for name in names}
+        waiting = list(found)
+        with closing(self._reader.chunks(())) as chunks:
+            for chunk in chunks:
+                for name in waiting:
+                    cells = flat(chunk.table[name])
+                    if is_numeric(cells.type):
+                        values = to_numpy(cells)
+                        blank_sentinels(values, numbers, cells.type)
+                        cells = cells.filter(to_arrow(~np.isnan(values)))
+                    elif cells.type == pa.string():
+                        cells = numbers.present(cells)
+                    found[name] += [cells.drop_null()] if cells.null_count < len(cells) else []
+                if not (waiting := [name for name in waiting if sum(map(len, found[name])) < _LATE_CELLS]):
+                    break
+        return {name: pa.chunked_array(parts) for name, parts in found.items() if parts}
+
+    def _states(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """The states in every row that will be fitted to; of a stream, in its start."""
+        found: dict[str, list[str]] = {name: [] for name in names}
+
+        def learn(survey: "ColumnSurvey") -> None:
+            for table in survey._tables():
+                for name, own in survey._own_names(names).items():
+                    written = state_cells(table, own, self._options.missing)[1]
+                    found[name] = known_states(name, found[name] + written)
+
+        learn(self)
+        for opener in self._others:
+            with opener() as other:
+                learn(other)
+        return found
+
+    def _tables(self) -> Iterator[pa.Table]:
+        def within(table: pa.Table) -> pa.Table:
+            return table if (inside := self._in_period(table)) is None else table.filter(to_arrow(inside))
+
+        if not self._reader.rereadable:
+            yield within(self.sample)
+            return
+        with closing(self._reader.chunks(())) as chunks:
+            yield from (within(chunk.table) for chunk in chunks)
