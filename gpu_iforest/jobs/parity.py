@@ -74,8 +74,8 @@ def check_parity(
         Inputs(names, reading, monitor) as inputs,
         closing(inputs.all_batches("Checking", schema)) as batches,
     ):
-        for batch, group in stepped(batches, groups):
-            runs = Runs.of(group)
+        for batch, row_groups in stepped(batches, groups):
+            runs = Runs.of(row_groups)
             rows, numbers = runs.gathered(batch.features), runs.gathered(batch.rows)
             for group, places in runs.slices():
                 _compare(usable, detectors[group], rows[places], numbers[places], batch.source.name)

@@ -63,8 +63,8 @@ class Reading:
 
 def readings(detector: Detector, names: Sequence[str], row: np.ndarray, shares: np.ndarray) -> list[Reading]:
     """One for each of the `names`, which are those of a (features,) row's first features."""
-    columns = (each[: len(names)] for each in (row, shares, detector.usual[0], detector.usual[2]))
-    return [Reading(name, *map(float, cells)) for name, *cells in zip(names, *columns, strict=True)]
+    columns = (each[: len(names)].tolist() for each in (row, shares, detector.usual[0], detector.usual[2]))
+    return [Reading(*cells) for cells in zip(names, *columns, strict=True)]
 
 
 def splits_readings(detector: Detector) -> bool:

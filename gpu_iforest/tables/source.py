@@ -176,9 +176,10 @@ class Source:
         """Which columns are used, how they are watched, and which are left out: a line each."""
         count, schema = len(self._sensors), self.schema
         states = [f"{name} ({listing(known, 5)})" for name, known in schema.states.items()]
-        others: dict[Role, list[str]] = {}
+        others: dict[str, list[str]] = {}
         for name, role in self.roles.items():
-            others.setdefault(role, []).append(name)
+            reason = schema.left_out.get(name, role) if role is Role.UNUSED else role
+            others.setdefault(reason, []).append(name)
         others.pop(Role.FEATURE, None)
         lines = {
             f"Using {count:,} column{'s' * (count != 1)}": listing(self._sensors),

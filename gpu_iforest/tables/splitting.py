@@ -42,6 +42,7 @@ class Splitter:
         self._fields = unique_names([unguarded(name) for name in self._header])
         self._names = self._fields
         self._dated = False
+        self._flags: list[str] = []
 
     def first_rows(self, block: bytes) -> pa.Table:
         """The first block as text. It settles which cells are only trailing separators."""
@@ -51,7 +52,14 @@ class Splitter:
             count -= 1
         self._names = self._fields[:count]
         self._dated = start_with_times(table.column(0)[:50].to_pylist())
-        return table.filter(to_arrow(~self._labelled(table))).select(self._names)
+        table = table.filter(to_arrow(~self._labelled(table))).select(self._names)
+        firsts = {
+            name: str(column[0])
+            for name, column in zip(self._names, table.columns, strict=True)
+            if len(column)
+        }
+        self._flags = [name for name, cell in firsts.items() if cell.lower() in ("true", "false")]
+        return table
 
     def loose_rows(self, block: bytes) -> pa.Table:
         """A block as text, for a sample: rows that don't fit are dropped."""
@@ -107,6 +115,8 @@ class Splitter:
     ) -> pa.Table:
         """Every field, from rows of `width` cells: the `features` as float64 and the others as text."""
         types = dict.fromkeys(self._fields, pa.string()) | dict.fromkeys(features, pa.float64())
+        flags = [name for name in self._flags if types[name] == pa.float64()]
+        types |= dict.fromkeys(flags, pa.bool_())  # or one such column would slow the whole table
         # Arrow builds a look-up table of the spellings for each column, too much memory for thousands.
         missing = (
             [] if not numbers else numbers.spellings if len(features) <= 256 else ["", "NA", "NaN", "nan"]
@@ -123,6 +133,8 @@ class Splitter:
                 decimal_point=(numbers and numbers.decimal) or ".",
             ),
         )
+        for name in flags:
+            table = table.set_column(self._fields.index(name), name, table[name].cast(pa.float64()))
         for name in self._fields[width:]:
             table = table.append_column(name, pa.repeat(texts([""])[0], len(table)))
         return table

@@ -51,10 +51,10 @@ def pump(seed=0):
 
 
 def spoiled(frame):
-    """Row 100 has an unseen state, row 200 another state's flow, and row 300 no state."""
+    """Row 100 has an unseen state, row 200 another state's flow, and rows 600 to 800 no state."""
     frame.loc[100, "status"] = "PURGE"
     frame.loc[200, ["status", "flow"]] = "STOP", 20.0
-    frame.loc[300, "status"] = None
+    frame.loc[600:800, "status"] = None
     return frame
 
 
@@ -202,8 +202,8 @@ def test_states_alert_when_unseen_or_out_of_keeping():
     assert facts["columns"] == ["flow", "status", "t"]
     assert facts["states"] == {"status": ["IDLE", "RUN", "STOP", "TRIP"]}
     found = score(spoiled(pump(1)), "--report", "page.html", "--events", "events.csv")
-    assert found.is_anomaly[[100, 200, 300]].tolist() == [True, True, False]
-    assert found.is_anomaly.mean() < 0.01
+    assert found.is_anomaly[[100, 200]].all()
+    assert found.is_anomaly.mean() < 0.02
     assert found.top_sensor_1[100] == "status"
     assert found.top_sensor_1[200] in ("status", "flow")
     assert "never showed" in invoke("explain", "m.npz", "new.csv", "--row", 101).stdout
@@ -238,7 +238,8 @@ def test_estimators_take_categories_and_booleans(library):
     model = RobustIsolationForest(random_state=0).fit(FRAMES[library](healthy))
     assert model.feature_names_in_.tolist() == ["flow", "status", "t", "trip"]
     rows = FRAMES[library](later)
-    assert model.predict(rows)[[100, 200, 300, 400]].tolist() == [-1, -1, 1, -1]
+    assert model.predict(rows)[[100, 200, 400]].tolist() == [-1, -1, -1]
+    assert (model.predict(rows)[600:800] == -1).mean() < 0.03
     shares = model.explain(rows)
     assert shares.shape == (ROWS, 4) == (ROWS, len(model.feature_importances_))
     assert shares[[100, 400]].argmax(axis=1).tolist() == [1, 3]

@@ -79,6 +79,15 @@ def test_roles(read, name, values, role):
     assert (f"{name} ({role})" in source.describe()) == (role not in ("feature", "steps"))
 
 
+@pytest.mark.parametrize("odd", ["true", "1", " tRue ", "1.0"])
+def test_true_and_false_are_one_and_zero(read, small_blocks, odd):
+    trip = ["False", "TRUE", ""] * 1000
+    trip[2002] = odd
+    result = read(csv(time=1_700_000_000 + np.arange(3000), trip=trip))
+    assert_array_equal(result.X[:, 0], [0, 1, np.nan] * 1000)
+    assert result.source.describe() == "Using 1 column: trip.\nLeft out: time (time)."
+
+
 def test_short_names_are_parts_of_a_date_among_others(read):
     parts = {"Year": [2024] * 300, "DD": 1 + STEP // 99, "Min": STEP // 7, "Sec": STEP * 7 % 60}
     assert read(csv(**parts, HR=noise(300))).names == ["HR"]
