@@ -4,6 +4,7 @@ The column's own feature is the state's number. Each state after the second adds
 of the row, so that a forest which relates sensors learns each one's level in every state.
 """
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -16,8 +17,9 @@ _NO_STATE = {"", "na", "n/a", "nan", "<na>", "null"}
 
 
 def plain_state(written: object) -> str:
-    """A cell's state, without differences of spacing; "" where it has none."""
-    state = "" if written is None else " ".join(str(written).split())
+    """A cell's state, without differences of spacing, padding or Unicode form; "" where it has none."""
+    text = "" if written is None else unicodedata.normalize("NFKC", str(written))
+    state = " ".join(text.rstrip("\0").split())
     return "" if state.casefold() in _NO_STATE else state
 
 

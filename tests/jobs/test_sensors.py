@@ -13,6 +13,7 @@ import gpu_iforest
 from gpu_iforest import RobustIsolationForest
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.cluster import job as cluster_job
+from gpu_iforest.maps.states import known_states
 from gpu_iforest.maps.steps import REACH, Steps
 from gpu_iforest.tables import chunks, records
 from tests.cli.conftest import invoke
@@ -215,6 +216,11 @@ def test_a_state_from_after_the_period_is_unseen():
     frame = pump().assign(time=plant().time)
     frame.loc[1100:, "status"] = "PURGE"
     assert "PURGE" not in fit(frame, "--include", "status", "--until", frame.time[1000])["states"]["status"]
+
+
+def test_spellings_of_a_state_are_one_state():
+    written = ["RUN", " run\0", "Arr\u00eat", "Arre\u0302t", "Offline", "N/A", "", None]
+    assert known_states("status", written) == ["Arr\u00eat", "Offline", "RUN"]
 
 
 def test_too_many_states_are_refused():
