@@ -2,7 +2,7 @@
 
     python benchmarks/detection.py DATA [--write]
 
-With --write, the tables and the score maps replace those in docs/choosing.md and docs/thresholds.md.
+With --write, the tables and the score maps replace those in docs/choosing.md.
 """
 
 import argparse
@@ -110,7 +110,7 @@ def main() -> None:
     for page, name, text in [
         ("choosing.md", "ranking", ranking(groups)),
         ("choosing.md", "dirty", dirty_training(options.data)),
-        ("thresholds.md", "alarms", alarms(groups["SKAB"])),
+        ("choosing.md", "alarms", alarms(groups["SKAB"])),
     ]:
         print(text)
         if options.write:

@@ -24,7 +24,8 @@ from gpu_iforest.growing.survey import Survey
 class Method:
     """grow(sample, survey, rng, **options) makes the forest; `options` holds their defaults.
 
-    `survey_rows(features)` is how many rows it needs surveyed. A `labelled` method heeds `sample.known`.
+    `survey_rows(features)` is how many rows it needs surveyed, and `levels` whether it needs each
+    sensor's levels told apart. A `labelled` method heeds `sample.known`.
     `fit(run)`, where given, takes the steps of a `Fit` in its own way and returns its own kind of
     `Detector`. Such a method adds itself to METHODS from its own module, which the package imports so
     that model files know that kind.
@@ -35,9 +36,10 @@ class Method:
     survey_rows: Callable[[int], int] = lambda features: int(np.clip((1 << 22) // features, 64, 2048))
     labelled: bool = False
     fit: Callable[[Any], Any] | None = None
+    levels: bool = False
 
     def survey(self, sample: Subsamples) -> Survey:
-        return Survey.of(spaced(sample.rows, self.survey_rows(sample.rows.shape[1])))
+        return Survey.of(spaced(sample.rows, self.survey_rows(sample.rows.shape[1])), self.levels)
 
 
 def tree_features(
@@ -87,7 +89,7 @@ def _generalized(sample: Subsamples, survey: Survey, rng: np.random.Generator, d
 
 
 METHODS = {
-    "robust": Method(grow_robust, survey_rows=thorough_rows, labelled=True),
+    "robust": Method(grow_robust, survey_rows=thorough_rows, labelled=True, levels=True),
     "extended": Method(_extended, {"extension_level": None, "normals": "level"}, labelled=True),
     "generalized": Method(_generalized, {"directions": "any"}, labelled=True),
     "standard": Method(_standard, {"max_features": 1.0}),

@@ -33,17 +33,17 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     gaps = np.isnan(rows)
     left[gaps] = np.nan
     counts = len(rows) - gaps.sum(axis=0)
-    own, other = _ranges(rows, counts), _ranges(left, counts)
+    (own, own_usual), (other, other_usual) = _ranges(rows, counts), _ranges(left, counts)
 
     step = limits.resolution * space.scaling.scale
-    span = np.maximum(other[3] - other[0], RESIDUAL_FLOOR)
+    span = np.maximum(other[-1] - other[0], RESIDUAL_FLOOR)
     # A relation that has never been out by a digit is exact, as between a command and its feedback.
     digit = np.minimum(step, span)
-    beyond = np.maximum(margin(other[:4], counts, digit), STEPS * np.maximum(digit, RESIDUAL_FLOOR / 4))
+    beyond = np.maximum(margin(other, counts, digit), STEPS * np.maximum(digit, RESIDUAL_FLOOR / 4))
     low, high, void = _standardised(limits, space.scaling)
-    low, high = np.stack([low, other[0] - beyond]), np.stack([high, other[3] + beyond])
+    low, high = np.stack([low, other[0] - beyond]), np.stack([high, other[-1] + beyond])
 
-    usual, whole = np.stack([own[4:], other[4:]], axis=1), np.stack([own[3] - own[0], span])
+    usual, whole = np.stack([own_usual, other_usual], axis=1), np.stack([own[-1] - own[0], span])
     width = np.where(usual[1] > usual[0], usual[1] - usual[0], np.where(whole > 0, whole, 1))
     width = np.maximum(width, 2 * STEPS * np.stack([step, digit]) * ~flags(limits))
     width = np.maximum(width, [[1 / MAX_FACTOR], [RESIDUAL_FLOOR]])
@@ -60,13 +60,15 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
         return Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
 
 
-def _ranges(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """(6, features) float64: each column's values at its `ends`, and then its usual range."""
+def _ranges(rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    """In float64, each column's values at its `ends`, and its usual range."""
     ordered = np.array(rows.T, order="C")
     ordered.sort()
     # Leaving out even one row at each end lets training rows stick out as later ones will.
     tail = np.where(counts >= 10, np.maximum(1, np.floor(counts * USUAL_TAIL)), 0)
-    return ranked(ordered, np.vstack([ends(counts), tail, counts - 1 - tail])).astype(np.float64)
+    return [
+        ranked(ordered, at).astype(np.float64) for at in (ends(counts), np.stack([tail, counts - 1 - tail]))
+    ]
 
 
 def _standardised(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, ...]:

@@ -22,32 +22,30 @@ def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def ends(counts: np.ndarray) -> np.ndarray:
-    """The places, among `counts` sorted readings, that bound all of them and their middle 95%."""
-    return np.stack([0 * counts, counts // 40, counts - 1 - counts // 40, counts - 1])
+    """The places, among `counts` sorted readings, that bound all, their middle 95% and their middle half."""
+    lower = np.stack([0 * counts, counts // 40, counts // 4])
+    return np.vstack([lower, counts - 1 - lower[::-1]])
 
 
 def margin(values: np.ndarray, readings: np.ndarray, step: Any) -> np.ndarray:
     """How far healthy readings may go past `readings` whose `values` at their `ends` are given.
 
-    A bell curve's range is about twice its middle 95%. More than that shows a tail, which will reach further.
+    A bell curve's range is about twice its middle 95%, and that is three times its middle half.
+    More of either shows a tail, which will reach further.
     """
-    span, bulk = values[3] - values[0], values[2] - values[1] + step
+    span, most, half = values[:2:-1] - values[:3]
     with np.errstate(all="ignore"):
-        tail = np.minimum(span / bulk - 2, LONGEST_TAIL)
+        tail = np.fmax(
+            np.minimum(span / (most + step) - 2, LONGEST_TAIL), np.minimum(most / (half + step) - 3, 1)
+        )
         return span * np.fmax(tail, MARGIN + MARGIN_ROWS / np.maximum(readings, 1))
 
 
 def _level_margin(values: np.ndarray, counts: np.ndarray, distinct: np.ndarray, step: Any) -> np.ndarray:
     # A value that is held for many rows is one reading, unless it repeats because the sensor is coarse.
-    span = values[3] - values[0]
+    span = values[-1] - values[0]
     found = margin(values, np.where(span <= 2 * distinct * step, counts, distinct), step)
     return np.where(span > 0, found, ROUNDING * np.abs(values[0]))
-
-
-def resolution_of(steps: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """The smallest of each row of `steps` between sorted readings, the largest of which has `size`."""
-    finest = np.where(steps > JITTER * size[:, None], steps, np.inf).min(axis=1, initial=np.inf)
-    return np.where(finest < np.inf, finest, 0)
 
 
 def _has_states(resolution: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -61,47 +59,63 @@ def flags(limits: Limits) -> np.ndarray:
         return two & _has_states(limits.resolution, np.abs(limits.extremes).max(axis=0))
 
 
-def find_levels(ordered: np.ndarray, counts: np.ndarray, strict: bool = True) -> tuple[np.ndarray, ...]:
-    """From (sensors, readings) sorted with NaN last: the resolution, and (5, levels) in no order.
+def find_levels(
+    ordered: np.ndarray, counts: np.ndarray, apart: bool = True, strict: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """From (sensors, readings) sorted with NaN last: the resolution, and (5, levels), each sensor's in order.
 
     A level's five are its sensor, its lowest and highest reading, and its margins below and above.
-    Unless `strict`, levels stay apart however many readings were caught on the way between them.
+    Unless they are to be told `apart`, a sensor's levels are one. Unless `strict`, they stay apart
+    however many readings were caught on the way between them.
     """
     values, steps = ranked(ordered, ends(counts)), np.diff(ordered, axis=1)
-    size = np.abs(values).max(axis=0)
-    resolution = resolution_of(steps, size)
-    whole = _level_margin(values, counts, np.count_nonzero(steps > 0, axis=1) + 1, resolution)
-    whole = np.maximum(whole, STEPS * resolution)
-    single = np.stack([np.arange(len(ordered)), values[0], values[3], whole, whole])
-    parts, several = [], np.zeros(len(ordered), bool)
-    for sensor in np.flatnonzero(_wide(steps, values[3] - values[0], counts).any(axis=1)):
+    size, span = np.abs(values).max(axis=0), values[-1] - values[0]
+    moves = steps > JITTER * size[:, None]
+    distinct = np.count_nonzero(moves, axis=1) + 1
+    resolution = np.where(distinct > 1, np.where(moves, steps, np.inf).min(axis=1, initial=np.inf), 0)
+    whole = np.maximum(_level_margin(values, counts, distinct, resolution), STEPS * resolution)
+    single = np.stack([np.arange(len(ordered)), values[0], values[-1], whole, whole])
+    if not apart:
+        return resolution, single
+    several = _has_states(resolution, size) & (counts > GAP_STEPS * distinct)
+    parts = [_states(ordered, moves, resolution, np.flatnonzero(several))]
+    for sensor in np.flatnonzero(_wide(steps, span, counts, resolution).any(axis=1) & ~several):
         readings, step = ordered[sensor, : counts[sensor]], resolution[sensor]
-        least = step / 4 if _has_states(step, size[sensor]) else STEPS * step
-        starts = _level_starts(readings, step, least, strict)
+        starts = _level_starts(readings, step, strict)
         if len(starts) > 1:
-            levels, margins, rows = _levels(readings, starts, step, least)
-            # The outermost level may be a tail's first few readings, and the next state is no surprise.
-            outer = np.maximum(margins[[0, 1], [0, -1]], STEPS * step)
-            margins[[0, 1], [0, -1]] = np.where(rows[[0, -1]] < MODE_ROWS, whole[sensor], outer)
+            levels, margins, rows = _levels(readings, starts, step)
+            # The outermost level may be a tail's first few readings.
+            outer = ([0, 1], [0, -1])
+            margins[outer] = np.where(rows[[0, -1]] < MODE_ROWS, whole[sensor], margins[outer])
             parts.append(np.vstack([np.full(len(starts), sensor), levels, margins]))
             several[sensor] = True
     return resolution, np.hstack([single[:, ~several], *parts])
 
 
-def _wide(steps: np.ndarray, span: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _states(ordered: np.ndarray, moves: np.ndarray, resolution: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """A level for each value of `which` sensors. The next state is no surprise, but half of one is."""
+    sensors, places = np.nonzero(np.c_[np.ones(len(which), bool), moves[which]])
+    sensors = which[sensors]
+    outer = np.stack([np.diff(sensors, prepend=-1), np.diff(sensors, append=len(ordered))]) > 0
+    values = ordered[sensors, places]
+    return np.vstack([sensors, values, values, np.where(outer, STEPS, MARGIN) * resolution[sensors]])
+
+
+def _wide(steps: np.ndarray, span: np.ndarray, counts: np.ndarray, step: Any) -> np.ndarray:
     """Which of each sensor's `steps` may be gaps: the widest, where they take a third of its range."""
     widest = np.fmax.reduce(steps, axis=1, initial=0)
-    wide = steps > np.maximum(widest / 8, GAP_STEPS * span / np.maximum(counts, 1))[:, None]
+    least = np.maximum(GAP_STEPS * span / np.maximum(counts, 1), 2 * STEPS * step)
+    wide = steps > np.maximum(widest / 8, least)[:, None]
     wide[steps.sum(axis=1, where=wide) < span / 3] = False
     return wide
 
 
-def _level_starts(readings: np.ndarray, step: float, least: float, strict: bool) -> np.ndarray:
+def _level_starts(readings: np.ndarray, step: float, strict: bool) -> np.ndarray:
     """Where each level starts among sorted `readings`. Levels whose margins touch are one."""
-    wide = _wide(np.diff(readings)[None], readings[-1:] - readings[0], np.array([len(readings)]))
+    wide = _wide(np.diff(readings)[None], readings[-1:] - readings[0], np.array([len(readings)]), step)
     starts = np.append(0, np.flatnonzero(wide) + 1)
     while len(starts) > 1:
-        levels, margins, rows = _levels(readings, starts, step, least)
+        levels, margins, rows = _levels(readings, starts, step)
         apart = levels[1, :-1] + margins[1, :-1] < levels[0, 1:] - margins[0, 1:]
         # Lone readings show how often the next will fall between the levels, as on a ramp.
         lone = rows < 3
@@ -109,17 +123,17 @@ def _level_starts(readings: np.ndarray, step: float, least: float, strict: bool)
             apart &= ~lone[:-1] & ~lone[1:]
         if apart.all():
             parts = zip(starts, np.split(readings, starts[1:]), strict=True)
-            return np.concatenate([at + _level_starts(part, step, least, strict) for at, part in parts])
+            return np.concatenate([at + _level_starts(part, step, strict) for at, part in parts])
         starts = starts[np.append(True, apart)]
     return starts
 
 
-def _levels(readings: np.ndarray, starts: np.ndarray, step: float, least: float) -> tuple[np.ndarray, ...]:
+def _levels(readings: np.ndarray, starts: np.ndarray, step: float) -> tuple[np.ndarray, ...]:
     """The (2, levels) ranges and margins, and the rows, of the levels at `starts`."""
     rows = np.diff(starts, append=len(readings))
     values = readings[starts + ends(rows)]
     distinct = np.add.reduceat(np.append(True, readings[1:] > readings[:-1]), starts, dtype=np.intp)
-    gaps = values[0, 1:] - values[3, :-1]
+    gaps = values[0, 1:] - values[-1, :-1]
     brief = BRIEF_MARGIN * (rows < MODE_ROWS) * np.stack([np.append(0, gaps), np.append(gaps, 0)])
-    own = np.maximum(_level_margin(values, rows, distinct, step), least)
-    return values[::3], np.maximum(own, brief), rows
+    own = np.maximum(_level_margin(values, rows, distinct, step), STEPS * step)
+    return values[[0, -1]], np.maximum(own, brief), rows

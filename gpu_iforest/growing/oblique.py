@@ -13,8 +13,8 @@ from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
 from gpu_iforest.growing.limiting import flags
-from gpu_iforest.growing.relating import ROWS, completed, fit_relations
-from gpu_iforest.growing.sampling import Known, Subsamples, dense, spaced
+from gpu_iforest.growing.relating import completed, fit_relations
+from gpu_iforest.growing.sampling import Known, Subsamples, dense
 from gpu_iforest.growing.steering import Steering
 from gpu_iforest.growing.survey import Survey
 
@@ -87,11 +87,11 @@ class Space:
         steps = bounded(limits.resolution * self.scaling.scale).astype(np.float32)
         flag = flags(limits)
         steps *= np.where(flag, 2 * np.count_nonzero(flag) <= np.count_nonzero(steps), STEPS)
+        if (steps > FINE).any():
+            precision, predicted = self.relations.precision, np.empty(len(steps) + 1)
+            predicted[self.relations.members] = np.einsum("bii,bii->bi", precision, np.linalg.inv(precision))
+            steps[predicted[:-1] > PREDICTED] = 0
         coarse = np.flatnonzero(steps > FINE)
-        precision = np.empty(len(steps) + 1)
-        precision[self.relations.members] = np.einsum("bii->bi", self.relations.precision)
-        variance = spaced(self.filled, ROWS)[:, coarse].var(axis=0, dtype=np.float64)
-        coarse = coarse[precision[coarse] * variance < PREDICTED]
         if not len(coarse):
             return self
         filled, pool = self.filled.copy(), len(self.rows) - self.normal - self.anomalies

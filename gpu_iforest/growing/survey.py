@@ -33,8 +33,8 @@ class Survey:
     limits: Limits
 
     @staticmethod
-    def of(rows: Any) -> "Survey":
-        """Survey dense or CSR rows, a bounded number of columns at a time."""
+    def of(rows: Any, levels: bool = False) -> "Survey":
+        """Survey dense or CSR rows, a bounded number of columns at a time. `levels` tells those apart."""
         count, features = rows.shape
         usual, spread = np.zeros((3, features)), np.zeros(features)
         trusted = np.outer([-1, 1], np.full(features, np.finfo(np.float64).max))
@@ -48,7 +48,7 @@ class Survey:
             with np.errstate(over="ignore", invalid="ignore"):
                 usual[:, chunk], spread[chunk], trusted[:, chunk] = _surveyed(columns)
                 counts = _without_sentinels(columns, trusted[:, chunk])
-                resolution[chunk], found = find_levels(columns, counts)
+                resolution[chunk], found = find_levels(columns, counts, levels)
             read = counts >= min(FEWEST_READINGS, count)
             extremes[:, chunk] = np.where(read, ranked(columns, np.stack([0 * counts, counts - 1])), np.nan)
             found[0] = chunk[found[0].astype(np.intp)]

@@ -17,7 +17,7 @@ def sensor_limits(detector: Detector, names: Sequence[Any]) -> dict[Any, dict[st
     range          its lowest and highest reading, sentinels aside
     alert_limits   a reading outside these is an alert or, where the forest has no fences, a job's finding
     alert_between  and so is one inside any of these pairs
-    levels         the range of each operating level
+    levels         the range of each operating level, which only robust forests tell apart
     resolution     the smallest step between two readings
     """
     limits, bounds, found = detector.limits, _alert_bounds(detector), {}
