@@ -35,10 +35,8 @@ def margin(values: np.ndarray, readings: np.ndarray, step: Any) -> np.ndarray:
     """
     span, most, half = values[:2:-1] - values[:3]
     with np.errstate(all="ignore"):
-        tail = np.fmax(
-            np.minimum(span / (most + step) - 2, LONGEST_TAIL), np.minimum(most / (half + step) - 3, 1)
-        )
-        return span * np.fmax(tail, MARGIN + MARGIN_ROWS / np.maximum(readings, 1))
+        tail = span / (most + step) - 2 + np.clip(np.nan_to_num(most / (half + step) - 3, nan=1), 0, 1)
+        return span * np.fmax(np.minimum(tail, LONGEST_TAIL), MARGIN + MARGIN_ROWS / np.maximum(readings, 1))
 
 
 def _level_margin(values: np.ndarray, counts: np.ndarray, distinct: np.ndarray, step: Any) -> np.ndarray:
