@@ -114,10 +114,12 @@ class Limits(Record):
         wider[np.isnan(self.extremes)] = np.nan
         # Two levels are one where there is a reading between them.
         parted = np.ones(len(self.sensors) + 1, bool)
-        for at in np.flatnonzero(self.sensors[1:] == self.sensors[:-1]):
-            sensor = self.sensors[at]
-            start, end = self.gross.gaps[at - np.searchsorted(self.sensors, sensor), :, sensor]
-            parted[at + 1] = not ((rows[:, sensor] > start) & (rows[:, sensor] < end)).any()
+        for sensor in np.flatnonzero(np.bincount(self.sensors) > 1):
+            first, end = np.searchsorted(self.sensors, [sensor, sensor + 1])
+            starts, ends = self.gross.gaps[: end - first - 1, :, sensor].T
+            readings = np.sort(rows[:, sensor])
+            between = np.searchsorted(readings, ends) > np.searchsorted(readings, starts, "right")
+            parted[first + 1 : end] = ~between
         levels, margins = (
             np.stack([low[parted[:-1]], high[parted[1:]]]) for low, high in (self.levels, self.margins)
         )

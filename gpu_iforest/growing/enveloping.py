@@ -53,7 +53,7 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     alone[relations.members] = np.count_nonzero(weights, axis=2) == 1
     unread = np.isnan(limits.extremes[0]) | (counts == 0)
     ignored = np.stack([unread, unread | alone[:-1]])
-    found = {"middle": (usual.mean(axis=0), 0), "reach": (1 / width, 0)}
+    found = {"middle": (usual.mean(axis=0), 0.0), "reach": (1 / width, 0.0)}
     found |= {"low": (low, -np.inf), "high": (high, np.inf)}
     with np.errstate(over="ignore"):
         ranges = {name: np.where(ignored, off, on).astype(np.float32) for name, (on, off) in found.items()}

@@ -32,7 +32,7 @@ def gross_scores(scored: Scored, detectors: list[Detector]) -> np.ndarray:
     suspects = suspects[np.argsort(-scored.scores[suspects], kind="stable")]
     groups = scored.groups[suspects]
     if is_fenced(detectors[0]):
-        for group in np.flatnonzero(np.bincount(groups)):
+        for group in np.flatnonzero(np.bincount(groups)).tolist():
             rows = suspects[groups == group][:CHECKED_ROWS]
             gross = _fenced_rows(detectors[group], scored.batch.features[rows])
             highest[group] = np.fmax.reduce(scored.scores[rows[gross]], initial=np.nan)
@@ -94,7 +94,7 @@ def _unfenced_rows(detector: Detector, readings: np.ndarray, alerts: np.ndarray)
     suspect = far_sensors(detector, np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)]))
     suspect |= (gross.gaps[:, 0] < gross.gaps[:, 1]).any(axis=0)
     found = np.zeros(len(readings), bool)
-    for at in np.flatnonzero(suspect):
+    for at in np.flatnonzero(suspect).tolist():
         found |= gross.of(at).outside(readings[:, at]) | (whole.of(at).outside(readings[:, at]) & ~alerts)
     return found
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Reference:
     """Each group's extreme readings, and the first and last time, over every row that is read."""
 
     def __init__(self) -> None:
-        self._extremes = np.empty(0)  # (groups, 2, features)
+        self._extremes: np.ndarray = np.empty(0)  # (groups, 2, features)
         self._times: list[np.datetime64] = []
 
     def add(self, batch: Batch, readings: np.ndarray, groups: np.ndarray) -> None:
@@ -114,7 +115,7 @@ def _warn_of_drift(detector: Detector, readings: np.ndarray, names: Sequence[str
     still = drifting(np.where((probes < low) | (probes > high), np.nan, probes))
     if still.any():
         message = (
-            f"{listing([names[at] for at in np.flatnonzero(still)], 5)} was still drifting when the "
+            f"{listing(list(compress(names, still)), 5)} was still drifting when the "
             "reference ended, and will raise alerts if it goes on: fit on a settled or a longer period"
         )
         warnings.warn(message, DataWarning, stacklevel=4)
