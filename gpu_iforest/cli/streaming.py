@@ -44,7 +44,7 @@ def stream(state: str | None, **flags: Any) -> None:
     """
     from gpu_iforest.detectors import Settings
     from gpu_iforest.jobs.streaming import StreamJob, saved_state
-    from gpu_iforest.tables.feed import Feed
+    from gpu_iforest.tables.text.feed import Feed
 
     saved, window = saved_state(state), {"window": flags["window"]}
     given = flags["trees"], flags["samples"] or "auto", flags["contamination"]

@@ -63,7 +63,7 @@ def factorized(column: nw.Series) -> tuple[np.ndarray, list[Any]]:
     if column.implementation.is_pandas():
         indices, values = column.to_native().factorize()
         return indices, [*values, None]  # A missing cell has the index -1.
-    from gpu_iforest.tables.arrays import codes, selectable
+    from gpu_iforest.tables.cells.arrays import codes, selectable
 
     return codes(selectable(column.to_frame().to_arrow().column(0)))
 

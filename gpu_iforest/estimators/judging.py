@@ -15,7 +15,7 @@ from gpu_iforest.estimators.oblique import RobustIsolationForest
 from gpu_iforest.growing.sampling import dense, is_sparse
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import DEFAULT_METHODS, Comparison, Trials, compare_rows
-from gpu_iforest.tables.labels import read_labels
+from gpu_iforest.tables.columns.labels import read_labels
 
 
 def evaluate(

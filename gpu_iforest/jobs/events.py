@@ -9,7 +9,7 @@ from gpu_iforest.jobs.causes import Causes
 from gpu_iforest.jobs.scorer import Scored
 from gpu_iforest.review.timeline import first_highest
 from gpu_iforest.tables import texts, to_arrow, to_numpy
-from gpu_iforest.tables.arrays import trimmed
+from gpu_iforest.tables.cells.arrays import trimmed
 
 _MARKS = ("start", "end", "peak")
 _EVENT = np.dtype(

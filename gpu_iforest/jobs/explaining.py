@@ -18,7 +18,7 @@ from gpu_iforest.jobs.scorer import Scorer
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, splits_readings
 from gpu_iforest.review.tracing import Trace, trace
 from gpu_iforest.tables import Batch, ReadOptions
-from gpu_iforest.tables.arrays import trimmed
+from gpu_iforest.tables.cells.arrays import trimmed
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from gpu_iforest.jobs.reference import Reference
 from gpu_iforest.jobs.sampling import Sample
 from gpu_iforest.jobs.strays import without_strays
 from gpu_iforest.tables import ReadOptions, Schema
-from gpu_iforest.tables.labels import LabelReader
+from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
 
 FEW_ROWS = 50

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables import Batch
-from gpu_iforest.tables.grouping import group_codes
+from gpu_iforest.tables.names import group_codes
 
 MAX_GROUPS = 5000
 UNSEEN = -1

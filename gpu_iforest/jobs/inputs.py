@@ -10,7 +10,7 @@ from pathlib import Path
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.tables import STANDARD_STREAM, Batch, ReadOptions, Schema, Source, expand_inputs, open_source
-from gpu_iforest.tables.contents import Contents, contents
+from gpu_iforest.tables.inputs import FileKind, file_kind
 from gpu_iforest.tables.names import listing
 
 PathName = str | os.PathLike[str]
@@ -27,7 +27,7 @@ def _is_earlier_result(results: str | None, folder: Path, path: Path) -> bool:
         return False
     place = Path(results).resolve()
     inside = folder.resolve() in place.parents and place in path.resolve().parents
-    return inside and contents(path) is Contents.RESULTS
+    return inside and file_kind(path) is FileKind.RESULTS
 
 
 class Inputs(ExitStack):

@@ -18,7 +18,7 @@ from gpu_iforest.jobs.scorer import Scorer
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tables.labels import LabelReader, Labels
+from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tables.names import Names
 
 

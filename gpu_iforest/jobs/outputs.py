@@ -13,8 +13,7 @@ from typing import IO, Any
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest.file import starts_like_model
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.contents import Contents, contents
-from gpu_iforest.tables.inputs import is_table_name, unpacked_name
+from gpu_iforest.tables.inputs import FileKind, file_kind, is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
 
 _RECEIPTS = ".gpu-iforest"
@@ -104,10 +103,10 @@ def _loss(file: Path, of_model: bool) -> str | None:
             rb"\s*<(!doctype )?html", opened.read(99), re.IGNORECASE
         ):
             return None
-    held = contents(file)
-    if held is Contents.DAMAGED and not receipt_path(file).exists():
+    held = file_kind(file)
+    if held is FileKind.DAMAGED and not receipt_path(file).exists():
         return "a damaged file, which may hold readings"
-    return "readings or other data, and not an earlier result" if held is Contents.READINGS else None
+    return "readings or other data, and not an earlier result" if held is FileKind.READINGS else None
 
 
 def require_place(path: str) -> None:

@@ -23,9 +23,10 @@ from gpu_iforest.jobs.outputs import check_model_path, refuse_overwriting
 from gpu_iforest.jobs.reading import schema_of
 from gpu_iforest.jobs.shaping import verdicts
 from gpu_iforest.tables import STANDARD_STREAM, ReadOptions, open_writer, to_arrow, with_columns
-from gpu_iforest.tables.feed import Feed, open_feed
-from gpu_iforest.tables.labels import LabelReader
+from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.source import open_feed
+from gpu_iforest.tables.text.feed import Feed
 
 
 @dataclass

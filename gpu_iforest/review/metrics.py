@@ -9,7 +9,7 @@ from sklearn import metrics
 
 from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.labels import Labels, shown
+from gpu_iforest.tables.columns.labels import Labels, shown
 
 
 @dataclass(frozen=True)

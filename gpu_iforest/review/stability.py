@@ -12,7 +12,7 @@ from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.growing.sampling import empty_rows
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
-from gpu_iforest.tables.labels import Labels
+from gpu_iforest.tables.columns.labels import Labels
 
 DEFAULT_METHODS = ("robust", "extended", "standard")
 FEWEST_ROWS = 20

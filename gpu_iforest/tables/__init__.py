@@ -21,11 +21,11 @@ with `rereadable=True`. `pa.array`, `pa.scalar` and `to_numpy` import pandas whe
 does any compute function given a Python value: `to_arrow`, `to_numpy` and `texts` don't.
 """
 
-from gpu_iforest.tables.arrays import texts, to_arrow, to_numpy
+from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy
+from gpu_iforest.tables.columns.times import parse_interval
 from gpu_iforest.tables.inputs import STANDARD_STREAM, expand_inputs
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.source import Batch, Source, open_source
-from gpu_iforest.tables.times import parse_interval
 from gpu_iforest.tables.writers import TableWriter, open_writer, result_name, with_columns
 
 __all__ = [

@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import selectable, texts, to_arrow
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError, chunk_rows, make_chunk
+from gpu_iforest.tables.cells.arrays import selectable, texts, to_arrow
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import check_width, unique_names
-from gpu_iforest.tables.parallel import run_ahead
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk, run_ahead
 
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""

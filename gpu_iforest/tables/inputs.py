@@ -1,4 +1,4 @@
-"""Finding the input files, telling their format, and undoing compression."""
+"""Finding the input files, telling their format and what they hold, and undoing compression."""
 
 import bz2
 import gzip
@@ -10,18 +10,20 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.partitions import PARTITION
 
-STANDARD_STREAM = "-"
+STANDARD_STREAM, STDIN_NAME = "-", "standard input"
+PARTITION = re.compile(r"([^=]+)=([^=]*)")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
@@ -175,3 +177,57 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
     if archive.getinfo(names[0]).flag_bits & 1:
         raise InputError("this archive has a password; unpack it first")
     return archive.open(names[0])
+
+
+def partition_folders(path: str) -> list[str]:
+    """The run of KEY=VALUE folders just above a file, in its path as given."""
+    return list(takewhile(PARTITION.fullmatch, reversed(Path(path).parent.parts)))[::-1]
+
+
+@contextmanager
+def errors_from(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(f"{name}: it uses a feature that pyarrow can't read ({error})") from error
+    except DAMAGE as error:
+        cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({str(error).strip()})"
+        raise InputError(f"{name}: {cause}") from error
+
+
+_START_BYTES = 1 << 20
+_RESULT_NAMES = re.compile(rb"(^|,)(anomaly_score,is_anomaly|alerts,peak_score)(,|\r?$)", re.MULTILINE)
+
+
+class FileKind(Enum):
+    RESULTS = auto()
+    """Scores or events as this program writes them, or nothing at all."""
+    WORDS = auto()
+    """Text without a number."""
+    DAMAGED = auto()
+    READINGS = auto()
+    """Anything else, as it may be readings."""
+
+
+def file_kind(path: Path) -> FileKind:
+    """What a file holds, by its first bytes or its columns' names."""
+    try:
+        with ExitStack() as stack:
+            opened = open_input(str(path), False, stack)
+            if opened.format == "parquet":
+                import pyarrow.parquet as pq
+
+                names = ",".join(pq.read_schema(opened.file).names).encode()
+                return FileKind.RESULTS if _RESULT_NAMES.search(names) else FileKind.READINGS
+            if opened.format in ("arrow", "npy", "xlsx"):
+                return FileKind.READINGS
+            start = opened.unpacked(opened.file).read(_START_BYTES)
+    except InputError:
+        return FileKind.READINGS
+    except DAMAGE:
+        return FileKind.DAMAGED
+    if not start or _RESULT_NAMES.search(start):
+        return FileKind.RESULTS
+    return FileKind.READINGS if re.search(rb"\d", start) else FileKind.WORDS

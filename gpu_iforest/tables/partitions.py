@@ -1,28 +1,20 @@
 """Partition folders, such as machine=7/, as Spark, Hive and pyarrow write them."""
 
-import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import takewhile
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import texts
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError, make_chunk
+from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.inputs import partition_folders
 from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, make_chunk
 
-PARTITION = re.compile(r"([^=]+)=([^=]*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-
-
-def partition_folders(path: str) -> list[str]:
-    """The run of KEY=VALUE folders just above a file, in its path as given."""
-    return list(takewhile(PARTITION.fullmatch, reversed(Path(path).parent.parts)))[::-1]
 
 
 def with_partitions(reader: Reader, path: str) -> Reader:

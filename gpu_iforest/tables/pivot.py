@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables.arrays import codes, flat, joint_codes, to_arrow
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError, chunk_rows, make_chunk
-from gpu_iforest.tables.clocks import ClockFinder
-from gpu_iforest.tables.labels import LabelReader
-from gpu_iforest.tables.long_layout import Sample, mixed_series
+from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
+from gpu_iforest.tables.columns.labels import LabelReader
+from gpu_iforest.tables.columns.long_layout import Sample, mixed_series
+from gpu_iforest.tables.columns.selection import Selector
+from gpu_iforest.tables.columns.time_columns import ClockFinder
+from gpu_iforest.tables.columns.times import SECONDS, TimeError, parse_interval
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.readings import Readings, SortedReadings, check_crowding
-from gpu_iforest.tables.selection import Selector
-from gpu_iforest.tables.times import SECONDS, TimeError, parse_interval
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk
+from gpu_iforest.tables.sorting import LongRows, SortedRows, check_crowding
 
 MAX_EMPTY_INTERVALS = 10_000_000
 _NO_SENSOR = re.compile(r"|\$\w+\$")
@@ -62,7 +62,7 @@ class PivotReader(Reader):
         ]
         self._check_series(long, ignored, fitting=schema is None)
         self._places: dict[str, int] = {}
-        self._sorted = SortedReadings(self._read(long))
+        self._sorted = SortedRows(self._read(long))
         self._passed_over, self._warned = 0, False
         self.names = unique_names([*self.time_columns, *self._copied, *self._places])
         self.head = self._first_rows()
@@ -90,7 +90,7 @@ class PivotReader(Reader):
         ):
             _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
 
-    def _read(self, long: Reader) -> Iterator[Readings]:
+    def _read(self, long: Reader) -> Iterator[LongRows]:
         """The readings in the input's order. Their tags are added to the places."""
         no_sensor: Counter[str] = Counter()
         spellings: dict[str, str] = {}
@@ -110,7 +110,7 @@ class PivotReader(Reader):
                 if not (real := places >= 0).all():
                     table, places, rows = table.filter(to_arrow(real)), places[real], rows[real]
                 if len(rows):
-                    yield Readings(table, self._ticks(table, rows), places, rows)
+                    yield LongRows(table, self._ticks(table, rows), places, rows)
         folded = Counter(map(fold, self._places))
         if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
             _warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
@@ -162,7 +162,7 @@ class PivotReader(Reader):
             return self._by_interval(fill_gaps)
         return (wide for readings in self._sorted for wide in self._by_time(readings))
 
-    def _by_time(self, readings: Readings) -> Iterator[_Wide]:
+    def _by_time(self, readings: LongRows) -> Iterator[_Wide]:
         """A row for each time and group. A tag's second reading at one time starts a second row."""
         groups = joint_codes(readings.table, self._by)
         n_groups, count = int(groups.max()) + 1, len(readings)
@@ -180,10 +180,10 @@ class PivotReader(Reader):
 
     def _by_interval(self, fill_gaps: bool) -> Iterator[_Wide]:
         """Each batch's last interval is held back, since the next batch may have more readings in it."""
-        held: list[Readings] = []
+        held: list[LongRows] = []
         start, self._passed_over = None, self._sorted.count
         for fresh in self._sorted:
-            readings = Readings.joined([*held, fresh])
+            readings = LongRows.joined([*held, fresh])
             slots = readings.ticks // self._every
             stop = int(slots[-1])
             yield from self._intervals(readings, int(slots[0]) if start is None else start, stop, fill_gaps)
@@ -194,12 +194,12 @@ class PivotReader(Reader):
             held, start = [readings[np.flatnonzero(keep)]], stop
         yield from self._intervals(held[0], stop, stop + 1, fill_gaps)
 
-    def _series(self, readings: Readings) -> tuple[np.ndarray, int]:
+    def _series(self, readings: LongRows) -> tuple[np.ndarray, int]:
         """Each reading's series (one tag of one group), and the number of groups."""
         groups = joint_codes(readings.table, self._by)
         return groups * len(self._places) + readings.places, int(groups.max()) + 1
 
-    def _intervals(self, readings: Readings, start: int, stop: int, fill_gaps: bool) -> Iterator[_Wide]:
+    def _intervals(self, readings: LongRows, start: int, stop: int, fill_gaps: bool) -> Iterator[_Wide]:
         """The rows of the intervals from `start` up to `stop`."""
         (keys, n_groups), count, n_tags = self._series(readings), len(readings), len(self._places)
         ordered = np.sort(keys * count + np.arange(count))
@@ -218,7 +218,7 @@ class PivotReader(Reader):
             rows = np.repeat(readings.rows[np.minimum(first, end - 1)], n_groups)[live]
             yield self._table(readings, found[:, live], np.repeat(slots * self._every, n_groups)[live]), rows
 
-    def _table(self, readings: Readings, found: np.ndarray, ticks: np.ndarray | None) -> pa.Table:
+    def _table(self, readings: LongRows, found: np.ndarray, ticks: np.ndarray | None) -> pa.Table:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
         latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
         if ticks is None:

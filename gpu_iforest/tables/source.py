@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,23 +13,31 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.maps.states import indicator_names
-from gpu_iforest.tables.arrays import to_arrow
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader
+from gpu_iforest.tables.cells.arrays import to_arrow
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader
-from gpu_iforest.tables.delimited import DelimitedReader
-from gpu_iforest.tables.inputs import DAMAGE, STANDARD_STREAM, Input, open_input, scratch_file
-from gpu_iforest.tables.json_lines import JsonLinesReader, is_json_lines
+from gpu_iforest.tables.columns.profiling import Opener, Profiler, state_cells
+from gpu_iforest.tables.columns.roles import Role
+from gpu_iforest.tables.columns.selection import Selector
+from gpu_iforest.tables.columns.times import Clock, Period
+from gpu_iforest.tables.inputs import (
+    STANDARD_STREAM,
+    STDIN_NAME,
+    Input,
+    errors_from,
+    open_input,
+    scratch_file,
+)
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
-from gpu_iforest.tables.records import Utf8Stream
-from gpu_iforest.tables.roles import Role
-from gpu_iforest.tables.selection import Selector
-from gpu_iforest.tables.survey import ColumnSurvey, Opener, state_cells
-from gpu_iforest.tables.times import Clock, Period
-from gpu_iforest.tables.workbooks import write_sheet
+from gpu_iforest.tables.reader import Chunk, Reader
+from gpu_iforest.tables.text.delimited import DelimitedReader
+from gpu_iforest.tables.text.feed import Feed, FeedReader
+from gpu_iforest.tables.text.json_lines import JsonLinesReader, is_json_lines
+from gpu_iforest.tables.text.records import Utf8Stream
+from gpu_iforest.tables.text.workbooks import write_sheet
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Batch:
 
         The source must have `time_columns`. Unreadable or ambiguous times are an `InputError`.
         """
-        with blaming(self.source.name):
+        with errors_from(self.source.name):
             return self.source.clock.read(self.table).instants
 
 
@@ -124,7 +132,7 @@ class Source:
         self.by, self.label = self._selector.by, self._selector.label
         self.by_columns, self._missing = self._selector.by_columns, options.missing
         self._sensors, self.roles = self._selector.roles()
-        watching = {} if schema else self._selector.survey.watching(self._sensors, self._selector.included)
+        watching = {} if schema else self._selector.profiler.watching(self._sensors, self._selector.included)
         self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
         reader.find_units(self._sensors, schema.units if schema else ())
         units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
@@ -165,7 +173,7 @@ class Source:
     @property
     def time_columns(self) -> tuple[str, ...]:
         """The time column, a date and a time column, or nothing."""
-        with blaming(self.name):
+        with errors_from(self.name):
             return self._clock.columns if self._clock else ()
 
     @property
@@ -194,7 +202,7 @@ class Source:
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
         states = self.schema.state_features
         numeric = [name for place, name in enumerate(self._sensors) if place not in states.known]
-        with blaming(self.name), closing(self._reader.chunks(numeric)) as chunks:
+        with errors_from(self.name), closing(self._reader.chunks(numeric)) as chunks:
             for chunk in map(self._in_period, chunks):
                 yield Batch(
                     self,
@@ -243,27 +251,27 @@ def open_source(
     Without a `schema`, the files `others` have a say in what each column is.
     """
     path = os.fspath(path)
-    name = name or ("standard input" if path == STANDARD_STREAM else path)
+    name = name or (STDIN_NAME if path == STANDARD_STREAM else path)
     options = options or ReadOptions()
     options = schema.fill(options) if schema else options
     with ExitStack() as stack:
-        with blaming(name):
+        with errors_from(name):
             opened = open_input(path, rereadable, stack)
             if row_groups is not None and (opened.format != "parquet" or options.pivot):
                 raise InputError("only a Parquet file without --pivot can be read by row groups")
             numbers = NumberFormat.of(options, schema.decimal if schema else None)
             reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
             source = Source(
-                name, reader, options, schema, [partial(_survey, each, options) for each in others]
+                name, reader, options, schema, [partial(_profiler, each, options) for each in others]
             )
         yield source
 
 
 @contextmanager
-def _survey(path: str, options: ReadOptions) -> Iterator[ColumnSurvey]:
+def _profiler(path: str, options: ReadOptions) -> Iterator[Profiler]:
     """Open an input to be asked about its columns. A schema without features has it choose none."""
-    with open_source(path, options, Schema(())) as source, blaming(source.name):
-        yield source._selector.survey
+    with open_source(path, options, Schema(())) as source, errors_from(source.name):
+        yield source._selector.profiler
 
 
 def _reader(
@@ -286,14 +294,19 @@ def _reader(
     return DelimitedReader(opened, text, options, numbers)
 
 
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    except pa.ArrowNotImplementedError as error:
-        raise InputError(f"{name}: it uses a feature that pyarrow can't read ({error})") from error
-    except DAMAGE as error:
-        cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({str(error).strip()})"
-        raise InputError(f"{name}: {cause}") from error
+def open_feed(
+    feed: Feed, options: ReadOptions, schema: Schema | None, sample: int, show: Callable[[pa.Table], None]
+) -> Source:
+    """Without a `schema`, the first `sample` rows choose the columns, and go to `show` as they come."""
+    options = schema.fill(options) if schema else options
+    with errors_from(STDIN_NAME):
+        reader = FeedReader(feed, options, NumberFormat.of(options, schema.decimal if schema else None))
+        if schema is None:
+            # A misspelt name is refused now, and not after the sample.
+            Selector(reader, options, None).names.find_all(
+                options.columns + options.exclude, "--columns or --exclude"
+            )
+    for table in reader.preview(sample) if schema is None else ():
+        show(table)
+    with errors_from(STDIN_NAME):
+        return Source(STDIN_NAME, reader, options, schema)

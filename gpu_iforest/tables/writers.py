@@ -4,6 +4,7 @@ import bz2
 import gzip
 import lzma
 import os
+import re
 import sys
 import warnings
 from abc import ABC, abstractmethod
@@ -15,23 +16,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables.arrays import Column, flat
+from gpu_iforest.tables.cells.arrays import (
+    Column,
+    first_bytes,
+    flat,
+    mask,
+    matches,
+    string_bytes,
+    texts,
+    to_arrow,
+)
+from gpu_iforest.tables.cells.numbers import NUMBER
 from gpu_iforest.tables.columnar import flattened
-from gpu_iforest.tables.csv_text import for_terminal, format_header, format_rows
 from gpu_iforest.tables.inputs import (
     COMPRESSED_SUFFIXES,
     DAMAGE,
     PARQUET_SUFFIXES,
     STANDARD_STREAM,
+    partition_folders,
     unpacked_name,
 )
 from gpu_iforest.tables.names import Names, fold, listing
-from gpu_iforest.tables.parallel import worker_count
-from gpu_iforest.tables.partitions import partition_folders
+from gpu_iforest.tables.reader import worker_count
 
 _CSV_BLOCK_CELLS = 1 << 18
 _ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 32 << 20
@@ -298,3 +310,51 @@ def open_writer(
             writer.finish()
         finally:
             writer.stop()
+
+
+_FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
+_MAY_START_FORMULA = np.zeros(256, bool)
+_MAY_START_FORMULA[list(b"-=+@ \t\r\n\f\xef")] = True
+_CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
+
+
+def for_terminal(text: pa.Buffer) -> bytes:
+    """Lines with their control characters spelled out, so that a cell can't command the terminal."""
+    return _CONTROL.sub(lambda char: ascii(char[0].decode())[1:-1].encode(), text.to_pybytes())
+
+
+def format_header(names: list[str]) -> pa.Buffer:
+    """The line of names."""
+    return format_rows(pa.Table.from_arrays([texts([name]) for name in names], names))
+
+
+def format_rows(table: pa.Table) -> pa.Buffer:
+    """The lines of a table. Nulls are empty, and only cells that need quotes get them."""
+    nothing, comma, newline = texts(["", ",", "\n"])
+    cells = [_cells(column) for column in table.columns]
+    options = pc.JoinOptions(null_handling="replace")
+    cells[-1] = pc.binary_join_element_wise(cells[-1], nothing, newline, options=options)
+    return string_bytes(pc.binary_join_element_wise(*cells, comma, options=options))[1]
+
+
+def _cells(column: Column) -> pa.Array:
+    values = flat(column)
+    kind = values.type
+    if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
+        return values.cast(pa.string())
+    if kind != pa.string():  # Lists, structs and bytes have no form of their own in CSV.
+        values = texts("" if value is None else str(value) for value in values.to_pylist())
+    raw = string_bytes(values)[1].to_pybytes()
+    if _MAY_START_FORMULA[first_bytes(values)].any():
+        formula = mask(pc.match_substring_regex(values, _FORMULA)) & ~matches(values, rf" *(?:{NUMBER}) *")
+        values = pc.if_else(to_arrow(formula), _wrapped("'", values, ""), values)
+    # Where a spreadsheet splits at semicolons or tabs, quotes keep what follows one from starting a cell.
+    if any(special in raw for special in b'",\r\n;\t'):
+        quoted = _wrapped('"', pc.replace_substring(values, '"', '""'), '"')
+        values = pc.if_else(pc.match_substring_regex(values, '[",\r\n;\t]'), quoted, values)
+    return values
+
+
+def _wrapped(before: str, cells: pa.Array, after: str) -> pa.Array:
+    first, last, nothing = texts([before, after, ""])
+    return pc.binary_join_element_wise(first, cells, last, nothing)

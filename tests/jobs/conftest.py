@@ -1,7 +1,7 @@
 import pytest
 
 from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
-from gpu_iforest.tables import ReadOptions, chunks
+from gpu_iforest.tables import ReadOptions, reader
 from tests.jobs.plant import SETTINGS, frame, save
 
 
@@ -33,4 +33,4 @@ def score(tmp_path, model):
 
 @pytest.fixture(params=[500, 1 << 21], ids=["small batches", "one batch"])
 def any_batches(request, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CELLS", request.param)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", request.param)

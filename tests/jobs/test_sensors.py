@@ -15,7 +15,8 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.cluster import job as cluster_job
 from gpu_iforest.maps.states import known_states
 from gpu_iforest.maps.steps import REACH, Steps
-from gpu_iforest.tables import chunks, records
+from gpu_iforest.tables import reader
+from gpu_iforest.tables.text import records
 from tests.cli.conftest import invoke
 
 ROWS = 1200
@@ -102,7 +103,7 @@ def test_steps_are_per_group_whatever_the_batches(monkeypatch, flags):
     whole = score(fleet).anomaly_score
     assert_array_equal(score(fleet[fleet.unit == "b"]).anomaly_score, whole[1::2])
     monkeypatch.setattr(records, "BLOCK_BYTES", 3000)
-    monkeypatch.setattr(chunks, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 1)
     monkeypatch.setattr("gpu_iforest.jobs.scorer.FLEET_ROWS_EACH", 1)
     for name in ("new.csv", "new.parquet"):
         assert_array_equal(score(fleet, name=name).anomaly_score, whole)

@@ -15,7 +15,7 @@ from gpu_iforest.jobs import reporting
 from gpu_iforest.review import timeline
 from gpu_iforest.review.readings import Reading
 from gpu_iforest.review.shares import explain
-from gpu_iforest.tables import chunks
+from gpu_iforest.tables import reader
 from tests.cli.conftest import invoke
 from tests.jobs.plant import SENSORS, frame, load, save
 
@@ -68,7 +68,7 @@ def test_explain_names_the_sensors_of_alerts_alone(score):
 
 
 def test_an_event_has_its_peaks_sensors_in_any_batches_and_group(score, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CELLS", 60)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 60)
     fleet = {"healthy": frame(3000, machines=["a", "b"]), "fitting": ["--by", "machine"]}
     score(faulty(machines=["a", "b"]), "--events", "events.csv", "--explain", 3, **fleet)
     events, columns = load("events.csv"), ["top_sensor_1", "top_share_1", "top_sensor_2"]

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from gpu_iforest.tables import ReadOptions, chunks, delimited, open_source, records
+from gpu_iforest.tables import ReadOptions, open_source, reader
+from gpu_iforest.tables.text import delimited, records
 
 
 @pytest.fixture
@@ -38,4 +39,4 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 5000)
     monkeypatch.setattr(delimited, "_RUN_BYTES", 300)
     monkeypatch.setattr(delimited, "_STREAM_SAMPLE_BYTES", 80_000)
-    monkeypatch.setattr(chunks, "CHUNK_CELLS", 3000)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 3000)

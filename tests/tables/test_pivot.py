@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables import readings
+from gpu_iforest.tables import sorting
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
@@ -36,9 +36,9 @@ def single(long):
 
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
-    monkeypatch.setattr(readings, "RUN_BYTES", 20_000)
-    monkeypatch.setattr(readings, "PIECE_READINGS", 50)
-    monkeypatch.setattr(readings, "BATCH_READINGS", 300)
+    monkeypatch.setattr(sorting, "RUN_BYTES", 20_000)
+    monkeypatch.setattr(sorting, "PIECE_READINGS", 50)
+    monkeypatch.setattr(sorting, "BATCH_READINGS", 300)
 
 
 def blocks(offset=0, rows=100, names=("what", "when", "x")):
@@ -108,9 +108,9 @@ def test_readings_may_come_in_any_order(read, single, small_blocks, order, every
 
 
 def test_few_readings_are_held_while_series_are_merged(read, small_blocks, monkeypatch):
-    sizes, merged = [], readings.SortedReadings.__iter__
+    sizes, merged = [], sorting.SortedRows.__iter__
     monkeypatch.setattr(
-        readings.SortedReadings, "__iter__", lambda s: (sizes.append(len(b)) or b for b in merged(s))
+        sorting.SortedRows, "__iter__", lambda s: (sizes.append(len(b)) or b for b in merged(s))
     )
     assert read(blocks(rows=2000).to_csv(index=False), pivot="what,x").X.shape == (2000, 3)
     assert max(sizes) < 600

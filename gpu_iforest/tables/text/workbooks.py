@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells import NUMBER
+from gpu_iforest.tables.cells.numbers import NUMBER
 from gpu_iforest.tables.names import Names, check_width, listing
 
 MAX_BYTES = 1 << 30  # unpacked; a sheet is held in memory whole

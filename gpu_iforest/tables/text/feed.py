@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
@@ -10,18 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import records
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError
-from gpu_iforest.tables.closing import say_left_out, without_summary
-from gpu_iforest.tables.delimited import line_offset, whole_lines
-from gpu_iforest.tables.layout import Layout, find_layout
-from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.selection import Selector
-from gpu_iforest.tables.source import Source, blaming
-from gpu_iforest.tables.splitting import Splitter
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
+from gpu_iforest.tables.options import ReadOptions
+from gpu_iforest.tables.reader import Chunk, Reader, RowError
+from gpu_iforest.tables.text import records
+from gpu_iforest.tables.text.footers import warn_left_out, without_footer
+from gpu_iforest.tables.text.layout import Layout, find_layout
+from gpu_iforest.tables.text.records import line_offset, whole_lines
+from gpu_iforest.tables.text.splitting import Splitter
 
-NAME = "standard input"
 READ_BYTES = 1 << 20
 GLANCE = 0.1  # seconds between looks at whether to stop
 RECENT_BYTES = 1 << 13  # of rows, with which a closing line is compared
@@ -113,7 +111,7 @@ class FeedReader(Reader):
         while True:
             stray = records.stray_quote(data, separator, self._layout.width, ended)
             end = stray if stray is not None else len(data) if ended else records.records_end(data, separator)
-            rows, summary = without_summary(recent + data[:end])
+            rows, summary = without_footer(recent + data[:end])
             if block := rows[len(recent) :]:
                 yield block
             if stray is not None:
@@ -129,12 +127,12 @@ class FeedReader(Reader):
             if ended and self._feed.stopped:
                 data = whole_lines(data)
         if summary:
-            say_left_out(summary[0])
+            warn_left_out(summary[0])
 
     def preview(self, rows: int) -> Iterator[pa.Table]:
         """The first `rows` rows as they come. They then become the `head`."""
         tables: list[pa.Table] = []
-        with blaming(NAME):
+        with errors_from(STDIN_NAME):
             for chunk in self._chunks(self._replayed(keep=True), ()):
                 tables.append(chunk.table[: rows - sum(map(len, tables))])
                 yield tables[-1]
@@ -175,21 +173,3 @@ class FeedReader(Reader):
         if not features:
             return written
         return replace(self._splitter.chunk(memoryview(block), features, self.numbers), table=written.table)
-
-
-def open_feed(
-    feed: Feed, options: ReadOptions, schema: Schema | None, sample: int, show: Callable[[pa.Table], None]
-) -> Source:
-    """Without a `schema`, the first `sample` rows choose the columns, and go to `show` as they come."""
-    options = schema.fill(options) if schema else options
-    with blaming(NAME):
-        reader = FeedReader(feed, options, NumberFormat.of(options, schema.decimal if schema else None))
-        if schema is None:
-            # A misspelt name is refused now, and not after the sample.
-            Selector(reader, options, None).names.find_all(
-                options.columns + options.exclude, "--columns or --exclude"
-            )
-    for table in reader.preview(sample) if schema is None else ():
-        show(table)
-    with blaming(NAME):
-        return Source(NAME, reader, options, schema)

@@ -16,14 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from gpu_iforest.tables import records
-from gpu_iforest.tables.arrays import mask, matches, texts, to_arrow
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, RowError, make_chunk
-from gpu_iforest.tables.closing import STATISTIC, say_left_out, start_with_times
-from gpu_iforest.tables.csv_text import first_bytes
-from gpu_iforest.tables.layout import Layout
+from gpu_iforest.tables.cells.arrays import first_bytes, mask, matches, texts, to_arrow
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import unguarded, unique_names
+from gpu_iforest.tables.reader import Chunk, RowError, make_chunk
+from gpu_iforest.tables.text import records
+from gpu_iforest.tables.text.footers import STATISTIC, start_with_times, warn_left_out
+from gpu_iforest.tables.text.layout import Layout
 
 _FILLER = " \t,;"
 """What a spreadsheet leaves in cells and rows that hold nothing."""
@@ -163,7 +162,7 @@ class Splitter:
         if self._dated and any((first_bytes(cells) >= ord("A")).any() for cells in firsts.chunks):
             subtotals = matches(firsts, _SUBTOTAL) & ~found
             for place in np.flatnonzero(subtotals)[:1].tolist():
-                say_left_out(firsts[place].as_py())
+                warn_left_out(firsts[place].as_py())
             found |= subtotals
         return found
 
@@ -193,7 +192,7 @@ class Splitter:
             if row[0] in self._layout.labels:
                 continue
             if self._dated and re.fullmatch(_SUBTOTAL, row[0], re.IGNORECASE):
-                say_left_out(row[0])
+                warn_left_out(row[0])
                 continue
             might_repeat = header and header[0] in "".join(row[:2])
             if not might_repeat or [c for cell in row if (c := cell.strip(_FILLER + "\ufeff"))] != header:

@@ -7,12 +7,12 @@ from functools import lru_cache
 from itertools import pairwise
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells import MISSING_WORDS, NUMBER, WITH_UNIT
-from gpu_iforest.tables.closing import STATISTIC, without_summary
-from gpu_iforest.tables.dates import TIME
+from gpu_iforest.tables.cells.dates import TIME
+from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
 from gpu_iforest.tables.names import check_width, words
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.records import (
+from gpu_iforest.tables.text.footers import STATISTIC, without_footer
+from gpu_iforest.tables.text.records import (
     ALIGNED,
     SPACES,
     delimiter,
@@ -105,7 +105,7 @@ def _weight_as_name(cell: str) -> float:
     return 0.7 if " " in cell else 1
 
 
-class _Reading:
+class _Candidate:
     """The start of a file as one separator would split it."""
 
     def __init__(self, start: bytes, separator: str, options: ReadOptions) -> None:
@@ -189,7 +189,7 @@ class _Reading:
         kinds = _Row(row.line, self._names(row), frozenset()).kinds(self.value_columns)
         return kinds.count("X") * 2 > len(kinds) or (row.kind(0) == "E" and kinds[1:] == "X")
 
-    def _likeness_to_names(self, row: _Row) -> float:
+    def _header_score(self, row: _Row) -> float:
         cells = [cell.strip() for cell in self._names(row)]
         distinct = sum(_weight_as_name(cell) for cell in sorted(set(cells[: self.width])))
         timed = self._time_first and bool(words(cells[0]) & _TIME_WORDS)
@@ -206,7 +206,7 @@ class _Reading:
         together = [above.pop()]
         while above and above[-1].line == together[-1].line - 1:
             together.append(above.pop())
-        return max(together, key=self._likeness_to_names)
+        return max(together, key=self._header_score)
 
     def _is_plainly_names(self, row: _Row) -> bool:
         distinct = len(set(row.cells)) >= self.width - 1 and len(row.cells) >= self.width > 1
@@ -288,7 +288,7 @@ def _no_readings() -> InputError:
 
 def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
     """The layout of a file that starts with the UTF-8 lines `head`, which are all of it if `complete`."""
-    start = _searched(without_summary(head)[0] if complete else head, options)
+    start = _searched(without_footer(head)[0] if complete else head, options)
     if not start.strip():
         raise InputError("the file is empty")
     if re.match(rb'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)', start, re.IGNORECASE):
@@ -301,17 +301,17 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
         separators = list(ALIGNED) if given == SPACES else [given]
     last_line = start.rstrip().splitlines()[-1]
     check_width(max((last_line.count(s.encode()) for s in separators if s not in ALIGNED), default=0) // 2)
-    readings: list[_Reading] = []
+    readings: list[_Candidate] = []
     for separator in separators:
         if separator in ALIGNED and any(
             r.separator != "," and r.width > 1 for r in readings if r.separator not in ALIGNED
         ):
             break
-        if (reading := _Reading(start, separator, options)).value_columns:
+        if (reading := _Candidate(start, separator, options)).value_columns:
             readings.append(reading)
     if not readings:
         raise _no_readings()
-    best = max(readings, key=_Reading.rank)
+    best = max(readings, key=_Candidate.rank)
     check_width(best.width)
     layout = best.layout()
     filled = max(i for row in best.typical for i in range(best.width) if row.kind(i) != "E") + 1

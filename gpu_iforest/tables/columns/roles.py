@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.maps.steps import keeps_pace, restarted
-from gpu_iforest.tables.arrays import Column, flat, matches, to_numpy, trimmed
-from gpu_iforest.tables.cells import NUMBER, NumberFormat
-from gpu_iforest.tables.chunks import blank_sentinels, is_numeric
+from gpu_iforest.tables.cells.arrays import Column, flat, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.names import fold
+from gpu_iforest.tables.reader import blank_sentinels, is_numeric
 
 
 class Role(StrEnum):
@@ -50,7 +50,7 @@ _COUNTER_STEPS = 30
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Profile:
     """Counts from a sample of a column. Those of several inputs add up.
 
     words, readings  the cells of a column of text, and of one of numbers
@@ -75,8 +75,8 @@ class Evidence:
     paced: int = 0
     distance: float = 0.0
 
-    def __add__(self, other: "Evidence") -> "Evidence":
-        return Evidence(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "Profile") -> "Profile":
+        return Profile(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     def role(self, name: str) -> Role:
         if re.fullmatch(_RESULT, fold(name)):
@@ -138,13 +138,13 @@ class RowOrder:
         return values[at], np.zeros(len(at), np.int8) if self.groups is None else self.groups[at]
 
 
-def evidence_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Evidence:
+def profile_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Profile:
     """What a sample of a column's cells shows."""
     cells = flat(column)
     if is_numeric(cells.type) or pa.types.is_decimal(cells.type) or pa.types.is_boolean(cells.type):
         values = to_numpy(cells)
     elif cells.type != pa.string():
-        return Evidence(words=len(cells) - cells.null_count)
+        return Profile(words=len(cells) - cells.null_count)
     else:
         cells = numbers.present(cells)
         written, unit = cells.drop_null(), ""
@@ -153,10 +153,10 @@ def evidence_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Evide
             and not (unit := numbers.unit_of(written))
             and _is_text(written)
         ):
-            return Evidence(words=len(written))
+            return Profile(words=len(written))
         values = to_numpy(replace(numbers, grouped=True).parse(cells, unit)[0])
         if np.isnan(values).all():
-            return Evidence(readings=len(written), graded=len(written))
+            return Profile(readings=len(written), graded=len(written))
     blank_sentinels(values, numbers, cells.type)
     return _evidence_of_numbers(values, order)
 
@@ -184,7 +184,7 @@ def _are_plain_numbers(cells: pa.Array) -> bool:
     return True
 
 
-def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Evidence:
+def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
     read = values[~np.isnan(values)]
     series, groups = order.series(values)
     whole, follows = bool((series == np.rint(series)).all()), groups[1:] == groups[:-1]
@@ -201,7 +201,7 @@ def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Evidence:
     restarts = restarted(before, after)
     if restarts.any():  # The end of a burst of high readings is no restart.
         restarts &= restarted(np.median(trend), after)
-    return Evidence(
+    return Profile(
         readings=len(read),
         graded=_count((read != 0) & (np.abs(read) != 1)),
         steps=len(steps),

@@ -199,3 +199,13 @@ def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:
     for row in reader:
         yield before, row
         before = reader.line_num
+
+
+def whole_lines(data: bytes) -> bytes:
+    return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+
+
+def line_offset(data: bytes, line: int) -> int:
+    """Where a line, counted from 1, starts."""
+    ends = islice(re.finditer(rb"\r\n?|\n", data), line - 2, None) if line > 1 else None
+    return next((end.end() for end in ends), len(data)) if ends else 0

@@ -106,3 +106,16 @@ def joint_codes(table: pa.Table, names: Sequence[str]) -> np.ndarray:
         joint = joint * len(values) + np.argsort(np.argsort(np.array(values, object)))[places]
         joint = np.unique(joint, return_inverse=True)[1] if i else joint
     return joint
+
+
+def string_bytes(cells: pa.Array) -> tuple[np.ndarray, pa.Buffer]:
+    """Where each string starts in the bytes of them all, and those bytes."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return bounds[:-1] - bounds[0], (data or pa.py_buffer(b""))[int(bounds[0]) : int(bounds[-1])]
+
+
+def first_bytes(cells: pa.Array) -> np.ndarray:
+    """Each string's first byte, much quicker than a pattern is matched. An empty one gets its neighbour's."""
+    starts, data = string_bytes(cells)
+    return np.frombuffer(data or b"\0", np.uint8).take(starts, mode="clip")

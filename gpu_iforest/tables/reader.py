@@ -1,17 +1,20 @@
-"""What every format's reader offers, and the chunks of rows that it hands on."""
+"""What every format's reader offers: chunks of rows, parsed ahead on all cores."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import copy_into, flat
-from gpu_iforest.tables.cells import NumberFormat
+from gpu_iforest.tables.cells.arrays import copy_into, flat
+from gpu_iforest.tables.cells.numbers import NumberFormat
 
 CHUNK_CELLS = 1 << 21
 _BARE = re.compile(r" *[-+]?[0.,]*[1-9][\d.,]* *")
@@ -142,3 +145,41 @@ def _as_number(name: str, cells: pa.Array) -> pa.Array:
     if pa.types.is_boolean(cells.type):
         return cells.cast(pa.int8())
     raise InputError(f"column {name!r} holds {cells.type}, not numbers; choose others with --columns")
+
+
+T = TypeVar("T")
+
+_MAX_WORKERS = 16  # Each holds a block or two, and more would outrun memory bandwidth anyway.
+
+
+def worker_count() -> int:
+    """Threads to parse or format with."""
+    return min(pa.cpu_count(), _MAX_WORKERS)
+
+
+def run_ahead(tasks: Iterator[Callable[[], T]], may_block: bool = False) -> Generator[T, None, None]:
+    """Yield the tasks' results in order, while later tasks are drawn and run in the background.
+
+    If drawing a task `may_block` for ever, as on a pipe, it happens in the caller's thread, which
+    Ctrl-C can interrupt.
+    """
+    drawer, workers = ThreadPoolExecutor(1), ThreadPoolExecutor(worker_count())
+
+    def start() -> Future[T] | None:
+        task = next(tasks, None)
+        return None if task is None else workers.submit(task)
+
+    def draw() -> Callable[[], Future[T] | None]:
+        if not may_block:
+            return drawer.submit(start).result
+        started = start()
+        return lambda: started
+
+    try:
+        window = deque(draw() for _ in range(worker_count() + 1))
+        while running := window.popleft()():
+            window.append(draw())
+            yield running.result()
+    finally:
+        drawer.shutdown(cancel_futures=True)
+        workers.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import mask, matches, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import mask, matches, texts, to_numpy
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WORDED_DATE = rf"\d{{1,4}}[-/ ]{_MONTH}[-/ ]\d{{2,4}}|{_MONTH} \d{{1,2}},? \d{{4}}"
@@ -97,7 +97,7 @@ def from_text(cells: pa.Array, orders: Sequence[str]) -> Times:
         return iso
     dated = bool(matches(cells.drop_null()[:200], f"{DATE}.*").any())
     pieces = _pieces(cells, f"(?i)^{_DAY if dated else ''}{_PIECES}")
-    local = _time_of_day(pieces) + (_only_reading(pieces["date"], orders) if dated else _EPOCH)
+    local = _time_of_day(pieces) + (_unambiguous_dates(pieces["date"], orders) if dated else _EPOCH)
     return _zoned(local, pieces["zone"], dated)
 
 
@@ -122,7 +122,7 @@ def possible_orders(cells: pa.Array) -> tuple[str, ...]:
     All dates must be real; they run one way if any order lets them; and times of day don't step by years.
     """
     dates = _pieces(cells, f"(?i)^{_DAY}")["date"].drop_null()
-    readings = _readings(dates, ORDERS)
+    readings = _dates_by_order(dates, ORDERS)
     steps = {order: np.diff(days[~np.isnat(days)]) / _DAY_LENGTH for order, days in readings.items()}
     steps = {order: step[step != 0] for order, step in steps.items()}
     orders = [o for o, step in steps.items() if (step > 0).all() or (step < 0).all()] or list(steps)
@@ -160,7 +160,7 @@ def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return encoded.dictionary, to_numpy(encoded.indices, np.int64)
 
 
-def _readings(dates: pa.Array, orders: Sequence[str]) -> dict[str, np.ndarray]:
+def _dates_by_order(dates: pa.Array, orders: Sequence[str]) -> dict[str, np.ndarray]:
     """The dates in each of those `orders` that make most of them real."""
     distinct, places = _distinct(dates)
     spaced = pc.replace_substring_regex(distinct, "[-/., ]+", " ")
@@ -170,8 +170,8 @@ def _readings(dates: pa.Array, orders: Sequence[str]) -> dict[str, np.ndarray]:
     return {order: read[places] for order, read in days.items() if np.isnat(read).sum() == fewest}
 
 
-def _only_reading(dates: pa.Array, orders: Sequence[str]) -> np.ndarray:
-    readings = _readings(dates, orders)
+def _unambiguous_dates(dates: pa.Array, orders: Sequence[str]) -> np.ndarray:
+    readings = _dates_by_order(dates, orders)
     first, *others = readings.values()
     for other in others:
         if (differs := first.view(np.int64) != other.view(np.int64)).any():

@@ -10,20 +10,19 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.maps.states import known_states
-from gpu_iforest.tables.arrays import codes, flat, to_arrow, to_numpy
-from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
-from gpu_iforest.tables.clocks import ClockFinder
-from gpu_iforest.tables.grouping import group_codes
-from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.cells.arrays import codes, flat, to_arrow, to_numpy
+from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
+from gpu_iforest.tables.columns.time_columns import ClockFinder
+from gpu_iforest.tables.columns.times import Period
+from gpu_iforest.tables.names import Names, group_codes
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.roles import Evidence, RowOrder, evidence_of
-from gpu_iforest.tables.times import Period
+from gpu_iforest.tables.reader import Reader, blank_sentinels, is_numeric
 
 _LATE_CELLS = 200
 _SAMPLED_INPUTS = 16
 _PERIOD_ROWS = 20  # of a sample, that must lie between --since and --until to speak for them
 
-Opener = Callable[[], AbstractContextManager["ColumnSurvey"]]
+Opener = Callable[[], AbstractContextManager["Profiler"]]
 """Opens another of the job's inputs."""
 
 
@@ -36,7 +35,7 @@ def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.
     return indices, ["" if cell.casefold() in blank else cell for cell in written]
 
 
-class ColumnSurvey:
+class Profiler:
     """Asks one reader about its columns, and the `others` where that leaves doubt."""
 
     def __init__(
@@ -49,7 +48,7 @@ class ColumnSurvey:
     ) -> None:
         self._reader, self._options, self._times, self._others = reader, options, times, others
         self._names, self._by_columns = Names(reader.names), by_columns
-        self._evidence: dict[str, Evidence] = {}
+        self._evidence: dict[str, Profile] = {}
 
     @cached_property
     def sample(self) -> pa.Table:
@@ -70,7 +69,7 @@ class ColumnSurvey:
     def settle_numbers(self, names: Sequence[str]) -> None:
         self._reader.numbers = self._reader.numbers.settled_by([self.sample[name] for name in names])
 
-    def evidence(self, names: Sequence[str]) -> dict[str, Evidence]:
+    def evidence(self, names: Sequence[str]) -> dict[str, Profile]:
         """The evidence on some columns, from this input and from as many others as it takes.
 
         Inputs spread evenly through the job are asked about a column that is in doubt, and all of them
@@ -92,17 +91,17 @@ class ColumnSurvey:
     def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
         return {name: own for name in wanted if (own := self._names.get(name))}
 
-    def _own_evidence(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Evidence]:
+    def _own_evidence(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Profile]:
         """The whole input is searched for those of the `sought` columns that are empty in its sample."""
         if not (names := self._own_names(wanted)):
             return {}
         self.settle_numbers([*names.values()])
         reader, (sample, order) = self._reader, self._ordered_sample()
-        found = {name: evidence_of(sample[own], reader.numbers, order) for name, own in names.items()}
+        found = {name: profile_of(sample[own], reader.numbers, order) for name, own in names.items()}
         empty = {names[name]: name for name in sought if name in found and found[name].is_empty}
         if empty and reader.rereadable and not reader.complete:
             for own, cells in self._first_cells([*empty]).items():
-                found[empty[own]] = evidence_of(cells, reader.numbers, RowOrder())
+                found[empty[own]] = profile_of(cells, reader.numbers, RowOrder())
         return found
 
     def _ordered_sample(self) -> tuple[pa.Table, RowOrder]:
@@ -146,9 +145,9 @@ class ColumnSurvey:
         """The states in every row that will be fitted to; of a stream, in its start."""
         found: dict[str, list[str]] = {name: [] for name in names}
 
-        def learn(survey: "ColumnSurvey") -> None:
-            for table in survey._tables():
-                for name, own in survey._own_names(names).items():
+        def learn(profiler: "Profiler") -> None:
+            for table in profiler._tables():
+                for name, own in profiler._own_names(names).items():
                     written = state_cells(table, own, self._options.missing)[1]
                     found[name] = known_states(name, found[name] + written)
 

@@ -11,13 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import records
-from gpu_iforest.tables.arrays import texts
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import RowError, chunk_rows
+from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader, flattened, head_rows
 from gpu_iforest.tables.names import check_width
-from gpu_iforest.tables.parallel import run_ahead
+from gpu_iforest.tables.reader import RowError, chunk_rows, run_ahead
+from gpu_iforest.tables.text import records
 
 BLOCK_BYTES = 1 << 18  # Small, as a block takes memory for each key on each line, and keys may all differ.
 

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import flat, joint_codes, matches, to_numpy, trimmed
-from gpu_iforest.tables.cells import NUMBER, NumberFormat
-from gpu_iforest.tables.chunks import is_numeric
+from gpu_iforest.tables.cells.arrays import flat, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
+from gpu_iforest.tables.columns.roles import Role
+from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.names import fold, words
-from gpu_iforest.tables.roles import Role
-from gpu_iforest.tables.times import Clock
+from gpu_iforest.tables.reader import is_numeric
 
 _TAG_WORDS = {"tag", "tagname", "sensor", "variable", "metric", "name", "point", "channel", "signal", "item"}
 _TAG_WORDS |= {"parameter", "measurement", "key", "messstelle", "series", "field", "entity"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables.arrays import codes
+from gpu_iforest.tables.cells.arrays import codes
 
 if TYPE_CHECKING:
     from gpu_iforest.tables import Batch, ReadOptions

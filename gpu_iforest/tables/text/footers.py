@@ -24,7 +24,7 @@ _TIME_FIRST = re.compile(rb' *"?(?:' + _TIME.pattern + rb")")
 _NAME_FIRST = re.compile(rb' *"?[^-+\d.,;|\t "]')
 
 
-def without_summary(data: bytes) -> tuple[bytes, list[str]]:
+def without_footer(data: bytes) -> tuple[bytes, list[str]]:
     """The end of a table without its closing lines, and those lines. The first line is never one.
 
     A word alone doesn't make a closing line, as a machine may be called Max: the line must also be
@@ -75,5 +75,5 @@ def _rows_among(last: list[bytes], rows: list[bytes]) -> int:
     return max((i + 1 for i, is_row in enumerate(alike) if is_row), default=0)
 
 
-def say_left_out(line: str) -> None:
+def warn_left_out(line: str) -> None:
     warnings.warn(f"Left out a closing line: {line[:60]!r}", DataWarning, stacklevel=2)

@@ -2,25 +2,23 @@
 
 import io
 import os
-import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import records
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Chunk, Reader, RowError
-from gpu_iforest.tables.closing import say_left_out, without_summary
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import NOT_A_TABLE, Input
-from gpu_iforest.tables.layout import find_layout
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.parallel import run_ahead
-from gpu_iforest.tables.splitting import Splitter
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, run_ahead
+from gpu_iforest.tables.text import records
+from gpu_iforest.tables.text.footers import warn_left_out, without_footer
+from gpu_iforest.tables.text.layout import find_layout
+from gpu_iforest.tables.text.records import line_offset, whole_lines
+from gpu_iforest.tables.text.splitting import Splitter
 
 _HEAD_BYTES = 1 << 18
 _STREAM_SAMPLE_BYTES = 16 << 20
@@ -63,7 +61,7 @@ class DelimitedReader(Reader):
         end = len(body) if self._ended else records.records_end(body, self._layout.separator)
         self._head_end = self._skipped + end
         self._splitter = Splitter(self._layout)
-        self.head = self._splitter.first_rows(without_summary(body)[0] if self._ended else body[:end])
+        self.head = self._splitter.first_rows(without_footer(body)[0] if self._ended else body[:end])
         self.names, self.named = self.head.column_names, self._layout.header is not None
         self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
@@ -95,7 +93,7 @@ class DelimitedReader(Reader):
         for start in range(self._head_end, size, step)[:_RUNS]:
             text.seek(start)
             run = whole_lines(text.read(length)).decode(errors="replace").encode()
-            runs.append(self._splitter.loose_rows(without_summary(run[line_offset(run, 2) :])[0]))
+            runs.append(self._splitter.loose_rows(without_footer(run[line_offset(run, 2) :])[0]))
         return pa.concat_tables([self.head, *runs])
 
     def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
@@ -109,7 +107,7 @@ class DelimitedReader(Reader):
                     chunk.rows = np.arange(row, row + len(chunk.table))
                     line, row = line + lines, row + len(chunk.table)
                     if summary:
-                        say_left_out(summary[0])
+                        warn_left_out(summary[0])
                     yield chunk
             except RowError as error:
                 raise error.at(f"line {line + error.position}") from None
@@ -138,7 +136,7 @@ class DelimitedReader(Reader):
         """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
         summary: list[str] = []
         if last:
-            data, summary = without_summary(bytes(block))
+            data, summary = without_footer(bytes(block))
             block = memoryview(data)
             self._refuse_stray_quote(data)
         chunk, lines = self._splitter.chunk(block, features, self.numbers), records.count_lines(block)
@@ -151,13 +149,3 @@ class DelimitedReader(Reader):
         start = records.stray_quote(block, self._layout.separator, len(self.names), ended=True)
         if start is not None:
             raise RowError(records.count_lines(block[:start]), records.STRAY_QUOTE)
-
-
-def whole_lines(data: bytes) -> bytes:
-    return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-
-
-def line_offset(data: bytes, line: int) -> int:
-    """Where a line, counted from 1, starts."""
-    ends = islice(re.finditer(rb"\r\n?|\n", data), line - 2, None) if line > 1 else None
-    return next((end.end() for end in ends), len(data)) if ends else 0

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import Column, flat, joint_codes, matches, to_numpy, trimmed
-from gpu_iforest.tables.cells import NumberFormat
-from gpu_iforest.tables.chunks import Reader, blank_sentinels, is_numeric
-from gpu_iforest.tables.dates import CLOCK, DATE, STAMP, TIME, possible_orders
+from gpu_iforest.tables.cells.arrays import Column, flat, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.dates import CLOCK, DATE, STAMP, TIME, possible_orders
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.columns.times import DAYS, DAYS_OR_SECONDS, Clock, epoch_scale
 from gpu_iforest.tables.names import Names, fold, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.times import DAYS, DAYS_OR_SECONDS, Clock, epoch_scale
+from gpu_iforest.tables.reader import Reader, blank_sentinels, is_numeric
 
 _HEAD_ROWS = 200
 _PARTS = {  # Each part's full names, short names and highest value.
@@ -131,11 +131,11 @@ class ClockFinder:
 
     def _format(self, clock: Clock) -> str | None:
         """The user's format, or the model's if it fits; otherwise what the column says that it counts."""
-        habit = self._schema.time_format if self._schema else None
+        remembered = self._schema.time_format if self._schema else None
         if self._options.time_format:
             return self._options.time_format
-        if "%" in (habit or "") and self._fits(replace(clock, format=habit)):
-            return habit
+        if "%" in (remembered or "") and self._fits(replace(clock, format=remembered)):
+            return remembered
         name, said = clock.columns[0], words(clock.columns[0])
 
         def lies_within(table: pa.Table, low: int, high: int) -> bool:
@@ -149,8 +149,8 @@ class ClockFinder:
             return "%Y%m%d"
         if not (lies_within(first, *_SHEET_DAYS) and lies_within(self._sample, *_SHEET_DAYS)):
             return None
-        if habit and "%" not in habit:
-            return habit
+        if remembered and "%" not in remembered:
+            return remembered
         return DAYS if said & _DATE_WORDS else DAYS_OR_SECONDS
 
     def _orders(self, clock: Clock) -> tuple[str, ...]:
@@ -165,8 +165,8 @@ class ClockFinder:
         orders = possible_orders(cells)
         if len(orders) > 1 and not self._reader.complete:
             orders = possible_orders(trimmed(clock.written(self._sample)))
-        habit = self._schema.date_order if self._schema else None
-        return (habit,) if habit and habit in orders else orders
+        remembered = self._schema.date_order if self._schema else None
+        return (remembered,) if remembered and remembered in orders else orders
 
     def _find_time(self, features: set[str]) -> tuple[str, ...]:
         head, taken = self._reader.head[:_HEAD_ROWS], {*features, *self._taken}

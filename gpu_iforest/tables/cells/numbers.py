@@ -11,9 +11,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.tables.arrays import Column, codes, flat, mask, matches, texts, to_arrow, to_numpy
+from gpu_iforest.tables.cells.arrays import Column, codes, flat, mask, matches, texts, to_arrow, to_numpy
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.units import MULTIPLIERS, UNIT, ratio
+
+UNIT = r"[%‰°℃℉µμΩΩa-zA-Z][%°²³·/^µμΩΩa-zA-Z]{0,7}(?:[23](?:/[a-zA-Z]{1,3})?)?"
+
+_POWERS = {"n": -9, "µ": -6, "μ": -6, "u": -6, "m": -3, "c": -2, "h": 2, "": 0, "k": 3, "M": 6, "G": 9}
+_SCALED = re.compile(
+    rf"({'|'.join(_POWERS)})(Wh?|V|VA|var|Ah?|Pa|bar|Hz|Nm?|[gmslLJBΩΩ])(/[a-zA-Z]+[²³23]?)?"
+)
+MULTIPLIERS = ("k", "M", "G")
+"""No units: 1.2k stands among plain numbers such as 950."""
+
+
+def ratio(unit: str, wanted: str) -> float | None:
+    """How many of `wanted` make one `unit`, if the two are the same but for an SI prefix."""
+    if unit == wanted:
+        return 1.0
+    given, target = _SCALED.fullmatch(unit), _SCALED.fullmatch(wanted)
+    if not given or not target or given.groups()[1:] != target.groups()[1:]:
+        return None
+    return 10.0 ** (_POWERS[given[1]] - _POWERS[target[1]])
+
 
 _MISSING = (
     "|NA|N/A|n.a.|NaN|-NaN|+NaN|NaN(ind)|-NaN(ind)|<NA>|NaT|Null|(null)|None|nil|Missing|\\N|?|.|-|--|---|----|–|—"
@@ -75,16 +94,16 @@ class NumberFormat:
     missing: tuple[str, ...] = ()
     strict: bool = True
     """Whether a bad cell is an error."""
-    habit: str | None = None
+    remembered: str | None = None
     """The decimal mark that the user gave for an earlier file."""
     units: Mapping[str, str] = field(default_factory=dict)
     """By column, the unit that its numbers are read in, where cells have one."""
 
     @classmethod
-    def of(cls, options: ReadOptions, habit: str | None) -> "NumberFormat":
+    def of(cls, options: ReadOptions, remembered: str | None) -> "NumberFormat":
         """What the options say, before any cell is seen."""
         strict = options.bad_cells != "missing"
-        return cls(options.decimal, options.decimal is not None, options.missing, strict, habit)
+        return cls(options.decimal, options.decimal is not None, options.missing, strict, remembered)
 
     @property
     def spellings(self) -> list[str]:
@@ -120,9 +139,9 @@ class NumberFormat:
             votes[mark] = int((fraction & ~matches(cells, _either_way(mark))).sum()) + grouped[mark]
         if any(votes.values()):
             mark = max(votes, key=votes.__getitem__)
-            return replace(self, decimal=mark, grouped=grouped[mark] > 0 or mark == self.habit)
-        if self.habit and matches(cells, _either_way(",")).any():
-            return replace(self, decimal=self.habit, grouped=True)
+            return replace(self, decimal=mark, grouped=grouped[mark] > 0 or mark == self.remembered)
+        if self.remembered and matches(cells, _either_way(",")).any():
+            return replace(self, decimal=self.remembered, grouped=True)
         return self
 
     def present(self, column: Column) -> pa.Array:

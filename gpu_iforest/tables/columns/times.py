@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.arrays import flat, mask, matches, texts, to_numpy, trimmed
-from gpu_iforest.tables.cells import NUMBER, NumberFormat
-from gpu_iforest.tables.dates import (
+from gpu_iforest.tables.cells.arrays import flat, mask, matches, texts, to_numpy, trimmed
+from gpu_iforest.tables.cells.dates import (
     NAT,
     ORDERS,
     Times,
@@ -22,6 +21,7 @@ from gpu_iforest.tables.dates import (
     is_packed,
     stamps,
 )
+from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 
 DAYS, SECONDS, DAYS_OR_SECONDS = "days", "seconds", "days or seconds"
 """What a clock's numbers count. Days are a spreadsheet's dates, such as 45322.5."""

@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import json_lines, result_name
+from gpu_iforest.tables import result_name
+from gpu_iforest.tables.text import json_lines
 
 X = np.random.default_rng(0).normal(size=(3000, 2))
 TIMES = [f"2024-03-05T00:{i // 60:02}:{i % 60:02}+01:00" for i in range(3000)]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.chunks import Reader
-from gpu_iforest.tables.clocks import ClockFinder
-from gpu_iforest.tables.long_layout import refuse_long_layout
+from gpu_iforest.tables.columns.long_layout import refuse_long_layout
+from gpu_iforest.tables.columns.profiling import Opener, Profiler
+from gpu_iforest.tables.columns.roles import Role, saved_index
+from gpu_iforest.tables.columns.time_columns import ClockFinder
+from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.names import Names, listing, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.roles import Role, saved_index
-from gpu_iforest.tables.survey import ColumnSurvey, Opener
-from gpu_iforest.tables.times import Clock
+from gpu_iforest.tables.reader import Reader
 
 
 class Selector:
@@ -27,7 +27,7 @@ class Selector:
         self.by = ",".join(self.by_columns) or None
         self.label = self.names.find(options.label, "--label") if options.label else None
         self._times = ClockFinder(reader, options, schema, (*self.by_columns, self.label))
-        self.survey = ColumnSurvey(reader, options, self.by_columns, self._times, others)
+        self.profiler = Profiler(reader, options, self.by_columns, self._times, others)
 
     @cached_property
     def included(self) -> list[str]:
@@ -64,12 +64,12 @@ class Selector:
     def _guess(self, given: dict[str, Role]) -> dict[str, Role]:
         reader = self._reader
         free = [name for name in reader.names if name not in given]
-        self.survey.settle_numbers(
+        self.profiler.settle_numbers(
             [name for name in reader.names if given.get(name, Role.FEATURE) is Role.FEATURE]
         )
         roles = given | dict.fromkeys(self._times.date_parts(free), Role.CALENDAR)
         roles |= dict.fromkeys(self._times.times(free), Role.TIME)
-        evidence = self.survey.evidence([name for name in free if name not in roles] + self.included)
+        evidence = self.profiler.evidence([name for name in free if name not in roles] + self.included)
         roles = {name: roles.get(name) or evidence[name].role(name) for name in reader.names}
         roles |= saved_index(roles, reader.head, reader.header) | given
         if reader.complete or reader.rereadable:
@@ -99,7 +99,7 @@ class Selector:
 
     def _refuse_long_layout(self, roles: dict[str, Role]) -> None:
         if not self._options.pivot:
-            refuse_long_layout(self.survey.sample, roles, self.clock(()))
+            refuse_long_layout(self.profiler.sample, roles, self.clock(()))
 
     def _match(self, schema: Schema) -> list[str]:
         names = self._reader.names

@@ -1,0 +1,1 @@
+"""What each column of a table is: a sensor, the clock, a label, or none of them."""
