@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from gpu_iforest import DetectorEnsemble, RobustIsolationForest
-from gpu_iforest.growing.sampling import spaced
+from gpu_iforest.arrays import spaced
 
 TRAIN_ROWS = 3000
 

@@ -20,7 +20,7 @@ from gpu_iforest import (
     RobustIsolationForest,
     WindowIsolationForest,
 )
-from gpu_iforest.growing.sampling import spaced
+from gpu_iforest.arrays import spaced
 
 TRAINING_ROWS = 5000  # at most, since PyOD's DIF scores all that it is fitted to
 Makers = dict[str, Callable[..., Any]]

@@ -17,7 +17,7 @@ from river import anomaly, preprocessing
 from sklearn.metrics import roc_auc_score
 
 from gpu_iforest import RobustIsolationForest, StreamingIsolationForest
-from gpu_iforest.detectors.streaming import WARM_UP, WINDOW
+from gpu_iforest.detectors.kinds.streaming import WARM_UP, WINDOW
 
 BATCH = 100
 SHORT_WINDOW = 3000

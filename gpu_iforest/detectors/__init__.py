@@ -5,16 +5,16 @@ alerts = detector.evaluate(new_rows) > detector.threshold
 Model({"": detector}, names).save(path)
 """
 
-from gpu_iforest.detectors.deep import DeepDetector
 from gpu_iforest.detectors.detector import Calibration, Detector
 from gpu_iforest.detectors.ensemble import SavedEnsemble
 from gpu_iforest.detectors.fitting import fit
-from gpu_iforest.detectors.functional import FunctionalDetector
+from gpu_iforest.detectors.kinds.deep import DeepDetector
+from gpu_iforest.detectors.kinds.functional import FunctionalDetector
+from gpu_iforest.detectors.kinds.streaming import StreamingDetector
+from gpu_iforest.detectors.kinds.window import WindowDetector
 from gpu_iforest.detectors.methods import METHODS
 from gpu_iforest.detectors.model import Model
 from gpu_iforest.detectors.settings import Settings
-from gpu_iforest.detectors.streaming import StreamingDetector
-from gpu_iforest.detectors.windowed import WindowDetector
 
 __all__ = [
     "METHODS",

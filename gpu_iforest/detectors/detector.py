@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest import backends
+from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, is_sparse
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Limits, Record
-from gpu_iforest.growing.sampling import CHUNK_CELLS, dense, empty_rows, is_sparse
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense, empty_rows, spaced
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Calibration, Detector, evaluate
@@ -18,9 +19,9 @@ from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import Forest, Limits
 from gpu_iforest.forest.trees import check_size
-from gpu_iforest.growing.enveloping import thorough_rows
-from gpu_iforest.growing.sampling import Known, Sampler, Subsamples, dense, empty_rows, spaced
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.envelope import thorough_rows
+from gpu_iforest.growing.sampling import Labelled, Sampler, Subsamples
+from gpu_iforest.growing.statistics import Statistics
 
 PREVIEW_ROWS = 256  # scored beside a threshold that was given, to show what it flags
 
@@ -31,8 +32,8 @@ def fit(rows: Any, settings: Settings | str = "robust", **how: Any) -> Detector:
     if run.method.fit is not None:
         return run.method.fit(run)
     sample = run.draw(run.settings.n_estimators)
-    survey = run.method.survey(sample)
-    return run.detector(run.grow(sample, survey), sample, survey)
+    stats = run.method.stats(sample)
+    return run.detector(run.grow(sample, stats), sample, stats)
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Fit:
     skip: int = 0
     labels: Any = None
     quiet: bool = False
-    known: Known | None = None
+    known: Labelled | None = None
 
     def __post_init__(self) -> None:
         settings, shape = self.settings, self.rows.shape
@@ -101,15 +102,15 @@ class Fit:
         self.sampler = Sampler(len(usable), usable * (1.0 if self.weights is None else self.weights))
         return self.draw(trees)
 
-    def grow(self, sample: Subsamples, survey: Survey) -> Forest:
+    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
         options = self.method.options | self.settings.options
-        forest = self.method.grow(replace(sample, known=self.known), survey, self.rng, **options)
+        forest = self.method.grow(replace(sample, known=self.known), stats, self.rng, **options)
         if self.known is None:
             return forest
         return revalued(forest, sample.rows, self.known, partial(self._score, output="trees"))
 
     def detector(
-        self, forest: Forest, sample: Subsamples, survey: Survey, kind: Callable[..., Detector] = Detector
+        self, forest: Forest, sample: Subsamples, stats: Statistics, kind: Callable[..., Detector] = Detector
     ) -> Detector:
         """Set the forest's threshold, and warn of what is odd in the training rows."""
         if not self.quiet and not forest.trees.splits().any():
@@ -117,7 +118,7 @@ class Fit:
             warnings.warn(message, DataWarning, stacklevel=6)
         share = self.settings.contamination
         if not self.quiet and (forest.envelope is not None or (share == "auto" and self.threshold is None)):
-            self._name_sentinels(sample, survey)
+            self._name_sentinels(sample, stats)
         if not isinstance(share, str):
             scores = self._score(forest, self.rows)
             scores = scores if self.labels is None else scores[self.labels != ANOMALY]
@@ -126,12 +127,12 @@ class Fit:
             preview = self._score(forest, sample.rows[sample.picks[:, -3:].ravel()[:PREVIEW_ROWS]])
             calibration = thresholds.calibration(preview, self.threshold)
         else:
-            calibration = self._automatic(forest, self._reference(sample, survey))
-        return kind(self.settings, forest, calibration, survey.usual, limits=self._limits(sample, survey))
+            calibration = self._automatic(forest, self._reference(sample, stats))
+        return kind(self.settings, forest, calibration, stats.usual, limits=self._limits(sample, stats))
 
-    def _limits(self, sample: Subsamples, survey: Survey) -> Limits:
-        """The survey's, widened for the other rows that the trees saw, and for known normal ones."""
-        limits = survey.limits
+    def _limits(self, sample: Subsamples, stats: Statistics) -> Limits:
+        """The statistics', widened for the other rows that the trees saw, and for known normal ones."""
+        limits = stats.limits
         if isinstance(sample.rows, np.ndarray) and len(sample.rows) > limits.rows:
             limits = limits.including(spaced(sample.rows, thorough_rows(limits.features)))
         if self.known is not None:
@@ -151,11 +152,11 @@ class Fit:
     def _score(self, forest: Forest, rows: Any, output: Output = "score") -> np.ndarray:
         return dense(self.evaluate(forest, rows, output, self.backend, self.threads))
 
-    def _reference(self, sample: Subsamples, survey: Survey) -> np.ndarray:
+    def _reference(self, sample: Subsamples, stats: Statistics) -> np.ndarray:
         """A bounded, ordered sample of the rows that are neither empty nor hold a sentinel."""
         count = min(thresholds.reference_rows(self.rows.shape[1]), self.sampler.available)
         rows = dense(Subsamples.of(self.rows, self.sampler.draw(count, self.rng)[None]).rows)
-        sentinels = survey.sentinels(rows)
+        sentinels = stats.sentinels(rows)
         if sentinels.any():
             # Among many sensors nearly every row may hold one. As a gap it leaves the row of use.
             rows = np.where(sentinels, np.nan, rows)
@@ -168,11 +169,11 @@ class Fit:
         part = Fit(rows, replace(self.settings, n_estimators=trees, max_samples=samples))
         part.rng, part.known, part.method = self.rng, self.known, self.method
         sample = part.draw(trees)
-        return part.grow(sample, self.method.survey(sample))
+        return part.grow(sample, self.method.stats(sample))
 
-    def _name_sentinels(self, sample: Subsamples, survey: Survey) -> None:
+    def _name_sentinels(self, sample: Subsamples, stats: Statistics) -> None:
         rows = dense(spaced(sample.rows, self.method.survey_rows(self.rows.shape[1])))
-        sentinels, found = survey.sentinels(rows), []
+        sentinels, found = stats.sentinels(rows), []
         if self.known is not None:
             for column in np.flatnonzero(sentinels.any(axis=0)):
                 sentinels[:, column] &= ~np.isin(rows[:, column], self.known.normal[:, column])

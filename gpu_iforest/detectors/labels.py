@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, spaced
 from gpu_iforest.detectors.threshold import Score
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
-from gpu_iforest.growing.sampling import CHUNK_CELLS, Known, Subsamples, dense, empty_rows, spaced
+from gpu_iforest.growing.sampling import Labelled, Subsamples
 
 ANOMALY, UNKNOWN, NORMAL = -1, 0, 1
 MEANING = "-1 for a known anomaly, 1 for a known normal row and 0 for unknown"
@@ -45,7 +46,7 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     return normal.astype(np.int8) - anomalies
 
 
-def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None) -> Known | None:
+def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None) -> Labelled | None:
     """The labelled rows that have a reading and a weight, if there are any."""
 
     def marked(label: int) -> np.ndarray:
@@ -56,11 +57,11 @@ def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None)
         found = dense(Subsamples.of(rows, index[None]).rows)
         return found[~empty_rows(found)]
 
-    known = Known(marked(NORMAL), marked(ANOMALY))
+    known = Labelled(marked(NORMAL), marked(ANOMALY))
     return known if len(known.normal) + len(known.anomalies) else None
 
 
-def revalued(forest: Forest, pool: Any, known: Known, per_tree: Score) -> Forest:
+def revalued(forest: Forest, pool: Any, known: Labelled, per_tree: Score) -> Forest:
     """Shorten leaves as far as known anomalies crowd them, and lengthen those of known normal rows."""
     trees = forest.trees
     numbers = np.tile(np.arange(1 << trees.depth, dtype=np.uint32), (len(trees), 1))

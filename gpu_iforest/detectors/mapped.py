@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpu_iforest import backends
+from gpu_iforest.arrays import dense
 from gpu_iforest.backends import Output
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from gpu_iforest.backends.proof import probe_rows, prove
@@ -17,7 +18,6 @@ from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
-from gpu_iforest.growing.sampling import dense
 from gpu_iforest.maps import ColumnMap
 from gpu_iforest.maps.base import MAX_FEATURES
 
@@ -110,17 +110,17 @@ class MappedDetector(Detector):
 
     @classmethod
     def fitted(cls, run: Fit, draw: Callable[..., ColumnMap]) -> Detector:
-        """`draw(sample, survey, rng)` makes the map, which the method's `grow` takes after the same three."""
+        """`draw(sample, stats, rng)` makes the map, which the method's `grow` takes after the same three."""
         if (features := run.rows.shape[1]) > MAX_FEATURES:
             raise InputError(
                 f"the {run.settings.method} forest takes at most {MAX_FEATURES:,} features; got {features:,}"
             )
         sample, grow = run.draw(run.settings.n_estimators), run.method.grow
-        survey = run.method.survey(sample)
-        column_map = draw(sample, survey, run.rng)
+        stats = run.method.stats(sample)
+        column_map = draw(sample, stats, run.rng)
         run.method = replace(run.method, grow=lambda *inputs, **options: grow(*inputs, column_map))
         run.evaluate = partial(cls.through, column_map)
-        return run.detector(run.grow(sample, survey), sample, survey, partial(cls, column_map=column_map))
+        return run.detector(run.grow(sample, stats), sample, stats, partial(cls, column_map=column_map))
 
 
 def _widened(rows: Any, xp: Any) -> Any:

@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors.settings import is_number, share_or_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
 from gpu_iforest.growing.axis import grow_standard
-from gpu_iforest.growing.enveloping import thorough_rows
+from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.extension import auto_level
 from gpu_iforest.growing.nodewise import COMPONENT_TERMS, DIRECTIONS, grow_nodewise
-from gpu_iforest.growing.oblique import Space, grow_extended, terms_for
 from gpu_iforest.growing.robust import grow_robust
-from gpu_iforest.growing.sampling import Subsamples, spaced
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.space import Space, grow_extended, terms_for
+from gpu_iforest.growing.statistics import Statistics
 
 
 @dataclass(frozen=True)
 class Method:
-    """grow(sample, survey, rng, **options) makes the forest; `options` holds their defaults.
+    """grow(sample, stats, rng, **options) makes the forest; `options` holds their defaults.
 
     `survey_rows(features)` is how many rows it needs surveyed, and `levels` whether it needs each
     sensor's levels told apart. A `labelled` method heeds `sample.known`.
@@ -38,8 +39,8 @@ class Method:
     fit: Callable[[Any], Any] | None = None
     levels: bool = False
 
-    def survey(self, sample: Subsamples) -> Survey:
-        return Survey.of(spaced(sample.rows, self.survey_rows(sample.rows.shape[1])), self.levels)
+    def stats(self, sample: Subsamples) -> Statistics:
+        return Statistics.of(spaced(sample.rows, self.survey_rows(sample.rows.shape[1])), self.levels)
 
 
 def tree_features(
@@ -54,9 +55,9 @@ def tree_features(
     return np.stack([rng.choice(features, count, replace=False) for _ in range(trees)])
 
 
-def _standard(sample: Subsamples, survey: Survey, rng: np.random.Generator, max_features: float) -> Forest:
+def _standard(sample: Subsamples, stats: Statistics, rng: np.random.Generator, max_features: float) -> Forest:
     allowed = tree_features(max_features, len(sample.picks), sample.rows.shape[1], rng)
-    return grow_standard(sample, survey.scaling(), rng, allowed)
+    return grow_standard(sample, stats.scaling(), rng, allowed)
 
 
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -65,7 +66,7 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def _extended(
-    sample: Subsamples, survey: Survey, rng: np.random.Generator, extension_level: Any, normals: Any
+    sample: Subsamples, stats: Statistics, rng: np.random.Generator, extension_level: Any, normals: Any
 ) -> Forest:
     require_choice("normals", normals, ("level", "node"))
     features = sample.rows.shape[1]
@@ -78,14 +79,14 @@ def _extended(
             f"as the rows have {features} feature(s); got {extension_level!r}"
         )
     if normals == "level":
-        return grow_extended(sample, survey, rng, extension_level)
-    return grow_nodewise(Space.of(sample, survey), sample.picks, rng, terms_for(extension_level, features))
+        return grow_extended(sample, stats, rng, extension_level)
+    return grow_nodewise(Space.of(sample, stats), sample.picks, rng, terms_for(extension_level, features))
 
 
-def _generalized(sample: Subsamples, survey: Survey, rng: np.random.Generator, directions: Any) -> Forest:
+def _generalized(sample: Subsamples, stats: Statistics, rng: np.random.Generator, directions: Any) -> Forest:
     require_choice("directions", directions, DIRECTIONS)
     terms = min(sample.rows.shape[1], COMPONENT_TERMS)
-    return grow_nodewise(Space.of(sample, survey), sample.picks, rng, terms, DIRECTIONS[directions])
+    return grow_nodewise(Space.of(sample, stats), sample.picks, rng, terms, DIRECTIONS[directions])
 
 
 METHODS = {

@@ -9,7 +9,7 @@ from gpu_iforest.detectors.detector import Calibration
 from gpu_iforest.forest import LEAF_ONE, Forest
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.growing.relating import completed
+from gpu_iforest.growing.relations import completed
 
 FALSE_ALARMS = 0.001  # what contamination="auto" aims at
 AMPLE = (256, 2000)  # rows enough not to be overfitted: ROWS_A_FEATURE each, within these bounds

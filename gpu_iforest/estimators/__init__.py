@@ -1,6 +1,7 @@
 """The scikit-learn classes: thin wrappers over `gpu_iforest.detectors`."""
 
 from gpu_iforest.estimators.ensemble import DetectorEnsemble
+from gpu_iforest.estimators.incremental import StreamingIsolationForest
 from gpu_iforest.estimators.loading import from_sklearn, load
 from gpu_iforest.estimators.mapped import (
     DeepIsolationForest,
@@ -13,7 +14,6 @@ from gpu_iforest.estimators.oblique import (
     RobustIsolationForest,
 )
 from gpu_iforest.estimators.standard import IsolationForest
-from gpu_iforest.estimators.streaming import StreamingIsolationForest
 
 __all__ = [
     "DeepIsolationForest",

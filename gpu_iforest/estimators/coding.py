@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpu_iforest.detectors import Detector, Model
-from gpu_iforest.maps.states import States, indicator_names, known_states
+from gpu_iforest.features.states import States, indicator_names, known_states
 
 if TYPE_CHECKING:
     from gpu_iforest.tables import Schema  # Most fits need neither it nor pyarrow.

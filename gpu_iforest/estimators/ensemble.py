@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, spaced
 from gpu_iforest.detectors import Calibration, Detector, Settings
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.ensemble import COMBINE, Blend, Ranks, SavedEnsemble, combined
@@ -20,8 +21,7 @@ from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import as_rows, unchanged_on_error
 from gpu_iforest.estimators.members import Framing, Member
 from gpu_iforest.forest import file
-from gpu_iforest.growing.sampling import CHUNK_CELLS, dense, empty_rows, spaced
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.review import shares
 
 HELD_OUT = 1 / 3  # of the rows set the ranks, up to `reference_rows`
@@ -82,7 +82,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
             raise InputError(f"{type(blind[0].estimator).__name__} scores every row as NaN: leave it out")
         ranks = [Ranks.of(each) for each in oddness]
         scores = combined(list(map(Ranks.surprise, ranks, oddness)), self.combine)
-        blend = Blend(settings, ranks, thresholds.held_out(scores), Survey.of(spaced(rows, 2048)).usual)
+        blend = Blend(settings, ranks, thresholds.held_out(scores), Statistics.of(spaced(rows, 2048)).usual)
         calibration = self._calibration(_Panel(blend, members), rows, scores)
         return self._adopt(replace(blend, calibration=calibration), members)
 

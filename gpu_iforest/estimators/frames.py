@@ -9,9 +9,9 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from gpu_iforest.arrays import CHUNK_CELLS
 from gpu_iforest.errors import InputError
-from gpu_iforest.growing.sampling import CHUNK_CELLS
-from gpu_iforest.maps.states import States
+from gpu_iforest.features.states import States
 
 CATEGORICAL = (nw.Categorical, nw.Enum)
 UNTYPED = (nw.Object, nw.Unknown, *CATEGORICAL)  # these may hold numbers: only converting tells

@@ -11,13 +11,13 @@ import sklearn
 from scipy import sparse
 from sklearn.utils.validation import check_array, validate_data
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.coding import coding, learn_states, states_of
 from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows
 from gpu_iforest.estimators.tensors import is_cupy, shared
-from gpu_iforest.growing.sampling import dense
 
 _READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense, is_sparse
 from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import as_rows
 from gpu_iforest.estimators.loading import load
 from gpu_iforest.estimators.oblique import RobustIsolationForest
-from gpu_iforest.growing.sampling import dense, is_sparse
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import DEFAULT_METHODS, Comparison, Trials, compare_rows
 from gpu_iforest.tables.columns.labels import read_labels

@@ -10,11 +10,11 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils.validation import validate_data
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.coding import coding, learn_states, states_of
 from gpu_iforest.estimators.frames import Rows, categorical, float_type, frame_rows
-from gpu_iforest.growing.sampling import dense
-from gpu_iforest.maps.states import States
+from gpu_iforest.features.states import States
 
 
 @dataclass(frozen=True)

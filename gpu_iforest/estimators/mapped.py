@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpu_iforest.backends import Output
-from gpu_iforest.detectors.functional import oversize
+from gpu_iforest.detectors.kinds.functional import oversize
 from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy

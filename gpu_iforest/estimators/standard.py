@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpu_iforest.detectors import Detector, Model, Settings
-from gpu_iforest.detectors.standard import fit_standard
+from gpu_iforest.detectors.kinds.standard import fit_standard
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.base import BaseForest
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpu_iforest.forest import Envelope
 from gpu_iforest.forest.envelope import residuals
-from gpu_iforest.growing.enveloping import USUAL_TAIL
-from gpu_iforest.growing.limiting import MARGIN
-from gpu_iforest.growing.oblique import Space
+from gpu_iforest.growing.envelope import USUAL_TAIL
+from gpu_iforest.growing.levels import MARGIN
+from gpu_iforest.growing.space import Space
 
 
 def admitting(envelope: Envelope, normal: Space) -> Envelope:

@@ -4,24 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.growing.axis import grow_standard
 from gpu_iforest.growing.mapping import mapped
-from gpu_iforest.growing.sampling import Subsamples, spaced
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.maps import Networks
 from gpu_iforest.maps.networks import ONE, Layer, feeder
 
 UNITS = (32, 16, 8)  # of each layer
 GAINS = (0.3, 0.3, 0.2)  # the spread of a unit's input over the training rows: few of them saturate it
 BIAS = 2.0  # in such spreads
-SURVEYED_ROWS = 256
+MEASURED_ROWS = 256
 
 
-def draw_networks(sample: Subsamples, survey: Survey, rng: np.random.Generator, count: int) -> Networks:
+def draw_networks(sample: Subsamples, stats: Statistics, rng: np.random.Generator, count: int) -> Networks:
     """Gaussian weights. Each unit is centred and scaled on training rows, so that none is dead or linear."""
-    scaling, layers = survey.scaling(), []
-    values = mapped(lambda rows: feeder(scaling)(rows).T, spaced(sample.rows, SURVEYED_ROWS)).T
+    scaling, layers = stats.scaling(), []
+    values = mapped(lambda rows: feeder(scaling)(rows).T, spaced(sample.rows, MEASURED_ROWS)).T
     for depth, (units, gain) in enumerate(zip(UNITS, GAINS, strict=True), 1):
         weights = np.clip(np.rint(32 * rng.standard_normal((count, units, values.shape[-2]))), -127, 127)
         sums = weights @ values
@@ -34,7 +35,7 @@ def draw_networks(sample: Subsamples, survey: Survey, rng: np.random.Generator, 
     return Networks(scaling, layers)
 
 
-def grow_deep(sample: Subsamples, survey: Survey, rng: np.random.Generator, networks: Networks) -> Forest:
+def grow_deep(sample: Subsamples, stats: Statistics, rng: np.random.Generator, networks: Networks) -> Forest:
     """The networks take the trees in turn. A tree's rows pass through its own network alone."""
     picks, count = sample.picks, len(networks)
     outputs = np.empty((*picks.shape, networks.outputs))

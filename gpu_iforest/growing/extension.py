@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.growing.sampling import dense, spaced
+from gpu_iforest.arrays import dense, spaced
 
 ROWS = 1024
 COMPARED = 512  # features whose correlations stand for those of all

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.growing.axis import grow_standard
-from gpu_iforest.growing.limiting import MARGIN
+from gpu_iforest.growing.levels import MARGIN
 from gpu_iforest.growing.mapping import mapped
-from gpu_iforest.growing.sampling import Subsamples, spaced
-from gpu_iforest.growing.survey import USUAL, Survey
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.statistics import USUAL, Statistics
 from gpu_iforest.maps import Atoms
 from gpu_iforest.maps.curves import GRID, MAX_WEIGHT
 
 ATOMS = 256
-SURVEYED_ROWS = 512
+MEASURED_ROWS = 512
 WIDEST, FURTHEST = 8, 32  # a point's spread and its distance from the origin, in typical spreads
 CYCLES = 10  # the most that a Fourier atom has along a curve
 
@@ -41,12 +42,12 @@ DICTIONARIES = {"fourier": _fourier, "wavelet": _wavelet, "brownian": _brownian}
 
 
 def draw_atoms(
-    sample: Subsamples, survey: Survey, rng: np.random.Generator, dictionary: str, alpha: float
+    sample: Subsamples, stats: Statistics, rng: np.random.Generator, dictionary: str, alpha: float
 ) -> Atoms:
     """All points share one origin and unit, so a curve keeps its shape; only a stray point has its own."""
-    middle, moving = np.nan_to_num(survey.usual[1]), survey.spread[survey.spread > 0]
-    typical = np.quantile(moving, 0.5, method="lower") if len(moving) else 1 / survey.scaling().scale
-    unit = np.clip(np.maximum(survey.spread / WIDEST, typical), 1e-307, 1e305)
+    middle, moving = np.nan_to_num(stats.usual[1]), stats.spread[stats.spread > 0]
+    typical = np.quantile(moving, 0.5, method="lower") if len(moving) else 1 / stats.scaling().scale
+    unit = np.clip(np.maximum(stats.spread / WIDEST, typical), 1e-307, 1e305)
     center = np.clip(
         np.quantile(middle, 0.5, method="lower"), middle - FURTHEST * unit, middle + FURTHEST * unit
     )
@@ -54,11 +55,11 @@ def draw_atoms(
     peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
     weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
     draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, float(alpha), np.ones(2))
-    sizes = np.quantile(mapped(draft.on(), spaced(sample.rows, SURVEYED_ROWS))[:, -2:], USUAL[-1], axis=0)
+    sizes = np.quantile(mapped(draft.on(), spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
     return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))
 
 
-def grow_functional(sample: Subsamples, survey: Survey, rng: np.random.Generator, atoms: Atoms) -> Forest:
+def grow_functional(sample: Subsamples, stats: Statistics, rng: np.random.Generator, atoms: Atoms) -> Forest:
     projections = mapped(atoms.on(), sample.rows)
-    scaling = Survey.of(spaced(projections, SURVEYED_ROWS)).scaling()
+    scaling = Statistics.of(spaced(projections, MEASURED_ROWS)).scaling()
     return grow_standard(replace(sample, rows=projections), scaling, rng)

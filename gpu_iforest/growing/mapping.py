@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.growing.sampling import dense
+from gpu_iforest.arrays import dense
 from gpu_iforest.maps.base import Mapper
 
 CHUNK_CELLS = 1 << 17

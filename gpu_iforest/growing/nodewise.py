@@ -8,7 +8,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split
-from gpu_iforest.growing.oblique import Space
+from gpu_iforest.growing.space import Space
 
 RANDOM, TOP, ANY = 0, 3, 1 << 16  # how many of a node's components, largest first, a tree draws from
 DIRECTIONS = {"any": (ANY,), "top": (TOP,), "random": (RANDOM,), "mixed": (TOP, ANY, RANDOM)}

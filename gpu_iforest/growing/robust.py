@@ -8,11 +8,11 @@ import numpy as np
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.growing.admitting import admitting
 from gpu_iforest.growing.directions import some_varying, to_integers, trimmed
-from gpu_iforest.growing.enveloping import fit_envelope
+from gpu_iforest.growing.envelope import fit_envelope
 from gpu_iforest.growing.grower import Level, Rule, Split
-from gpu_iforest.growing.oblique import Space
 from gpu_iforest.growing.sampling import Subsamples
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.space import Space
+from gpu_iforest.growing.statistics import Statistics
 
 CANDIDATES = 8
 OFFERED = 16  # features that a level's candidates are made from
@@ -24,16 +24,16 @@ DRAWS = 2
 DENSITY = 0.5
 
 
-def grow_robust(sample: Subsamples, survey: Survey, rng: np.random.Generator) -> Forest:
-    exact = Space.of(sample, survey, robust=True)
-    space = exact.blurred(survey.limits, rng)
+def grow_robust(sample: Subsamples, stats: Statistics, rng: np.random.Generator) -> Forest:
+    exact = Space.of(sample, stats, robust=True)
+    space = exact.blurred(stats.limits, rng)
 
     def choose(level: Level, rng: np.random.Generator) -> Split:
         return space.split(level, guided_normals(*space.witnesses(level, rng), rng))
 
     rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
     pool, normal = exact.parted()
-    return space.forest(rule, sample.picks, rng, admitting(fit_envelope(pool, survey.limits), normal))
+    return space.forest(rule, sample.picks, rng, admitting(fit_envelope(pool, stats.limits), normal))
 
 
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:

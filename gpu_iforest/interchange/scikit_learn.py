@@ -10,14 +10,14 @@ from gpu_iforest.detectors import Detector, Model, Settings
 from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.forest import Forest, Scaling, Trees
 from gpu_iforest.forest.trees import check_size, expected_depth, to_cuts, to_fixed
-from gpu_iforest.interchange.likeness import Likeness
+from gpu_iforest.interchange.distribution import TrainingDistribution
 
 
 def imported(fitted: Any) -> Model:
-    """The same trees, names and threshold. The training rows are gone, so their likeness stands in."""
+    """The same trees, names and threshold. The training rows are gone, so their training stands in."""
     forest = _forest(fitted)
-    likeness = Likeness(forest)
-    reference = replace(calibration(likeness.scores(), -float(fitted.offset_)), rows=0)
+    training = TrainingDistribution(forest)
+    reference = replace(calibration(training.scores(), -float(fitted.offset_)), rows=0)
     if fitted.contamination != "auto":
         reference = replace(
             reference, expected=float(fitted.contamination), flagged=float(fitted.contamination)
@@ -32,7 +32,7 @@ def imported(fitted: Any) -> Model:
         {"max_features": fitted.max_features},
     )
     names = [str(name) for name in getattr(fitted, "feature_names_in_", ())]
-    return Model({"": Detector(settings, forest, reference, likeness.usual())}, names or None)
+    return Model({"": Detector(settings, forest, reference, training.usual())}, names or None)
 
 
 def _forest(fitted: Any) -> Forest:

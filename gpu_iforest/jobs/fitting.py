@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.detectors import Detector, Model, Settings, fit
+from gpu_iforest.detectors.kinds.streaming import check_limits
+from gpu_iforest.detectors.kinds.window import fit_windows, windows_for
 from gpu_iforest.detectors.methods import require_labelled
-from gpu_iforest.detectors.streaming import check_limits
-from gpu_iforest.detectors.windowed import fit_windows, windows_for
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import reading
 from gpu_iforest.jobs.groups import Groups

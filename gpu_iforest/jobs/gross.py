@@ -11,7 +11,7 @@ from gpu_iforest.forest import Forest
 from gpu_iforest.forest.envelope import residuals
 from gpu_iforest.forest.limits import Bounds
 from gpu_iforest.forest.scaling import bounded
-from gpu_iforest.growing.limiting import BRIEF_MARGIN
+from gpu_iforest.growing.levels import BRIEF_MARGIN
 from gpu_iforest.jobs.scorer import Scored
 
 FENCED_SCORE = 0.85  # Every row outside a fence scores more.

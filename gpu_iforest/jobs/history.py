@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.steps import Steps
 from gpu_iforest.growing.mapping import mapped_chunks
 from gpu_iforest.jobs.groups import Groups, Runs
 from gpu_iforest.maps import Windows
-from gpu_iforest.maps.steps import Steps
 from gpu_iforest.tables import Batch
 
 

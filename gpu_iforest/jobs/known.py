@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors.labels import KNOWN_ROWS
-from gpu_iforest.growing.sampling import Known, spaced
+from gpu_iforest.growing.sampling import Labelled
 from gpu_iforest.jobs.sampling import Sample
 
 
@@ -20,12 +21,12 @@ class KnownRows:
             if (chosen := truth == label).any():
                 sample.add(rows[chosen], groups[chosen])
 
-    def take(self) -> dict[int, Known]:
+    def take(self) -> dict[int, Labelled]:
         """The labelled rows of each group that has some, once every batch has been added."""
         normal, anomalies = (
             {group: spaced(rows, KNOWN_ROWS) for group, rows in sample.take()} for sample in self._samples
         )
         return {
-            group: Known(normal.get(group, self._none), anomalies.get(group, self._none))
+            group: Labelled(normal.get(group, self._none), anomalies.get(group, self._none))
             for group in normal | anomalies
         }

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import Detector, WindowDetector
+from gpu_iforest.detectors.kinds.window import KEPT_A_WINDOW
 from gpu_iforest.detectors.threshold import FALSE_ALARMS, ample_rows
-from gpu_iforest.detectors.windowed import KEPT_A_WINDOW
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.growing.sampling import spaced
 from gpu_iforest.jobs.findings import LONG_RUN
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.tables import Batch

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpu_iforest.growing.sampling import empty_rows
+from gpu_iforest.arrays import empty_rows
 from gpu_iforest.jobs.groups import MAX_GROUPS, UNSEEN, Runs
 
 SAMPLE_CELLS = 1 << 23

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.forest.limits import GROSS
-from gpu_iforest.growing.enveloping import thorough_rows
-from gpu_iforest.growing.limiting import find_levels
-from gpu_iforest.growing.sampling import spaced
+from gpu_iforest.growing.envelope import thorough_rows
+from gpu_iforest.growing.levels import find_levels
 
 MOST = 0.2  # of a sensor's readings
 FEWEST = 8  # rows. Fewer are no visit: they are odd enough as they are, or caught between two levels

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from gpu_iforest import backends
 from gpu_iforest.detectors import Model, Settings
-from gpu_iforest.detectors.streaming import Stream, StreamingDetector, check_limits, warm_up_rows
+from gpu_iforest.detectors.kinds.streaming import Stream, StreamingDetector, check_limits, warm_up_rows
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.fitting import bad_cell_lines
 from gpu_iforest.jobs.history import History

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device
 from gpu_iforest.detectors import Detector, WindowDetector
 from gpu_iforest.growing.mapping import mapped_chunks
-from gpu_iforest.growing.sampling import dense
 from gpu_iforest.review.readings import expected, splits_readings
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.detectors import Detector
-from gpu_iforest.detectors.streaming import StreamingDetector
+from gpu_iforest.detectors.kinds.streaming import StreamingDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
 from gpu_iforest.forest.trees import expected_depth, to_fixed

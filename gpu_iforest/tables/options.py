@@ -9,8 +9,8 @@ from types import UnionType
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
 from gpu_iforest.errors import InputError, ModelFileError
-from gpu_iforest.maps.states import States, indicator_names
-from gpu_iforest.maps.steps import Steps
+from gpu_iforest.features.states import States, indicator_names
+from gpu_iforest.features.steps import Steps
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
 _NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"

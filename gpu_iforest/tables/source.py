@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.maps.states import indicator_names
+from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.cells.arrays import to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from gpu_iforest import ExtendedIsolationForest, InputError, IsolationForest, RobustIsolationForest
 from gpu_iforest.backends.matmul import MatmulWalk
-from gpu_iforest.growing.survey import Survey
+from gpu_iforest.growing.statistics import Statistics
 
 
 @pytest.fixture
@@ -118,4 +118,4 @@ def test_a_fit_reads_only_its_samples(kind):
 )
 def test_sentinels_are_told_from_flags_modes_and_tails(rng, column, sentinels):
     rows = column(rng)[:, None]
-    assert Survey.of(rows).sentinels(rows).sum() == sentinels
+    assert Statistics.of(rows).sentinels(rows).sum() == sentinels

@@ -18,10 +18,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_iforest import InputError, IsolationForest, RobustIsolationForest
+from gpu_iforest import InputError, IsolationForest, RobustIsolationForest, arrays
 from gpu_iforest.detectors import detector
 from gpu_iforest.estimators import frames
-from gpu_iforest.growing import sampling
 from tests.estimators.kinds import FORESTS
 
 LIBRARIES = {
@@ -62,7 +61,7 @@ def table(x):
 
 
 def use_chunks(monkeypatch, cells):
-    for module in (frames, detector, sampling):
+    for module in (frames, detector, arrays):
         monkeypatch.setattr(module, "CHUNK_CELLS", cells)
 
 

@@ -12,9 +12,9 @@ from numpy.testing import assert_array_equal
 import gpu_iforest
 from gpu_iforest import RobustIsolationForest
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.states import known_states
+from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.jobs.cluster import job as cluster_job
-from gpu_iforest.maps.states import known_states
-from gpu_iforest.maps.steps import REACH, Steps
 from gpu_iforest.tables import reader
 from gpu_iforest.tables.text import records
 from tests.cli.conftest import invoke

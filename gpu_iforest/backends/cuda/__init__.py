@@ -11,7 +11,7 @@ from gpu_iforest.backends.choice import on_device
 from gpu_iforest.backends.cuda.engines import Engine, Fused, Unfused
 from gpu_iforest.backends.cuda.memory import DeviceFullError
 from gpu_iforest.backends.cuda.plans import fused_walk
-from gpu_iforest.backends.cuda.streaming import score_from_host
+from gpu_iforest.backends.cuda.transfer import score_from_host
 from gpu_iforest.forest import Forest
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.maps.states import known_states
+from gpu_iforest.features.states import known_states
 from gpu_iforest.tables.cells.arrays import codes, flat, to_arrow, to_numpy
 from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
 from gpu_iforest.tables.columns.time_columns import ClockFinder

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.maps.steps import keeps_pace, restarted
+from gpu_iforest.features.steps import keeps_pace, restarted
 from gpu_iforest.tables.cells.arrays import Column, flat, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.names import fold

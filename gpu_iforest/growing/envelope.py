@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.forest import Envelope, Limits, Scaling
 from gpu_iforest.forest.envelope import MAX_FACTOR, residuals
 from gpu_iforest.forest.limits import ROUNDING, STEPS
-from gpu_iforest.growing.limiting import ends, flags, margin, ranked
-from gpu_iforest.growing.oblique import Space
-from gpu_iforest.growing.sampling import spaced
+from gpu_iforest.growing.levels import ends, flags, margin, ranked
+from gpu_iforest.growing.space import Space
 
 WEIGHT = 0.5
 BREACH = 16.0  # takes the longest paths to about 1, below any threshold worth having

@@ -18,7 +18,7 @@ from tests.forests import awkward_rows, random_forest
 
 @pytest.fixture
 def small_chunks(cupy, monkeypatch):
-    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.streaming"), "MAX_CHUNK_BYTES", 12_000)
+    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.transfer"), "MAX_CHUNK_BYTES", 12_000)
     monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "CHUNK_CELLS", 1)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense, empty_rows
 from gpu_iforest.backends import Output, on_device
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Calibration, Detector
@@ -20,7 +21,6 @@ from gpu_iforest.detectors.methods import METHODS
 from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest.trees import check_size
-from gpu_iforest.growing.sampling import dense, empty_rows
 
 WINDOW = 100_000
 LEAST_WINDOW = 96

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.forest import Limits, Scaling
-from gpu_iforest.growing.limiting import MODE_ROWS, find_levels, ranked
-from gpu_iforest.growing.sampling import dense
+from gpu_iforest.growing.levels import MODE_ROWS, find_levels, ranked
 
 USUAL = (0.01, 0.5, 0.99)  # the quantiles that are shown as a feature's usual range
 SENTINEL_SHARE = 0.05  # a far value that fills more rows than this is a mode of operation
@@ -20,7 +20,7 @@ CHUNK_CELLS = 1 << 21
 
 
 @dataclass(frozen=True)
-class Survey:
+class Statistics:
     """Per feature, in float64, from the readings that are neither missing nor sentinels.
 
     usual    (3, features): the USUAL quantiles; NaN for a feature with no reading
@@ -33,8 +33,8 @@ class Survey:
     limits: Limits
 
     @staticmethod
-    def of(rows: Any, levels: bool = False) -> "Survey":
-        """Survey dense or CSR rows, a bounded number of columns at a time. `levels` tells those apart."""
+    def of(rows: Any, levels: bool = False) -> "Statistics":
+        """Of dense or CSR rows, a bounded number of columns at a time. `levels` tells those apart."""
         count, features = rows.shape
         usual, spread = np.zeros((3, features)), np.zeros(features)
         trusted = np.outer([-1, 1], np.full(features, np.finfo(np.float64).max))
@@ -46,7 +46,7 @@ class Survey:
             chunk = stored[start : start + step]
             columns = np.array(dense(rows[:, chunk]).T, np.float64, order="C")
             with np.errstate(over="ignore", invalid="ignore"):
-                usual[:, chunk], spread[chunk], trusted[:, chunk] = _surveyed(columns)
+                usual[:, chunk], spread[chunk], trusted[:, chunk] = _column_statistics(columns)
                 counts = _without_sentinels(columns, trusted[:, chunk])
                 resolution[chunk], found = find_levels(columns, counts, levels)
             read = counts >= min(FEWEST_READINGS, count)
@@ -58,7 +58,7 @@ class Survey:
         limits = Limits(
             resolution, extremes, trusted, found[0].astype(np.int32), found[1:3], found[3:], count
         )
-        return Survey(usual, spread, limits)
+        return Statistics(usual, spread, limits)
 
     @property
     def trusted(self) -> np.ndarray:
@@ -86,7 +86,7 @@ def _without_sentinels(ordered: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _surveyed(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _column_statistics(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     columns[np.isinf(columns)] = np.nan
     columns.sort()
     counts = columns.shape[1] - np.isnan(columns).sum(axis=1)

@@ -9,14 +9,14 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.forest import LEAF_ONE, Forest, Trees
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.growing.survey import USUAL
+from gpu_iforest.growing.statistics import USUAL
 
 ITERATIONS = 100
 BOX_CELLS = 1 << 20
 SCORED_ROWS = 2048
 
 
-class Likeness:
+class TrainingDistribution:
     """The cuts part each feature into bins, which are numbered through all the features in turn.
 
     values       (bins,) float64: a reading in each bin; NaN for a feature that is never cut

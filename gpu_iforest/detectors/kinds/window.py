@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import empty_rows, spaced
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit, fit
 from gpu_iforest.detectors.mapped import MappedDetector
@@ -14,8 +15,7 @@ from gpu_iforest.detectors.settings import Settings, require_count
 from gpu_iforest.detectors.threshold import at_share
 from gpu_iforest.errors import InputError
 from gpu_iforest.growing.mapping import mapped_chunks
-from gpu_iforest.growing.oblique import MAX_FEATURES
-from gpu_iforest.growing.sampling import empty_rows, spaced
+from gpu_iforest.growing.space import MAX_FEATURES
 from gpu_iforest.maps.windows import LONGEST, SHORTEST, Windows
 
 FEWEST_WINDOWS = 4  # end to end, in the training rows

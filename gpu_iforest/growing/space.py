@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Scaling
 from gpu_iforest.forest.limits import STEPS
@@ -12,11 +13,11 @@ from gpu_iforest.forest.normals import NORMAL_L1, snapped
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
-from gpu_iforest.growing.limiting import flags
-from gpu_iforest.growing.relating import completed, fit_relations
-from gpu_iforest.growing.sampling import Known, Subsamples, dense
+from gpu_iforest.growing.levels import flags
+from gpu_iforest.growing.relations import completed, fit_relations
+from gpu_iforest.growing.sampling import Labelled, Subsamples
+from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.growing.steering import Steering
-from gpu_iforest.growing.survey import Survey
 
 MAX_FEATURES = 16_384
 WITNESSES = 64  # rows of a node that a normal is fitted to
@@ -42,7 +43,7 @@ class Space:
     anomalies: int = 0
 
     @staticmethod
-    def of(sample: Subsamples, survey: Survey, robust: bool = False) -> "Space":
+    def of(sample: Subsamples, stats: Statistics, robust: bool = False) -> "Space":
         """`robust` makes gaps of sentinels, and draws every gap: expected values pile up at the centre."""
         count, features = sample.rows.shape
         if features > MAX_FEATURES:
@@ -50,7 +51,7 @@ class Space:
                 f"oblique forests take at most {MAX_FEATURES:,} features, and there are {features:,}: "
                 "use the standard forest"
             )
-        scaling = _scaling(sample, survey)
+        scaling = _scaling(sample, stats)
         step = max(1, CHUNK_CELLS // features)
         chunks = [slice(start, start + step) for start in range(0, count, step)]
         gapped, rows = np.empty((2, count, features), np.float32)
@@ -58,7 +59,7 @@ class Space:
             raw = dense(sample.rows[chunk])
             gapped[chunk] = bounded(scaling.apply(raw))
             if robust:
-                gapped[chunk][survey.sentinels(raw)] = np.nan
+                gapped[chunk][stats.sentinels(raw)] = np.nan
         relations = fit_relations(gapped)
         filled = gapped
         if robust:
@@ -70,7 +71,7 @@ class Space:
         space = Space(scaling, relations, gapped, filled, rows)
         return space if sample.known is None else space._with(sample.known)
 
-    def _with(self, known: Known) -> "Space":
+    def _with(self, known: Labelled) -> "Space":
         gapped = bounded(self.scaling.apply(np.vstack([known.normal, known.anomalies])))
         filled = self.relations.filled(gapped)
         pairs = (self.gapped, gapped), (self.filled, filled), (self.rows, snapped(filled))
@@ -162,19 +163,19 @@ class Space:
         return np.einsum("ij,j->i", bits ^ (bits >> 16), odd)
 
 
-def _scaling(sample: Subsamples, survey: Survey) -> Scaling:
-    """The survey's scaling, after a look through the whole pool for features that seemed constant."""
-    still = np.flatnonzero(survey.spread == 0)
-    spread = survey.spread.copy()
+def _scaling(sample: Subsamples, stats: Statistics) -> Scaling:
+    """The statistics' scaling, after a look through the whole pool for features that seemed constant."""
+    still = np.flatnonzero(stats.spread == 0)
+    spread = stats.spread.copy()
     for start in range(0, len(still), 64):
         chunk = still[start : start + 64]
         raw = dense(sample.rows[:, chunk])
-        trusted = (raw >= survey.trusted[0, chunk]) & (raw <= survey.trusted[1, chunk])
+        trusted = (raw >= stats.trusted[0, chunk]) & (raw <= stats.trusted[1, chunk])
         with np.errstate(over="ignore", invalid="ignore"):
-            spread[chunk] = np.abs(raw - survey.usual[1, chunk]).sum(axis=0, where=trusted) / len(raw)
+            spread[chunk] = np.abs(raw - stats.usual[1, chunk]).sum(axis=0, where=trusted) / len(raw)
         # A feature never read has no unit. Later readings must not swamp the others when a row is snapped.
         spread[chunk[~trusted.any(axis=0)]] = np.inf
-    return replace(survey, spread=np.nan_to_num(spread)).scaling()
+    return replace(stats, spread=np.nan_to_num(spread)).scaling()
 
 
 def terms_for(extension_level: int | None, features: int) -> int:
@@ -183,10 +184,10 @@ def terms_for(extension_level: int | None, features: int) -> int:
 
 
 def grow_extended(
-    sample: Subsamples, survey: Survey, rng: np.random.Generator, extension_level: int | None = None
+    sample: Subsamples, stats: Statistics, rng: np.random.Generator, extension_level: int | None = None
 ) -> Forest:
     """Each level's normal is Gaussian over `extension_level` + 1 features that vary; None is all."""
-    space, features = Space.of(sample, survey), sample.rows.shape[1]
+    space, features = Space.of(sample, stats), sample.rows.shape[1]
     terms = terms_for(extension_level, features)
     # Where every feature is in every normal and none is mostly one value, there is nothing to choose.
     plain = terms == features and bool(((space.filled[:256] != 0).mean(axis=0) > 0.9).all())

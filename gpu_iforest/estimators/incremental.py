@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_iforest import backends
 from gpu_iforest.detectors import Model
-from gpu_iforest.detectors.streaming import WINDOW, Stream, StreamingDetector
+from gpu_iforest.detectors.kinds.streaming import WINDOW, Stream, StreamingDetector
 from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.coding import credited, feature_names, model_of

@@ -28,10 +28,10 @@ def fit_standard(
         settings.n_estimators - kept,
     )
     sample = run.draw(max(added, 1))
-    survey = run.method.survey(sample)
+    stats = run.method.stats(sample)
     allowed = tree_features(settings.options["max_features"], len(sample.picks), rows.shape[1], run.rng)
-    forest = grow_standard(sample, survey.scaling() if earlier is None else earlier.scaling, run.rng, allowed)
+    forest = grow_standard(sample, stats.scaling() if earlier is None else earlier.scaling, run.rng, allowed)
     if earlier is not None:
         forest = replace(forest, trees=Trees.joined([earlier.trees, forest.trees])) if added else earlier
     features = [None] * added if allowed is None else list(allowed[:added])
-    return run.detector(forest, sample, survey), list(sample.index[sample.picks[:added]]), features
+    return run.detector(forest, sample, stats), list(sample.index[sample.picks[:added]]), features
