@@ -17,7 +17,7 @@ export XLA_PYTHON_CLIENT_PREALLOCATE=false  # or JAX, where it is installed, tak
 
 if [ "$only" != sanitizer ]; then
     # The other folders' tests import optional libraries. Of them, only the cluster's use a GPU.
-    cluster=$("$PYTHON" -c 'import distributed, pandas' 2> /dev/null && echo tests/jobs/test_cluster.py || true)
+    cluster=$("$PYTHON" -c 'import distributed, pandas' 2> /dev/null && echo tests/jobs/score/test_cluster.py || true)
     "$PYTHON" -m pytest -m gpu tests/backends/cuda $cluster "$@"
     [ "$only" != tests ] || exit 0
     set --

@@ -6,15 +6,11 @@ from typing import Any
 import click
 
 from gpu_iforest import __version__
-from gpu_iforest.cli.checks import info, parity
-from gpu_iforest.cli.completion import completion
 from gpu_iforest.cli.exits import plain_failures
-from gpu_iforest.cli.explain import explain
-from gpu_iforest.cli.export import export
 from gpu_iforest.cli.jobs import detect, fit, score
-from gpu_iforest.cli.judging import compare, evaluate
-from gpu_iforest.cli.sample import sample
-from gpu_iforest.cli.streaming import stream
+from gpu_iforest.cli.review import compare, evaluate, explain
+from gpu_iforest.cli.stream import stream
+from gpu_iforest.cli.tools import completion, export, info, parity, sample
 
 COMMANDS = [sample, fit, score, detect, explain, stream, evaluate, compare, export, parity, info, completion]
 

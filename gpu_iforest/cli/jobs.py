@@ -13,14 +13,12 @@ from gpu_iforest.cli.options import option, read_options, score_options, setting
 if TYPE_CHECKING:
     from gpu_iforest.jobs import Summary
 
-_common = options.together(options.backend, options.as_json, options.quiet, options.reading)
-
 
 @click.command()
 @options.inputs
 @option("-o --output", "MODEL", "The model file to write.", required=True, type=click.Path(readable=False))
 @options.fitting
-@_common
+@options.common
 def fit(inputs: tuple[str, ...], **flags: Any) -> None:
     """Learn what is normal from healthy readings.
 
@@ -42,7 +40,7 @@ def fit(inputs: tuple[str, ...], **flags: Any) -> None:
 @option("--threshold", "SCORE", "Alert above this score, not the model's own threshold.", type=float)
 @option("--resume", None, "Skip inputs that were already scored with this model and these options.")
 @options.spreading
-@_common
+@options.common
 def score(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     """Score readings against a fitted model.
 
@@ -59,7 +57,7 @@ def score(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
 @options.inputs
 @options.results
 @options.fitting
-@_common
+@options.common
 def detect(inputs: tuple[str, ...], **flags: Any) -> None:
     """Fit and score in one step, to rank rows against one another.
 
@@ -74,7 +72,7 @@ def detect(inputs: tuple[str, ...], **flags: Any) -> None:
 
 
 def _conclude(summary: "Summary", flags: dict[str, Any]) -> None:
-    from gpu_iforest.jobs.findings import ANOMALY
+    from gpu_iforest.jobs.health.findings import ANOMALY
 
     console.summary(summary, flags["as_json"], stdout_taken="-" in (flags["output"], flags["events"]))
     if summary.with_status("failed"):

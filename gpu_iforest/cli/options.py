@@ -201,6 +201,8 @@ reading = together(
     option("--data-line", "N", "The first line of readings.", type=int),
 )
 
+common = together(backend, as_json, quiet, reading)
+
 results = together(
     option(
         "-o --output",

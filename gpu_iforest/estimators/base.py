@@ -18,7 +18,7 @@ from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.estimators import lazy, tensors
 from gpu_iforest.estimators.coding import adopt_columns, credited, feature_names, model_of
 from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
-from gpu_iforest.review import beliefs, importance, shares, tracing
+from gpu_iforest.review import importance, ranges, shares, tracing
 
 SHARED = ("n_estimators", "max_samples", "contamination", "bootstrap")
 
@@ -110,12 +110,12 @@ class BaseForest(OutlierMixin, BaseEstimator):
     def limits_(self) -> dict[Any, dict[str, Any]]:
         """Each sensor's usual range, alert limits and levels, by its name or else its place."""
         detector, names = self.detector_, getattr(self, "feature_names_in_", None)
-        return beliefs.sensor_limits(detector, range(self.n_features_in_) if names is None else list(names))
+        return ranges.sensor_limits(detector, range(self.n_features_in_) if names is None else list(names))
 
     @property
     def reference_(self) -> dict[str, Any]:
         """The reference's `rows` and `period`, and the date on which the forest was `fitted`."""
-        return beliefs.reference_facts(self.detector_, self.model_.reading)
+        return ranges.reference_facts(self.detector_, self.model_.reading)
 
     @property
     def threshold_(self) -> float:

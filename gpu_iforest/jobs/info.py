@@ -6,12 +6,12 @@ from typing import Any
 
 from gpu_iforest import __version__, backends
 from gpu_iforest.detectors import Detector, Model
-from gpu_iforest.jobs.fitting import chosen_level
+from gpu_iforest.jobs.fit.run import chosen_level
 from gpu_iforest.jobs.inputs import PathName
-from gpu_iforest.jobs.monitor import counted
-from gpu_iforest.jobs.reading import column_facts, schema_of
-from gpu_iforest.review.beliefs import reference_facts, sensor_limits
+from gpu_iforest.jobs.schema import column_facts, schema_of
+from gpu_iforest.review.ranges import reference_facts, sensor_limits
 from gpu_iforest.tables import Schema
+from gpu_iforest.wording import counted
 
 _REMEMBERED = ("missing", "bad_cells", "by", "time", "time_format", "pivot", "every", "decimal", "date_order")
 
@@ -70,7 +70,7 @@ def fact_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     for name, value in facts.items():
         if name == "sensors":
             yield "sensors:"
-            yield from (f"  {sensor}: {_beliefs(each)}" for sensor, each in value.items())
+            yield from (f"  {sensor}: {_sensor_line(each)}" for sensor, each in value.items())
         elif name == "reference":
             yield from _reference_lines(**value)
         elif name == "groups":
@@ -90,7 +90,7 @@ def _reference_lines(rows: int | None, period: list[str] | None, fitted: str | N
         yield f"fitted: {fitted}"
 
 
-def _beliefs(sensor: dict[str, Any]) -> str:
+def _sensor_line(sensor: dict[str, Any]) -> str:
     if sensor["usual"] is None:
         return "never read"
     # Enough digits to tell the limits apart, however far from zero they lie.

@@ -1,4 +1,4 @@
-"""A job's inputs: opening each, and knowing how far through them all it is."""
+"""A job's inputs: opening each, and telling the caller how far through them all it is."""
 
 import os
 from collections import deque
@@ -8,12 +8,28 @@ from functools import partial
 from pathlib import Path
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
 from gpu_iforest.tables import STANDARD_STREAM, Batch, ReadOptions, Schema, Source, expand_inputs, open_source
 from gpu_iforest.tables.inputs import FileKind, file_kind
 from gpu_iforest.tables.names import listing
+from gpu_iforest.wording import counted
 
 PathName = str | os.PathLike[str]
+
+
+class Monitor:
+    """Ignores everything. The command line has one that prints."""
+
+    def say(self, line: str) -> None:
+        """Something that the user should know now, such as which columns are used."""
+
+    def failed(self, problem: str) -> None:
+        """An input can't be scored, and the job goes on with the others."""
+
+    def advance(self, stage: str, rows: int, share: float | None) -> None:
+        """`rows` rows of a stage are done, which is `share` of it where that is known."""
+
+
+SILENT = Monitor()
 
 
 def is_stream(path: str) -> bool:
@@ -127,3 +143,9 @@ class Inputs(ExitStack):
                 self._rows[stage] = self._rows.get(stage, 0) + len(batch)
                 share = None if batch.progress is None else (before + batch.progress * size) / self._bytes
                 self.monitor.advance(stage, self._rows[stage], share)
+
+
+def bad_cell_lines(bad_cells: dict[str, int]) -> list[str]:
+    """A line on the cells that --bad-cells missing let through, if there are any."""
+    each = listing([f"{name} {count:,}" for name, count in bad_cells.items()])
+    return [f"Read {counted(sum(bad_cells.values()), 'bad cell')} as missing: {each}."] if bad_cells else []

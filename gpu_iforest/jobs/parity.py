@@ -12,10 +12,10 @@ from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import BackendError, InputError
 from gpu_iforest.jobs.groups import Groups, Runs
 from gpu_iforest.jobs.history import stepped
-from gpu_iforest.jobs.inputs import Inputs, PathName
-from gpu_iforest.jobs.monitor import SILENT, Monitor, counted
-from gpu_iforest.jobs.reading import schema_of
+from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
+from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.tables import ReadOptions
+from gpu_iforest.wording import counted
 
 ORACLE = "numpy"
 SCORE_TOLERANCE = 1e-12

@@ -1,1 +1,1 @@
-"""Making sense of scores: explanations and the report. Each module is imported by its own name."""
+"""Making sense of scores: explanations and metrics. Each module is imported by its own name."""

@@ -9,7 +9,7 @@ import pytest
 import gpu_iforest
 from gpu_iforest.cli import options
 from gpu_iforest.growing.nodewise import DIRECTIONS
-from gpu_iforest.jobs import sampling
+from gpu_iforest.jobs.fit import sample as sampling
 from tests.cli.conftest import invoke
 from tests.family.test_labels import faults, labelled, precision
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.pipeline import make_pipeline
 
 import gpu_iforest as gi
-from gpu_iforest.jobs import sampling
+from gpu_iforest.jobs.fit import sample as sampling
 from tests.cli.conftest import invoke
 
 QUICK = {"n_estimators": 20, "random_state": 0}

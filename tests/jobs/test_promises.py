@@ -10,7 +10,8 @@ import pytest
 import gpu_iforest
 from gpu_iforest import DataWarning
 from gpu_iforest.detectors import METHODS, Settings
-from gpu_iforest.jobs import ScoreOptions, detect_files, fit_files, sampling
+from gpu_iforest.jobs import ScoreOptions, detect_files, fit_files
+from gpu_iforest.jobs.fit import sample as sampling
 from gpu_iforest.jobs.info import fact_lines, model_facts
 from tests.estimators.test_promises import SIGNALS, Plant
 from tests.jobs.plant import SETTINGS, save

@@ -14,7 +14,7 @@ from gpu_iforest import RobustIsolationForest
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import known_states
 from gpu_iforest.features.steps import REACH, Steps
-from gpu_iforest.jobs.cluster import job as cluster_job
+from gpu_iforest.jobs.score.cluster import job as cluster_job
 from gpu_iforest.tables import reader
 from gpu_iforest.tables.text import records
 from tests.cli.conftest import invoke
@@ -104,7 +104,7 @@ def test_steps_are_per_group_whatever_the_batches(monkeypatch, flags):
     assert_array_equal(score(fleet[fleet.unit == "b"]).anomaly_score, whole[1::2])
     monkeypatch.setattr(records, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(reader, "CHUNK_CELLS", 1)
-    monkeypatch.setattr("gpu_iforest.jobs.scorer.FLEET_ROWS_EACH", 1)
+    monkeypatch.setattr("gpu_iforest.jobs.batches.FLEET_ROWS_EACH", 1)
     for name in ("new.csv", "new.parquet"):
         assert_array_equal(score(fleet, name=name).anomaly_score, whole)
 

@@ -1,0 +1,125 @@
+"""Why one row of a file scores as it does."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Model
+from gpu_iforest.errors import InputError
+from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.groups import UNSEEN
+from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
+from gpu_iforest.jobs.schema import described, schema_of
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, splits_readings
+from gpu_iforest.review.tracing import Trace, trace
+from gpu_iforest.tables import Batch, ReadOptions
+from gpu_iforest.tables.cells.arrays import trimmed
+from gpu_iforest.wording import counted
+
+
+@dataclass(frozen=True)
+class Explained:
+    """`sensors` has the largest share first. `path` is None where the trees don't split on readings."""
+
+    row: int
+    time: str | None
+    group: str | None
+    anomaly_score: float
+    threshold: float
+    is_anomaly: bool
+    sensors: list[Reading]
+    path: Trace | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return _finite(asdict(self))
+
+    def lines(self) -> Iterator[str]:
+        about = ", ".join(filter(None, (self.time, self.group)))
+        yield (
+            f"Row {self.row}{f' ({about})' if about else ''} scores {self.anomaly_score:.3f}: "
+            f"{'an alert, above' if self.is_anomaly else 'no alert, as it is not above'} "
+            f"the threshold of {self.threshold:.3f}."
+        )
+        top = [each for each in self.sensors if each.share >= NOTABLE_SHARE] or self.sensors[:1]
+        yield f"Top sensors: {', '.join(f'{each.sensor} {each.share:.0%}' for each in top)}."
+        yield ""
+        table = [("Sensor", "Share", "Reading", "Usual range", "")]
+        table += [
+            (each.sensor, f"{each.share:.0%}", each.shown, each.usual, each.verdict) for each in self.sensors
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            yield "  ".join(map("{:{}{}}".format, cells, "<>><<", widths)).rstrip()
+        if self.path is not None:
+            yield from ("", f"Shortest path, in tree {self.path.tree}:", *str(self.path).split("\n"))
+            if self.path.divisor > 1:
+                yield f"Lying outside the usual ranges divides the mean path by {self.path.divisor:.3g}."
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: the one becomes null, and the other text."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    if isinstance(value, float) and not np.isfinite(value):
+        return None if np.isnan(value) else str(value)
+    return value
+
+
+def explain_row(
+    model: PathName, name: PathName, row: int, reading: ReadOptions | None = None, monitor: Monitor = SILENT
+) -> Explained:
+    """`row` counts a file's rows of readings from 1, as source_row and peak_row do."""
+    scorer = BatchScorer(Model.load(model))
+    with Inputs([name], reading, monitor) as inputs:
+        if len(inputs.paths) > 1:
+            raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
+        schema, last = schema_of(scorer.model, inputs.options), 0
+        with (
+            inputs.open(inputs.paths[0], schema) as source,
+            closing(inputs.batches("Reading", inputs.paths[0], source)) as batches,
+        ):
+            history = scorer.history()
+            for batch in batches:
+                if len(places := np.flatnonzero(batch.rows == row)):
+                    history.advance(batch.take(np.arange(places[0])), scorer.groups.of(batch)[0][: places[0]])
+                    return _explained(scorer, batch.take(places), history, schema.features)
+                if history:
+                    history.advance(batch, scorer.groups.of(batch)[0])
+                last = int(batch.rows.max(initial=last))
+            if schema.fill(inputs.options).pivot:
+                raise InputError(
+                    f"no pivoted row of {source.name} starts at row {row}; give a source_row or peak_row"
+                )
+            period = inputs.options.since or inputs.options.until
+            has = "no such row between --since and --until" if period else counted(last, "row")
+            raise InputError(f"--row is {row}, but {source.name} has {has}")
+
+
+def _explained(scorer: BatchScorer, batch: Batch, history: History, names: tuple[str, ...]) -> Explained:
+    scored, model, row = scorer.score(batch, history), scorer.model, int(batch.rows[0])
+    at = int(np.argmax(np.nan_to_num(scored.scores, nan=-1)))  # With --pivot, groups share a row's number.
+    group, score = int(scored.groups[at]), float(scored.scores[at])
+    if group == UNSEEN:
+        raise InputError(
+            f"row {row} has no score: the model has no forest for {model.by} {min(scored.unseen)!r}"
+        )
+    if np.isnan(score):
+        raise InputError(f"row {row} has no score: every reading is missing")
+    detector, values = scorer.detectors[group], scored.batch.features[at]
+    sensors = described(scorer.schema, detector, values, scorer.shares(group, scored.columns[[at]])[0])
+    return Explained(
+        row,
+        trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,
+        list(model.detectors)[group] or None,
+        score,
+        detector.threshold,
+        bool(scored.alerts[at]),
+        sorted(sensors, key=lambda each: -each.share),
+        trace(detector, values, names=names) if splits_readings(detector) else None,
+    )

@@ -1,0 +1,1 @@
+"""Fitting a model to files. `run` has the stages in order."""

@@ -1,0 +1,177 @@
+"""What `fit` learns from the reference as a whole, beyond the sample that its trees are grown on."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.arrays import spaced
+from gpu_iforest.detectors import Detector, WindowDetector
+from gpu_iforest.detectors.kinds.window import KEPT_A_WINDOW
+from gpu_iforest.detectors.threshold import FALSE_ALARMS, ample_rows
+from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.forest.limits import GROSS
+from gpu_iforest.growing.envelope import thorough_rows
+from gpu_iforest.growing.levels import find_levels
+from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.jobs.health.findings import LONG_RUN
+from gpu_iforest.tables import Batch
+from gpu_iforest.tables.names import listing
+
+PROBED_TIMES = 64  # of a batch, to see whether its rows are in time order
+PERIODS, PERIOD_ROWS = 5, 512  # at most
+DRIFT = 0.1  # of a sensor's range
+MOST = 0.2  # of a sensor's readings
+FEWEST = 8  # rows. Fewer are no visit: they are odd enough as they are, or caught between two levels
+ONE_VISIT = 0.9  # of the readings from a level's first to its last lie in it
+
+
+class Reference:
+    """Each group's extreme readings, and the first and last time, over every row that is read."""
+
+    def __init__(self) -> None:
+        self._extremes: np.ndarray = np.empty(0)  # (groups, 2, features)
+        self._times: list[np.datetime64] = []
+
+    def add(self, batch: Batch, readings: np.ndarray, groups: np.ndarray) -> None:
+        """`readings` are the batch's, as they are learnt."""
+        runs = Runs.of(groups)
+        if not len(runs.groups):
+            return
+        if (more := int(runs.groups[-1]) + 1 - len(self._extremes)) > 0:
+            unread = np.full((more, 2, readings.shape[1]), np.nan)
+            self._extremes = np.append(self._extremes, unread).reshape(-1, *unread.shape[1:])
+        columns = runs.gathered(readings).T
+        for side, end in enumerate((np.fmin, np.fmax)):
+            found = end.reduceat(columns, runs.bounds[:-1], axis=1).T
+            self._extremes[runs.groups, side] = end(self._extremes[runs.groups, side], found)
+        if batch.source.time_columns:
+            self._times += _first_and_last(batch)
+
+    @property
+    def period(self) -> list[str] | None:
+        ends = (min(self._times), max(self._times)) if self._times else ()
+        return [str(end.astype("datetime64[s]")).replace("T", " ") for end in ends] or None
+
+    def fitter(self, fit: Callable[..., Detector], group: int, seen: int) -> Callable[..., Detector]:
+        """`fit` for a group of `seen` rows, none of which its detector will take for a finding."""
+
+        def fitted(rows: np.ndarray, *settings: Any, **how: Any) -> Detector:
+            detector = fit(rows, *settings, **how)
+            readings = rows[:, : detector.features]
+            _warn_if_short(detector)
+            _warn_of_drift(detector, readings, how["names"])
+            limits = detector.limits and detector.limits.including(readings, self._extremes[group])
+            detector = replace(detector, limits=limits and replace(limits, rows=seen))
+            run = _longest_run(detector, rows, seen, how["backend"])
+            return replace(detector, calibration=replace(detector.calibration, run=run))
+
+        return fitted
+
+
+def _first_and_last(batch: Batch) -> list[np.datetime64]:
+    try:
+        times = batch.take(np.linspace(0, len(batch) - 1, PROBED_TIMES).astype(np.intp)).times()
+        if not ((times[1:] >= times[:-1]).all() or (times[1:] <= times[:-1]).all()):
+            times = batch.times()
+    except InputError:  # Fitting needs no times.
+        return []
+    times = times[~np.isnat(times)]
+    return [times.min(), times.max()] if len(times) else []
+
+
+def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) -> int:
+    """A bound on the reference's longest run of alerts, or 0 where none is long enough for a finding.
+
+    A run that long holds two of any rows that lie half of it apart, so only those are scored.
+    """
+    if seen * detector.calibration.expected < LONG_RUN / 4:
+        return 0
+    stride = max(1, LONG_RUN // 2 * len(rows) // seen)
+    probes = np.ascontiguousarray(rows[::stride])
+    alone = detector.inner if isinstance(detector, WindowDetector) else detector
+    alerts = alone.evaluate(probes, "score", backend) > detector.threshold
+    if detector.limits:  # a spell of sentinels is a fault
+        alerts &= ~detector.limits.gross.outside(probes[:, : detector.features]).any(axis=1)
+    longest = np.diff(np.flatnonzero(np.r_[True, ~alerts, True])).max() - 1
+    return int((longest + 1) * stride * seen // len(rows)) if longest > 1 else 0
+
+
+def _warn_if_short(detector: Detector) -> None:
+    needed, what = round(1 / FALSE_ALARMS), "its threshold"
+    if isinstance(detector, WindowDetector):
+        length = detector.column_map.length
+        needed = max(needed, ample_rows(detector.forest.features) * length // KEPT_A_WINDOW)
+        what = f"a window of {length:,}"
+    if detector.settings.contamination == "auto" and detector.limits and detector.limits.rows < needed:
+        message = (
+            f"the reference is too short for {what}: with under {needed:,} rows, "
+            f"false alarms may be far from {FALSE_ALARMS:.1%}"
+        )
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def _warn_of_drift(detector: Detector, readings: np.ndarray, names: Sequence[str]) -> None:
+    if detector.limits is None:
+        return
+    probes, (low, high) = spaced(readings, PERIODS * PERIOD_ROWS), detector.limits.trusted
+    still = drifting(np.where((probes < low) | (probes > high), np.nan, probes))
+    if still.any():
+        message = (
+            f"{listing(list(compress(names, still)), 5)} was still drifting when the "
+            "reference ended, and will raise alerts if it goes on: fit on a settled or a longer period"
+        )
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def drifting(readings: np.ndarray) -> np.ndarray:
+    """(features,) bool: whether the last period's mean lies beyond all earlier ones', and not by chance."""
+    length = len(readings) // PERIODS
+    if length < 2:
+        return np.zeros(readings.shape[1], bool)
+    periods = readings[-length * PERIODS :].reshape(PERIODS, length, -1)
+    with np.errstate(all="ignore"):
+        counts = np.count_nonzero(~np.isnan(periods), axis=1)
+        means = np.nansum(periods, axis=1) / counts
+        noise = np.sqrt(np.nansum((periods - means[:, None]) ** 2, axis=1) / (counts * (counts - 1)))
+        beyond = np.fmax(means[-1] - np.fmax.reduce(means[:-1]), np.fmin.reduce(means[:-1]) - means[-1])
+        span = np.fmax.reduce(readings) - np.fmin.reduce(readings)
+        return (beyond > DRIFT * span) & (beyond > 4 * np.fmax.reduce(noise))
+
+
+def without_one_off_levels(rows: np.ndarray, features: int) -> np.ndarray:
+    """The rows, which are in time order and start with `features` readings, less those of such a visit."""
+    one_off = _one_off_rows(rows[:, :features])
+    # Where most rows are some sensor's stray, there is no rest for them to be far from.
+    return rows[~one_off] if 0 < one_off.mean() < 0.5 else rows
+
+
+def _one_off_rows(readings: np.ndarray) -> np.ndarray:
+    ordered = np.array(spaced(readings, thorough_rows(readings.shape[1])).T, np.float64, order="C")
+    ordered[np.isinf(ordered)] = np.nan
+    ordered.sort()
+    with np.errstate(all="ignore"):
+        sensors, *levels = find_levels(ordered, np.count_nonzero(~np.isnan(ordered), axis=1), strict=False)[1]
+    one_off = np.zeros(len(readings), bool)
+    for sensor in np.flatnonzero(np.bincount(sensors.astype(np.intp)) > 1):
+        low, high, below, above = (each[sensors == sensor] for each in levels)
+        far = high[:-1] + GROSS * above[:-1] < low[1:] - GROSS * below[1:]
+        read = np.flatnonzero(~np.isnan(readings[:, sensor]))
+        level = np.searchsorted((high[:-1] / 2 + low[1:] / 2)[far], readings[read, sensor])
+        one_off[read] |= _single_visits(level)
+    return one_off
+
+
+def _single_visits(level: np.ndarray) -> np.ndarray:
+    """From one sensor's level in each row."""
+    counts, once = np.bincount(level), np.zeros(len(level), bool)
+    for rare in np.flatnonzero((counts >= FEWEST) & (counts < MOST * len(level))):
+        rows = np.flatnonzero(level == rare)
+        if len(rows) >= ONE_VISIT * (rows[-1] + 1 - rows[0]):
+            once[rows] = True
+    if not 0 < once.mean() < MOST:
+        return np.zeros(len(level), bool)
+    return once | (counts < FEWEST)[level]  # with the readings on the way there and back

@@ -1,0 +1,1 @@
+"""What scored rows say about the plant: counts, events and findings."""

@@ -1,0 +1,108 @@
+"""What is counted while an input is scored."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector
+from gpu_iforest.jobs.batches import ScoredBatch
+from gpu_iforest.jobs.health.out_of_range import out_of_range_scores
+from gpu_iforest.jobs.health.top_sensors import merged_samples, sampled_alerts
+
+NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
+
+_MERGE: dict[str, Any] = {
+    "low": np.fmin,
+    "high": np.fmax,
+    "out_of_range": np.fmax,
+    "longest": np.maximum,
+    "silence": np.maximum,
+    "sample": merged_samples,
+}
+
+
+@dataclass
+class Counts:
+    """Counts for an input, or part of one, that `merge` adds up.
+
+    grouped, scored, alerts  (groups,) int64: rows of each group, those with a score, and those flagged
+    longest                  (groups,) int64: the longest unbroken run of alerts
+    out_of_range             (groups,) float64: the highest score of a row far out of range, or NaN
+    missing                  (groups, features) int64: cells without a reading
+    silence                  (groups, features) int64: the most rows on end without a new reading
+    low, high                (groups, features) float64: the extreme readings, NaN if there is none
+    sample                   a few of the alerts, from which `LeadingSensors` tells which sensors lead them
+    """
+
+    grouped: np.ndarray
+    scored: np.ndarray
+    alerts: np.ndarray
+    longest: np.ndarray
+    out_of_range: np.ndarray
+    missing: np.ndarray
+    silence: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    sample: np.ndarray = field(default_factory=lambda: np.empty(0))
+    rows: int = 0
+    events: int = 0
+    unseen: Counter[str] = field(default_factory=Counter)
+    bad_cells: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def empty(cls, groups: int, features: int) -> "Counts":
+        grouped, scored, alerts, longest = np.zeros((4, groups), np.int64)
+        low, high = np.full((2, groups, features), np.nan)
+        missing, silence = np.zeros((2, groups, features), np.int64)
+        return cls(grouped, scored, alerts, longest, np.full(groups, np.nan), missing, silence, low, high)
+
+    def add(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
+        self.rows += len(scored.batch)
+        self.bad_cells += Counter(scored.batch.bad_cells)
+        self._name_unseen(scored.unseen)
+        runs = scored.runs
+        at, starts = runs.groups, runs.bounds[:-1]
+        if not len(at):
+            return
+        scores, columns = runs.gathered(scored.scores), scored.readings.T
+        self.sample = merged_samples(self.sample, sampled_alerts(scored))
+        self.grouped[at] += runs.sizes
+        self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)
+        self.alerts[at] += _counts(runs.gathered(scored.alerts), runs.bounds)
+        self.out_of_range = np.fmax(self.out_of_range, out_of_range_scores(scored, detectors))
+        # A minimum is NaN only where there is a gap, which spares whole columns the search for one.
+        low = np.minimum.reduceat(columns, starts, axis=1)
+        for column in np.flatnonzero(np.isnan(low).any(axis=1)):
+            gaps = np.isnan(runs.gathered(scored.levels[:, column]))  # A first reading has no step.
+            self.missing[at, column] += _counts(gaps, runs.bounds)
+            low[column] = np.fmin.reduceat(columns[column], starts)
+        self.low[at] = np.fmin(self.low[at], low.T)
+        self.high[at] = np.fmax(self.high[at], np.fmax.reduceat(columns, starts, axis=1).T)
+
+    def _name_unseen(self, unseen: Mapping[str, int]) -> None:
+        for name, rows in unseen.items():
+            if name in self.unseen or len(self.unseen) < NAMED_UNSEEN:
+                self.unseen[name] += rows
+
+    def merge(self, other: "Counts") -> None:
+        self._name_unseen(other.unseen)
+        for name in vars(self).keys() - {"unseen"}:
+            ours, theirs = getattr(self, name), getattr(other, name)
+            setattr(self, name, _MERGE[name](ours, theirs) if name in _MERGE else ours + theirs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for `json.dumps`."""
+        return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Counts":
+        kinds: dict[type, Any] = {list: np.array, dict: Counter, int: int}
+        return cls(**{name: kinds[type(value)](value) for name, value in saved.items()})
+
+
+def _counts(mask: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """How many are set between each pair of bounds."""
+    return np.diff(np.searchsorted(np.flatnonzero(mask), bounds))

@@ -1,0 +1,149 @@
+"""What chance doesn't explain. Some healthy rows are alerts by design, so an alert alone is no finding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.health.counts import Counts
+from gpu_iforest.jobs.health.out_of_range import far_sensors
+from gpu_iforest.jobs.health.silence import habits
+from gpu_iforest.jobs.health.top_sensors import LeadingSensors
+from gpu_iforest.jobs.schema import schema_of
+from gpu_iforest.tables.names import listing
+from gpu_iforest.wording import counted, percent
+
+ODDS = 1e4  # against a healthy job having a finding of too many alerts
+MOST_LEEWAY, ESTIMATE_LEEWAY = 0.05, 0.15
+LONG_RUN = 120  # Healthy readings wander, so their alerts come in runs far longer than dice would give.
+STUCK_READINGS = 60
+SILENT_SHARE, SILENT_ROWS = 0.05, 10_000  # A gap in the readings that is less than both is a dropout.
+SILENT_TIMES = 5  # as long as the longest in training
+
+ANOMALY, BLIND = "anomaly", "blind"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is ANOMALY, or BLIND where the readings can't show that all is well."""
+
+    kind: str
+    file: str
+    message: str
+
+
+class FindingRules:
+    """Holds counts against what a model saw in training. `inputs` is how many it will be shown."""
+
+    def __init__(self, model: Model, inputs: int = 1) -> None:
+        self._model, self._detectors = model, list(model.detectors.values())
+        self._groups, self._sensors = list(model.detectors), schema_of(model).features
+        self._surprise = np.log(ODDS * (inputs + 1) * (len(self._groups) + 1))
+        self._present, self._lively, self._silence = habits(model)
+        self.expected = np.array([detector.calibration.expected for detector in self._detectors])
+        self._plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
+
+    def findings(self, counts: Counts, file: str) -> list[Finding]:
+        """Everything that is wrong with one input."""
+        anomalies = [*self._out_of_range(counts), *self.too_many(counts), *self._lasting(counts)]
+        found = [Finding(ANOMALY, file, message) for message in anomalies]
+        return found + [Finding(BLIND, file, message) for message in self._blind(counts)]
+
+    def _where(self, groups: np.ndarray) -> str:
+        """The groups of a boolean mask, for a message."""
+        names = [self._groups[group] for group in np.flatnonzero(groups)]
+        return f" in {self._model.by} {listing(names, 5)}" if self._model.by else ""
+
+    def _which(self, cells: np.ndarray) -> str:
+        """The sensors and groups of a (groups, features) mask."""
+        names = [self._sensors[sensor] for sensor in np.flatnonzero(cells.any(axis=0))]
+        return listing(names, 5) + self._where(cells.max(axis=1))
+
+    def too_many(self, counts: Counts) -> Iterator[str]:
+        """More alerts than the highest plausible false-alarm rate gives, in a group or overall."""
+        means = self._plausible * counts.scored
+        over = self._unlikely(counts.alerts, means)
+        if over.any() or self._unlikely(counts.alerts.sum(), means.sum()):
+            at = over if over.any() else counts.scored > 0
+            flagged = counts.alerts[at].sum() / counts.scored[at].sum()
+            due = np.average(self.expected[at], weights=counts.scored[at])
+            yield f"{percent(flagged)} of rows are alerts{self._where(at)}, where {percent(due)} should be"
+
+    def _unlikely(self, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """By Chernoff's bound on a Poisson count."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return (counts > means) & (counts * np.log(counts / means) - counts + means > self._surprise)
+
+    def _lasting(self, counts: Counts) -> Iterator[str]:
+        own = [detector.calibration.run for detector in self._detectors]
+        if (lasting := counts.longest >= np.maximum(LONG_RUN, own)).any():
+            yield f"{counts.longest[lasting].max():,} rows in a row are alerts{self._where(lasting)}"
+
+    def _out_of_range(self, counts: Counts) -> Iterator[str]:
+        breached, far = ~np.isnan(counts.out_of_range), np.zeros(counts.low.shape, bool)
+        for group in np.flatnonzero(breached):
+            far[group] = far_sensors(
+                self._detectors[group], np.stack([counts.low[group], counts.high[group]])
+            )
+        if far.any():
+            yield f"a reading of {self._which(far)} is far outside its usual range"
+        if (others := breached & ~far.any(axis=1)).any():
+            score = counts.out_of_range[others].max()
+            yield f"a row{self._where(others)} scores {score:.3f}, far outside the training readings"
+
+    def _blind(self, counts: Counts) -> Iterator[str]:
+        scored = int(counts.scored.sum())
+        if not scored:
+            yield "no row could be scored" if counts.rows else "there is no row to score"
+            return
+        if (lost := counts.rows - int(counts.grouped.sum())) > counts.rows / 2:
+            yield f"the model has no forest for {counted(lost, 'row')} of {counts.rows:,}"
+        readings, usual = counts.grouped[:, None] - counts.missing, counts.grouped[:, None] * self._present
+        if (dead := (readings <= usual / 2) & (usual > 0) & ((usual >= 20) | (self._present > 0.95))).any():
+            yield f"at least half the readings of {self._which(dead)} are missing"
+        if (stuck := self._lively & (counts.low == counts.high) & (readings >= STUCK_READINGS)).any():
+            yield f"the reading of {self._which(stuck)} never changes"
+        least = np.clip(SILENT_SHARE * counts.grouped[:, None], STUCK_READINGS, SILENT_ROWS)
+        silent = self._lively & (counts.silence > np.maximum(least, SILENT_TIMES * self._silence))
+        if (silent := silent & ~dead & ~stuck).any():
+            yield f"{self._which(silent)} had no new reading for a long time"
+
+
+def _leeway(detector: Detector) -> float:
+    """How far a healthy share of alerts may lie above the expected one."""
+    expected, rows = detector.calibration.expected, detector.calibration.rows
+    if not rows:  # imported: its share is estimated from its trees, unless a contamination set it
+        return ESTIMATE_LEEWAY if detector.settings.contamination == "auto" else MOST_LEEWAY
+    # A threshold set where k reference rows lie beyond it is only as sure as a count of k.
+    return min((5 * np.sqrt(expected * rows) + 6) / rows, MOST_LEEWAY)
+
+
+@dataclass(frozen=True)
+class SensorFinding(Finding):
+    """`sensor` leads `lead_share` of the alerts. `rounding` is its step, if that is why, or else None."""
+
+    sensor: str
+    lead_share: float
+    rounding: float | None
+
+
+def with_leading_sensor(findings: list[Finding], counts: Counts, scorer: BatchScorer) -> list[Finding]:
+    """The `findings` of some counts, with the sensor added to the last anomaly among them."""
+    anomalies = [finding for finding in findings if finding.kind == ANOMALY]
+    if not (anomalies and len(counts.sample)):
+        return findings
+    leads = LeadingSensors.of(scorer, counts.sample)
+    sensor, share = int(leads.shares.argmax()), float(leads.shares.max())
+    if share <= 0.5:
+        return findings
+    last, name, step = anomalies[-1], scorer.schema.sensors[sensor], leads.rounding(sensor)
+    message = f"{last.message}; {name} leads {share:.0%} of the alerts"
+    if step is not None:
+        message += (
+            f", because it is rounded to {np.format_float_positional(step, trim='-')}, more coarsely than in "
+            "the reference: export more decimals, or fit to readings that are rounded alike"
+        )
+    led = SensorFinding(last.kind, last.file, message, name, share, step)
+    return [led if finding is last else finding for finding in findings]

@@ -1,0 +1,141 @@
+"""Which sensors are behind alerts: for chosen rows, and for an input as a whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_iforest.detectors import Detector
+from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
+from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.review.readings import expected, splits_readings
+from gpu_iforest.review.shares import leaders
+from gpu_iforest.tables import texts, to_arrow
+
+EVENT_SENSORS = 3  # without --explain
+SENSOR, SHARE = "top_sensor_{}", "top_share_{}"
+SAMPLED_ALERTS = 128
+EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
+GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
+ORDINARY = 0.99  # of the reference rows. Any nudge may take a marginal alert just below the threshold.
+MOST_DECIMALS = 8
+TRIED_READINGS = 33  # across one step of a rounding; the middle one is the reading itself
+
+
+@dataclass(frozen=True)
+class TopSensors:
+    """Names up to `count` sensors for a row, by the forest of its group."""
+
+    scorer: BatchScorer
+    count: int
+
+    def columns(
+        self, readings: np.ndarray, groups: np.ndarray, wanted: np.ndarray | None = None
+    ) -> dict[str, pa.Array]:
+        """Cells are null outside the mask `wanted`, and for a share of 0."""
+        count = min(self.count, len(self.scorer.schema.sensors))
+        sensors, shares = np.zeros((count, len(groups)), np.int32), np.zeros((count, len(groups)))
+        places = np.arange(len(groups)) if wanted is None else np.flatnonzero(wanted)
+        runs = Runs.of(groups[places])
+        for group, span in runs.slices():
+            at = runs.gathered(places)[span]
+            found = self.scorer.shares(group, readings[at])
+            sensors[:, at], shares[:, at] = (array.T for array in leaders(found, count))
+        names, columns = texts(self.scorer.schema.sensors), {}
+        for rank, (sensor, share) in enumerate(zip(sensors, shares.round(4), strict=True), 1):
+            columns[SENSOR.format(rank)] = names.take(to_arrow(sensor, share == 0))
+            columns[SHARE.format(rank)] = to_arrow(share, share == 0)
+        return columns
+
+
+def sampled_alerts(scored: ScoredBatch) -> np.ndarray:
+    """The sample of one batch."""
+    rows = np.flatnonzero(scored.alerts)
+    keys = scored.batch.rows[rows] * GOLDEN
+    keys -= np.floor(keys)
+    kept = _lowest(keys, scored.columns.shape[1])
+    return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.columns[rows[kept]]])
+
+
+def merged_samples(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    if not (len(earlier) and len(later)):
+        return earlier if len(earlier) else later
+    both = np.concatenate([earlier, later])
+    return both[_lowest(both[:, 0], both.shape[1] - 2)]
+
+
+def _lowest(keys: np.ndarray, width: int) -> np.ndarray:
+    count = min(SAMPLED_ALERTS, EXPLAINED_CELLS // width**2)
+    near = np.flatnonzero(keys <= (np.partition(keys, count)[count] if len(keys) > count else 1))
+    return near[np.argsort(keys[near], kind="stable")[:count]]
+
+
+@dataclass(frozen=True)
+class LeadingSensors:
+    """Sampled alerts, each with its group and the sensor that has the largest share in its score."""
+
+    scorer: BatchScorer
+    groups: np.ndarray
+    columns: np.ndarray
+    sensors: np.ndarray
+
+    @classmethod
+    def of(cls, scorer: BatchScorer, sample: np.ndarray) -> "LeadingSensors":
+        """`sample` must have an alert."""
+        sample = sample[np.argsort(sample[:, 1], kind="stable")]
+        groups, columns = sample[:, 1].astype(np.int16), sample[:, 2:]
+        shares = [scorer.shares(group, columns[at]) for group, at in Runs.of(groups).slices()]
+        return cls(scorer, groups, columns, np.concatenate(shares).argmax(axis=1))
+
+    @property
+    def shares(self) -> np.ndarray:
+        """(sensors,): the share of the alerts that each sensor leads."""
+        return np.bincount(self.sensors, minlength=len(self.scorer.schema.sensors)) / len(self.sensors)
+
+    def rounding(self, sensor: int) -> float | None:
+        """The step that a sensor is rounded to, if that is why it leads its alerts.
+
+        It is why if the reference was finer, and most of those alerts would be ordinary rows for some
+        reading that rounds to the same.
+        """
+        led, readings = self.sensors == sensor, self.columns[:, : len(self.shares)]
+        steps = np.array([_last_digit(column) for column in readings[led].T])
+        varies = np.fmin.reduce(readings[led]) < np.fmax.reduce(readings[led])
+        cleared = 0
+        for group in np.unique(self.groups[led]):
+            detector = self.scorer.standalone[group]
+            if detector.limits is None:
+                continue
+            coarser = steps > 2 * detector.limits.resolution[: len(steps)]
+            # A sensor that has dropped to a round number shows no step. One that varies does.
+            if not (coarser[sensor] and (coarser & varies & (steps == steps[sensor])).any()):
+                continue
+            rows = self.columns[led & (self.groups == group)]
+            slack = np.zeros(rows.shape[1])
+            slack[: len(steps)] = np.where(coarser & (steps <= steps[sensor]), steps / 2, 0)
+            cleared += self._cleared(detector, rows, slack, sensor)
+        return float(steps[sensor]) if 2 * cleared > led.sum() else None
+
+    def _cleared(self, detector: Detector, rows: np.ndarray, slack: np.ndarray, sensor: int) -> int:
+        """How many rows become ordinary as their readings move within `slack`, but only if `sensor` does."""
+        usual = np.clip(detector.usual[1], rows - slack, rows + slack)
+        readings = [rows[:, sensor] + part * slack[sensor] for part in np.linspace(-1, 1, TRIED_READINGS)]
+        readings.append(usual[:, sensor])
+        if splits_readings(detector) and detector.forest.relations is not None:
+            predicted = expected(detector.forest, rows)[:, sensor]
+            readings.append(np.clip(predicted, readings[0], readings[TRIED_READINGS - 1]))
+        tried = np.tile(usual, (len(readings), 1))
+        tried[:, sensor] = np.concatenate(readings)
+        scores = detector.evaluate(tried, "score", self.scorer.backend).reshape(len(readings), -1)
+        ordinary = scores <= min(detector.threshold, np.quantile(detector.calibration.scores, ORDINARY))
+        return int(np.sum(ordinary.any(axis=0) & ~ordinary[TRIED_READINGS // 2]))
+
+
+def _last_digit(readings: np.ndarray) -> float:
+    """1 for whole numbers, 0.1 for one decimal and so on, also as float32 holds them; else 0."""
+    readings = readings[np.abs(readings) < 2.0**53]
+    for decimals in range(MOST_DECIMALS + 1):
+        rounded = readings.round(decimals)
+        if ((rounded == readings) | (rounded.astype(np.float32) == readings)).all():
+            return 1 / 10**decimals
+    return 0.0

@@ -1,0 +1,65 @@
+"""Which columns of a file a model reads. A model fitted from Python has only their names."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.errors import InputError, ModelFileError
+from gpu_iforest.review.readings import Reading, readings
+from gpu_iforest.tables import ReadOptions, Schema
+from gpu_iforest.tables.names import Names
+
+
+def record(schema: Schema, habits: list[dict[str, list[Any]]]) -> dict[str, Any]:
+    """`Model.reading`, from each detector's `activity_of` in order."""
+    return {"schema": schema.to_dict(), **{key: [each[key] for each in habits] for key in habits[0]}}
+
+
+def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
+    """How to find the model's features in a file. `options` that contradict it are refused."""
+    if "schema" in model.reading:
+        schema = Schema.from_dict(model.reading["schema"])
+    else:
+        names = Schema.unnamed(model.features).features if model.names is None else tuple(model.names)
+        schema = Schema(names, named=model.names is not None, by=model.by)
+    if len(schema.features) != model.features or schema.by != model.by:
+        raise ModelFileError("the model's record of its columns doesn't match its forests; fit it again")
+    if options is not None:
+        _refuse_contradiction(schema, options)
+    return schema
+
+
+def _refuse_contradiction(schema: Schema, options: ReadOptions) -> None:
+    if options.by and not schema.by:
+        raise InputError("the model is a single forest; give --by to fit for one forest a group")
+    if not schema.named:
+        return
+    sensors = Names(schema.sensors)
+    excluded, chosen, included = (
+        {*map(sensors.get, sensors.split(each))}
+        for each in (options.exclude, options.columns, options.include)
+    )
+    if excluded - {None} or None in included or (chosen and chosen | included != {*schema.sensors}):
+        raise InputError(
+            "a model scores the columns that it was fitted on; give --columns, --include or --exclude to fit"
+        )
+
+
+def column_facts(schema: Schema) -> dict[str, Any]:
+    """Which columns are watched by their steps or their states, and why each of the others was left out."""
+    return {"steps": list(schema.steps), "states": dict(schema.states), "left_out": dict(schema.left_out)}
+
+
+def described(schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray) -> list[Reading]:
+    """Each sensor's reading in a (features,) row, with its share of (sensors,) `shares`."""
+    states = schema.state_features
+    return [
+        replace(
+            each,
+            step=each.sensor in schema.steps,
+            state=states.name(place, each.value) if place in states.known else None,
+        )
+        for place, each in enumerate(readings(detector, schema.sensors, row, shares))
+    ]

@@ -1,0 +1,1 @@
+"""Scoring files. `run` starts a job, `job` runs its tasks, and `stages` follows one input's rows."""

@@ -1,0 +1,82 @@
+"""Receipts, which let --resume skip an output that the same job would make again."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gpu_iforest import __version__
+from gpu_iforest.atomic import replacing
+from gpu_iforest.jobs.health.counts import Counts
+from gpu_iforest.jobs.inputs import is_stream
+from gpu_iforest.jobs.outputs import Task, receipt_path
+from gpu_iforest.jobs.score.options import ScoreOptions
+from gpu_iforest.tables import ReadOptions
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a task adds to the summary and the events file: counts for each input, and their events."""
+
+    counts: list[Counts]
+    events: pa.Table | None
+
+    @staticmethod
+    def of(inputs: list[tuple[Counts, pa.Table | None]]) -> "Outcome":
+        events = [table for _, table in inputs if table is not None]
+        return Outcome([counts for counts, _ in inputs], pa.concat_tables(events) if events else None)
+
+
+def job_key(model: bytes, reading: ReadOptions, options: ScoreOptions) -> str:
+    """A digest of all that shapes an output but its inputs. Backends give the same results."""
+    shaping = replace(
+        options, output="", backend="", resume=False, report=None, events=options.events and "kept"
+    )
+    return hashlib.sha256(ascii((__version__, model, reading, shaping)).encode()).hexdigest()
+
+
+def _state(path: str) -> list[Any]:
+    """Changes with any write. Tools can put a file's modification time back, but not its change time."""
+    status = Path(path).stat()
+    return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+class Receipt:
+    """Made before a task runs, so that an input that changes meanwhile is scored again."""
+
+    def __init__(self, task: Task, key: str) -> None:
+        self._output = Path(task.output)
+        self._path = receipt_path(self._output)
+        self._made_from = None if any(map(is_stream, task.inputs)) else [key, *map(_state, task.inputs)]
+
+    def _stamp(self) -> list[Any]:
+        return [self._made_from, _state(str(self._output))[1:]]
+
+    def load(self) -> Outcome | None:
+        """The earlier outcome, if neither it nor what it came from has changed."""
+        with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
+            events = pa.ipc.open_stream(self._path.read_bytes()).read_all()
+            events.validate(full=True)
+            saved = json.loads(events.schema.metadata[b"receipt"])
+            if self._made_from is not None and saved["stamp"] == self._stamp():
+                counts = [Counts.from_dict(counts) for counts in saved["counts"]]
+                return Outcome(counts, events if events.num_columns else None)
+        return None
+
+    def save(self, outcome: Outcome) -> None:
+        if self._made_from is None or is_stream(str(self._output)):
+            return
+        text = json.dumps({"stamp": self._stamp(), "counts": [counts.to_dict() for counts in outcome.counts]})
+        events = pa.Table.from_arrays([], []) if outcome.events is None else outcome.events
+        self._path.parent.mkdir(exist_ok=True)
+        schema = events.schema.with_metadata({"receipt": text})
+        with (
+            replacing(self._path) as draft,
+            draft.open("wb") as file,
+            pa.ipc.new_stream(file, schema) as writer,
+        ):
+            writer.write_table(events)

@@ -1,0 +1,141 @@
+"""What a scoring job did, for people and as JSON."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.fit.run import Fitted
+from gpu_iforest.jobs.health.counts import Counts
+from gpu_iforest.jobs.health.findings import ANOMALY, Finding, FindingRules, with_leading_sensor
+from gpu_iforest.jobs.inputs import bad_cell_lines
+from gpu_iforest.jobs.schema import column_facts
+from gpu_iforest.tables.names import listing
+from gpu_iforest.wording import counted, percent
+
+SHOWN_FINDINGS = 10
+
+
+@dataclass
+class Summary:
+    """`files` has a record of each input, whose status is "scored", "skipped" or "failed"."""
+
+    scorer: BatchScorer
+    judge: FindingRules
+    total: Counts
+    files: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    fitted: Fitted | None = None
+    in_period: bool = False
+    """Whether --since or --until picks the rows, so that some inputs may well have none."""
+    _earlier: int = 0  # scored rows of skipped inputs
+
+    @classmethod
+    def start(cls, scorer: BatchScorer, inputs: int, in_period: bool) -> "Summary":
+        total = Counts.empty(len(scorer.detectors), scorer.model.features)
+        return cls(scorer, FindingRules(scorer.model, inputs), total, in_period=in_period and inputs > 1)
+
+    def add(self, path: str, output: str, status: str, counts: Counts) -> None:
+        self.total.merge(counts)
+        self._earlier += int(counts.scored.sum()) if status == "skipped" else 0
+        if counts.rows or not self.in_period:
+            self.findings += with_leading_sensor(self.judge.findings(counts, path), counts, self.scorer)
+        figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
+        self.files.append({"input": path, "output": output, "status": status, **figures})
+
+    def fail(self, path: str, output: str, error: str) -> None:
+        self.files.append({"input": path, "output": output, "status": "failed", "error": error})
+
+    def finish(self, seconds: float) -> None:
+        """Small inputs can have too many alerts between them, though each alone could be chance."""
+        self.seconds = seconds
+        if self.in_period and not self.total.rows:
+            self.findings += self.judge.findings(self.total, "all inputs")
+        if len(self.files) > 1 and not self.has(ANOMALY):
+            found = [Finding(ANOMALY, "all inputs", text) for text in self.judge.too_many(self.total)]
+            self.findings += with_leading_sensor(found, self.total, self.scorer)
+
+    def has(self, kind: str) -> bool:
+        return any(finding.kind == kind for finding in self.findings)
+
+    def with_status(self, status: str) -> list[dict[str, Any]]:
+        return [file for file in self.files if file["status"] == status]
+
+    def to_dict(self) -> dict[str, Any]:
+        total, model = self.total, self.scorer.model
+        scored, alerts, grouped = (
+            int(counts.sum()) for counts in (total.scored, total.alerts, total.grouped)
+        )
+        missing = (total.missing.sum(axis=0) / max(grouped, 1)).tolist()
+        fresh = sum(file["rows"] for file in self.with_status("scored"))
+        return {
+            "rows": total.rows,
+            "scored_rows": scored,
+            "unscored_rows": total.rows - scored,
+            "alerts": alerts,
+            "events": total.events,
+            "flagged_share": alerts / scored if scored else None,
+            "expected_share": float(
+                np.average(self.judge.expected, weights=total.scored if scored else None)
+            ),
+            "threshold": None if model.by else model.detector.threshold,
+            "missing_share": dict(zip(self.scorer.schema.sensors, missing, strict=False)),
+            **column_facts(self.scorer.schema),
+            "bad_cells": dict(total.bad_cells),
+            "unseen_rows": total.rows - grouped,
+            "unseen_groups": dict(total.unseen),
+            "backend": None if self.scorer.backend == "auto" else self.scorer.backend,
+            "seconds": self.seconds,
+            "rows_per_second": fresh / max(self.seconds, 1e-9),
+            "findings": [asdict(finding) for finding in self.findings],
+            "files": self.files,
+            "passed_over": self.passed_over,
+            **({"fit": self.fitted.to_dict()} if self.fitted else {}),
+        }
+
+    def lines(self) -> list[str]:
+        facts = self.to_dict()
+        lines = [self._work_line(facts)]
+        if facts["scored_rows"]:
+            lines.append(
+                f"{counted(facts['alerts'], 'alert')} in {counted(facts['events'], 'event')}: "
+                f"{percent(facts['flagged_share'])} of rows flagged, "
+                f"{percent(facts['expected_share'])} expected."
+            )
+        lines += self.gap_lines()
+        for finding in self.findings[:SHOWN_FINDINGS]:
+            lines.append(f"Finding: {f'{finding.file}: ' * (len(self.files) > 1)}{finding.message}.")
+        if more := self.findings[SHOWN_FINDINGS:]:
+            lines.append(f"--json lists {counted(len(more), 'more finding')}.")
+        return lines
+
+    def gap_lines(self) -> list[str]:
+        """What was missing, and what could not be scored."""
+        facts, lines = self.to_dict(), []
+        gaps = sorted((-share, name) for name, share in facts["missing_share"].items() if share)
+        lines.append(
+            f"Missing: {listing([f'{name} {percent(-share)}' for share, name in gaps], 30) or 'none'}."
+        )
+        lines += bad_cell_lines(facts["bad_cells"])
+        if unseen := facts["unseen_rows"]:
+            names = listing([name or "(blank)" for name in facts["unseen_groups"]])
+            lines.append(f"Not scored: {counted(unseen, 'row')} of groups unseen in training: {names}.")
+        if empty := facts["unscored_rows"] - unseen:
+            lines.append(f"Not scored: {counted(empty, 'row')} without any reading.")
+        if self.in_period and (outside := [file["input"] for file in self.files if file.get("rows") == 0]):
+            lines.append(f"No row in the period: {listing(outside, 5)}.")
+        return lines
+
+    def _work_line(self, facts: dict[str, Any]) -> str:
+        line = f"Scored {counted(facts['scored_rows'] - self._earlier, 'row')}"
+        if facts["backend"] and self.with_status("scored"):
+            line += f" in {self.seconds:.2f} s on {facts['backend']} ({facts['rows_per_second']:,.0f} rows/s)"
+        if self._earlier:
+            line += f", and counted {self._earlier:,} that were scored earlier"
+        if len(self.files) > 1 or self.with_status("skipped"):
+            counts = ((len(self.with_status(status)), status) for status in ("scored", "skipped", "failed"))
+            line += ". Files: " + ", ".join(f"{count:,} {status}" for count, status in counts if count)
+        return f"{line}."

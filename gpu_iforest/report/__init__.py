@@ -1,0 +1,1 @@
+"""The report's page. `charts` and `page` need the `report` extra; `timeline` does not."""

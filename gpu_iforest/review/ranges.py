@@ -1,0 +1,71 @@
+"""Each sensor's ranges and alert limits in a model, in its own units and ready for JSON."""
+
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector, WindowDetector
+from gpu_iforest.detectors.mapped import MappedDetector
+from gpu_iforest.forest.limits import Bounds
+
+
+
+
+def sensor_limits(detector: Detector, names: Sequence[Any]) -> dict[Any, dict[str, Any]]:
+    """For the leading sensors, which have `names`. A pair is (low, high), and what is not known is None.
+
+    usual          the 1st and 99th percentile of the reference
+    range          its lowest and highest reading, sentinels aside
+    alert_limits   a reading outside these is an alert or, where the forest has no fences, a job's finding
+    alert_between  and so is one inside any of these pairs
+    levels         the range of each operating level, which only robust forests tell apart
+    resolution     the smallest step between two readings
+    """
+    limits, bounds, found = detector.limits, _alert_bounds(detector), {}
+    for at, name in enumerate(names):
+        own = None if bounds is None else bounds.of(at)
+        found[name] = {
+            "usual": _pair(detector.usual[::2, at]),
+            "range": limits and _pair(limits.extremes[:, at]),
+            "alert_limits": own and _pair(own[:2]),
+            "alert_between": own and own.gaps.tolist(),
+            "levels": limits and _levels(limits.levels, limits.sensors, at),
+            "resolution": limits and float(limits.resolution[at]),
+        }
+    return found
+
+
+def reference_facts(detector: Detector, reading: dict[str, Any]) -> dict[str, Any]:
+    """The reference's rows and period, and the date of the fit. `reading` is the model's."""
+    limits = detector.limits
+    return {
+        "rows": limits and limits.rows,
+        "period": reading.get("period"),
+        "fitted": limits and limits.fitted,
+    }
+
+
+def _alert_bounds(detector: Detector) -> Bounds | None:
+    envelope, scaling, limits = detector.forest.envelope, detector.forest.scaling, detector.limits
+    # A window's columns start with the readings. Other maps leave none.
+    if envelope is not None and (
+        isinstance(detector, WindowDetector) or not isinstance(detector, MappedDetector)
+    ):
+        with np.errstate(over="ignore"):
+            fences = envelope.low[0], envelope.high[0], envelope.gaps
+            return Bounds(*(fence / scaling.scale + scaling.center for fence in fences))
+    if limits is None:
+        return None
+    gross, whole = limits.gross, limits.whole_range
+    return Bounds(np.maximum(gross.low, whole.low), np.minimum(gross.high, whole.high), gross.gaps)
+
+
+def _levels(levels: np.ndarray, sensors: np.ndarray, sensor: int) -> list[list[float]]:
+    own = levels[:, slice(*np.searchsorted(sensors, [sensor, sensor + 1]))].T
+    return own[np.isfinite(own).all(axis=1)].tolist()
+
+
+def _pair(ends: Any) -> list[float] | None:
+    return [float(end) for end in ends] if np.isfinite(ends).all() else None
