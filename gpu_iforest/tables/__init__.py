@@ -1,24 +1,12 @@
-"""Sensor files in, result files out: finding a table's layout, reading it in batches, writing it.
+"""Sensor files in, result files out.
 
-To fit, let the first input choose its columns and read the others the same way:
+`open_source` opens an input (`inputs`), picks a `Reader` for its format (`text/`, `columnar`), pivots it if
+asked, and chooses its sensors and clock (`columns/`) or finds those of a model's `Schema`:
 
-    paths = expand_inputs(["january.csv", "february/"])       # "-" is standard input
-    with open_source(paths[0], ReadOptions(exclude=("label",))) as source:
-        print(source.describe())                               # which columns are used, and which not
-        schema = source.schema                                 # keep schema.to_dict() in the model
+    with open_source(path, options, schema) as source, open_writer("out.csv") as out:
         for batch in source.batches():
-            batch.features                                     # (rows, features), column-major
-
-To score, pass the model's schema:
-
-    with open_source(path, options, Schema.from_dict(saved)) as source, open_writer("out.csv") as out:
-        for batch in source.batches(keep_features=False):
             scores = score(batch.features)
             out.write(with_columns(batch.table, {"anomaly_score": to_arrow(scores, np.isnan(scores))}))
-
-`batches()` may be called again, except on standard input or a pipe: for two passes over those, open
-with `rereadable=True`. `pa.array`, `pa.scalar` and `to_numpy` import pandas where it is installed, as
-does any compute function given a Python value: `to_arrow`, `to_numpy` and `texts` don't.
 """
 
 from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy

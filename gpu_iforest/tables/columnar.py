@@ -176,7 +176,7 @@ class ParquetReader(TypedReader):
             yield partial(self._read, small)
 
     def _in_order(self, group: int) -> Iterator[pa.Table]:
-        """Steps are short where text may be long, and are joined where it turns out not to be."""
+        """A row group in pieces. It is read in small batches in case of long text, which are then joined."""
         held: list[pa.RecordBatch] = []
         rows = size = 0
         with self._open() as file:

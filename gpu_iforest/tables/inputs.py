@@ -27,20 +27,9 @@ PARTITION = re.compile(r"([^=]+)=([^=]*)")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
-_TABLE_SUFFIXES = (
-    *_TEXT_SUFFIXES,
-    *PARQUET_SUFFIXES,
-    ".arrow",
-    ".arrows",
-    ".feather",
-    ".ipc",
-    ".npy",
-    ".jsonl",
-    ".ndjson",
-    ".xlsx",
-    ".xlsm",
-    ".zip",
-)
+ARRAY_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
+CONVERTED_SUFFIXES = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
+_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *PARQUET_SUFFIXES, *ARRAY_SUFFIXES, *CONVERTED_SUFFIXES)
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""

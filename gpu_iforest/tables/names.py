@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import codes, to_arrow, to_numpy
-from gpu_iforest.tables.options import placeholder_name
 
 MAX_COLUMNS = 10_000
 
@@ -19,6 +18,11 @@ def check_width(columns: int) -> None:
     """Refuse a table past the limit on columns."""
     if columns > MAX_COLUMNS:
         raise InputError(f"{columns:,} columns are more than the limit of {MAX_COLUMNS:,}")
+
+
+def placeholder_name(position: int) -> str:
+    """What a column without a name is called."""
+    return f"column_{position + 1}"
 
 
 def unique_names(names: Sequence[str]) -> list[str]:

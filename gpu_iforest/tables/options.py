@@ -11,6 +11,7 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.tables.names import placeholder_name
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
 _NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
@@ -211,8 +212,3 @@ def _is_of(value: Any, kind: Any) -> bool:
     if container is Mapping:
         return isinstance(value, dict) and all(_is_of(item, get_args(kind)[1]) for item in value.values())
     return isinstance(value, container) and all(_is_of(item, get_args(kind)[0]) for item in value)
-
-
-def placeholder_name(position: int) -> str:
-    """What a column without a name is called."""
-    return f"column_{position + 1}"

@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.columns.labels import LabelReader
-from gpu_iforest.tables.columns.long_layout import Sample, mixed_series
+from gpu_iforest.tables.columns.long_layout import SeriesSample, mixed_series
 from gpu_iforest.tables.columns.selection import Selector
 from gpu_iforest.tables.columns.time_columns import ClockFinder
 from gpu_iforest.tables.columns.times import SECONDS, TimeError, parse_interval
@@ -86,7 +86,7 @@ class PivotReader(Reader):
         if (
             fitting
             and not self._every
-            and (every := Sample(sample, self._clock, self._by).interval(self._tag))
+            and (every := SeriesSample(sample, self._clock, self._by).interval(self._tag))
         ):
             _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
 

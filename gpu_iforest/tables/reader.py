@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import copy_into, flat
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, to_numpy
 from gpu_iforest.tables.cells.numbers import NumberFormat
 
 CHUNK_CELLS = 1 << 21
@@ -73,7 +73,7 @@ class Reader(ABC):
     """The columns that come from the names of folders."""
 
     def estimated_rows(self) -> int:
-        """A table that goes on past its head, and doesn't say how far, is taken to be long."""
+        """The number of rows. A table of unknown length counts as long."""
         return len(self.head) if self.complete else self.n_rows or 1_000_000
 
     def find_units(self, features: Sequence[str], known: Sequence[str]) -> None:
@@ -82,7 +82,7 @@ class Reader(ABC):
         sample = cache(self.sample)
         for name in features if len(self.head) else ():
             column = self.head[name]
-            # One look at a cell spares most columns the patterns.
+            # Patterns are slow, so a column whose first cell is a bare number is skipped.
             if name in units or is_numeric(column.type) or _BARE.fullmatch(str(column[0])):
                 continue
             if flat(column[:0]).type == pa.string():
@@ -104,7 +104,7 @@ def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) 
     columns = dict(zip(table.column_names, table.columns, strict=True))
     written = [name for name in features if not is_numeric(columns[name].type)]
     numbers = numbers.settled_by([columns[name] for name in written])
-    bad_cells, complaints = {}, []
+    bad_cells, errors = {}, []
     for name in written:
         cells = flat(columns[name])
         if cells.type != pa.string():
@@ -113,28 +113,15 @@ def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) 
         columns[name], bad = numbers.parse(cells, unit := numbers.units.get(name, ""))
         if len(bad):
             bad_cells[name] = len(bad)
-        if complaint := numbers.complaint(cells, bad, unit):
-            complaints.append(RowError(complaint[0], f"column {name!r}: {complaint[1]}"))
-    if complaints:
-        raise min(complaints, key=lambda error: error.position)
+        if error := numbers.first_error(cells, bad, unit):
+            errors.append(RowError(error[0], f"column {name!r}: {error[1]}"))
+    if errors:
+        raise min(errors, key=lambda error: error.position)
     narrow = all(columns[name].type == pa.float32() for name in features)
     matrix = np.empty((len(table), len(features)), np.float32 if narrow else np.float64, order="F")
     for values, name in zip(matrix.T, features, strict=True):
-        copy_into(values, columns[name])
-        blank_sentinels(values, numbers, columns[name].type)
+        numbers.blank_sentinels(to_numpy(columns[name], out=values), columns[name].type)
     return Chunk(pa.table(columns) if written else table, matrix, bad_cells)
-
-
-def blank_sentinels(values: np.ndarray, numbers: NumberFormat, stored: pa.DataType) -> None:
-    """Set the values that mean "no reading" to NaN. A float32 column holds -999.9 only roughly."""
-    for sentinel in numbers.sentinels:
-        with np.errstate(over="ignore"):
-            values[values == (np.float32(sentinel) if stored == pa.float32() else sentinel)] = np.nan
-
-
-def is_numeric(kind: pa.DataType) -> bool:
-    """Whether a column of this type holds plain integers or floats."""
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
 def _as_number(name: str, cells: pa.Array) -> pa.Array:

@@ -132,7 +132,9 @@ class Source:
         self.by, self.label = self._selector.by, self._selector.label
         self.by_columns, self._missing = self._selector.by_columns, options.missing
         self._sensors, self.roles = self._selector.roles()
-        watching = {} if schema else self._selector.profiler.watching(self._sensors, self._selector.included)
+        watching = (
+            {} if schema else self._selector.profiler.steps_and_states(self._sensors, self._selector.included)
+        )
         self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
         reader.find_units(self._sensors, schema.units if schema else ())
         units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
@@ -248,7 +250,7 @@ def open_source(
     stream to a temporary file, so that it can be read twice. `row_groups` picks part of a Parquet file.
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
     `name` is the path as the user gave it, where `path` is another way to the same file.
-    Without a `schema`, the files `others` have a say in what each column is.
+    Without a `schema`, the files `others` are sampled too, to decide what each column is.
     """
     path = os.fspath(path)
     name = name or (STDIN_NAME if path == STANDARD_STREAM else path)
@@ -269,7 +271,7 @@ def open_source(
 
 @contextmanager
 def _profiler(path: str, options: ReadOptions) -> Iterator[Profiler]:
-    """Open an input to be asked about its columns. A schema without features has it choose none."""
+    """Open an input only to sample it. The empty schema keeps it from choosing sensors."""
     with open_source(path, options, Schema(())) as source, errors_from(source.name):
         yield source._selector.profiler
 

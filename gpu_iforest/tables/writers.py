@@ -35,7 +35,9 @@ from gpu_iforest.tables.cells.arrays import (
 from gpu_iforest.tables.cells.numbers import NUMBER
 from gpu_iforest.tables.columnar import flattened
 from gpu_iforest.tables.inputs import (
+    ARRAY_SUFFIXES,
     COMPRESSED_SUFFIXES,
+    CONVERTED_SUFFIXES,
     DAMAGE,
     PARQUET_SUFFIXES,
     STANDARD_STREAM,
@@ -47,22 +49,7 @@ from gpu_iforest.tables.reader import worker_count
 
 _CSV_BLOCK_CELLS = 1 << 18
 _ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 32 << 20
-_TYPED_INPUTS = (".npy", ".arrow", ".arrows", ".feather", ".ipc")
-_UNWRITTEN = (
-    *_TYPED_INPUTS,
-    ".npz",
-    ".onnx",
-    ".pkl",
-    ".xlsx",
-    ".xls",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".xlsm",
-    ".html",
-    ".h5",
-    ".zip",
-)
+_UNWRITTEN = (*ARRAY_SUFFIXES, *CONVERTED_SUFFIXES, ".npz", ".onnx", ".pkl", ".xls", ".json", ".html", ".h5")
 _COMPRESSORS: dict[str, Any] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 3, file, mtime=0),
     ".bz2": partial(bz2.open, mode="wb"),
@@ -82,7 +69,7 @@ def result_name(path: str | os.PathLike[str]) -> str:
     name = Path(Path(path).name)
     if unpacked_name(name).suffix.lower() in _UNWRITTEN:
         name = unpacked_name(name)
-    if name.suffix.lower() in _TYPED_INPUTS:
+    if name.suffix.lower() in ARRAY_SUFFIXES:
         name = name.with_suffix(".parquet")
     elif name.suffix.lower() in _UNWRITTEN:
         name = Path(f"{name.stem.removesuffix('.csv')}.csv")

@@ -1,4 +1,9 @@
-"""Conversions between NumPy, Python and Arrow that, unlike pyarrow's own, never import pandas."""
+"""Small operations on Arrow columns, and conversions between them and NumPy.
+
+`pa.array`, `pa.scalar`, `Array.to_numpy` and any compute function given a Python value import pandas where
+it is installed. That adds 0.25 s of CPU time to the 0.63 s that `score` takes on 20,000 rows (pyarrow 27).
+So `to_arrow`, `texts` and `to_numpy` go through buffers, and jobs use them in place of the library's.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -25,26 +30,21 @@ def texts(values: Iterable[str]) -> pa.Array:
     return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
-def to_numpy(column: Column, dtype: type[np.generic] = np.float64) -> np.ndarray:
-    """A numeric or boolean column as a new array. Nulls become NaN in floats, and otherwise zero."""
-    out = np.empty(len(column), dtype)
-    copy_into(out, column)
-    return out
-
-
-def copy_into(out: np.ndarray, column: Column) -> None:
-    """`to_numpy` into a 1-D array of the column's length."""
+def to_numpy(
+    column: Column, dtype: type[np.generic] = np.float64, out: np.ndarray | None = None
+) -> np.ndarray:
+    """A numeric or boolean column as a new array, or in `out`. Nulls are NaN in floats, or else 0."""
+    out = np.empty(len(column), dtype) if out is None else out
     kind = pa.uint8() if out.dtype == bool else pa.from_numpy_dtype(out.dtype)
     start = 0
-    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
-        if not len(chunk):
-            continue
+    for chunk in filter(len, column.chunks if isinstance(column, pa.ChunkedArray) else [column]):
         part = out[start : start + len(chunk)]
         start += len(chunk)
         cast = chunk if chunk.type == kind else chunk.cast(kind, safe=False)
         part[:] = np.frombuffer(cast.buffers()[1], out.dtype, len(cast), cast.offset * out.itemsize)
         if cast.null_count:
             part[mask(cast.is_null())] = np.nan if out.dtype.kind == "f" else 0
+    return out
 
 
 def mask(column: Column) -> np.ndarray:
@@ -55,6 +55,11 @@ def mask(column: Column) -> np.ndarray:
 def matches(column: Column, pattern: str) -> np.ndarray:
     """Which cells are, as a whole and in any case, the regular expression `pattern`."""
     return mask(pc.match_substring_regex(column, f"(?i)^(?:{pattern})$"))
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    """Whether a column of this type holds plain integers or floats."""
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
 def flat(column: Column) -> pa.Array:

@@ -11,7 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.tables.cells.arrays import Column, codes, flat, mask, matches, texts, to_arrow, to_numpy
+from gpu_iforest.tables.cells.arrays import (
+    Column,
+    codes,
+    flat,
+    is_numeric,
+    mask,
+    matches,
+    texts,
+    to_arrow,
+    to_numpy,
+)
 from gpu_iforest.tables.options import ReadOptions
 
 UNIT = r"[%‰°℃℉µμΩΩa-zA-Z][%°²³·/^µμΩΩa-zA-Z]{0,7}(?:[23](?:/[a-zA-Z]{1,3})?)?"
@@ -21,7 +31,7 @@ _SCALED = re.compile(
     rf"({'|'.join(_POWERS)})(Wh?|V|VA|var|Ah?|Pa|bar|Hz|Nm?|[gmslLJBΩΩ])(/[a-zA-Z]+[²³23]?)?"
 )
 MULTIPLIERS = ("k", "M", "G")
-"""No units: 1.2k stands among plain numbers such as 950."""
+"""These suffixes are not units: 1.2k appears among plain numbers such as 950."""
 
 
 def ratio(unit: str, wanted: str) -> float | None:
@@ -48,7 +58,7 @@ _STATUS_WORDS = (
 )
 MISSING_WORDS = tuple(f"{_MISSING}|{_STATUS_WORDS}".split("|"))
 _BUOY_GAP = "MM"
-"""Missing among readings, but a name or a unit above them."""
+"""Kept out of MISSING_WORDS, because in a header MM is a month or a unit."""
 
 _GAPS = " '’\xa0\u202f"
 _GAP = f"[{_GAPS}]"
@@ -115,6 +125,22 @@ class NumberFormat:
         """The numbers that mean "no reading"."""
         spelled = [word.strip().replace(",", ".") for word in self.missing]
         return [float(word) for word in spelled if re.fullmatch(_PLAIN, word, re.IGNORECASE)]
+
+    def blank_sentinels(self, values: np.ndarray, stored: pa.DataType) -> np.ndarray:
+        """Set the values that mean "no reading" to NaN. A float32 column holds -999.9 only roughly."""
+        for sentinel in self.sentinels:
+            with np.errstate(over="ignore"):
+                values[values == (np.float32(sentinel) if stored == pa.float32() else sentinel)] = np.nan
+        return values
+
+    def sampled(self, column: Column, unit: str = "") -> np.ndarray:
+        """Any column as float64, for judging what it holds: whatever is no reading is NaN, and no error."""
+        cells = flat(column)
+        if cells.type == pa.string():
+            cells = replace(self, grouped=True).parse(cells, unit)[0]
+        elif not (is_numeric(cells.type) or pa.types.is_decimal(cells.type)):
+            return np.full(len(cells), np.nan)
+        return self.blank_sentinels(to_numpy(cells), cells.type)
 
     @property
     def _words(self) -> pa.Array:
@@ -209,7 +235,7 @@ class NumberFormat:
                 cells = pc.if_else(to_arrow(found), texts([digit])[0], cells)
         return self._with_points(cells)
 
-    def complaint(self, column: Column, bad: np.ndarray, unit: str = "") -> tuple[int, str] | None:
+    def first_error(self, column: Column, bad: np.ndarray, unit: str = "") -> tuple[int, str] | None:
         """The position of the first bad cell that must stop the job, and what to say about it."""
         if not len(bad):
             return None

@@ -9,19 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.names import fold, words
-from gpu_iforest.tables.reader import is_numeric
 
 _TAG_WORDS = {"tag", "tagname", "sensor", "variable", "metric", "name", "point", "channel", "signal", "item"}
 _TAG_WORDS |= {"parameter", "measurement", "key", "messstelle", "series", "field", "entity"}
 _VALUE_NAMES = {"value", "val", "reading", "wert", "messwert", "varvalue", "tagvalue"}
 
 
-class Sample:
+class SeriesSample:
     """Rows of a table that may be in long layout. The columns `within` are known to part its series."""
 
     def __init__(self, table: pa.Table, clock: Clock | None, within: Sequence[str]) -> None:
@@ -109,7 +108,7 @@ def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], clock: Clock 
     if not tags:
         return
     by = [name for name, role in roles.items() if role is Role.GROUP]
-    sample = Sample(table, clock, by)
+    sample = SeriesSample(table, clock, by)
     for tag in filter(sample.could_tag, sorted(tags, key=lambda name: not words(name) & _TAG_WORDS)):
         values = [name for name in features if name != tag]
         values = [name for name in values if not sample.is_constant_in_series(tag, name)] or values
@@ -132,7 +131,7 @@ def mixed_series(
     table: pa.Table, others: Sequence[str], clock: Clock, by: Sequence[str], tag: str, value: str
 ) -> str | None:
     """What to say if one of the `others` parts a tag's readings further, as a second machine's name does."""
-    sample = Sample(table, clock, [*by, tag])
+    sample = SeriesSample(table, clock, [*by, tag])
     for name in filter(sample.could_tag, others):
         if sample.runs_side_by_side(name, value):
             return (

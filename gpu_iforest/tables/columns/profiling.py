@@ -1,4 +1,4 @@
-"""Looking through a job's inputs for what their columns hold, and no further than each question needs."""
+"""Sampling a job's inputs to find what each column holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, suppress
@@ -10,24 +10,24 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import known_states
-from gpu_iforest.tables.cells.arrays import codes, flat, to_arrow, to_numpy
+from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric, to_arrow
 from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
 from gpu_iforest.tables.columns.time_columns import ClockFinder
 from gpu_iforest.tables.columns.times import Period
 from gpu_iforest.tables.names import Names, group_codes
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Reader, blank_sentinels, is_numeric
+from gpu_iforest.tables.reader import Reader
 
 _LATE_CELLS = 200
 _SAMPLED_INPUTS = 16
-_PERIOD_ROWS = 20  # of a sample, that must lie between --since and --until to speak for them
+_PERIOD_ROWS = 20  # With fewer sampled rows between --since and --until, the whole sample is used.
 
 Opener = Callable[[], AbstractContextManager["Profiler"]]
 """Opens another of the job's inputs."""
 
 
 def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """`codes` for a column of states. Offline is one, so only the user's words mean no reading."""
+    """`codes` for a column of states. Only --missing words are gaps, as Offline may be a state."""
     if pa.types.is_nested(table[name].type):
         raise InputError(f"column {name!r} holds {table[name].type}, which is no state")
     indices, written = codes(table[name])
@@ -36,7 +36,7 @@ def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.
 
 
 class Profiler:
-    """Asks one reader about its columns, and the `others` where that leaves doubt."""
+    """Profiles one reader's columns, and samples the `others` for columns that it leaves unclear."""
 
     def __init__(
         self,
@@ -48,50 +48,49 @@ class Profiler:
     ) -> None:
         self._reader, self._options, self._times, self._others = reader, options, times, others
         self._names, self._by_columns = Names(reader.names), by_columns
-        self._evidence: dict[str, Profile] = {}
+        self._profiles: dict[str, Profile] = {}
 
     @cached_property
     def sample(self) -> pa.Table:
         return self._reader.sample()
 
-    def watching(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
+    def steps_and_states(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
         """The `steps`, `restarts`, `paces` and `states` of a `Schema` for these sensors."""
-        evidence = self.evidence(sensors)
-        steps = [name for name in sensors if evidence[name].never_falls]
-        worded = [name for name in sensors if name in included and evidence[name].is_text]
+        profiles = self.profiles(sensors)
+        steps = [name for name in sensors if profiles[name].never_falls]
+        worded = [name for name in sensors if name in included and profiles[name].is_text]
         return {
             "steps": tuple(steps),
-            "restarts": tuple(name for name in steps if evidence[name].restarts),
-            "paces": {name: pace for name in steps if (pace := evidence[name].pace)},
+            "restarts": tuple(name for name in steps if profiles[name].restarts),
+            "paces": {name: pace for name in steps if (pace := profiles[name].pace)},
             "states": self._states(worded) if worded else {},
         }
 
     def settle_numbers(self, names: Sequence[str]) -> None:
         self._reader.numbers = self._reader.numbers.settled_by([self.sample[name] for name in names])
 
-    def evidence(self, names: Sequence[str]) -> dict[str, Profile]:
-        """The evidence on some columns, from this input and from as many others as it takes.
+    def profiles(self, names: Sequence[str]) -> dict[str, Profile]:
+        """The profiles of some columns.
 
-        Inputs spread evenly through the job are asked about a column that is in doubt, and all of them
-        about one that is empty.
+        An unclear column is also sampled in inputs spread evenly through the job, and an empty one in all.
         """
-        names = [name for name in names if name not in self._evidence]
-        found = self._own_evidence(names, names)
+        names = [name for name in names if name not in self._profiles]
+        found = self._own_profiles(names, names)
         spread = {*np.linspace(0, len(self._others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
         for number, opener in enumerate(self._others):
             empty = [name for name in names if found[name].is_empty]
             doubtful = [name for name in names if not found[name].wanders] if number in spread else empty
             if doubtful:
                 with suppress(InputError), opener() as other:  # The job will meet a fault, and report it.
-                    for name, more in other._own_evidence(doubtful, empty).items():
+                    for name, more in other._own_profiles(doubtful, empty).items():
                         found[name] += more
-        self._evidence |= found
-        return self._evidence
+        self._profiles |= found
+        return self._profiles
 
     def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
         return {name: own for name in wanted if (own := self._names.get(name))}
 
-    def _own_evidence(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Profile]:
+    def _own_profiles(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Profile]:
         """The whole input is searched for those of the `sought` columns that are empty in its sample."""
         if not (names := self._own_names(wanted)):
             return {}
@@ -131,9 +130,7 @@ class Profiler:
                 for name in waiting:
                     cells = flat(chunk.table[name])
                     if is_numeric(cells.type):
-                        values = to_numpy(cells)
-                        blank_sentinels(values, numbers, cells.type)
-                        cells = cells.filter(to_arrow(~np.isnan(values)))
+                        cells = cells.filter(to_arrow(~np.isnan(numbers.sampled(cells))))
                     elif cells.type == pa.string():
                         cells = numbers.present(cells)
                     found[name] += [cells.drop_null()] if cells.null_count < len(cells) else []

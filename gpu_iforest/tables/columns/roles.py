@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.features.steps import keeps_pace, restarted
-from gpu_iforest.tables.cells.arrays import Column, flat, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import Column, flat, is_numeric, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.names import fold
-from gpu_iforest.tables.reader import blank_sentinels, is_numeric
 
 
 class Role(StrEnum):
@@ -37,13 +36,13 @@ class Role(StrEnum):
 
 _RESULT = r"(?:input_)*(?:anomaly_score|is_anomaly|source_row|top_share_\d+)"
 _ANSWER = r"(?:is_?)?(?:anomaly|outlier|changepoint)|label|is_fault"
-"""No value tells a trip from the answer to the question that is being asked, so here the name must."""
+"""Names of columns of known anomalies. Their values look just like a trip signal's."""
 
 _DECORATED = (
     rf"[<>~(]? ?[$€£]? ?(?:{NUMBER})(?:[-)*%]| ?°\w?| [^\d ]{{1,6}}\d?)?"
     r"|[-+]?\d+[.,]\d+(?:[a-z/]{1,5}|d[-+]\d+)"
 )
-"""A reading with a unit or a mark. Such a column is a sensor to be mended, not text to pass over."""
+"""A number with a unit or a mark, such as <0.5. A column of these is a sensor with bad cells, not text."""
 
 _TREND_READINGS, _TREND_RISES = 16, 3  # With fewer, a level may never fall by chance.
 _COUNTER_STEPS = 30
@@ -101,7 +100,7 @@ class Profile:
 
     @property
     def never_falls(self) -> bool:
-        """But for a rare reset or fault: once after 30 rises, and once more in every 200."""
+        """A rare reset or fault is allowed: one after 30 rises, and one more in every 200."""
         rare = (self.rises >= 30) + self.rises // 200
         return self.readings >= _TREND_READINGS and self.rises >= _TREND_RISES and self.falls <= rare
 
@@ -112,7 +111,7 @@ class Profile:
 
     @property
     def wanders(self) -> bool:
-        """Whether it so plainly goes up and down that no other input need be asked."""
+        """Whether it clearly goes both up and down, so that no other input needs sampling."""
         return self.falls >= max(5, self.rises / 20) and self.by_ones <= self.steps / 2
 
 
@@ -141,24 +140,20 @@ class RowOrder:
 def profile_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Profile:
     """What a sample of a column's cells shows."""
     cells = flat(column)
-    if is_numeric(cells.type) or pa.types.is_decimal(cells.type) or pa.types.is_boolean(cells.type):
-        values = to_numpy(cells)
-    elif cells.type != pa.string():
+    if pa.types.is_boolean(cells.type):
+        cells = cells.cast(pa.int8())
+    if is_numeric(cells.type) or pa.types.is_decimal(cells.type):
+        return _profile_of_numbers(numbers.sampled(cells), order)
+    if cells.type != pa.string():
         return Profile(words=len(cells) - cells.null_count)
-    else:
-        cells = numbers.present(cells)
-        written, unit = cells.drop_null(), ""
-        if (
-            not _are_plain_numbers(written[:200])
-            and not (unit := numbers.unit_of(written))
-            and _is_text(written)
-        ):
-            return Profile(words=len(written))
-        values = to_numpy(replace(numbers, grouped=True).parse(cells, unit)[0])
-        if np.isnan(values).all():
-            return Profile(readings=len(written), graded=len(written))
-    blank_sentinels(values, numbers, cells.type)
-    return _evidence_of_numbers(values, order)
+    cells = numbers.present(cells)
+    written, unit = cells.drop_null(), ""
+    if not _are_plain_numbers(written[:200]) and not (unit := numbers.unit_of(written)) and _is_text(written):
+        return Profile(words=len(written))
+    values = numbers.sampled(cells, unit)
+    if np.isnan(values).all() and np.isnan(replace(numbers, missing=()).sampled(cells, unit)).all():
+        return Profile(readings=len(written), graded=len(written))  # The job will name the bad cells.
+    return _profile_of_numbers(values, order)
 
 
 def _is_text(cells: pa.Array) -> bool:
@@ -168,7 +163,7 @@ def _is_text(cells: pa.Array) -> bool:
     if matches(few, f"{NUMBER}|true|false").mean() >= 0.5:
         return False
     numeric = matches(pc.utf8_normalize(cells, "NFKC"), _DECORATED)
-    # However long a sensor is down, it says so in a few ways, while its readings vary.
+    # A sensor that is mostly down has few distinct words and many distinct numbers.
     distinct = pc.unique(cells)
     varied = matches(distinct, NUMBER)
     enough = varied.sum() >= 10 or matches(distinct, r"[-+]?\d+[.,]\d+").sum() >= 3
@@ -176,7 +171,7 @@ def _is_text(cells: pa.Array) -> bool:
 
 
 def _are_plain_numbers(cells: pa.Array) -> bool:
-    """Spares most columns of a wide table the patterns, which Arrow compiles at each use."""
+    """A quick test that avoids patterns, which Arrow compiles anew for each column."""
     try:
         cells.cast(pa.float64())
     except pa.ArrowInvalid:
@@ -184,7 +179,7 @@ def _are_plain_numbers(cells: pa.Array) -> bool:
     return True
 
 
-def _evidence_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
+def _profile_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
     read = values[~np.isnan(values)]
     series, groups = order.series(values)
     whole, follows = bool((series == np.rint(series)).all()), groups[1:] == groups[:-1]

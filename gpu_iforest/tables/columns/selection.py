@@ -15,7 +15,7 @@ from gpu_iforest.tables.reader import Reader
 
 
 class Selector:
-    """Works out what a reader's columns are. The `others` among a job's inputs have a say."""
+    """Works out what a reader's columns are. `others` opens the job's other inputs."""
 
     def __init__(
         self, reader: Reader, options: ReadOptions, schema: Schema | None, others: Sequence[Opener] = ()
@@ -69,8 +69,8 @@ class Selector:
         )
         roles = given | dict.fromkeys(self._times.date_parts(free), Role.CALENDAR)
         roles |= dict.fromkeys(self._times.times(free), Role.TIME)
-        evidence = self.profiler.evidence([name for name in free if name not in roles] + self.included)
-        roles = {name: roles.get(name) or evidence[name].role(name) for name in reader.names}
+        profiles = self.profiler.profiles([name for name in free if name not in roles] + self.included)
+        roles = {name: roles.get(name) or profiles[name].role(name) for name in reader.names}
         roles |= saved_index(roles, reader.head, reader.header) | given
         if reader.complete or reader.rereadable:
             return roles

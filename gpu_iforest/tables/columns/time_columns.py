@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import Column, flat, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import Column, flat, joint_codes, matches, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, STAMP, TIME, possible_orders
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.times import DAYS, DAYS_OR_SECONDS, Clock, epoch_scale
 from gpu_iforest.tables.names import Names, fold, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Reader, blank_sentinels, is_numeric
+from gpu_iforest.tables.reader import Reader
 
 _HEAD_ROWS = 200
 _PARTS = {  # Each part's full names, short names and highest value.
@@ -208,12 +208,7 @@ _NONE, _POSSIBLE, _SURE = range(3)
 
 def _numbers(column: Column, numbers: NumberFormat) -> np.ndarray:
     """A column's finite numbers."""
-    cells = flat(column)
-    if cells.type == pa.string():
-        values = to_numpy(replace(numbers, grouped=True).parse(cells)[0])
-    else:
-        values = to_numpy(cells) if is_numeric(cells.type) or pa.types.is_decimal(cells.type) else np.empty(0)
-    blank_sentinels(values, numbers, cells.type)
+    values = numbers.sampled(column)
     return values[np.isfinite(values)]
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, mask, matches, texts, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, mask, matches, texts, to_numpy, trimmed
 from gpu_iforest.tables.cells.dates import (
     NAT,
     ORDERS,
@@ -114,8 +114,7 @@ class Clock:
             return Times(stamps(column))
         if pa.types.is_duration(kind):
             return Times(stamps(column.cast(pa.int64()).cast(pa.timestamp(kind.unit))), dated=False)
-        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        if numeric and not self.has_pattern and not is_packed(trimmed(column.drop_null()[:1])):
+        if is_numeric(kind) and not self.has_pattern and not is_packed(trimmed(column.drop_null()[:1])):
             return self._from_numbers(to_numpy(column))
         tidy = kind == pa.string() and not self.has_pattern and not self.numbers.missing
         if tidy and (iso := from_iso(column)):

@@ -12,13 +12,7 @@ from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
 from gpu_iforest.tables.names import check_width, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
-from gpu_iforest.tables.text.records import (
-    ALIGNED,
-    SPACES,
-    delimiter,
-    split_rows,
-    tabbed,
-)
+from gpu_iforest.tables.text.records import ALIGNED, SPACES, delimiter, split_rows, tabbed
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -97,7 +91,7 @@ def _columns_with_units(rows: list[_Row]) -> frozenset[int]:
 
 
 def _weight_as_name(cell: str) -> float:
-    """Units are no names, though a letter may be either; several words are often a title or description."""
+    """How like a column name a cell is: 0 for a unit, less than 1 for a lone letter or several words."""
     if _kind(cell) != "X":
         return 0
     if _UNIT.fullmatch(cell):
@@ -301,17 +295,17 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
         separators = list(ALIGNED) if given == SPACES else [given]
     last_line = start.rstrip().splitlines()[-1]
     check_width(max((last_line.count(s.encode()) for s in separators if s not in ALIGNED), default=0) // 2)
-    readings: list[_Candidate] = []
+    candidates: list[_Candidate] = []
     for separator in separators:
         if separator in ALIGNED and any(
-            r.separator != "," and r.width > 1 for r in readings if r.separator not in ALIGNED
+            r.separator != "," and r.width > 1 for r in candidates if r.separator not in ALIGNED
         ):
             break
-        if (reading := _Candidate(start, separator, options)).value_columns:
-            readings.append(reading)
-    if not readings:
+        if (candidate := _Candidate(start, separator, options)).value_columns:
+            candidates.append(candidate)
+    if not candidates:
         raise _no_readings()
-    best = max(readings, key=_Candidate.rank)
+    best = max(candidates, key=_Candidate.rank)
     check_width(best.width)
     layout = best.layout()
     filled = max(i for row in best.typical for i in range(best.width) if row.kind(i) != "E") + 1
