@@ -7,25 +7,9 @@ Model({"": detector}, names).save(path)
 
 from gpu_iforest.detectors.detector import Calibration, Detector
 from gpu_iforest.detectors.ensemble import SavedEnsemble
-from gpu_iforest.detectors.fitting import fit
-from gpu_iforest.detectors.kinds.deep import DeepDetector
-from gpu_iforest.detectors.kinds.functional import FunctionalDetector
-from gpu_iforest.detectors.kinds.streaming import StreamingDetector
-from gpu_iforest.detectors.kinds.window import WindowDetector
-from gpu_iforest.detectors.methods import METHODS
+from gpu_iforest.detectors.kinds.window import WindowDetector as WindowDetector  # TEMPORARY
 from gpu_iforest.detectors.model import Model
+from gpu_iforest.detectors.registry import METHODS, fit, kind_of
 from gpu_iforest.detectors.settings import Settings
 
-__all__ = [
-    "METHODS",
-    "Calibration",
-    "DeepDetector",
-    "Detector",
-    "FunctionalDetector",
-    "Model",
-    "SavedEnsemble",
-    "Settings",
-    "StreamingDetector",
-    "WindowDetector",
-    "fit",
-]
+__all__ = ["METHODS", "Calibration", "Detector", "Model", "SavedEnsemble", "Settings", "fit", "kind_of"]

@@ -1,7 +1,8 @@
 """A fitted forest with its threshold: what estimators and jobs both wrap."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from gpu_iforest.backends import Output
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Limits, Record
+
+Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +47,9 @@ class Calibration(Record):
 
 @dataclass(frozen=True, eq=False)
 class Detector(Record):
-    """usual is (3, features) float64: each feature's 1st, 50th and 99th percentile in training.
+    """What scores rows. A kind of forest that needs more than this subclasses it.
 
+    `usual` is (3, features) float64: each feature's 1st, 50th and 99th percentile in training.
     `limits` is None where the reference's readings are not known, as for an imported forest.
     """
 
@@ -54,6 +58,8 @@ class Detector(Record):
     calibration: Calibration
     usual: np.ndarray
     limits: Limits | None = field(default=None, kw_only=True)
+
+    splits_readings: ClassVar[bool] = True  # False where the trees split columns made from the readings
 
     def __post_init__(self) -> None:
         self.require_kind("settings", Settings)
@@ -68,8 +74,17 @@ class Detector(Record):
         return self.forest.features
 
     @property
+    def history(self) -> int:
+        """How many rows before its own a row's result depends on."""
+        return 0
+
+    @property
+    def forests(self) -> list[Forest]:
+        return [self.forest]
+
+    @property
     def tree_count(self) -> int:
-        return len(self.forest.trees)
+        return sum(len(forest.trees) for forest in self.forests)
 
     @property
     def threshold(self) -> float:
@@ -91,18 +106,40 @@ class Detector(Record):
         return replace(self, calibration=moved)
 
     def evaluate(
-        self, rows: Any, output: Output = "score", backend: str = "auto", threads: int | None = None
+        self,
+        rows: Any,
+        output: Output = "score",
+        backend: str = "auto",
+        threads: int | None = None,
+        starts: Any = None,
     ) -> Any:
-        """As `backends.evaluate`, for rows of any numeric type, dense or CSR."""
+        """As `backends.evaluate`, for rows of any numeric type, dense or CSR.
+
+        With `history` the rows are consecutive, and the past begins afresh at row 0 and at the sorted
+        row numbers `starts`.
+        """
         self.require_rows(rows)
-        return evaluate(self.forest, rows, output, backend, threads)
+        return score_any_rows(self.forest, rows, output, backend, threads)
+
+    def standalone(self, rows: Any, at: Any = None, starts: Any = None) -> Any:
+        """The rows at the sorted row numbers `at` (None is all), each holding what it needs of its past."""
+        return rows if at is None else rows[at]
+
+    @property
+    def alone(self) -> "Detector":
+        """The detector that scores `standalone` rows, in any order."""
+        return self
+
+    def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
+        """(rows, features): each feature's share in the scores of some `standalone` rows."""
+        return probe(self, standalone)
 
     def require_rows(self, rows: Any) -> None:
         if rows.ndim != 2 or rows.shape[1] != self.features:
             raise InputError(f"the model takes rows of {self.features} features; got shape {rows.shape}")
 
 
-def evaluate(forest: Forest, rows: Any, output: Output, backend: str, threads: int | None) -> Any:
+def score_any_rows(forest: Forest, rows: Any, output: Output, backend: str, threads: int | None) -> Any:
     """Score rows, converting a bounded number at a time where the backends can't take them as they are."""
     floats = rows.dtype in (np.float32, np.float64)
     if backends.on_device(rows):

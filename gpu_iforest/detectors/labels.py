@@ -46,7 +46,7 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     return normal.astype(np.int8) - anomalies
 
 
-def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None) -> Labelled | None:
+def labelled_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None) -> Labelled | None:
     """The labelled rows that have a reading and a weight, if there are any."""
 
     def marked(label: int) -> np.ndarray:
@@ -57,11 +57,11 @@ def known_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = None)
         found = dense(Subsamples.of(rows, index[None]).rows)
         return found[~empty_rows(found)]
 
-    known = Labelled(marked(NORMAL), marked(ANOMALY))
-    return known if len(known.normal) + len(known.anomalies) else None
+    labelled = Labelled(marked(NORMAL), marked(ANOMALY))
+    return labelled if len(labelled.normal) + len(labelled.anomalies) else None
 
 
-def revalued(forest: Forest, pool: Any, known: Labelled, per_tree: Score) -> Forest:
+def revalued(forest: Forest, pool: Any, labelled: Labelled, per_tree: Score) -> Forest:
     """Shorten leaves as far as known anomalies crowd them, and lengthen those of known normal rows."""
     trees = forest.trees
     numbers = np.tile(np.arange(1 << trees.depth, dtype=np.uint32), (len(trees), 1))
@@ -75,7 +75,7 @@ def revalued(forest: Forest, pool: Any, known: Labelled, per_tree: Score) -> For
             np.add.at(counts, (np.arange(len(trees)), leaf), 1)
         return counts / max(len(rows), 1)
 
-    usual, normal, odd = map(shares, (dense(spaced(pool, BACKGROUND)), known.normal, known.anomalies))
+    usual, normal, odd = map(shares, (dense(spaced(pool, BACKGROUND)), labelled.normal, labelled.anomalies))
     typical = (trees.leaves * usual).sum(axis=1, keepdims=True)
     leaves = trees.leaves * (1 - odd / (odd + usual + 1 / BACKGROUND))
     trust = np.minimum(TRUSTED * normal, 1) * normal / np.where(normal > 0, normal + odd, 1)

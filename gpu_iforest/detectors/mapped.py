@@ -1,10 +1,15 @@
-"""A detector whose forest splits the columns of a map, in place of the readings."""
+"""Forests that split the columns of a map, in place of the readings.
+
+A map runs on NumPy and CuPy alike, and gives the same bits in any batch: every matrix product is of
+whole numbers, so it is exact in any order, and the rest are single operations that IEEE 754 fixes.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,12 +22,99 @@ from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Forest
-from gpu_iforest.maps import ColumnMap
-from gpu_iforest.maps.base import MAX_FEATURES
+from gpu_iforest.forest import Forest, Record, Scaling
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.statistics import Statistics
 
 DEVICE_CELLS = 1 << 24  # of readings and columns in one chunk
 LEAST_ROWS = 16
+CHUNK_CELLS = 1 << 17  # of the readings mapped at once for a fit or an explanation
+MAX_INPUTS = 1 << 16
+Mapper = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMap(Record):
+    """From rows of `features` readings to rows of `columns` values."""
+
+    @property
+    def features(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def history(self) -> int:
+        """How many rows before its own a row's columns depend on."""
+        return 0
+
+    def on(self, xp: Any = np) -> Mapper:
+        """The map in the array library `xp`, for float64 rows. A row with no reading becomes all NaN."""
+        raise NotImplementedError
+
+    def of(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
+        """The columns, on the host, of the rows that `Detector.standalone` would pick."""
+        at = np.arange(rows.shape[0]) if at is None else np.asarray(at)
+        columns, mapper = np.empty((len(at), self.columns), order="F"), self.on()
+        step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
+        for past, start, stop in _chunks(rows.shape[0], step, self.history, starts):
+            places = slice(*at.searchsorted([start, stop]))
+            if len(wanted := at[places]):
+                first = max(past, wanted[0] - self.history)
+                found = _mapped_chunk(mapper, rows[first : wanted[-1] + 1])[wanted[0] - first :]
+                columns[places] = found if len(found) == len(wanted) else found[wanted - wanted[0]]
+        return columns
+
+    def names(self, features: list[str]) -> list[str]:
+        """The columns' names, given the features'."""
+        raise NotImplementedError
+
+    def credited(self, shares: np.ndarray) -> np.ndarray:
+        """(..., columns) shares handed on to the features that make each column: (..., features)."""
+        raise NotImplementedError
+
+
+def standardiser(scaling: Scaling, limit: float, xp: Any) -> Mapper:
+    """Centres and scales float64 rows, and clips them to +-limit. NaN stays NaN."""
+    center, scale = xp.asarray(scaling.center), xp.asarray(scaling.scale)
+    return lambda rows: xp.clip((rows - center) * scale, -limit, limit)
+
+
+def squared_shares(weights: np.ndarray) -> np.ndarray:
+    """Each weight's share of the sum of squares along the last axis."""
+    squares = np.square(weights, dtype=np.float64)
+    return squares / np.maximum(squares.sum(axis=-1, keepdims=True), 1)
+
+
+def _chunks(count: int, step: int, history: int, starts: Any) -> list[tuple[int, int, int]]:
+    """For each chunk of at most `step` rows: the first row of its past, its own first row, and its end."""
+    edges = [0, *(starts if history and starts is not None else ()), count]
+    return [
+        (max(first, start - history), start, min(start + step, end))
+        for first, end in pairwise(map(int, edges))
+        for start in range(first, end, step)
+    ]
+
+
+def _mapped_chunk(mapper: Mapper, rows: Any) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return mapper(dense(rows).astype(np.float64))
+
+
+def mapped_chunks(
+    mapper: Mapper, rows: Any, history: int = 0, first: int = 0
+) -> Iterator[tuple[int, np.ndarray]]:
+    """From row `first`, each bounded chunk's first row number and its columns. `history` is the map's."""
+    step = max(LEAST_ROWS, 4 * history, CHUNK_CELLS // rows.shape[1])
+    for start in range(first, rows.shape[0], step):
+        earlier = min(start, history)
+        yield start, _mapped_chunk(mapper, rows[start - earlier : start + step])[earlier:]
+
+
+def mapped(mapper: Mapper, rows: Any) -> np.ndarray:
+    return np.concatenate([columns for _, columns in mapped_chunks(mapper, rows)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +123,7 @@ class MappedDetector(Detector):
 
     column_map: ColumnMap
 
+    splits_readings = False
     map_kind: ClassVar[type[ColumnMap]]
     host_cells: ClassVar[int] = 1 << 18
     effort: ClassVar[int] = 4  # the work of a row, in rows of the forest alone
@@ -44,15 +137,31 @@ class MappedDetector(Detector):
     def features(self) -> int:
         return self.column_map.features
 
+    @property
+    def history(self) -> int:
+        return self.column_map.history
+
     def evaluate(
-        self, rows: Any, output: Output = "score", backend: str = "auto", threads: int | None = None
+        self,
+        rows: Any,
+        output: Output = "score",
+        backend: str = "auto",
+        threads: int | None = None,
+        starts: Any = None,
     ) -> Any:
         self.require_rows(rows)
-        return self.through(self.column_map, self.forest, rows, output, backend, threads)
+        return self.map_and_score(self.column_map, self.forest, rows, output, backend, threads, starts)
 
     @classmethod
-    def through(
-        cls, column_map: ColumnMap, forest: Forest, rows: Any, output: Output, backend: str, threads: Any
+    def map_and_score(
+        cls,
+        column_map: ColumnMap,
+        forest: Forest,
+        rows: Any,
+        output: Output,
+        backend: str,
+        threads: Any,
+        starts: Any = None,
     ) -> Any:
         """Map and score a bounded chunk at a time: on the GPU for the cuda backend, else on the host."""
         count, resident = rows.shape[0], backends.on_device(rows)
@@ -68,24 +177,25 @@ class MappedDetector(Detector):
         xp: Any = cupy if backend == "cuda" else np
         cells = cls.host_cells if xp is np else DEVICE_CELLS
         step = max(LEAST_ROWS, 4 * column_map.history, cells // (column_map.features + column_map.columns))
+        chunks = _chunks(count, step, column_map.history, starts)
         with rows.device if resident else nullcontext():
             home: Any = xp if resident else np
             results = home.empty((count, len(forest.trees)) if output == "trees" else count)
             mapper, scorer = column_map.on(xp), cls.scorer(forest, xp, output, backend)
 
-            def work(starts: Iterator[int]) -> None:
-                for start in starts:
-                    earlier = min(start, column_map.history)
-                    chunk = rows[start - earlier : start + step]
+            def work(numbers: Iterator[int]) -> None:
+                for number in numbers:
+                    past, start, stop = chunks[number]
+                    chunk = rows[past:stop]
                     chunk = chunk if home is cupy else xp.asarray(_native(dense(chunk)))
                     with np.errstate(over="ignore", invalid="ignore"):
-                        found = scorer(mapper(_widened(chunk, xp))[earlier:])
-                    results[start : start + step] = found if home is xp else found.get()
+                        found = scorer(mapper(_widened(chunk, xp))[start - past :])
+                    results[start:stop] = found if home is xp else found.get()
 
-            abreast = backend == "cpu" and not resident
-            workers = min(threads or backends.cores(), backends.cores()) if abreast else 1
+            parallel = backend == "cpu" and not resident
+            workers = min(threads or backends.cores(), backends.cores()) if parallel else 1
             with serial_blas() if workers > 1 and count > step else nullcontext():
-                share(work, range(0, count, step), workers)
+                share(work, range(len(chunks)), workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
 
     @classmethod
@@ -108,19 +218,31 @@ class MappedDetector(Detector):
         """From a chunk's columns to its results, both in `xp`."""
         return partial(backends.evaluate, forest, output=output, backend=backend, threads=1)
 
-    @classmethod
-    def fitted(cls, run: Fit, draw: Callable[..., ColumnMap]) -> Detector:
-        """`draw(sample, stats, rng)` makes the map, which the method's `grow` takes after the same three."""
-        if (features := run.rows.shape[1]) > MAX_FEATURES:
+
+@dataclass
+class MappedFit(Fit):
+    """Draws a column map from the training rows, then grows trees on its columns."""
+
+    column_map: Any = None
+
+    detector_type: ClassVar[type[MappedDetector]]
+
+    def draw_map(self, sample: Subsamples, stats: Statistics) -> ColumnMap:
+        raise NotImplementedError
+
+    def run(self) -> Detector:
+        if (features := self.rows.shape[1]) > MAX_INPUTS:
             raise InputError(
-                f"the {run.settings.method} forest takes at most {MAX_FEATURES:,} features; got {features:,}"
+                f"the {self.settings.method} forest takes at most {MAX_INPUTS:,} features; got {features:,}"
             )
-        sample, grow = run.draw(run.settings.n_estimators), run.method.grow
-        stats = run.method.stats(sample)
-        column_map = draw(sample, stats, run.rng)
-        run.method = replace(run.method, grow=lambda *inputs, **options: grow(*inputs, column_map))
-        run.evaluate = partial(cls.through, column_map)
-        return run.detector(run.grow(sample, stats), sample, stats, partial(cls, column_map=column_map))
+        sample = self.draw(self.settings.n_estimators)
+        stats = self.statistics(sample)
+        self.column_map = self.draw_map(sample, stats)
+        return self.calibrated(self.grown(sample, stats), sample, stats, column_map=self.column_map)
+
+    def score(self, forest: Forest, rows: Any, output: Output = "score") -> np.ndarray:
+        how = output, self.backend, self.threads
+        return dense(self.detector_type.map_and_score(self.column_map, forest, rows, *how))
 
 
 def _widened(rows: Any, xp: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.detectors.detector import Detector
-from gpu_iforest.detectors.methods import METHODS
+from gpu_iforest.detectors.registry import METHODS
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.forest import Record, file
 
@@ -51,7 +51,7 @@ class Model(Record):
         method, options = detector.settings.method, detector.settings.options
         if method not in METHODS:
             raise ModelFileError(f"the {method} forest needs a newer release: upgrade gpu_iforest")
-        kind = Record.kinds.get(f"{method.title()}Detector", Detector)
+        kind = METHODS[method].detector_type
         self.require(isinstance(detector, kind), f"a {method} forest must be a {kind.__name__}")
         plain = all(value is None or np.isscalar(value) for value in options.values())
         own = options.keys() <= METHODS[method].options.keys()

@@ -1,6 +1,7 @@
 """The parameters of a fit, and what makes them valid."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -20,6 +21,11 @@ def is_number(value: Any, kind: type = Real) -> bool:
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if not (is_number(value, Integral) and value >= least):
         raise InputError(f"{name} must be a whole number of at least {least}; got {value!r}")
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
 def share_or_count(name: str, value: Any, whole: int) -> int:

@@ -70,7 +70,7 @@ def automatic(
     return calibration(own, min(threshold, ceiling(forest)), FALSE_ALARMS)
 
 
-def as_if_whole(score: Score, forest: Forest, rows: np.ndarray) -> np.ndarray:
+def with_gaps_drawn(score: Score, forest: Forest, rows: np.ndarray) -> np.ndarray:
     """A robust forest's scores for `rows` with their gaps drawn, as a row with fewer readings is tamer."""
     scores, gaps = score(forest, rows), np.isnan(rows)
     gaps[scores.argmax()] = False  # the oddest row can't be left below a threshold that it set itself

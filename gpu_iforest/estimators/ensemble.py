@@ -192,7 +192,9 @@ class _Panel:
     usual = property(lambda self: self.blend.usual)
     calibration = property(lambda self: self.blend.calibration)
     stand_ins = property(lambda self: self.usual[1])  # not every member takes NaN
-    require_rows = Detector.require_rows
+    alone = property(lambda self: self)
+    history, splits_readings = 0, False
+    require_rows, standalone, shares = Detector.require_rows, Detector.standalone, Detector.shares
 
     def evaluate(self, rows: Any, *_: Any) -> np.ndarray:
         scores, step = np.full(rows.shape[0], np.nan), max(1, CHUNK_CELLS // self.features)

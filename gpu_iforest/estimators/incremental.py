@@ -12,7 +12,7 @@ from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.coding import credited, feature_names, model_of
 from gpu_iforest.estimators.inputs import as_rows
-from gpu_iforest.review import importance, tracing
+from gpu_iforest.review import importance
 
 
 class StreamingIsolationForest(BaseForest):
@@ -72,7 +72,7 @@ class StreamingIsolationForest(BaseForest):
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: the mean over the generations."""
-        each = [importance.importances(forest) for forest in tracing.forests_of(self.detector_)]
+        each = [importance.importances(forest) for forest in self.detector_.forests]
         return credited(self, np.mean(each, axis=0))
 
     def _next(self, X: Any) -> tuple[Stream, Any]:

@@ -8,13 +8,11 @@ import numpy as np
 
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.kinds.functional import oversize
-from gpu_iforest.detectors.mapped import MappedDetector
+from gpu_iforest.detectors.mapped import ColumnMap, MappedDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.inputs import as_row, as_rows
-from gpu_iforest.growing.mapping import mapped
-from gpu_iforest.maps import ColumnMap
 from gpu_iforest.review import importance, tracing
 
 
@@ -29,7 +27,7 @@ class MappedForest(BaseForest):
         return tracing.trace(self.detector_, self._columns(x), tree, names)
 
     def _columns(self, x: Any) -> np.ndarray:
-        return mapped(self._map.on(), as_row(self, x)[None])[0]
+        return self._map.of(as_row(self, x)[None])[0]
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -135,7 +133,8 @@ class WindowIsolationForest(MappedForest):
     def _columns(self, x: Any) -> np.ndarray:
         if np.ndim(x) != 2:
             raise InputError("a window forest traces the last of the rows given: pass X[: i + 1] for row i")
-        return mapped(self._map.on(), as_rows(self, x, reset=False), self._map.history)[-1]
+        rows = as_rows(self, x, reset=False)
+        return self._map.of(rows, [rows.shape[0] - 1])[0]
 
     def _evaluate(self, X: Any, output: Output, finish: Callable[[Any], Any] | None = None) -> Any:
         if lazy.is_lazy(X):

@@ -41,16 +41,16 @@ class Labelled:
 class Subsamples:
     """The rows that a forest is grown on.
 
-    rows   (pool, features), dense or CSR: every row that some tree took, in the input's order
-    index  (pool,): their row numbers in the input
-    picks  (trees, samples): each tree's rows, as places in the pool
-    known  labelled rows that steer an oblique forest. The anomalies among them are not in the pool
+    rows      (pool, features), dense or CSR: every row that some tree took, in the input's order
+    index     (pool,): their row numbers in the input
+    picks     (trees, samples): each tree's rows, as places in the pool
+    labelled  rows that steer an oblique forest. The anomalies among them are not in the pool
     """
 
     rows: Any
     index: np.ndarray
     picks: np.ndarray
-    known: Labelled | None = None
+    labelled: Labelled | None = None
 
     @staticmethod
     def of(rows: Any, drawn: np.ndarray) -> "Subsamples":

@@ -1,4 +1,4 @@
-"""What every oblique rule starts from, and the extended forest's rule: random normals."""
+"""The training rows as every oblique rule sees them: standardised, filled and rounded."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +9,8 @@ from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Scaling
 from gpu_iforest.forest.limits import STEPS
-from gpu_iforest.forest.normals import NORMAL_L1, snapped
+from gpu_iforest.forest.normals import snapped
 from gpu_iforest.forest.scaling import bounded
-from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
 from gpu_iforest.growing.levels import flags
 from gpu_iforest.growing.relations import completed, fit_relations
@@ -69,14 +68,14 @@ class Space:
         for chunk in chunks:
             rows[chunk] = snapped(filled[chunk])
         space = Space(scaling, relations, gapped, filled, rows)
-        return space if sample.known is None else space._with(sample.known)
+        return space if sample.labelled is None else space._with(sample.labelled)
 
-    def _with(self, known: Labelled) -> "Space":
-        gapped = bounded(self.scaling.apply(np.vstack([known.normal, known.anomalies])))
+    def _with(self, labelled: Labelled) -> "Space":
+        gapped = bounded(self.scaling.apply(np.vstack([labelled.normal, labelled.anomalies])))
         filled = self.relations.filled(gapped)
         pairs = (self.gapped, gapped), (self.filled, filled), (self.rows, snapped(filled))
         gapped, filled, rows = map(np.vstack, pairs)
-        counts = len(known.normal), len(known.anomalies)
+        counts = len(labelled.normal), len(labelled.anomalies)
         return Space(self.scaling, self.relations, gapped, filled, rows, *counts)
 
     def blurred(self, limits: Limits, rng: np.random.Generator) -> "Space":
@@ -176,29 +175,3 @@ def _scaling(sample: Subsamples, stats: Statistics) -> Scaling:
         # A feature never read has no unit. Later readings must not swamp the others when a row is snapped.
         spread[chunk[~trusted.any(axis=0)]] = np.inf
     return replace(stats, spread=np.nan_to_num(spread)).scaling()
-
-
-def terms_for(extension_level: int | None, features: int) -> int:
-    """How many features a normal mixes."""
-    return min(features if extension_level is None else extension_level + 1, NORMAL_L1)
-
-
-def grow_extended(
-    sample: Subsamples, stats: Statistics, rng: np.random.Generator, extension_level: int | None = None
-) -> Forest:
-    """Each level's normal is Gaussian over `extension_level` + 1 features that vary; None is all."""
-    space, features = Space.of(sample, stats), sample.rows.shape[1]
-    terms = terms_for(extension_level, features)
-    # Where every feature is in every normal and none is mostly one value, there is nothing to choose.
-    plain = terms == features and bool(((space.filled[:256] != 0).mean(axis=0) > 0.9).all())
-
-    def choose(level: Level, rng: np.random.Generator) -> Split:
-        directions = rng.standard_normal((len(level.trees), terms))
-        if plain:
-            chosen = np.tile(np.arange(terms, dtype=np.int32), (len(directions), 1))
-        else:
-            chosen, varies = some_varying(space.witnesses(level, rng)[0], terms, rng)
-            directions *= varies
-        return space.split(level, Normals(chosen, to_integers(directions, rng)))
-
-    return space.forest(Rule(choose, features), sample.picks, rng)

@@ -11,10 +11,9 @@ import pytest
 import gpu_iforest
 from gpu_iforest import InputError, WindowIsolationForest
 from gpu_iforest.detectors import Settings
-from gpu_iforest.detectors.kinds.window import windows_for
+from gpu_iforest.detectors.kinds.window import Windows, windows_for
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.jobs.history import History
-from gpu_iforest.maps import Windows
 from gpu_iforest.tables import Batch
 
 NAMES = ["flow", "shake", "heat"]

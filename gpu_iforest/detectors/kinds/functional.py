@@ -1,28 +1,140 @@
-"""The functional forest, whose rows are curves."""
+"""The functional forest of Staerman, Mozharovskyi, Clémençon and d'Alché-Buc.
+
+Rows are curves. They are projected on the atoms of a dictionary, and each node tests one projection.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from gpu_iforest.arrays import spaced
 from gpu_iforest.backends import Output
-from gpu_iforest.detectors.detector import Detector
-from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.mapped import MappedDetector
-from gpu_iforest.detectors.methods import METHODS, Method, require_choice
+from gpu_iforest.detectors.kinds.standard import grow_standard
+from gpu_iforest.detectors.mapped import (
+    MAX_INPUTS,
+    ColumnMap,
+    MappedDetector,
+    MappedFit,
+    Mapper,
+    mapped,
+    squared_shares,
+    standardiser,
+)
+from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Forest
+from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.growing.functional import DICTIONARIES, draw_atoms, grow_functional
-from gpu_iforest.maps import Atoms
+from gpu_iforest.growing.levels import MARGIN
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.statistics import USUAL, Statistics
+
+GRID = 2.0**14  # steps to a point's spread
+LIMIT = 2.0**13  # in spreads
+MAX_WEIGHT = 255  # so a product of MAX_INPUTS slopes stays a whole number within 2**53
+SIZE_COPIES = 8  # of each size among the columns, which sets how often nodes test it
+ATOMS = 256
+MEASURED_ROWS = 512
+WIDEST, FURTHEST = 8, 32  # a point's spread and its distance from the origin, in typical spreads
+CYCLES = 10  # the most that a Fourier atom has along a curve
+
+
+@dataclass(frozen=True, eq=False)
+class Atoms(ColumnMap):
+    """An atom's column mixes its product with the curve, by `alpha`, and that of their slopes.
+
+    Each product is over the sizes of its factors, and so sees shape alone. The size of the curve and
+    that of its slope follow as columns of their own, as multiples of the (2,) float64 `usual_sizes`.
+    `weights` is (atoms, points) int16.
+    """
+
+    scaling: Scaling
+    weights: np.ndarray
+    alpha: float
+    usual_sizes: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.require_kind("scaling", Scaling)
+        self.require(self.features <= MAX_INPUTS, f"a curve has at most {MAX_INPUTS:,} points")
+        self.require_array("weights", np.int16, None, self.features)
+        self.require_within("weights", -MAX_WEIGHT, MAX_WEIGHT)
+        self.require_kind("alpha", float)
+        self.require_within("alpha", 0, 1)
+        self.require_array("usual_sizes", np.float64, 2)
+        self.require_within("usual_sizes", 1, 2.0**53)
+
+    @property
+    def features(self) -> int:
+        return len(self.scaling.center)
+
+    @property
+    def columns(self) -> int:
+        return len(self.weights) + 2 * SIZE_COPIES
+
+    @cached_property
+    def _terms(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For values and then slopes: the atoms, and the (atoms, 1) factor of each one's product."""
+        values = self.weights.astype(np.float64)
+        return [
+            (atoms, share / np.sqrt(np.maximum(np.square(atoms).sum(axis=1, keepdims=True), 1)))
+            for atoms, share in ((values, self.alpha), (np.diff(values), 1 - self.alpha))
+        ]
+
+    def on(self, xp: Any = np) -> Mapper:
+        standardised, count = standardiser(self.scaling, LIMIT, xp), len(self.weights)
+        terms = [(xp.asarray(atoms), xp.asarray(factor)) for atoms, factor in self._terms]
+
+        def apply(rows: Any) -> Any:
+            values = xp.rint(bridged(standardised(rows), xp) * GRID)
+            columns = xp.zeros((self.columns, len(rows)))
+            for at, curves in enumerate((values, values[:, 1:] - values[:, :-1])):
+                (atoms, factor), sizes = terms[at], xp.abs(curves).sum(axis=1)
+                if self.alpha != at and curves.shape[1]:  # alpha 0 leaves out values, and 1 slopes
+                    products = atoms @ curves.T
+                    products *= factor
+                    products /= xp.maximum(sizes, 1.0)
+                    columns[:count] += products
+                    columns[count + at :: 2] = sizes / float(self.usual_sizes[at])
+            columns += 0 * values[:, 0]  # NaN for a curve with no point
+            return columns.T
+
+        return apply
+
+    def names(self, features: list[str]) -> list[str]:
+        return [f"atom {at}" for at in range(len(self.weights))] + ["size", "slope size"] * SIZE_COPIES
+
+    def credited(self, shares: np.ndarray) -> np.ndarray:
+        return shares @ squared_shares(np.vstack([self.weights, np.ones((2 * SIZE_COPIES, self.features))]))
+
+
+def bridged(curves: Any, xp: Any = np) -> Any:
+    """Gaps filled by a straight line between their neighbours, and held level at a curve's ends."""
+    gaps = xp.isnan(curves)
+    if not gaps.any() or gaps.all():
+        return curves
+    points, values, gaps = curves.shape[1], curves.flatten(), gaps.flatten()
+    known, missing = xp.flatnonzero(~gaps), xp.flatnonzero(gaps)
+    following = xp.searchsorted(known, missing)
+    before, after = (known[xp.clip(at, 0, len(known) - 1)] for at in (following - 1, following))
+    curve = missing // points
+    before = xp.where(before // points == curve, before, after)
+    after = xp.where(after // points == curve, after, before)
+    along = (missing - before) / xp.maximum(after - before, 1)
+    line = values[before] + (values[after] - values[before]) * along
+    values[missing] = xp.where(before // points == curve, line, np.nan)
+    return values.reshape(curves.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class FunctionalDetector(MappedDetector):
     map_kind = Atoms
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.forest.envelope is None, "it has no envelope")
 
     @staticmethod
     def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
@@ -44,13 +156,59 @@ def oversize(columns: Any, xp: Any) -> Any:
     return xp.maximum(xp.maximum(columns[:, -1], columns[:, -2]), 1.0)
 
 
-def _fit(run: Fit) -> Detector:
-    options = run.method.options | run.settings.options
-    require_choice("dictionary", options["dictionary"], DICTIONARIES)
-    alpha = options["alpha"]
-    if not (isinstance(alpha, Real) and 0 <= float(alpha) <= 1):
-        raise InputError(f"alpha must lie from 0, for slopes alone, to 1, for values alone; got {alpha!r}")
-    return FunctionalDetector.fitted(run, partial(draw_atoms, **options))
+class FunctionalFit(MappedFit):
+    options: ClassVar = {"dictionary": "fourier", "alpha": 0.5}
+    detector_type = FunctionalDetector
+
+    def draw_map(self, sample: Subsamples, stats: Statistics) -> Atoms:
+        dictionary, alpha = self.option("dictionary"), self.option("alpha")
+        require_choice("dictionary", dictionary, DICTIONARIES)
+        if not (isinstance(alpha, Real) and 0 <= float(alpha) <= 1):
+            raise InputError(
+                f"alpha must lie from 0, for slopes alone, to 1, for values alone; got {alpha!r}"
+            )
+        return draw_atoms(sample, stats, self.rng, dictionary, alpha)
+
+    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+        projections = mapped(self.column_map.on(), sample.rows)
+        scaling = Statistics.of(spaced(projections, MEASURED_ROWS)).scaling()
+        return grow_standard(replace(sample, rows=projections), scaling, self.rng)
 
 
-METHODS["functional"] = Method(grow_functional, {"dictionary": "fourier", "alpha": 0.5}, fit=_fit)
+def _fourier(count: int, points: int, rng: np.random.Generator) -> np.ndarray:
+    cycles, phase = rng.uniform(0, min(CYCLES, points / 2), (count, 1)), rng.random((count, 1))
+    return np.cos(2 * np.pi * (cycles * np.arange(points) / points + phase))
+
+
+def _wavelet(count: int, points: int, rng: np.random.Generator) -> np.ndarray:
+    """Mexican hats, from about a point wide to half the curve."""
+    width = 0.5 * points ** rng.random((count, 1))
+    squares = np.square((np.arange(points) - rng.uniform(-0.5, points - 0.5, (count, 1))) / width)
+    return (1 - squares) * np.exp(-squares / 2)
+
+
+def _brownian(count: int, points: int, rng: np.random.Generator) -> np.ndarray:
+    """Random walks, each from a point of its own, so that neither end of a curve counts for less."""
+    walks = rng.standard_normal((count, points + 1)).cumsum(axis=1)
+    return walks[:, 1:] - np.take_along_axis(walks, rng.integers(max(points, 2) - 1, size=(count, 1)), axis=1)
+
+
+DICTIONARIES = {"fourier": _fourier, "wavelet": _wavelet, "brownian": _brownian}
+
+
+def draw_atoms(
+    sample: Subsamples, stats: Statistics, rng: np.random.Generator, dictionary: str, alpha: float
+) -> Atoms:
+    """All points share one origin and unit, so a curve keeps its shape; only a stray point has its own."""
+    middle, moving = np.nan_to_num(stats.usual[1]), stats.spread[stats.spread > 0]
+    typical = np.quantile(moving, 0.5, method="lower") if len(moving) else 1 / stats.scaling().scale
+    unit = np.clip(np.maximum(stats.spread / WIDEST, typical), 1e-307, 1e305)
+    center = np.clip(
+        np.quantile(middle, 0.5, method="lower"), middle - FURTHEST * unit, middle + FURTHEST * unit
+    )
+    atoms = DICTIONARIES[dictionary](ATOMS, len(middle), rng)
+    peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
+    weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
+    draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, float(alpha), np.ones(2))
+    sizes = np.quantile(mapped(draft.on(), spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
+    return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))

@@ -1,37 +1,129 @@
-"""Fitting as scikit-learn's IsolationForest does: its threshold, and trees added to earlier ones."""
+"""The standard forest of Liu, Ting and Zhou: each node tests one feature that varies in it."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.methods import tree_features
-from gpu_iforest.detectors.settings import Settings
-from gpu_iforest.forest import Forest, Trees
-from gpu_iforest.growing.axis import grow_standard
+from gpu_iforest.detectors.settings import Settings, share_or_count
+from gpu_iforest.errors import InputError
+from gpu_iforest.forest import Forest, Scaling, Trees
+from gpu_iforest.growing.grower import Level, Rule, Split, extremes, grow
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.statistics import Statistics
 
 TEXTBOOK_THRESHOLD = 0.5
+GUESSES = 4  # blind draws for a node, before looking at all of its features
+CHUNK_CELLS = 1 << 22
+
+
+class StandardFit(Fit):
+    options: ClassVar = {"max_features": 1.0}
+
+    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+        return grow_standard(sample, stats.scaling(), self.rng, self.tree_features(len(sample.picks)))
+
+    def tree_features(self, trees: int) -> np.ndarray | None:
+        """(trees, count): the features that each tree may use. None where all may use all."""
+        features = self.rows.shape[1]
+        count = max(1, share_or_count("max_features", self.option("max_features"), features))
+        if count > features:
+            raise InputError(f"max_features is {count}, but there are only {features} features")
+        if count == features:
+            return None
+        return np.stack([self.rng.choice(features, count, replace=False) for _ in range(trees)])
 
 
 def fit_standard(
     rows: Any, settings: Settings, earlier: Forest | None = None, **how: Any
 ) -> tuple[Detector, list[np.ndarray], list[np.ndarray | None]]:
-    """Grow `earlier` to `settings.n_estimators` trees.
+    """Fit as scikit-learn does: with its threshold, and growing `earlier` to `settings.n_estimators` trees.
 
     Returns the detector and, for each new tree, its row numbers and its features (None is all).
     """
     kept = 0 if earlier is None else len(earlier.trees)
-    run, added = (
-        Fit(rows, settings, threshold=TEXTBOOK_THRESHOLD, skip=kept, **how),
-        settings.n_estimators - kept,
-    )
+    run = StandardFit(rows, settings, threshold=TEXTBOOK_THRESHOLD, skip=kept, **how)
+    added = settings.n_estimators - kept
     sample = run.draw(max(added, 1))
-    stats = run.method.stats(sample)
-    allowed = tree_features(settings.options["max_features"], len(sample.picks), rows.shape[1], run.rng)
+    stats = run.statistics(sample)
+    allowed = run.tree_features(len(sample.picks))
     forest = grow_standard(sample, stats.scaling() if earlier is None else earlier.scaling, run.rng, allowed)
     if earlier is not None:
         forest = replace(forest, trees=Trees.joined([earlier.trees, forest.trees])) if added else earlier
     features = [None] * added if allowed is None else list(allowed[:added])
-    return run.detector(forest, sample, stats), list(sample.index[sample.picks[:added]]), features
+    return run.calibrated(forest, sample, stats), list(sample.index[sample.picks[:added]]), features
+
+
+def grow_standard(
+    sample: Subsamples, scaling: Scaling, rng: np.random.Generator, allowed: np.ndarray | None = None
+) -> Forest:
+    """`allowed` is (trees, count): the features that each tree may use. None is all of them.
+
+    Trees grow on the raw readings and read one value a row and level, so width costs nothing.
+    """
+
+    def standardised(cuts: np.ndarray, features: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            scaled = (cuts - scaling.center[features]) * scaling.scale[features]
+            return np.nan_to_num(scaled.astype(np.float32))
+
+    rule = Rule(lambda level, rng: _choose(sample.rows, allowed, level, rng), cut_map=standardised)
+    return Forest(scaling, grow(rule, sample.picks, rng)[0], sample.picks.shape[1])
+
+
+def _choose(rows: Any, allowed: np.ndarray | None, level: Level, rng: np.random.Generator) -> Split:
+    nodes, node, picks = len(level.sizes), level.node.ravel(), level.picks.ravel()
+    tree = level.trees.start + np.arange(nodes) // (nodes // len(level.trees))
+    columns, values = np.zeros(nodes, np.intp), np.zeros(len(node))
+    undecided = (level.sizes > 1) & ~level.stalled
+    for attempt in range(GUESSES + 1):
+        if not undecided.any():
+            break
+        waiting, inside = np.flatnonzero(undecided), np.flatnonzero(undecided.take(node))
+        at, row = node.take(inside), picks.take(inside)
+        if attempt < GUESSES:
+            drawn = rng.integers(rows.shape[1] if allowed is None else allowed.shape[1], size=len(waiting))
+            columns[waiting] = drawn if allowed is None else allowed[tree[waiting], drawn]
+        else:
+            owner, feature = _varying(rows, row, at)
+            if allowed is not None:
+                trees = np.unique(tree[owner])
+                permitted = (trees[:, None] * rows.shape[1] + allowed[trees]).ravel()
+                kept = np.isin(tree[owner] * rows.shape[1] + feature, permitted)
+                owner, feature = owner[kept], feature[kept]
+            varied, first, count = np.unique(owner, return_index=True, return_counts=True)
+            columns[varied] = feature[first + rng.integers(count)]
+        values[inside] = read = _cells(rows, row, columns.take(at))
+        low, high = extremes(at, read, nodes)
+        undecided &= ~(low < high)
+    return Split(values.reshape(level.node.shape), columns=columns)
+
+
+def _cells(rows: Any, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+    if isinstance(rows, np.ndarray) and rows.flags.c_contiguous:
+        return rows.take(row * rows.shape[1] + column)
+    return np.asarray(rows[row, column]).ravel()
+
+
+def _varying(rows: Any, row: np.ndarray, node: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every (node, feature) pair, sorted, for which the node's rows hold two different readings."""
+    features = rows.shape[1]
+    names, node, sizes = np.unique(node, return_inverse=True, return_counts=True)
+    if isinstance(rows, np.ndarray):
+        row, starts = row[np.argsort(node, kind="stable")], np.cumsum(sizes) - sizes
+        step, varies = max(1, CHUNK_CELLS // len(row)), []
+        for start in range(0, features, step):
+            block = rows[row, start : start + step]
+            varies.append(np.fmin.reduceat(block, starts) < np.fmax.reduceat(block, starts))
+        owner, feature = np.nonzero(np.hstack(varies))
+        return names[owner], feature
+    stored = rows[row].tocoo()
+    pairs, pair, counts = np.unique(
+        node[stored.row] * features + stored.col, return_inverse=True, return_counts=True
+    )
+    low, high = extremes(pair, stored.data, len(pairs))
+    has_zero = counts < sizes[pairs // features]
+    pairs = pairs[np.where(has_zero, (low < 0) | (high > 0), low < high)]
+    return names[pairs // features], pairs % features

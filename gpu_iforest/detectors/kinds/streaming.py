@@ -8,7 +8,7 @@ the size of the batches nor a save and a load changes a result.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from gpu_iforest.arrays import dense, empty_rows
 from gpu_iforest.backends import Output, on_device
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Calibration, Detector
-from gpu_iforest.detectors.fitting import Fit, fit
-from gpu_iforest.detectors.methods import METHODS
+from gpu_iforest.detectors.fitting import Fit
+from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
+from gpu_iforest.forest import Forest
 from gpu_iforest.forest.trees import check_size
 
 WINDOW = 100_000
@@ -61,11 +62,16 @@ class StreamingDetector(Detector):
         self.require_kind("settled", bool)
 
     @property
-    def tree_count(self) -> int:
-        return sum(each.tree_count for each in self.generations)
+    def forests(self) -> list[Forest]:
+        return [each.forest for each in self.generations]
 
     def evaluate(
-        self, rows: Any, output: Output = "score", backend: str = "auto", threads: int | None = None
+        self,
+        rows: Any,
+        output: Output = "score",
+        backend: str = "auto",
+        threads: int | None = None,
+        starts: Any = None,
     ) -> Any:
         parts = [each.evaluate(rows, output, backend, threads) for each in self.generations]
         if output == "trees":
@@ -113,7 +119,7 @@ def _generation(rows: Any, settings: Settings, number: int, **how: Any) -> Detec
     if samples != "auto":
         samples = int(np.clip(share_or_count("max_samples", samples, count), 1, count))
     robust = replace(settings, method="robust", n_estimators=trees, max_samples=samples, options={})
-    return fit(rows, robust, skip=number, **{"quiet": number > 0} | how)
+    return RobustFit(rows, robust, skip=number, **{"quiet": number > 0} | how).run()
 
 
 def _joined(settings: Settings, generations: list[Detector], grown: int, settled: bool) -> StreamingDetector:
@@ -136,28 +142,40 @@ def _joined(settings: Settings, generations: list[Detector], grown: int, settled
     )
 
 
-def _fit_streaming(run: Fit) -> StreamingDetector:
-    """Start from a reference: every generation is grown on all of it."""
-    settings = _complete(run.settings)
-    check_limits(settings, run.rows.shape[1])
-    how: dict[str, Any] = {name: getattr(run, name) for name in ("weights", "names", "backend", "threads")}
-    numbers = range(min(GENERATIONS, settings.n_estimators))
-    generations = [_generation(run.rows, settings, number, **how) for number in numbers]
-    detector = _joined(settings, generations, len(generations), settled=True)
-    share, few = settings.contamination, run.rows.shape[0] < 1 / thresholds.FALSE_ALARMS
-    if share == "auto" and not (few and all(each.calibration.flagged for each in generations)):
-        return detector
-    scores = dense(detector.evaluate(run.rows, "score", run.backend, run.threads))
-    if share != "auto":
-        return replace(detector, calibration=thresholds.at_share(scores, float(share)))
-    # Each generation flags its own oddest row, and their mean would flag none.
-    threshold = thresholds.alerting_on_oddest(detector.threshold, scores)
-    return replace(detector, calibration=replace(detector.calibration, threshold=threshold))
+class StreamingFit(Fit):
+    options: ClassVar = {"window": WINDOW}
+    detector_type = StreamingDetector
 
+    def run(self) -> StreamingDetector:
+        """Start from a reference: every generation is grown on all of it."""
+        settings = _complete(self.settings)
+        check_limits(settings, self.rows.shape[1])
+        how: dict[str, Any] = {
+            name: getattr(self, name) for name in ("weights", "names", "backend", "threads")
+        }
+        numbers = range(min(GENERATIONS, settings.n_estimators))
+        generations = [_generation(self.rows, settings, number, **how) for number in numbers]
+        detector = _joined(settings, generations, len(generations), settled=True)
+        share, few = settings.contamination, self.rows.shape[0] < 1 / thresholds.FALSE_ALARMS
+        if share == "auto" and not (few and all(each.calibration.flagged for each in generations)):
+            return detector
+        scores = dense(detector.evaluate(self.rows, "score", self.backend, self.threads))
+        if share != "auto":
+            return replace(detector, calibration=thresholds.at_share(scores, float(share)))
+        # Each generation flags its own oddest row, and their mean would flag none.
+        threshold = thresholds.alerting_on_oddest(detector.threshold, scores)
+        return replace(detector, calibration=replace(detector.calibration, threshold=threshold))
 
-METHODS["streaming"] = replace(
-    METHODS["robust"], options={"window": WINDOW}, labelled=False, fit=_fit_streaming
-)
+    @classmethod
+    def sampled_map(cls, settings: Settings, features: int) -> None:
+        check_limits(settings, features)
+
+    @classmethod
+    def describe(cls, settings: Settings) -> list[str]:
+        window = settings.options["window"]
+        return [
+            f"It judges each row alone, and under `stream` forgets a row after {window:,} more (--window)."
+        ]
 
 
 class Stream:
@@ -253,7 +271,7 @@ class Stream:
 
     def _renew(self, rows: np.ndarray, backend: str, threads: int | None) -> None:
         last, full = self.detector if self.ready else None, len(rows) == self.block
-        taught = rows if last is None else rows[~_passing(last.generations[-1], rows, backend, threads)]
+        taught = rows if last is None else rows[~_brief_faults(last.generations[-1], rows, backend, threads)]
         number = 0 if last is None else last.grown
         new = _generation(taught, self.settings, number, names=self.names, backend=backend, threads=threads)
         kept = last.generations if last is not None and last.settled else []
@@ -261,7 +279,7 @@ class Stream:
         self._parts, self._count = ([], 0) if full else ([rows], len(rows))
 
 
-def _passing(newest: Detector, rows: np.ndarray, backend: str, threads: int | None) -> np.ndarray:
+def _brief_faults(newest: Detector, rows: np.ndarray, backend: str, threads: int | None) -> np.ndarray:
     """(rows,) bool: the rows of faults too brief to be learnt.
 
     Alerts by a narrow margin are learnt. They are healthy rows' own tail, and without them every

@@ -1,20 +1,35 @@
-"""A normal for each node: random, as in the extended forest's paper, or a principal component of its rows."""
+"""The generalized forest: each node has its own normal, a principal component of its rows or a random one."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
+from gpu_iforest.detectors.fitting import Fit
+from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split
+from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
+from gpu_iforest.growing.statistics import Statistics
 
 RANDOM, TOP, ANY = 0, 3, 1 << 16  # how many of a node's components, largest first, a tree draws from
 DIRECTIONS = {"any": (ANY,), "top": (TOP,), "random": (RANDOM,), "mixed": (TOP, ANY, RANDOM)}
 COMPONENT_TERMS = 32  # a component's features: an integer normal renders no more of them faithfully
 NEGLIGIBLE = 1e-10  # of the largest variance: a component below it is rounding
 MAX_CELLS = 1 << 30  # trees x samples x features, which bounds the matmul's normals
+
+
+class GeneralizedFit(Fit):
+    options: ClassVar = {"directions": "any"}
+    takes_labels = True
+
+    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+        require_choice("directions", directions := self.option("directions"), DIRECTIONS)
+        terms = min(sample.rows.shape[1], COMPONENT_TERMS)
+        return grow_nodewise(Space.of(sample, stats), sample.picks, self.rng, terms, DIRECTIONS[directions])
 
 
 def grow_nodewise(

@@ -1,14 +1,14 @@
-"""The robust forest's rule: of a few candidate normals, take the one along which a node is most lopsided.
+"""The robust forest: of a few candidate normals, a node takes the one along which it is most skewed.
 
 Anomalies are few and lie off to one side, so they skew the projections that would isolate them.
 """
 
 import numpy as np
 
+from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.forest import Forest, Normals
-from gpu_iforest.growing.admitting import admitting
 from gpu_iforest.growing.directions import some_varying, to_integers, trimmed
-from gpu_iforest.growing.envelope import fit_envelope
+from gpu_iforest.growing.envelope import fit_envelope, thorough_rows, widened_for
 from gpu_iforest.growing.grower import Level, Rule, Split
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
@@ -24,16 +24,22 @@ DRAWS = 2
 DENSITY = 0.5
 
 
-def grow_robust(sample: Subsamples, stats: Statistics, rng: np.random.Generator) -> Forest:
-    exact = Space.of(sample, stats, robust=True)
-    space = exact.blurred(stats.limits, rng)
+class RobustFit(Fit):
+    takes_labels = finds_levels = True
+    measured_rows = staticmethod(thorough_rows)
 
-    def choose(level: Level, rng: np.random.Generator) -> Split:
-        return space.split(level, guided_normals(*space.witnesses(level, rng), rng))
+    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+        exact = Space.of(sample, stats, robust=True)
+        space = exact.blurred(stats.limits, self.rng)
 
-    rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
-    pool, normal = exact.parted()
-    return space.forest(rule, sample.picks, rng, admitting(fit_envelope(pool, stats.limits), normal))
+        def choose(level: Level, rng: np.random.Generator) -> Split:
+            return space.split(level, guided_normals(*space.witnesses(level, rng), rng))
+
+        rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
+        pool, normal = exact.parted()
+        return space.forest(
+            rule, sample.picks, self.rng, widened_for(fit_envelope(pool, stats.limits), normal)
+        )
 
 
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:
