@@ -96,7 +96,7 @@ class Fit:
 
     @classmethod
     def sampled_map(cls, settings: Settings, features: int) -> Any:
-        """The `ColumnMap` that a job samples through, or None for plain rows. Refuses what can't be fitted."""
+        """The `ColumnMap` that a job samples through; None for plain rows. Refuses what can't be fitted."""
         return None
 
     @classmethod

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import gpu_iforest
 from gpu_iforest import DataWarning, ExtendedIsolationForest, IsolationForest, RobustIsolationForest
-from tests.estimators.test_robust import fitted, flagged, having, twins
+from tests.detectors.kinds.test_robust import fitted, flagged, having, twins
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpu_iforest import RobustIsolationForest
-from tests.estimators.test_robust import flagged, having
+from tests.detectors.kinds.test_robust import flagged, having
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
 

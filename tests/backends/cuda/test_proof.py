@@ -15,7 +15,7 @@ from gpu_iforest.sample import write_sample
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
 from tests.cli.conftest import invoke
-from tests.family.test_maps import curves
+from tests.detectors.kinds.test_functional_and_deep import curves
 from tests.forests import awkward_rows, random_forest
 
 FAULTS = [

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from gpu_iforest.detectors import Settings, fit
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
-from tests.family.test_maps import MAPPED, curves, gapped
+from tests.detectors.kinds.test_functional_and_deep import MAPPED, curves, gapped
 from tests.forests import awkward_rows
 
 

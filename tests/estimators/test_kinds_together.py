@@ -1,29 +1,16 @@
 """Where the kinds of forest meet explanations, comparisons and ensembles."""
 
-import json
-
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.pipeline import make_pipeline
 
 import gpu_iforest as gi
-from gpu_iforest.jobs.fit import sample as sampling
-from tests.cli.conftest import invoke
 
 QUICK = {"n_estimators": 20, "random_state": 0}
 
 
 def rows(count, features=4, seed=0):
     return np.random.default_rng(seed).normal(size=(count, features))
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    frame = pd.DataFrame(rows(2500).round(3), columns=list("abcd"))
-    frame.to_csv("rows.csv", index=False)
-    return frame
 
 
 @pytest.mark.parametrize(
@@ -77,27 +64,3 @@ def test_windows_are_compared_on_unbroken_halves(recwarn):
     (found,) = gi.compare(wave, methods=["window"], runs=2, k=40, n_estimators=30).methods
     assert found.reference_overlap > 0.7
     assert not recwarn
-
-
-def test_windows_are_not_compared_on_a_sample(table, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_CELLS", 1)
-    assert "consecutive rows" in invoke("compare", "rows.csv", "--method", "window", code=1).stderr
-
-
-def test_fit_says_what_its_window_means(table):
-    fit = ("fit", "rows.csv", "-o", "model.npz", "--trees", 10, "--window", 120)
-    assert "with the 119 before it" in invoke(*fit).stderr
-    assert "forgets a row after 120 more" in invoke(*fit, "--method", "streaming").stderr
-    assert gi.load("model.npz").window == 120
-
-
-def test_the_explain_command_follows_the_shortest_path_of_any_generation(table):
-    forest = gi.StreamingIsolationForest(window=1500, **QUICK).partial_fit(table)
-    forest.save("model.npz")
-    shortest = forest.path_length(table, per_tree=True).argmin(axis=1)
-    for row in (np.argmax(shortest < 10), np.argmax(shortest >= 10)):
-        path = json.loads(invoke("explain", "model.npz", "rows.csv", "--row", row + 1, "--json").stdout)[
-            "path"
-        ]
-        assert path["tree"] == shortest[row]
-        assert len(path["splits"]) + path["correction"] == forest.path_length(table, per_tree=True)[row].min()

@@ -1,5 +1,6 @@
-"""Sliding windows, from Python and from the command line."""
+"""Jobs whose model has a window."""
 
+import json
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,42 +10,25 @@ import pandas as pd
 import pytest
 
 import gpu_iforest
-from gpu_iforest import InputError, WindowIsolationForest
-from gpu_iforest.detectors import Settings
-from gpu_iforest.detectors.kinds.window import Windows, windows_for
+import gpu_iforest as gi
+from gpu_iforest.detectors.kinds.window import Windows
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.jobs.fit import sample as sampling
 from gpu_iforest.jobs.history import History
 from gpu_iforest.tables import Batch
+from tests.cli.conftest import invoke
+from tests.detectors.kinds.test_window import NAMES, STUCK, series, settled
+from tests.estimators.test_kinds_together import rows
 
-NAMES = ["flow", "shake", "heat"]
-STUCK, SHAKEN = slice(1000, 1200), slice(2000, 2200)
-
-
-def series(rows, seed, faulty=False):
-    rng, time = np.random.default_rng(seed), np.arange(rows)
-    x = rng.normal(size=(rows, 3))
-    x[:, 1] = np.sin(time / 3.1) + 0.1 * x[:, 1]
-    if faulty:
-        x[STUCK, 0] = 0.1
-        x[SHAKEN, 1] = np.sin(time[SHAKEN] / 1.7) + 0.1 * rng.normal(size=200)
-    return x
+QUICK = {"n_estimators": 20, "random_state": 0}
 
 
-def settled(fault, window=32):
-    return slice(fault.start + window, fault.stop)
-
-
-@pytest.mark.parametrize("window", [16, 32, 100])
-def test_faults_of_normal_readings_are_found_and_named(window):
-    model, x = (
-        WindowIsolationForest(window=window, random_state=0).fit(series(5000, 0)),
-        series(3000, 1, True),
-    )
-    alerts, sensors = model.predict(x) == -1, model.explain(x[:2200]).argmax(axis=1)
-    for sensor, fault in enumerate((STUCK, SHAKEN)):
-        assert alerts[settled(fault, window)].mean() > 0.95
-        assert (sensors[settled(fault, window)] == sensor).mean() > 0.95
-    assert (model.predict(series(20_000, 2)) == -1).mean() < 0.01
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame(rows(2500).round(3), columns=list("abcd"))
+    frame.to_csv("rows.csv", index=False)
+    return frame
 
 
 def test_columns_do_not_depend_on_batches_or_on_other_groups():
@@ -60,16 +44,6 @@ def test_columns_do_not_depend_on_batches_or_on_other_groups():
     np.testing.assert_allclose(windows.on()(x)[20, 3:6], np.nanmean(x[:21], axis=0))
 
 
-def test_too_few_rows_name_the_window():
-    with pytest.raises(InputError, match="window of 32"):
-        WindowIsolationForest().fit(series(40, 0))
-
-
-def test_options_of_other_forests_are_refused():
-    with pytest.raises(InputError, match="alpha"):
-        windows_for(Settings("window", options={"alpha": 1}), 3)
-
-
 @pytest.mark.parametrize("by", [[], ["--by", "pump"]])
 def test_the_command_line_remembers_the_window(tmp_path, by):
     def run(*words):
@@ -80,8 +54,8 @@ def test_the_command_line_remembers_the_window(tmp_path, by):
         return done.stdout.decode()
 
     x = series(3000, 1, True)
-    for name, rows in (("train", series(4000, 0)), ("new", x)):
-        pd.DataFrame(rows, columns=NAMES).assign(pump="a").to_parquet(tmp_path / f"{name}.parquet")
+    for name, part in (("train", series(4000, 0)), ("new", x)):
+        pd.DataFrame(part, columns=NAMES).assign(pump="a").to_parquet(tmp_path / f"{name}.parquet")
     run("fit", "train.parquet", "-o", "m.npz", "--window", "32", *by)
     extras = ("--explain", "1", "--events", "events.csv", "--report", "report.html")
     run("score", "m.npz", "new.parquet", "-o", "out.parquet", *extras)
@@ -91,3 +65,27 @@ def test_the_command_line_remembers_the_window(tmp_path, by):
     assert set(found["top_sensor_1"][settled(STUCK)]) == {"flow"}
     assert {"flow", "shake"} <= set(pd.read_csv(tmp_path / "events.csv")["top_sensor_1"])
     assert "Top sensors: shake" in run("explain", "m.npz", "new.parquet", "--row", "2100")
+
+
+def test_windows_are_not_compared_on_a_sample(table, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLE_CELLS", 1)
+    assert "consecutive rows" in invoke("compare", "rows.csv", "--method", "window", code=1).stderr
+
+
+def test_fit_says_what_its_window_means(table):
+    fit = ("fit", "rows.csv", "-o", "model.npz", "--trees", 10, "--window", 120)
+    assert "with the 119 before it" in invoke(*fit).stderr
+    assert "forgets a row after 120 more" in invoke(*fit, "--method", "streaming").stderr
+    assert gi.load("model.npz").window == 120
+
+
+def test_the_explain_command_follows_the_shortest_path_of_any_generation(table):
+    forest = gi.StreamingIsolationForest(window=1500, **QUICK).partial_fit(table)
+    forest.save("model.npz")
+    shortest = forest.path_length(table, per_tree=True).argmin(axis=1)
+    for row in (np.argmax(shortest < 10), np.argmax(shortest >= 10)):
+        path = json.loads(invoke("explain", "model.npz", "rows.csv", "--row", row + 1, "--json").stdout)[
+            "path"
+        ]
+        assert path["tree"] == shortest[row]
+        assert len(path["splits"]) + path["correction"] == forest.path_length(table, per_tree=True)[row].min()
