@@ -47,7 +47,7 @@ def walks(forest: Forest, gpu: devices.Gpu) -> list[plans.Walk]:
 def measured(engine: Engine, forest: Forest, rows: Any, budget: float) -> dict[str, Any]:
     """Two medians, so that their difference shows the noise."""
     score, at = finished(partial(engine, output="score")), spread(rows)
-    expected = backends.evaluate(forest, rows[at].get(), backend="numpy")
+    expected = backends.score_rows(forest, rows[at].get(), backend="numpy")
     return {
         "right": bool(np.array_equal(score(rows)[at].get(), expected)),
         "rows": len(rows),

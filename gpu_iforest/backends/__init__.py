@@ -1,14 +1,14 @@
 """Three ways to score a forest, with the same bits. This is the one place where they part.
 
-A backend is a module with a class `Scorer(forest)`, whose instances are called as
+A backend is a module with a class such as `CpuScorer(forest)`, whose instances are called as
 `scorer(rows, output, threads)`, from any number of threads at once.
 """
 
 from importlib import import_module
 from typing import Any, Literal
 
-from gpu_iforest.backends.choice import BACKENDS, choose, distrust, on_device, require
-from gpu_iforest.backends.devices import cores, describe, gpus, unusable
+from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require
+from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 
@@ -20,17 +20,17 @@ __all__ = [
     "cores",
     "describe",
     "distrust",
-    "evaluate",
     "gpus",
     "on_device",
     "require",
+    "score_rows",
     "unusable",
 ]
 
 Output = Literal["score", "path", "trees"]
 
 
-def evaluate(
+def score_rows(
     forest: Forest, rows: Any, output: Output = "score", backend: str = "auto", threads: int | None = None
 ) -> Any:
     """Score a float32 or float64 (rows, features) array of any strides, from NumPy or CuPy.
@@ -45,7 +45,7 @@ def evaluate(
     if name == "cpu" and output == "trees":
         name = "numpy"
     if name not in forest.cache:
-        forest.cache[name] = import_module(f"{__name__}.{name}").Scorer(forest)
+        forest.cache[name] = getattr(import_module(f"{__name__}.{name}"), f"{name.title()}Scorer")(forest)
     if on_device(rows) and name != "cuda":
         with rows.device:
             return import_module("cupy").asarray(forest.cache[name](rows.get(), output, threads))
@@ -53,4 +53,4 @@ def evaluate(
         return forest.cache[name](rows, output, threads)
     except WrongCardError as error:
         distrust(name, error)
-        return evaluate(forest, rows, output, backend, threads)
+        return score_rows(forest, rows, output, backend, threads)

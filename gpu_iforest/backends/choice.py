@@ -5,7 +5,6 @@ The costs here are rough: they have only to put the backends in the right order.
 
 import warnings
 from importlib import import_module
-from typing import Any
 
 from gpu_iforest.backends import devices
 from gpu_iforest.errors import BackendError, BackendWarning, InputError
@@ -26,10 +25,6 @@ class _Automatic(str):
 
 
 _AUTOMATIC_CUDA = _Automatic("cuda")
-
-
-def on_device(rows: Any) -> bool:
-    return hasattr(rows, "__cuda_array_interface__")
 
 
 def require(backend: str) -> None:

@@ -164,3 +164,7 @@ def _start_cuda() -> str | None:
         other = f"CuPy failed ({cause}): check nvidia-smi, and if CUDA's libraries are missing, {INSTALL}"
         return known.get(getattr(error, "status", 0), other)
     return None
+
+
+def on_device(rows: object) -> bool:
+    return hasattr(rows, "__cuda_array_interface__")

@@ -62,8 +62,8 @@ class MatmulWalk:
             pass
         return self.leaf_values.take(node)
 
-    def evaluate(self, rows: Any, divisors: Any, output: str) -> Any:
-        """Float64 results, as `gpu_iforest.backends.evaluate` describes."""
+    def results(self, rows: Any, divisors: Any, output: str) -> Any:
+        """Float64 results, as `gpu_iforest.backends.score_rows` describes."""
         xp, leaves, empty = self.xp, self.leaves(rows), self.xp.isnan(divisors)
         if output == "trees":
             return xp.where(empty, np.nan, leaves / np.float64(LEAF_ONE)).T

@@ -8,7 +8,7 @@ from gpu_iforest.forest import Forest
 CHUNK_CELLS = 1 << 19  # small enough that a chunk's temporaries stay in the cache
 
 
-class Scorer:
+class NumpyScorer:
     def __init__(self, forest: Forest) -> None:
         self.forest, self.walk = forest, MatmulWalk(forest)
 
@@ -17,5 +17,5 @@ class Scorer:
         step = max(16, CHUNK_CELLS // self.walk.cells_a_row)
         for start in range(0, len(rows), step):
             chunk = slice(start, start + step)
-            results[chunk] = self.walk.evaluate(*self.forest.prepare(rows[chunk]), output)
+            results[chunk] = self.walk.results(*self.forest.prepare(rows[chunk]), output)
         return results

@@ -113,7 +113,7 @@ class Detector(Record):
         threads: int | None = None,
         starts: Any = None,
     ) -> Any:
-        """As `backends.evaluate`, for rows of any numeric type, dense or CSR.
+        """As `backends.score_rows`, for rows of any numeric type, dense or CSR.
 
         With `history` the rows are consecutive, and the past begins afresh at row 0 and at the sorted
         row numbers `starts`.
@@ -143,11 +143,11 @@ def score_any_rows(forest: Forest, rows: Any, output: Output, backend: str, thre
     """Score rows, converting a bounded number at a time where the backends can't take them as they are."""
     floats = rows.dtype in (np.float32, np.float64)
     if backends.on_device(rows):
-        return backends.evaluate(
+        return backends.score_rows(
             forest, rows if floats else rows.astype(np.float64), output, backend, threads
         )
     if floats and isinstance(rows, np.ndarray):
-        return backends.evaluate(forest, rows, output, backend, threads)
+        return backends.score_rows(forest, rows, output, backend, threads)
 
     count, used = rows.shape[0], None
     if forest.normals is None and is_sparse(rows):
@@ -161,5 +161,5 @@ def score_any_rows(forest: Forest, rows: Any, output: Output, backend: str, thre
         chunk = dense(rows[at]).astype(rows.dtype if floats else np.float64, copy=False)
         if used is not None:
             chunk[:, -1] = np.where(empty[at], np.nan, 0)
-        results[at] = backends.evaluate(forest, chunk, output, backend, threads)
+        results[at] = backends.score_rows(forest, chunk, output, backend, threads)
     return results

@@ -216,7 +216,7 @@ class MappedDetector(Detector):
     @staticmethod
     def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
         """From a chunk's columns to its results, both in `xp`."""
-        return partial(backends.evaluate, forest, output=output, backend=backend, threads=1)
+        return partial(backends.score_rows, forest, output=output, backend=backend, threads=1)
 
 
 @dataclass

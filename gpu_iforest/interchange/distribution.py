@@ -57,7 +57,7 @@ class TrainingDistribution:
         give the true mean path, so the paths are stretched to it.
         """
         forest, trees = self.forest, self.forest.trees
-        paths = backends.evaluate(forest, self._rows(), "path", "numpy")
+        paths = backends.score_rows(forest, self._rows(), "path", "numpy")
         mean = np.average(trees.leaves, weights=trees.sizes.astype(np.float64)) / LEAF_ONE
         return half_power(paths * (mean / paths.mean()) / forest.normaliser)
 

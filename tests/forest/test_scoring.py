@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_iforest.backends import evaluate
+from gpu_iforest.backends import score_rows
 from gpu_iforest.forest import Forest, Scaling, Trees
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.trees import expected_depth, to_cuts, to_fixed
@@ -26,12 +26,12 @@ def test_five_readings_under_known_cuts(backend):
     cuts = [[np.inf, 10, 1.5, np.inf, 0.5, 2.5, np.inf, np.inf]]
     forest = one_feature_forest(cuts, [[3, 3, 3, 3, 1, 0, 0, 0]], samples=5)
     readings = np.array([[0.0], [1], [2], [3], [20], [10], [np.nextafter(np.float32(10), np.float32(11))]])
-    assert evaluate(forest, readings, "path", backend).tolist() == [3, 3, 3, 3, 1, 3, 1]
+    assert score_rows(forest, readings, "path", backend).tolist() == [3, 3, 3, 3, 1, 3, 1]
 
 
 def test_paths_1_and_3_with_normaliser_4_score_0_707():
     forest = one_feature_forest([[np.inf, np.inf]] * 2, [[1, 0], [3, 0]], samples=2)
-    path = evaluate(forest, np.zeros((1, 1)), "path", "numpy")
+    path = score_rows(forest, np.zeros((1, 1)), "path", "numpy")
     assert half_power(path / 4) == pytest.approx(0.707, abs=5e-4)
 
 

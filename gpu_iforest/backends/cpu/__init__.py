@@ -17,7 +17,7 @@ from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
 
-__all__ = ["Scorer", "startup_seconds"]
+__all__ = ["CpuScorer", "startup_seconds"]
 
 LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
@@ -33,7 +33,7 @@ def startup_seconds(forest: Forest) -> float:
     return loading.seconds_to_load(_kernel_name(forest))
 
 
-class Scorer:
+class CpuScorer:
     def __init__(self, forest: Forest) -> None:
         packed = Packed(forest)
         self.kernel, self.packed = loading.kernel(_kernel_name(forest), *ARGUMENTS), ctypes.byref(packed)

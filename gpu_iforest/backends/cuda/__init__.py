@@ -7,11 +7,11 @@ import cupy
 import numpy as np
 
 from gpu_iforest.backends import devices
-from gpu_iforest.backends.choice import on_device
 from gpu_iforest.backends.cuda.engines import Engine, Fused, Unfused
 from gpu_iforest.backends.cuda.memory import DeviceFullError
 from gpu_iforest.backends.cuda.plans import fused_walk
 from gpu_iforest.backends.cuda.transfer import score_from_host
+from gpu_iforest.backends.devices import on_device
 from gpu_iforest.forest import Forest
 
 
@@ -20,7 +20,7 @@ def is_fused(forest: Forest) -> bool:
     return fused_walk(forest, devices.gpu(cupy.cuda.runtime.getDevice())) is not None
 
 
-class Scorer:
+class CudaScorer:
     """Host rows are scored on the calling thread's current device, and device rows where they are."""
 
     def __init__(self, forest: Forest) -> None:

@@ -11,7 +11,7 @@ from gpu_iforest.backends.cuda.memory import offer_to_streams, shrinking
 from gpu_iforest.backends.cuda.packing import pack_model
 from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk
 from gpu_iforest.backends.matmul import MatmulWalk
-from gpu_iforest.backends.numpy import Scorer as Oracle
+from gpu_iforest.backends.numpy import NumpyScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Forest
 

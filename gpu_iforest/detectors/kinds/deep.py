@@ -176,7 +176,7 @@ def _walked(walk: MatmulWalk, output: Output, columns: Any) -> Any:
     xp, columns = walk.xp, columns.astype(np.float32)
     empty = xp.isnan(columns[:, 0])
     if output != "score":
-        return walk.evaluate(columns, xp.where(empty, np.nan, 1.0), output)
+        return walk.results(columns, xp.where(empty, np.nan, 1.0), output)
     distance, splits = xp.zeros((2, walk.trees, len(columns)), np.float32)
     for values, cuts, node in walk.steps(columns):  # noqa: B007
         live = cuts < np.inf

@@ -18,7 +18,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def assert_parity(forest, rows, threads=None):
-    scorer, reference = cpu.Scorer(forest), oracle.Scorer(forest)
+    scorer, reference = cpu.CpuScorer(forest), oracle.NumpyScorer(forest)
     for output in ("path", "score"):
         np.testing.assert_array_equal(scorer(rows, output, threads), reference(rows, output), strict=True)
 
@@ -112,7 +112,7 @@ def test_leaves_whose_sum_passes_32_bits():
     forest = with_trees(forest, leaves=np.full_like(forest.trees.leaves, MAX_LEAF))
     rows = np.zeros((3, forest.features))
     assert_parity(forest, rows)
-    assert cpu.Scorer(forest)(rows, "path").tolist() == [MAX_LEAF / LEAF_ONE] * 3
+    assert cpu.CpuScorer(forest)(rows, "path").tolist() == [MAX_LEAF / LEAF_ONE] * 3
 
 
 @every_kind
@@ -145,8 +145,8 @@ def test_every_number_of_gaps_in_a_full_block():
 @pytest.mark.parametrize("count", [1, 40, 130])
 def test_what_the_work_area_held_before_is_ignored(monkeypatch, kind, count):
     forest = random_forest(kind, 70, terms=70)
-    rows, scorer = awkward_rows(forest)[:count], cpu.Scorer(forest)
-    expected = oracle.Scorer(forest)(rows, "score")
+    rows, scorer = awkward_rows(forest)[:count], cpu.CpuScorer(forest)
+    expected = oracle.NumpyScorer(forest)(rows, "score")
     for byte in (0xFF, 0x7F):
         monkeypatch.setattr(np, "empty", lambda size, dtype=float, byte=byte: np.full(size, byte, dtype))
         scores = scorer(rows, "score")
@@ -220,5 +220,5 @@ def test_known_paths():
     cuts = np.array([[np.inf, 10, 1.5, np.inf, 0.5, 2.5, np.inf, np.inf]], np.float32)
     leaves = np.array([[3, 3, 3, 3, 1, 0, 0, 0]], np.uint32) * np.uint32(LEAF_ONE)
     trees = Trees(cuts, leaves, leaves, np.zeros((1, 8), np.int32), np.ones((1, 8), bool))
-    scorer = cpu.Scorer(Forest(Scaling(np.zeros(1), np.ones(1)), trees, 5))
+    scorer = cpu.CpuScorer(Forest(Scaling(np.zeros(1), np.ones(1)), trees, 5))
     assert scorer(np.array([[0.0], [1], [2], [3], [20]]), "path").tolist() == [3, 3, 3, 3, 1]

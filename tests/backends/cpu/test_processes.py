@@ -23,16 +23,16 @@ BUILD = storage.Build("entry", {"tile_rows": 32}, b"machine code")
 PREAMBLE = """
 import os, sys
 import numpy as np
-from gpu_iforest.backends import cpu, evaluate
+from gpu_iforest.backends import cpu, score_rows
 from tests.forests import awkward_rows, random_forest
 
 cpu.cores = lambda: 3
 forest = random_forest("axis", trees=100)
 rows = awkward_rows(forest, 5000)
-expected = evaluate(forest, rows, backend="numpy")
+expected = score_rows(forest, rows, backend="numpy")
 
 def agrees():
-    return np.array_equal(cpu.Scorer(forest)(rows, "score"), expected, equal_nan=True)
+    return np.array_equal(cpu.CpuScorer(forest)(rows, "score"), expected, equal_nan=True)
 """
 
 
@@ -70,7 +70,7 @@ def test_with_an_unwritable_home_numba_is_needed_only_once(folders, monkeypatch)
 
 def test_both_kernels_are_stored():
     for kind, name in (("axis", "kernels.axis"), ("envelope", "kernels.oblique")):
-        cpu.Scorer(random_forest(kind))
+        cpu.CpuScorer(random_forest(kind))
         assert storage.seems_stored(name)
 
 
@@ -121,7 +121,7 @@ def test_scoring_while_the_interpreter_closes():
 
 def test_several_callers_share_a_scorer():
     forest = random_forest("envelope", trees=100)
-    scorer, batches = cpu.Scorer(forest), [awkward_rows(forest, 4000, seed=seed) for seed in range(12)]
+    scorer, batches = cpu.CpuScorer(forest), [awkward_rows(forest, 4000, seed=seed) for seed in range(12)]
     with ThreadPoolExecutor(6) as callers:
         together = list(callers.map(lambda rows: scorer(rows, "score"), batches))
     np.testing.assert_array_equal(together, [scorer(rows, "score", 1) for rows in batches])

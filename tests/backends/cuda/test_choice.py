@@ -36,8 +36,8 @@ def raising(error):
 
 def test_a_tiny_job_loads_no_compiler():
     code = (
-        "import sys; from gpu_iforest.backends import evaluate; from tests.forests import *;"
-        "forest = random_forest('level'); evaluate(forest, awkward_rows(forest));"
+        "import sys; from gpu_iforest.backends import score_rows; from tests.forests import *;"
+        "forest = random_forest('level'); score_rows(forest, awkward_rows(forest));"
         "print({'cupy', 'numba', 'llvmlite'} & set(sys.modules))"
     )
     root = Path(__file__).parents[3]

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpu_iforest.backends import evaluate
+from gpu_iforest.backends import score_rows
 from tests.forests import random_forest
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
@@ -26,7 +26,7 @@ def compiled(machine, capability, forest, output="score"):
     """The name and assembler's report of the kernel that would score this forest."""
     machine.capability, machine.shared_memory = capability, SHARED_KIB[capability] << 10
     with mock.patch("gpu_iforest.backends.cuda.engines.prove"):  # nothing is launched
-        evaluate(forest, np.empty((0, forest.features)), output, "cuda")
+        score_rows(forest, np.empty((0, forest.features)), output, "cuda")
     kernel = machine.kernels[-1]
     options = (*kernel.options, *CUPY_OPTIONS, f"-arch=sm_{capability}", "--ptxas-options=-v")
     _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], [])

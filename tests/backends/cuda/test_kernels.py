@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest.backends import evaluate
+from gpu_iforest.backends import score_rows
 from gpu_iforest.forest import Normals, Scaling
 from gpu_iforest.forest.trees import MAX_LEAF
 from tests.backends.cuda import stand_in
@@ -158,9 +158,9 @@ def test_device_arrays_of_any_strides_match(cupy, kind, order):
     forest = random_forest(kind, features=16)
     rows = np.asarray(np.tile(awkward_rows(forest, 70, np.float32), 2), order=order)
     for view in (np.s_[:, :16], np.s_[::-3, ::-2], np.s_[5:6, 3:19], np.s_[:0, :16]):
-        scores = evaluate(forest, cupy.asarray(rows)[view])
+        scores = score_rows(forest, cupy.asarray(rows)[view])
         assert isinstance(scores, cupy.ndarray)
-        assert_array_equal(scores.get(), evaluate(forest, rows[view], backend="numpy"), strict=True)
+        assert_array_equal(scores.get(), score_rows(forest, rows[view], backend="numpy"), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_strides_that_reach_past_32_bits_match(host, kind, strides):
     rows = np.ndarray((70, 16), np.float64, untouched, strides=strides)
     rows[:] = awkward_rows(forest, 70)
     assert_array_equal(
-        evaluate(forest, stand_in.ndarray(rows)).get(), evaluate(forest, rows, backend="numpy")
+        score_rows(forest, stand_in.ndarray(rows)).get(), score_rows(forest, rows, backend="numpy")
     )
 
 
@@ -215,4 +215,4 @@ def test_offsets_past_32_bits_match(cupy, kind):
     rows = awkward_rows(forest, 1000, np.float32)
     many = cupy.zeros((2**27 + len(rows), 16), np.float32)
     many[2**27 :] = cupy.asarray(rows)
-    assert_array_equal(evaluate(forest, many)[2**27 :].get(), evaluate(forest, rows, backend="numpy"))
+    assert_array_equal(score_rows(forest, many)[2**27 :].get(), score_rows(forest, rows, backend="numpy"))

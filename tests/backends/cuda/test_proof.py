@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest import BackendError
-from gpu_iforest.backends import choice, choose, evaluate
+from gpu_iforest.backends import choice, choose, score_rows
 from gpu_iforest.backends.proof import ORDINARY_ROWS, probe_rows, prove
 from gpu_iforest.detectors import Settings, fit
 from gpu_iforest.errors import BackendWarning
@@ -54,7 +54,7 @@ def test_cuda_refuses_a_wrong_card_every_time(host, kind, features, fault):
     forest, host.faults = random_forest(kind, features, terms=4), (fault,)
     for _ in range(2):
         with pytest.raises(BackendError, match=rf"GPU 0 \(Stand-in\).*{fault}"):
-            evaluate(forest, awkward_rows(forest), backend="cuda")
+            score_rows(forest, awkward_rows(forest), backend="cuda")
 
 
 def test_each_device_proves_a_forest_once(host):
@@ -70,18 +70,18 @@ def test_auto_warns_once_and_is_right(eager, resident):
     forest, eager.faults = random_forest("axis", 16), ("axis_walk",)
     rows = awkward_rows(forest)
     with pytest.warns(BackendWarning, match="Stand-in.*axis_walk") as caught:
-        results = [evaluate(forest, stand_in.asarray(rows) if resident else rows) for _ in range(3)]
+        results = [score_rows(forest, stand_in.asarray(rows) if resident else rows) for _ in range(3)]
     assert len(caught) == 1
     for scores in results:
-        assert_array_equal(scores.get() if resident else scores, evaluate(forest, rows, backend="numpy"))
+        assert_array_equal(scores.get() if resident else scores, score_rows(forest, rows, backend="numpy"))
 
 
 def test_a_choice_made_for_one_forest_gives_way_when_another_fails(eager):
     sound, other, eager.faults = random_forest("axis", 16), random_forest("node", 16), ("matmul",)
     chosen, rows = choose("auto", sound, 1), awkward_rows(other)
-    evaluate(sound, rows, backend=chosen)
+    score_rows(sound, rows, backend=chosen)
     with pytest.warns(BackendWarning, match="matmul"):
-        assert_array_equal(evaluate(other, rows, backend=chosen), evaluate(other, rows, backend="numpy"))
+        assert_array_equal(score_rows(other, rows, backend=chosen), score_rows(other, rows, backend="numpy"))
     assert (chosen, choose(chosen, sound, 1)) == ("cuda", "cpu")
 
 

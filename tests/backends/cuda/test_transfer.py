@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest.backends import evaluate
+from gpu_iforest.backends import score_rows
 from gpu_iforest.errors import BackendError
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
@@ -45,16 +45,16 @@ def test_results_come_back_on_the_rows_device_and_stream(cupy):
         with cupy.cuda.Device(index), cupy.cuda.Stream(non_blocking=True):
             there = cupy.asarray(rows)
             with cupy.cuda.Device(0):
-                scores = evaluate(forest, there)
+                scores = score_rows(forest, there)
             assert scores.device.id == index
-            assert_array_equal(scores.get(), evaluate(forest, rows, backend="numpy"))
-            assert_array_equal(scores.get(), evaluate(forest, there, backend="numpy").get())
+            assert_array_equal(scores.get(), score_rows(forest, rows, backend="numpy"))
+            assert_array_equal(scores.get(), score_rows(forest, there, backend="numpy").get())
 
 
 def test_device_rows_are_scored_on_the_current_stream(host):
     forest = random_forest("axis", features=16)
     with stand_in.Stream() as stream:
-        evaluate(forest, stand_in.asarray(awkward_rows(forest)))
+        score_rows(forest, stand_in.asarray(awkward_rows(forest)))
     assert set(host.launches) == {("axis_walk", 0, stream)}
 
 
@@ -88,13 +88,13 @@ def test_scarce_memory_means_smaller_chunks(host, kind, limit):
     assert_matches_oracle(forest, awkward_rows(forest))
     setattr(host, limit, 0)
     with pytest.raises(BackendError, match="out of memory"):
-        evaluate(forest, awkward_rows(forest), backend="cuda")
+        score_rows(forest, awkward_rows(forest), backend="cuda")
 
 
 def test_a_forest_too_large_for_the_device_is_a_clear_error(host):
     forest, host.largest_allocation = random_forest("axis"), 1000
     with pytest.raises(BackendError, match=r"out of memory.*cpu"):
-        evaluate(forest, awkward_rows(forest), backend="cuda")
+        score_rows(forest, awkward_rows(forest), backend="cuda")
 
 
 def test_a_forest_that_has_used_a_gpu_pickles_without_it(cupy):
