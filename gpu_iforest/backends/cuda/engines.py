@@ -92,4 +92,4 @@ class Unfused(Engine):
         padded = self.blocks(rows) * PREPARE.rows
         table, divisors = cupy.empty((rows.shape[1], padded), np.float32), cupy.empty(padded, np.float64)
         self.launch(rows, table, divisors)
-        return self.tensors.evaluate(table.T, divisors, output)[: len(rows)]
+        return self.tensors.results(table.T, divisors, output)[: len(rows)]
