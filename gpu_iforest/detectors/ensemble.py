@@ -46,7 +46,7 @@ class Ranks(Record):
         """Minus the log of the share of reference rows that are as odd. NaN stays NaN.
 
         Ranks stop at the oddest reference row. Beyond it the surprise grows with the log of the
-        distance: a gross reading outranks a mild one, but a member with a long tail can't drown the rest.
+        distance: an extreme reading outranks a mild one, but a member with a long tail can't drown the rest.
         """
         values, surprises, unit = self._steps
         scores = np.clip(scores, -LARGEST, LARGEST)
@@ -54,7 +54,7 @@ class Ranks(Record):
 
 
 def combined(surprises: Sequence[np.ndarray], combine: str) -> np.ndarray:
-    """(rows,) scores from 0 to 1, where 0.5 is a median row. A member that gives NaN has no say."""
+    """(rows,) scores from 0 to 1, where 0.5 is a median row. A member that gives NaN is left out."""
     if combine == "max":
         total = np.fmax.reduce(surprises)
     else:

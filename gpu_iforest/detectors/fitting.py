@@ -195,7 +195,7 @@ class Fit:
         rows = dense(Subsamples.of(self.rows, self.sampler.draw(count, self.rng)[None]).rows)
         sentinels = stats.sentinels(rows)
         if sentinels.any():
-            # Among many sensors nearly every row may hold one. As a gap it leaves the row of use.
+            # Among many sensors nearly every row may hold one. Making it a gap keeps the rest of the row.
             rows = np.where(sentinels, np.nan, rows)
         rows = rows[~empty_rows(rows)]
         return rows if len(rows) else dense(sample.rows[:count])

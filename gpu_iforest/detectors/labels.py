@@ -16,8 +16,8 @@ ANOMALY, UNKNOWN, NORMAL = -1, 0, 1
 MEANING = "-1 for a known anomaly, 1 for a known normal row and 0 for unknown"
 KNOWN_ROWS = 8192  # of each label take part; more are thinned evenly
 BACKGROUND = 2048  # unlabelled rows that show how full each leaf is
-TRUSTED = 32  # known normal rows that each clear their leaves alone. More share that power
-MILDEST = 0.1  # the share of known anomalies that may be too mild, or mislabelled, to mark others
+TRUSTED = 32  # up to this many known normal rows, one is enough to lengthen its leaf in full
+MILDEST = 0.1  # the share of known anomalies that are ignored as too mild or mislabelled
 
 
 def as_labels(labels: Any, rows: int) -> np.ndarray:

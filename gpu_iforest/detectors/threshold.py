@@ -14,7 +14,7 @@ from gpu_iforest.growing.relations import completed
 FALSE_ALARMS = 0.001  # what contamination="auto" aims at
 AMPLE = (256, 2000)  # rows enough not to be overfitted: ROWS_A_FEATURE each, within these bounds
 ROWS_A_FEATURE = 32
-FEWEST = 8  # with fewer rows, half of them say nothing
+FEWEST = 8  # with fewer rows, a half is too small to grow a forest on or to score
 TAIL_ROWS = 16
 TAIL_TAPER = 0.75  # scores are bounded, so their tail thins faster than an exponential
 QUANTILES = 1025
@@ -50,30 +50,30 @@ def automatic(
 ) -> Calibration:
     """Aim at FALSE_ALARMS on rows to come, from reference `rows` that are free of sentinels.
 
-    A forest's scores for its own rows promise too much when the rows are few.
-    Then each half of them is also scored by a forest grown on the other.
+    A forest on few rows scores those rows lower than new ones, which would set the threshold too low.
+    So each half of them is also scored by a forest grown on the other.
     """
 
-    def crossed(*halves: np.ndarray) -> list[np.ndarray]:
-        return [score(_unfenced(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
+    def cross_scores(*halves: np.ndarray) -> list[np.ndarray]:
+        return [score(_without_fences(regrow(seen)), other) for seen, other in (halves, halves[::-1])]
 
-    own = score(_unfenced(forest), rows)
+    own = score(_without_fences(forest), rows)
     threshold = _quantile(own)
     if len(rows) >= ample_rows(rows.shape[1]):
         if threshold == own.max() and np.count_nonzero(own == threshold) == 1:
             threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
     elif len(rows) >= FEWEST:
-        unseen = crossed(*np.array_split(rows, 2))
-        if max(map(np.median, unseen)) > threshold:  # one half is another mode, and the forest knows both
-            unseen = crossed(rows[::2], rows[1::2])
+        unseen = cross_scores(*np.array_split(rows, 2))
+        if max(map(np.median, unseen)) > threshold:  # the halves are different modes: interleave them
+            unseen = cross_scores(rows[::2], rows[1::2])
         threshold = max(threshold, _extrapolated(np.concatenate(unseen)))
     return calibration(own, min(threshold, ceiling(forest)), FALSE_ALARMS)
 
 
 def with_gaps_drawn(score: Score, forest: Forest, rows: np.ndarray) -> np.ndarray:
-    """A robust forest's scores for `rows` with their gaps drawn, as a row with fewer readings is tamer."""
+    """A robust forest's scores for `rows` with their gaps drawn, since rows with gaps score too low."""
     scores, gaps = score(forest, rows), np.isnan(rows)
-    gaps[scores.argmax()] = False  # the oddest row can't be left below a threshold that it set itself
+    gaps[scores.argmax()] = False  # keep the top score, so that its row can still be an alert
     if forest.envelope is None or forest.relations is None or not gaps.any():
         return scores
     scaling = forest.scaling
@@ -107,7 +107,7 @@ def _extrapolated(scores: np.ndarray) -> float:
     return max(_quantile(scores), tail[0] + TAIL_TAPER * np.mean(tail[1:] - tail[0]) * np.log(rarer))
 
 
-def _unfenced(forest: Forest) -> Forest:
+def _without_fences(forest: Forest) -> Forest:
     """Fences alert whatever the threshold, so they have no say in it."""
     return (
         forest if forest.envelope is None else replace(forest, envelope=replace(forest.envelope, breach=1.0))

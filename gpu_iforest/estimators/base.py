@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -23,37 +23,24 @@ from gpu_iforest.review import importance, ranges, shares, tracing
 SHARED = ("n_estimators", "max_samples", "contamination", "bootstrap")
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class BaseForest(OutlierMixin, BaseEstimator):
-    """A subclass names its `method`, and takes that method's options as parameters."""
+    """A subclass names its `method`, and adds that kind's options as fields, which become its parameters."""
 
     method: ClassVar[str]
     classes: ClassVar[dict[str, type["BaseForest"]]] = {}
-    n_jobs: int | None
-    random_state: Any
-    backend: str
-    n_features_in_: int
+    n_estimators: int = 100
+    max_samples: int | float | str = "auto"
+    contamination: float | str = "auto"
+    bootstrap: bool = False
+    n_jobs: int | None = None
+    random_state: Any = None
+    backend: str = "auto"
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "method" in vars(cls):
             BaseForest.classes.setdefault(cls.method, cls)
-
-    def __init__(
-        self,
-        *,
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
-
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments untouched, as scikit-learn asks."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Grow the trees on X, (rows, features), and fix the alert threshold.

@@ -32,7 +32,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
     """Combines detectors by each one's rank among its own scores for reference rows.
 
     Their scales and signs don't matter, and a row's score doesn't depend on its batch. The reference
-    rows are held out of the members' fit, as most detectors flatter the rows that they have seen.
+    rows are held out of the members' fit, as most detectors score rows that they have seen too low.
 
     Parameters
     ----------
@@ -45,6 +45,21 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         "auto" aims at 0.1% false alarms on new healthy rows. A number flags that share of the training rows.
     random_state : int, RandomState, Generator or None, default=None
         Picks the reference rows, and seeds the members that have no seed.
+
+    References
+    ----------
+    Kriegel, Kröger, Schubert and Zimek, "Interpreting and Unifying Outlier Scores", SDM, 2011, on why
+    scores must be put on one scale before they are combined.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.neighbors import LocalOutlierFactor
+    >>> from gpu_iforest import DetectorEnsemble, RobustIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> model = DetectorEnsemble([RobustIsolationForest(), LocalOutlierFactor()], random_state=0)
+    >>> model.fit(X).predict([[0, 0], [9, -9]])
+    array([ 1, -1])
     """
 
     def __init__(
@@ -71,33 +86,33 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         if not len(rows):
             raise InputError("no row to fit to: every one has only missing values")
         rng = np.random.default_rng(settings.random_state)
-        taught, reference = _parted(rows, rng)
+        training, reference = _parted(rows, rng)
         frame, names = as_frame(X), feature_names(self)
         framing = None if frame is None or names is None else Framing(frame.implementation, names)
         members = [
-            Member.fitted(each, taught, framing, int(rng.integers(1 << 31))) for each in self._listed()
+            Member.fitted(each, training, framing, int(rng.integers(1 << 31))) for each in self._listed()
         ]
-        oddness = [member.oddness(reference) for member in members]
-        if blind := [one for one, odd in zip(members, oddness, strict=True) if np.isnan(odd).all()]:
+        raw_scores = [member.anomaly_scores(reference) for member in members]
+        if blind := [one for one, odd in zip(members, raw_scores, strict=True) if np.isnan(odd).all()]:
             raise InputError(f"{type(blind[0].estimator).__name__} scores every row as NaN: leave it out")
-        ranks = [Ranks.of(each) for each in oddness]
-        scores = combined(list(map(Ranks.surprise, ranks, oddness)), self.combine)
+        ranks = [Ranks.of(each) for each in raw_scores]
+        scores = combined(list(map(Ranks.surprise, ranks, raw_scores)), self.combine)
         blend = Blend(settings, ranks, thresholds.held_out(scores), Statistics.of(spaced(rows, 2048)).usual)
-        calibration = self._calibration(_Panel(blend, members), rows, scores)
+        calibration = self._calibration(_Scoring(blend, members), rows, scores)
         return self._adopt(replace(blend, calibration=calibration), members)
 
-    def _calibration(self, panel: "_Panel", rows: np.ndarray, unseen: np.ndarray) -> Calibration:
+    def _calibration(self, scoring: "_Scoring", rows: np.ndarray, unseen: np.ndarray) -> Calibration:
         if not isinstance(self.contamination, str):
-            return thresholds.at_share(panel.evaluate(rows), float(self.contamination))
+            return thresholds.at_share(scoring.evaluate(rows), float(self.contamination))
         if not thresholds.AMPLE[0] <= len(rows) < 1 / thresholds.FALSE_ALARMS:
-            return panel.calibration
-        threshold = thresholds.alerting_on_oddest(panel.calibration.threshold, panel.evaluate(rows))
+            return scoring.calibration
+        threshold = thresholds.alerting_on_oddest(scoring.calibration.threshold, scoring.evaluate(rows))
         return thresholds.calibration(unseen[~np.isnan(unseen)], threshold, thresholds.FALSE_ALARMS)
 
     def anomaly_score(self, X: Any) -> np.ndarray:
         """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
         check_is_fitted(self)
-        return self._panel.evaluate(as_rows(self, X, reset=False))
+        return self._scoring.evaluate(as_rows(self, X, reset=False))
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Minus `anomaly_score`, as in scikit-learn: lower is odder."""
@@ -114,7 +129,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
     def explain(self, X: Any) -> Any:
         """(rows, features) float64: each feature's share in a row's score. A row sums to 1."""
         check_is_fitted(self)
-        return credited(self, shares.explain(cast(Detector, self._panel), as_rows(self, X, reset=False)))
+        return credited(self, shares.explain(cast(Detector, self._scoring), as_rows(self, X, reset=False)))
 
     @property
     def threshold_(self) -> float:
@@ -130,7 +145,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         check_is_fitted(self)
         if outside := [each for each in self.detectors_ if not isinstance(each, BaseForest)]:
             raise InputError(f"a model file can't hold a {type(outside[0]).__name__}: pickle this ensemble")
-        blend, names = self._panel.blend, feature_names(self)
+        blend, names = self._scoring.blend, feature_names(self)
         blend = replace(blend, calibration=replace(blend.calibration, threshold=float(self.threshold_)))
         models = [each._current_model() for each in self.detectors_]
         file.write(SavedEnsemble(blend, models, names, reading_of(self)), path)
@@ -147,7 +162,7 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         return Settings("ensemble", contamination=self.contamination, random_state=seed, options=options)
 
     def _adopt(self, blend: Blend, members: list[Member]) -> Self:
-        self._panel, self.detectors_ = _Panel(blend, members), [member.estimator for member in members]
+        self._scoring, self.detectors_ = _Scoring(blend, members), [member.estimator for member in members]
         self.threshold_ = blend.calibration.threshold
         return self
 
@@ -182,7 +197,7 @@ def _parted(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.
 
 
 @dataclass(frozen=True)
-class _Panel:
+class _Scoring:
     """The members at work. It offers as much of a `Detector` as explanations need."""
 
     blend: Blend
@@ -201,8 +216,8 @@ class _Panel:
         for start in range(0, len(scores), step):
             chunk = np.asarray(dense(rows[start : start + step]), np.float64)
             if (read := ~empty_rows(chunk)).any():
-                oddness = [member.oddness(chunk[read]) for member in self.members]
-                surprises = list(map(Ranks.surprise, self.blend.ranks, oddness))
+                raw_scores = [member.anomaly_scores(chunk[read]) for member in self.members]
+                surprises = list(map(Ranks.surprise, self.blend.ranks, raw_scores))
                 scores[start : start + step][read] = combined(
                     surprises, self.blend.settings.options["combine"]
                 )

@@ -1,6 +1,6 @@
 """The forest that keeps learning."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpu_iforest.estimators.inputs import as_rows
 from gpu_iforest.review import importance
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class StreamingIsolationForest(BaseForest):
     """A robust forest whose trees, scaling and threshold follow the latest rows.
 
@@ -28,25 +29,29 @@ class StreamingIsolationForest(BaseForest):
         The rows after which the past is forgotten. A third of it should span a whole cycle of normal work.
     n_estimators : int, default=50
         The number of trees. Started by `partial_fit`, it has half until two thirds of a window have passed.
+    max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Ding and Fei, "An Anomaly Detection Approach Based on Isolation Forest Algorithm for Streaming Data
+    using Sliding Window", IFAC Proceedings Volumes, 2013, also regrows a forest on the latest rows.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import StreamingIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> model = StreamingIsolationForest(window=1500, random_state=0).partial_fit(X)
+    >>> model.predict([[0, 0], [20, 20]])
+    array([ 1, -1])
+    >>> model.partial_fit(X + 20).predict([[0, 0], [20, 20]])  # a lasting shift becomes normal
+    array([-1,  1])
     """
 
     method = "streaming"
-
-    def __init__(
-        self,
-        *,
-        window: int = WINDOW,
-        n_estimators: int = 50,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    window: int = WINDOW
+    n_estimators: int = 50
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from the next rows of the stream. `y` is ignored."""

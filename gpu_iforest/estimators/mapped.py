@@ -1,7 +1,7 @@
 """The forests that split a map of the readings: curves' projections, networks' outputs, windows."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -36,6 +36,7 @@ class MappedForest(BaseForest):
         return shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class FunctionalIsolationForest(MappedForest):
     """The forest of Staerman et al., for rows that are curves on one even grid: spectra, cycles, beats.
 
@@ -45,32 +46,33 @@ class FunctionalIsolationForest(MappedForest):
         The atoms that curves are projected on: cosines, Mexican hats or random walks.
     alpha : float, default=0.5
         1 compares the curves' values, 0 their slopes, and a number between mixes them.
+    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Staerman, Mozharovskyi, Clémençon and d'Alché-Buc, "Functional Isolation Forest", ACML, 2019.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import FunctionalIsolationForest
+    >>> wave = np.sin(np.linspace(0, 6, 50))
+    >>> X = wave + np.random.default_rng(0).normal(0, 0.1, (500, 50))
+    >>> FunctionalIsolationForest(random_state=0).fit(X).predict([X[0], -X[0]])
+    array([ 1, -1])
     """
 
     method = "functional"
-
-    def __init__(
-        self,
-        *,
-        dictionary: str = "fourier",
-        alpha: float = 0.5,
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    dictionary: str = "fourier"
+    alpha: float = 0.5
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits on atoms that the curve `x` passes. `divisor` is its size over the largest usual one."""
         return replace(super().trace(x, tree), divisor=float(oversize(self._columns(x)[None], np)[0]))
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class DeepIsolationForest(MappedForest):
     """The forest of Xu et al.: trees over the outputs of small random networks, which are never trained.
 
@@ -80,27 +82,27 @@ class DeepIsolationForest(MappedForest):
     ----------
     n_networks : int, default=50
         The networks, which share the trees evenly. There are never more networks than trees.
+    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Xu, Pang, Wang and Wang, "Deep Isolation Forest for Anomaly Detection", IEEE TKDE, 2023.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import DeepIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> DeepIsolationForest(random_state=0).fit(X).predict([[0, 0], [9, -9]])
+    array([ 1, -1])
     """
 
     method = "deep"
-
-    def __init__(
-        self,
-        *,
-        n_networks: int = 50,
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    n_networks: int = 50
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class WindowIsolationForest(MappedForest):
     """For a time series: each row is judged with the rows before it in the same X, so order matters.
 
@@ -110,25 +112,25 @@ class WindowIsolationForest(MappedForest):
     ----------
     window : int, default=32
         The rows in a window. The first `window - 1` rows of X are judged on their own readings.
+    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Liu, Ting and Zhou, "Isolation Forest", ICDM, 2008. The window's columns are this package's.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import WindowIsolationForest
+    >>> X, new = np.split(np.random.default_rng(0).normal(size=(5200, 2)), [5000])
+    >>> new[100:, 0] = 0.1  # a sensor sticks at a normal reading
+    >>> WindowIsolationForest(random_state=0).fit(X).predict(new)[[90, 190]]
+    array([ 1, -1])
     """
 
     method = "window"
-
-    def __init__(
-        self,
-        *,
-        window: int = 32,
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    window: int = 32
 
     def _columns(self, x: Any) -> np.ndarray:
         if np.ndim(x) != 2:

@@ -30,11 +30,11 @@ class Framing:
 
 @dataclass
 class Member:
-    """`lonely` marks a detector that must be shown one row at a time, as it judges a row by its batch."""
+    """`row_by_row` marks a detector whose score for a row depends on the rest of its batch."""
 
     estimator: Any
     framing: Framing | None = None
-    lonely: bool = False
+    row_by_row: bool = False
 
     @staticmethod
     def fitted(detector: Any, rows: np.ndarray, framing: Framing | None, seed: int) -> "Member":
@@ -59,9 +59,9 @@ class Member:
             member._test_batches(rows[:PROBE_ROWS])
         return member
 
-    def oddness(self, rows: np.ndarray) -> np.ndarray:
+    def anomaly_scores(self, rows: np.ndarray) -> np.ndarray:
         """(rows,) float64, higher for odder, for at least one row."""
-        batches = np.split(rows, len(rows)) if self.lonely else [rows]
+        batches = np.split(rows, len(rows)) if self.row_by_row else [rows]
         return np.concatenate([np.ravel(self._scores(self._given(batch))) for batch in batches], dtype=float)
 
     def _given(self, rows: np.ndarray) -> Any:
@@ -69,7 +69,7 @@ class Member:
 
     def _scores(self, X: Any) -> Any:
         estimator, last = self.estimator, _innermost(self.estimator)
-        if hasattr(last, "decision_scores_"):  # PyOD's mark: its sign is the opposite of scikit-learn's
+        if hasattr(last, "decision_scores_"):  # a PyOD detector: its sign is the opposite of scikit-learn's
             return estimator.decision_function(X)
         for method in ("score_samples", "decision_function"):
             if hasattr(estimator, method):
@@ -79,11 +79,13 @@ class Member:
         )
 
     def _test_batches(self, rows: np.ndarray) -> None:
-        together = self.oddness(rows)
-        self.lonely = True
+        together = self.anomaly_scores(rows)
+        self.row_by_row = True
         noise = 1e-5 * np.abs(together[np.isfinite(together)]).max(initial=0)  # from float32 sums
-        self.lonely = not np.allclose(self.oddness(rows), together, rtol=0, atol=noise, equal_nan=True)
-        if self.lonely:
+        self.row_by_row = not np.allclose(
+            self.anomaly_scores(rows), together, rtol=0, atol=noise, equal_nan=True
+        )
+        if self.row_by_row:
             warnings.warn(
                 f"{type(self.estimator).__name__} scores a row differently in different batches, "
                 "so it is given one row at a time, which is slow",

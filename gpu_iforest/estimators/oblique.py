@@ -1,5 +1,6 @@
 """The forests whose splits mix features."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 from gpu_iforest.estimators.base import BaseForest
@@ -41,11 +42,25 @@ class RobustIsolationForest(ObliqueForest):
         The same int gives the same bits on every backend.
     backend : {"auto", "cuda", "cpu", "numpy"}, default="auto"
         Where rows are scored. "auto" takes the quickest for each job.
+
+    References
+    ----------
+    Liu, Ting and Zhou, "On Detecting Clustered Anomalies Using SCiForest", ECML PKDD, 2010, also picks
+    each split from several candidates. The choice by skewness, and the envelope, are this package's.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import RobustIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2)) @ [[1, 1], [0, 0.05]]  # they move together
+    >>> RobustIsolationForest(random_state=0).fit(X).predict([[1, 1], [1, -1]])
+    array([ 1, -1])
     """
 
     method = "robust"
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class ExtendedIsolationForest(ObliqueForest):
     """The Extended Isolation Forest of Hariri, Carrasco Kind and Brunner, on standardised features.
 
@@ -57,26 +72,25 @@ class ExtendedIsolationForest(ObliqueForest):
     normals : {"level", "node"}, default="level"
         Whether a tree's nodes share a normal at each depth, or each have their own, as in the paper.
         They detect alike, and "level" is several times faster.
+    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Hariri, Carrasco Kind and Brunner, "Extended Isolation Forest", IEEE TKDE, 2021.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import ExtendedIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> ExtendedIsolationForest(random_state=0).fit(X).predict([[0, 0], [9, -9]])
+    array([ 1, -1])
     """
 
     method = "extended"
-
-    def __init__(
-        self,
-        *,
-        extension_level: int | str | None = None,
-        normals: str = "level",
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    extension_level: int | str | None = None
+    normals: str = "level"
 
     @property
     def extension_level_(self) -> int:
@@ -84,6 +98,7 @@ class ExtendedIsolationForest(ObliqueForest):
         return self.detector_.forest.extension_level
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class GeneralizedIsolationForest(ObliqueForest):
     """An isolation forest in which each node's normal comes from that node's own rows.
 
@@ -92,22 +107,22 @@ class GeneralizedIsolationForest(ObliqueForest):
     directions : {"any", "top", "random", "mixed"}, default="any"
         A node splits across any of its principal components, across one of the three largest, or
         across a random direction. With "mixed", the trees take those three rules in turn.
+    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Lesouple, Baudoin, Spigai and Tourneret, "Generalized isolation forest for anomaly detection", Pattern
+    Recognition Letters, 2021. Its directions are random ones.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import GeneralizedIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> GeneralizedIsolationForest(random_state=0).fit(X).predict([[0, 0], [9, -9]])
+    array([ 1, -1])
     """
 
     method = "generalized"
-
-    def __init__(
-        self,
-        *,
-        directions: str = "any",
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    directions: str = "any"

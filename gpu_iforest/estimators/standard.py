@@ -20,6 +20,7 @@ class Tree:
     n_leaves: int
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class IsolationForest(BaseForest):
     """The axis-parallel forest of Liu, Ting and Zhou, with scikit-learn's parameters, defaults and signs.
 
@@ -33,28 +34,26 @@ class IsolationForest(BaseForest):
         Accepted for scikit-learn's sake. A fit has no progress to show.
     warm_start : bool, default=False
         Keep the fitted trees, and add to them up to `n_estimators`.
+    n_estimators, max_samples, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
 
-    The others are those of `RobustIsolationForest`.
+    References
+    ----------
+    Liu, Ting and Zhou, "Isolation Forest", ICDM, 2008.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import IsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> IsolationForest(random_state=0).fit(X).predict([[0, 0], [9, -9]])
+    array([ 1, -1])
     """
 
     method = "standard"
-    warm_start: bool
-
-    def __init__(
-        self,
-        *,
-        n_estimators: int = 100,
-        max_samples: int | float | str = "auto",
-        contamination: float | str = "auto",
-        max_features: int | float = 1.0,
-        bootstrap: bool = False,
-        n_jobs: int | None = None,
-        random_state: Any = None,
-        verbose: int = 0,
-        warm_start: bool = False,
-        backend: str = "auto",
-    ) -> None:
-        self._keep(locals())
+    max_features: int | float = 1.0
+    verbose: int = 0
+    warm_start: bool = False
 
     @property
     def estimators_samples_(self) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from gpu_iforest.growing.levels import MARGIN, ends, flags, margin, ranked
 from gpu_iforest.growing.space import Space
 
 WEIGHT = 0.5
-BREACH = 16.0  # takes the longest paths to about 1, below any threshold worth having
+BREACH = 16.0  # divides the path of a row outside a fence: even the longest becomes about 1, an alert
 USUAL_TAIL = 0.0027  # the usual range is that of a typical 256 rows
 RESIDUAL_FLOOR = 2.0**-10  # in spreads: no residual's range counts as narrower
 
@@ -39,7 +39,7 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
 
     step = limits.resolution * space.scaling.scale
     span = np.maximum(other[-1] - other[0], RESIDUAL_FLOOR)
-    # A relation that has never been out by a digit is exact, as between a command and its feedback.
+    # A residual that stayed under one digit, as between a command and its feedback, keeps its narrow range.
     digit = np.minimum(step, span)
     beyond = np.maximum(margin(other, counts, digit), STEPS * np.maximum(digit, RESIDUAL_FLOOR / 4))
     low, high, void = _standardised(limits, space.scaling)

@@ -8,9 +8,9 @@ from gpu_iforest.forest.limits import ROUNDING, STEPS, Limits
 
 MARGIN, MARGIN_ROWS = 0.25, 50  # a margin is MARGIN + MARGIN_ROWS / readings ranges, or more for a long tail
 LONGEST_TAIL = 4  # ranges
-MODE_ROWS = 30  # a level with fewer has not shown its spread, and keeps BRIEF_MARGIN of the gap beside it
+MODE_ROWS = 30  # a level with fewer has no known spread: its margin is BRIEF_MARGIN of the gap beside it
 BRIEF_MARGIN = 0.02
-STATES = 8  # a step of over 1 / STATES of the largest reading is no last digit: it parts two states
+STATES = 8  # a step of over 1 / STATES of the largest reading is a change of state, not rounding
 JITTER = 2.0**-40  # of a reading: a smaller step is the rounding of float64 arithmetic
 GAP_STEPS = 12  # mean steps between neighbouring readings, which a gap must exceed
 
@@ -91,7 +91,7 @@ def find_levels(
 
 
 def _states(ordered: np.ndarray, moves: np.ndarray, resolution: np.ndarray, which: np.ndarray) -> np.ndarray:
-    """A level for each value of `which` sensors. The next state is no surprise, but half of one is."""
+    """A level for each value of `which` sensors. A step past the ends is allowed; half steps are not."""
     sensors, places = np.nonzero(np.c_[np.ones(len(which), bool), moves[which]])
     sensors = which[sensors]
     outer = np.stack([np.diff(sensors, prepend=-1), np.diff(sensors, append=len(ordered))]) > 0
@@ -115,7 +115,7 @@ def _level_starts(readings: np.ndarray, step: float, strict: bool) -> np.ndarray
     while len(starts) > 1:
         levels, margins, rows = _levels(readings, starts, step)
         apart = levels[1, :-1] + margins[1, :-1] < levels[0, 1:] - margins[0, 1:]
-        # Lone readings show how often the next will fall between the levels, as on a ramp.
+        # With many lone readings between levels, as on a ramp, more will come: join those levels.
         lone = rows < 3
         if strict and rows[lone].sum() > 2 + len(readings) / 1000:
             apart &= ~lone[:-1] & ~lone[1:]

@@ -9,7 +9,7 @@ from gpu_iforest.forest.relations import MAX_BLOCK
 ROWS = 4096
 ROWS_A_MEMBER = 8  # with fewer, a block's residuals would mostly be overfitting
 RIDGE = 1e-6
-FAR = 64  # in spreads. A row beyond it would own the covariance
+FAR = 64  # in spreads. A row beyond it would dominate the covariance
 GRID = 2.0**12  # FAR * GRID and ROWS keep every sum of products exact, whatever BLAS's threads do
 REDRAWS = 24  # at most
 SETTLED = 1.1  # they end once no relation tightens by this much
@@ -24,7 +24,7 @@ def fit_relations(rows: np.ndarray) -> Relations:
     """Fit to bounded, standardised (rows, features) float32, which may have gaps."""
     rows = spaced(rows, ROWS)
     far = np.abs(rows) > FAR
-    # A rare flag is far whenever it is set: only a few rows may be dropped for it.
+    # Far rows are dropped only while they are few, as a rare flag is far whenever it is set.
     rows = _within(rows[~far.any(axis=1)] if far.any(axis=1).mean() < 0.25 else rows)
     gaps = np.isnan(rows)
     filled = np.where(gaps, np.float32(0), rows)
@@ -103,11 +103,11 @@ def _blocks(series: np.ndarray, size: int) -> np.ndarray:
     if features <= size:
         return np.arange(features, dtype=np.int32)[None]
     groups: list[list[int]] = []
-    bonds = np.empty(features)
+    strongest = np.empty(features)
     for start in range(0, features, WINDOW):
         strength = np.abs(_moments(series[start : start + WINDOW])[2] - np.eye(min(WINDOW, features - start)))
         groups += [[start + feature for feature in group] for group in _groups(strength, size)]
-        bonds[start : start + WINDOW] = strength.max(axis=1)
+        strongest[start : start + WINDOW] = strength.max(axis=1)
     blocks: list[list[int]] = []
     roomy: list[list[int]] = []
     for group in sorted(groups, key=len, reverse=True):
@@ -118,17 +118,17 @@ def _blocks(series: np.ndarray, size: int) -> np.ndarray:
         block += group
         if len(block) == size:
             roomy.remove(block)
-    _even_out(blocks, bonds)
+    _even_out(blocks, strongest)
     size = max(map(len, blocks))
     return np.array([sorted(block) + [-1] * (size - len(block)) for block in blocks], np.int32)
 
 
-def _even_out(blocks: list[list[int]], bonds: np.ndarray) -> None:
-    """Move loosely bonded features into small blocks, whose members would have too few to predict them."""
+def _even_out(blocks: list[list[int]], strongest: np.ndarray) -> None:
+    """Move weakly correlated features into small blocks, whose members would have too few to predict them."""
     block_of = {feature: block for block in blocks for feature in block}
-    for feature in np.argsort(bonds, kind="stable")[: np.count_nonzero(bonds < TIGHT)].tolist():
+    for feature in np.argsort(strongest, kind="stable")[: np.count_nonzero(strongest < TIGHT)].tolist():
         smallest = min(blocks, key=len)
-        if len(block_of[feature]) > len(bonds) / len(blocks) >= len(smallest) + 1:
+        if len(block_of[feature]) > len(strongest) / len(blocks) >= len(smallest) + 1:
             block_of[feature].remove(feature)
             smallest.append(feature)
 

@@ -19,8 +19,8 @@ from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.growing.steering import Steering
 
 MAX_FEATURES = 16_384
-WITNESSES = 64  # rows of a node that a normal is fitted to
-PREDICTED = 4  # times less variance, given the other sensors
+NODE_ROWS = 64  # rows of a node that a normal is fitted to
+PREDICTED = 4  # a sensor counts as predicted if the others cut its variance this many times
 FINE = 0.25  # in spreads: a smaller step hardly changes a tree
 CHUNK_CELLS = 1 << 17
 
@@ -78,11 +78,11 @@ class Space:
         counts = len(labelled.normal), len(labelled.anomalies)
         return Space(self.scaling, self.relations, gapped, filled, rows, *counts)
 
-    def blurred(self, limits: Limits, rng: np.random.Generator) -> "Space":
-        """With each reading spread over its sensor's resolution, so that no cut hugs a last digit.
+    def dithered(self, limits: Limits, rng: np.random.Generator) -> "Space":
+        """With each reading spread over its sensor's resolution, so that trees don't isolate a last digit.
 
         A flag's two states never overlap. Flags stay sharp where most sensors are flags, and so does a
-        sensor that the others predict, whose steps are therefore no flicker.
+        sensor that the others predict, whose steps are real changes and not rounding.
         """
         steps = bounded(limits.resolution * self.scaling.scale).astype(np.float32)
         flag = flags(limits)
@@ -113,7 +113,7 @@ class Space:
         if self.normal or self.anomalies:
             odd = len(self.rows) - self.anomalies
             steering = Steering(self.filled, odd - self.normal, odd, self.split)
-            rule, picks = steering.steered(rule), steering.seated(picks, rng)
+            rule, picks = steering.steered(rule), steering.with_labelled(picks, rng)
         trees, normals = grow(rule, picks, rng)
         return Forest(self.scaling, trees, picks.shape[1], normals, self.relations, envelope)
 
@@ -134,7 +134,7 @@ class Space:
             weights = normals.weights.astype(np.float32)
         return Split((rows @ weights[..., None])[..., 0], normals)
 
-    def witnesses(self, level: Level, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def node_rows(self, level: Level, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Rows of one node of each tree, picked in proportion to size among those that can split.
 
         Returns (trees, rows, features) and the (trees, rows) mask of real rows; the rest repeat the first.
@@ -143,14 +143,14 @@ class Space:
         anyone = np.empty(len(level.sizes), np.intp)
         anyone[node] = level.picks
         differs = self.fingerprints.take(level.picks) != self.fingerprints.take(anyone.take(node))
-        lots = rng.random(node.shape, np.float32)
-        first = (lots * differs).argmax(axis=1)
+        keys = rng.random(node.shape, np.float32)
+        first = (keys * differs).argmax(axis=1)
         # The picked row and one that differs from it come first, so that something varies.
-        lots[node != node[tree, first, None]] = 2
-        lots[tree, first] = -2
-        lots[level.picks == anyone[node[tree, first], None]] = -1
-        order = np.argsort(lots, axis=1)[:, :WITNESSES]
-        real = np.take_along_axis(lots, order, axis=1) < 2
+        keys[node != node[tree, first, None]] = 2
+        keys[tree, first] = -2
+        keys[level.picks == anyone[node[tree, first], None]] = -1
+        order = np.argsort(keys, axis=1)[:, :NODE_ROWS]
+        real = np.take_along_axis(keys, order, axis=1) < 2
         picks = np.take_along_axis(level.picks, np.where(real, order, order[:, :1]), axis=1)
         return self.filled.take(picks, axis=0), real
 

@@ -15,7 +15,7 @@ SENTINEL_RANGES = 30  # how far from the rest any value must lie to be a sentine
 REPEAT_RANGES = 2  # and a value that repeats exactly, in a continuous signal
 NO_DATA = (999, 9999, 99999, 999999, 32767, 32768, 65535)  # and, in any signal, these of either sign
 NO_DATA_FROM = 9.9e29  # or anything beyond this
-FEWEST_READINGS = 3  # among gaps, fewer make no sensor a constant
+FEWEST_READINGS = 3  # a sensor with fewer, and gaps elsewhere, gets no limits
 CHUNK_CELLS = 1 << 21
 
 

@@ -12,7 +12,7 @@ from gpu_iforest.forest import Normals
 from gpu_iforest.growing.directions import some_of, some_varying, to_integers, trimmed
 from gpu_iforest.growing.grower import Level, Rule, Split
 
-SEATS = 16  # the most known anomalies in a tree, and the most known normal rows
+LABELLED_A_TREE = 16  # the most known anomalies in a tree, and the most known normal rows
 OTHERS = 64  # rows of a node that its anomalies are set against
 OFFERED = (8, 32)  # a node's candidates are made from half of the features, within these bounds
 TERMS = (2, 8)  # features in a sparse candidate, and in a full one
@@ -32,11 +32,11 @@ class Steering:
     odd: int
     project: Callable[[Level, Normals, np.ndarray | None], Split]
 
-    def seated(self, picks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def with_labelled(self, picks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """`picks` with labelled rows in every tree, in the place of up to half of the others."""
-        picks, seats = rng.permuted(picks, axis=1), min(SEATS, picks.shape[1] // 4)
-        for at, start, stop in ((0, self.odd, len(self.rows)), (seats, self.normal, self.odd)):
-            count = min(seats, stop - start)
+        picks, room = rng.permuted(picks, axis=1), min(LABELLED_A_TREE, picks.shape[1] // 4)
+        for at, start, stop in ((0, self.odd, len(self.rows)), (room, self.normal, self.odd)):
+            count = min(room, stop - start)
             picks[:, at : at + count] = [start + rng.choice(stop - start, count, False) for _ in picks]
         return picks
 
@@ -68,7 +68,7 @@ class Steering:
         tree, each = level.tree_of(nodes), np.arange(len(nodes))
         picks, inside = level.picks[tree], level.node[tree] == nodes[:, None]
         rest, is_rest = _some_picks(picks, inside & (picks < self.odd), OTHERS, rng)
-        known, is_known = _some_picks(picks, inside & (picks >= self.odd), SEATS, rng)
+        known, is_known = _some_picks(picks, inside & (picks >= self.odd), LABELLED_A_TREE, rng)
         rows = self.rows.take(np.hstack([rest, known]), axis=0)
         features, varies = some_varying(rows, int(np.clip(rows.shape[2] // 2, *OFFERED)), rng)
         series = rows.swapaxes(1, 2)[each[:, None], features].astype(np.float64)
@@ -83,7 +83,7 @@ class Steering:
         directions = _discriminants(per_row(others, is_rest), per_row(anomalies, is_known), width)
         weights = to_integers(directions * varies[:, None], rng)
         ahead = np.sign((weights @ anomalies)[..., None] - (weights @ others)[:, :, None])
-        # The power favours a normal that frees a few anomalies wholly over one that half frees them all.
+        # The power favours separating a few anomalies fully over separating all of them in part.
         merit = ((ahead * is_rest[:, None, None]).sum(axis=3) ** 4 * is_known[:, None]).sum(axis=2)
         return trimmed(features, weights[each, merit.argmax(axis=1)], min(width, max(TERMS)))
 

@@ -54,7 +54,7 @@ def grow_levelwise(space: Space, picks: np.ndarray, rng: np.random.Generator, te
         if plain:
             chosen = np.tile(np.arange(terms, dtype=np.int32), (len(directions), 1))
         else:
-            chosen, varies = some_varying(space.witnesses(level, rng)[0], terms, rng)
+            chosen, varies = some_varying(space.node_rows(level, rng)[0], terms, rng)
             directions *= varies
         return space.split(level, Normals(chosen, to_integers(directions, rng)))
 

@@ -30,10 +30,10 @@ class RobustFit(Fit):
 
     def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
         exact = Space.of(sample, stats, robust=True)
-        space = exact.blurred(stats.limits, self.rng)
+        space = exact.dithered(stats.limits, self.rng)
 
         def choose(level: Level, rng: np.random.Generator) -> Split:
-            return space.split(level, guided_normals(*space.witnesses(level, rng), rng))
+            return space.split(level, guided_normals(*space.node_rows(level, rng), rng))
 
         rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
         pool, normal = exact.parted()
@@ -43,7 +43,7 @@ class RobustFit(Fit):
 
 
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:
-    """A normal for each tree, from `Space.witnesses`."""
+    """A normal for each tree, from `Space.node_rows`."""
     tree, count = np.arange(len(rows)), real.sum(axis=1)
     features, varies = some_varying(rows, OFFERED, rng)
     series = rows.swapaxes(1, 2)[tree[:, None], features].astype(np.float64)

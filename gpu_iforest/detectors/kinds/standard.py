@@ -15,7 +15,7 @@ from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import Statistics
 
 TEXTBOOK_THRESHOLD = 0.5
-GUESSES = 4  # blind draws for a node, before looking at all of its features
+GUESSES = 4  # random features tried for a node, before searching all for one that varies
 CHUNK_CELLS = 1 << 22
 
 

@@ -22,7 +22,7 @@ from gpu_iforest.growing.space import MAX_FEATURES
 
 SHORTEST, LONGEST = 4, 1 << 16
 LARGEST = 1e300  # readings are clipped to this, so that no sum overflows
-PRESENT = 0.5  # with less than this share of its readings, a window says nothing
+PRESENT = 0.5  # with less than this share of its readings, a window's columns are NaN
 FEWEST_WINDOWS = 4  # end to end, in the training rows
 KEPT_A_WINDOW = 2  # training rows. Closer ones are near copies, which would set the threshold too low
 SAMPLE_CELLS = 1 << 23
@@ -68,7 +68,7 @@ class Windows(ColumnMap):
                 whole[1] = _means(series, self.length, xp)
                 for kind, lag in enumerate(self.lags, 2):
                     moves = _means(xp.abs(series[:, lag:] - series[:, :-lag]), self.length - lag, xp)
-                    whole[kind] = xp.sqrt(moves)  # the root sets stillness apart from a quiet spell
+                    whole[kind] = xp.sqrt(moves)  # the root widens the gap between stuck and quiet
             if (empty := xp.isnan(kinds[0]).all(axis=0)).any():
                 kinds = xp.where(empty, np.nan, kinds)
             return kinds.reshape(self.columns, len(rows)).T
