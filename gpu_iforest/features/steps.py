@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 REACH = 4096  # rows. A reading after a longer gap has no step, so the past that matters is bounded.
+_FALLS, _CHANGES = 3, 32  # So many falls among its latest changes show that a column is no meter.
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,13 @@ class Steps:
     """`places` are the features that are watched so. Those also in `restarts` go back to zero at times.
 
     `paces` has the one step of each that rose evenly, but for the rounding of readings kept as float32.
+    `ranges` has the lowest and highest training reading of each, and then its median step.
     """
 
     places: tuple[int, ...] = ()
     restarts: tuple[int, ...] = ()
     paces: Mapping[int, float] = field(default_factory=dict)
+    ranges: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
     @classmethod
     def named(
@@ -30,10 +33,15 @@ class Steps:
         steps: Sequence[str],
         restarts: Sequence[str],
         paces: Mapping[str, float],
+        ranges: Mapping[str, Sequence[float]],
     ) -> Self:
         places = {name: place for place, name in enumerate(features)}
-        paced = {places[name]: pace for name, pace in paces.items()}
-        return cls(tuple(places[name] for name in steps), tuple(places[name] for name in restarts), paced)
+        return cls(
+            tuple(places[name] for name in steps),
+            tuple(places[name] for name in restarts),
+            {places[name]: pace for name, pace in paces.items()},
+            {places[name]: ends for name, ends in ranges.items()},
+        )
 
     def __bool__(self) -> bool:
         return bool(self.places)
@@ -52,14 +60,61 @@ class Steps:
                 moved = (after - before) / apart
                 if place in self.paces:
                     moved[keeps_pace(moved, after, self.paces[place])] = self.paces[place]
-                step[at[1:]] = np.where(void, np.nan, moved)
+                moved[void] = np.nan
+                if place in self.ranges:
+                    low, high, usual = self.ranges[place]
+                    _judge_levels(moved, read, at, low, high, self.paces.get(place, usual), backwards)
+                step[at[1:]] = moved
             step[at[np.isinf(read)]] = read[np.isinf(read)]
         return steps
 
     @staticmethod
     def needed(levels: np.ndarray) -> int:
         """How many of the last rows of `levels` the steps of later ones depend on."""
-        return int((~np.isnan(levels[: -REACH - 1 : -1])).argmax(axis=0).max()) + 1
+        rows = 1
+        for level in levels[: -REACH - 1 : -1].T:
+            if len(at := np.flatnonzero(~np.isnan(level))):
+                changes = np.flatnonzero(level[at[1:]] != level[at[:-1]])[:_CHANGES]
+                rows = max(rows, int(at[changes[-1] + 1 if len(changes) else 0]) + 1)
+        return rows
+
+
+def _judge_levels(
+    steps: np.ndarray,
+    read: np.ndarray,
+    rows: np.ndarray,
+    low: float,
+    high: float,
+    usual: float,
+    backwards: bool,
+) -> None:
+    """Replace the `steps` between the readings `read` where a column no longer behaves as a meter does.
+
+    A reading that stays where a gross jump took it keeps that jump as its step. A column that keeps falling,
+    as a bearing does once it cools, is judged by its level: near its training range it gets the `usual` step,
+    and far from it, its distance.
+    """
+    change, span = np.diff(read), high - low
+    falls = change > 0 if backwards else change < 0
+    gross = np.abs(change) > np.maximum(span, np.abs(read[:-1]) / 2)
+    if not (falls.any() or gross.any()):
+        return
+    changed = change != 0
+    at, latest = np.flatnonzero(changed), np.cumsum(changed) - 1  # `at[latest]` is each reading's last change
+
+    if not backwards:
+        # The return from a dropout is a jump too, but ends where the change before it began.
+        jump, earlier = at[np.maximum(latest, 0)], at[np.maximum(latest - 1, 0)]
+        stays = ~changed & (latest > 0) & gross[jump] & (np.abs(read[1:] - read[earlier]) > span)
+        stays &= (rows[1:] - rows[earlier] <= REACH) & np.isfinite(steps[jump])
+        steps[stays] = steps[jump[stays]]
+
+    if len(fell := np.flatnonzero(counted := falls & ~gross & np.isfinite(steps))) >= _FALLS:
+        count = np.cumsum(counted)
+        first = fell[np.maximum(count - _FALLS, 0)]
+        wanders = (count >= _FALLS) & (latest - latest[first] < _CHANGES) & (rows[1:] - rows[first] <= REACH)
+        outside = (read[1:] - np.clip(read[1:], low, high))[wanders]
+        steps[wanders] = np.where(np.abs(outside) > span, outside, usual)
 
 
 def keeps_pace(steps: np.ndarray, levels: np.ndarray, pace: float) -> np.ndarray:

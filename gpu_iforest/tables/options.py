@@ -132,6 +132,8 @@ class Schema:
     """Those of `steps` that went back to zero at times."""
     paces: Mapping[str, float] = field(default_factory=dict)
     """The one step of each of `steps` that had no other, but for float32's rounding."""
+    ranges: Mapping[str, list[float]] = field(default_factory=dict)
+    """The lowest and highest reading of each of `steps`, and then its median step."""
     states: Mapping[str, list[str]] = field(default_factory=dict)
     """The known states of each sensor that holds text."""
     left_out: Mapping[str, str] = field(default_factory=dict)
@@ -148,7 +150,7 @@ class Schema:
 
     @cached_property
     def stepped_features(self) -> Steps:
-        return Steps.named(self.features, self.steps, self.restarts, self.paces)
+        return Steps.named(self.features, self.steps, self.restarts, self.paces, self.ranges)
 
     def coded_columns(self) -> str:
         """For a message, the sensors that reach the forest as something other than their readings."""
@@ -184,8 +186,8 @@ class Schema:
             and len(self.positions) in (0, len(self.sensors))
             and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
-            and all(isinstance(pace, float) for pace in self.paces.values())
-            and {*self.restarts, *self.paces} <= {*self.steps}
+            and all(len(ends) == 3 and ends[0] <= ends[1] for ends in self.ranges.values())
+            and {*self.restarts, *self.paces, *self.ranges} <= {*self.steps}
             and {*self.steps, *self.states} <= {*self.sensors}
         )
 

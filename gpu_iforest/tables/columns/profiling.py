@@ -55,7 +55,7 @@ class Profiler:
         return self._reader.sample()
 
     def steps_and_states(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
-        """The `steps`, `restarts`, `paces` and `states` of a `Schema` for these sensors."""
+        """The `steps`, `restarts`, `paces`, `ranges` and `states` of a `Schema` for these sensors."""
         profiles = self.profiles(sensors)
         steps = [name for name in sensors if profiles[name].never_falls]
         worded = [name for name in sensors if name in included and profiles[name].is_text]
@@ -63,6 +63,7 @@ class Profiler:
             "steps": tuple(steps),
             "restarts": tuple(name for name in steps if profiles[name].restarts),
             "paces": {name: pace for name in steps if (pace := profiles[name].pace)},
+            "ranges": {name: profiles[name].range for name in steps},
             "states": self._states(worded) if worded else {},
         }
 

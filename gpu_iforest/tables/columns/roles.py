@@ -59,6 +59,7 @@ class Profile:
     from_start       samples whose lowest reading is 0 or 1
     rises, falls     steps of the trend, which passes over lone blips; `restarts` are falls towards zero
     paced, distance  steps of a float32 column that are equal but for rounding, and their sum
+    low, high, usual the trend's extremes, and the median step
     """
 
     words: int = 0
@@ -73,9 +74,14 @@ class Profile:
     restarts: int = 0
     paced: int = 0
     distance: float = 0.0
+    low: float = np.inf
+    high: float = -np.inf
+    usual: float = 0.0
 
     def __add__(self, other: "Profile") -> "Profile":
-        return Profile(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        total = Profile(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        usual = (self if self.rises >= other.rises else other).usual
+        return replace(total, low=min(self.low, other.low), high=max(self.high, other.high), usual=usual)
 
     def role(self, name: str) -> Role:
         if re.fullmatch(_RESULT, fold(name)):
@@ -102,7 +108,14 @@ class Profile:
     def never_falls(self) -> bool:
         """A rare reset or fault is allowed: one after 30 rises, and one more in every 200."""
         rare = (self.rises >= 30) + self.rises // 200
-        return self.readings >= _TREND_READINGS and self.rises >= _TREND_RISES and self.falls <= rare
+        # One rise may be a change of setting, unless it is tiny beside the reading, as a meter's tick is.
+        rises = 1 if self.high - self.low < self.low / 100 else _TREND_RISES
+        return self.readings >= _TREND_READINGS and self.rises >= rises and self.falls <= rare
+
+    @property
+    def range(self) -> list[float]:
+        """An entry of `Schema.ranges`."""
+        return [self.low, self.high, self.usual]
 
     @property
     def pace(self) -> float | None:
@@ -208,6 +221,9 @@ def _profile_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
         restarts=_count(restarts),
         paced=len(paced),
         distance=float(paced.sum()),
+        low=float(trend.min(initial=np.inf)),
+        high=float(trend.max(initial=-np.inf)),
+        usual=float(np.partition(ways[1], half := len(ways[1]) // 2)[half]) if len(ways[1]) else 0.0,
     )
 
 
