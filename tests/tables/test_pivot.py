@@ -195,3 +195,29 @@ def test_a_fleets_model_gives_the_hint_too(read, long):
     schema = read(long.to_csv(index=False), pivot="tag,value", by="unit").source.schema
     with pytest.raises(InputError, match="--pivot 'tag,value'"):
         read(long.to_csv(index=False), replace(schema, pivot=None))
+
+
+def test_series_that_never_overlap_in_time_get_the_hint(read):
+    table = blocks(offset=6000)[:220]
+    with pytest.raises(InputError, match="--by 'what'"):
+        read(table.to_csv(index=False))
+    drifting = table.assign(x=table.x % 1 + np.arange(220) / 5)
+    assert read(drifting.to_csv(index=False)).names == ["x"]
+
+
+def test_uneven_unix_times_need_no_telling_name(read, single):
+    content = single.assign(time=(single.time - pd.Timestamp(0)).dt.total_seconds())
+    content = content.set_axis(["at", "tag", "x"], axis=1).to_csv(index=False)
+    with pytest.raises(InputError, match="--pivot 'tag,x'"):
+        read(content)
+    assert len(read(content, pivot="tag,x").X) == single.time.nunique()
+
+
+@pytest.mark.parametrize("order", ["what", "when"])
+def test_numbered_channels_with_a_quality_get_the_hint(read, order):
+    table = blocks().sort_values(order, kind="stable")
+    table = table.assign(what=pd.factorize(table["what"])[0] * 7, q=np.where(np.arange(300) % 41, 192, 0))
+    with pytest.raises(InputError, match="--pivot 'what,x'"):
+        read(table.to_csv(index=False))
+    fast = table.assign(what=np.random.default_rng(0).integers(0, 40, 300))
+    assert read(fast.to_csv(index=False)).names == ["what", "x", "q"]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.times import Clock
@@ -72,10 +72,30 @@ class SeriesSample:
         moments = np.unique(self._ticks, return_inverse=True)[1] * len(series)
         return len(np.unique(moments + self._groups)), len(np.unique(moments + series))
 
+    def all_read_at_each_time(self, tag: str) -> bool:
+        """Whether nearly every time has one row for each of the tag's values, as numbered channels do."""
+        if self._ticks is None or len(np.unique(self._ticks)) > len(self._ticks) / 1.5:
+            return False
+        moments, pairs = self._moments(series := self._series(tag))
+        return pairs >= 0.9 * max(len(series), moments * (series.max() + 1) / (self._groups.max() + 1))
+
+    def follow_one_another(self, tag: str, value: str) -> bool:
+        """Whether each of the tag's values has one block of rows, and the level jumps between two blocks."""
+        order = np.argsort(self._groups, kind="stable")
+        series = self._series(tag)[order]
+        starts = np.flatnonzero(np.diff(series)) + 1
+        if len(starts) != series.max():  # A value that comes back is a state, such as RUN.
+            return False
+        blocks = np.split(self._numbers.sampled(self._table[value])[order], starts)
+        blocks = [block[np.isfinite(block)] for block in blocks]
+        ends = [np.quantile(block, [0.1, 0.9]) if len(block) >= 5 else [np.nan] * 2 for block in blocks]
+        low, high = np.array(ends).T
+        gaps, widths = np.maximum(low[1:] - high[:-1], low[:-1] - high[1:]), high - low
+        same_group = np.diff(self._groups[order])[starts - 1] == 0
+        return bool((same_group & (gaps > np.maximum(widths[1:], widths[:-1]) / 2)).any())
+
     def _levels_differ(self, series: np.ndarray, value: str) -> bool:
-        cells = flat(self._table[value])
-        cells = cells if is_numeric(cells.type) else self._numbers.parse(cells.cast(pa.string()))[0]
-        ranks = np.unique(to_numpy(cells), return_inverse=True)[1].astype(float)
+        ranks = np.unique(self._numbers.sampled(self._table[value]), return_inverse=True)[1].astype(float)
 
         def spread(parts: np.ndarray) -> float:
             means = np.bincount(parts, ranks) / np.bincount(parts)
@@ -100,24 +120,27 @@ class SeriesSample:
 def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], clock: Clock | None) -> None:
     """Stop, and name the flags, if a sample holds one reading a row of several sensors."""
     features = [name for name, role in roles.items() if role is Role.FEATURE]
+    features = [name for name in features if not clock or name not in clock.columns] or features
     if len(features) > 5:
         return
     numbered = [name for name, role in roles.items() if role in (Role.FEATURE, Role.COUNTER)]
     tags = [name for name, role in roles.items() if role is Role.TEXT]
     tags += [name for name in numbered if words(name) & {"tag", "id"}]
-    if not tags:
+    if not tags and len(features) < 2:
         return
     by = [name for name, role in roles.items() if role is Role.GROUP]
     sample = SeriesSample(table, clock, by)
+    tags += [name for name in numbered if name not in tags and sample.all_read_at_each_time(name)]
     for tag in filter(sample.could_tag, sorted(tags, key=lambda name: not words(name) & _TAG_WORDS)):
         values = [name for name in features if name != tag]
         values = [name for name in values if not sample.is_constant_in_series(tag, name)] or values
         if len(values) > 1:  # The others may be a reading's quality.
-            values = [name for name in values if fold(name).strip("_") in _VALUE_NAMES]
+            varied = [name for name in values if joint_codes(table, [name]).max() > 2]
+            values = [name for name in values if fold(name).strip("_") in _VALUE_NAMES] or varied
         if len(values) != 1:
             continue
         named = words(tag) & _TAG_WORDS and (tag not in numbered or words(values[0]) & _VALUE_NAMES)
-        if named or sample.runs_side_by_side(tag, values[0]):
+        if named or sample.runs_side_by_side(tag, values[0]) or sample.follow_one_another(tag, values[0]):
             every = sample.interval(tag)
             raise InputError(
                 f"this looks like long layout, with the readings of every {tag} in one column. Give "

@@ -77,8 +77,11 @@ class ClockFinder:
             return not np.isnat(clock.read(self._reader.head[:20]).local).all()
         return False
 
-    def times(self, names: Sequence[str]) -> list[str]:
-        """Those of `names` that hold times. A column that only might is one if no other is."""
+    def times(self, names: Sequence[str], or_meter: bool = False) -> list[str]:
+        """Those of `names` that hold times. A column that only might is one if no other is.
+
+        Numbers that rise unevenly look just like a meter, so they count only with `or_meter`.
+        """
         head, reader = self._reader.head[:_HEAD_ROWS], self._reader
         for name in names:
             if name not in self._evidence:
@@ -86,7 +89,8 @@ class ClockFinder:
         sure = [name for name in names if self._evidence[name] == _SURE or name in self._pattern_columns]
         if sure or self.given or "day" in self._parts(names):
             return sure
-        return [name for name in names if self._evidence[name] == _POSSIBLE][:1]
+        levels = (_POSSIBLE, _TIME_OR_METER) if or_meter else (_POSSIBLE,)
+        return [name for level in levels for name in names if self._evidence[name] == level][:1]
 
     def date_parts(self, names: Sequence[str]) -> list[str]:
         """Those of `names` that hold a part of a date."""
@@ -173,7 +177,7 @@ class ClockFinder:
         free = [name for name in self._reader.names if name not in taken]
         if fitting := [(name,) for name in self._pattern_columns if name not in taken]:
             return self._advancing(fitting)
-        times, parts = self.times(free), self._parts(free)
+        times, parts = self.times(free, or_meter=True), self._parts(free)
 
         def holding(pattern: str) -> list[str]:
             return [name for name in times if matches(trimmed(head[name]), pattern).sum() > len(head) / 2]
@@ -203,7 +207,7 @@ class ClockFinder:
         return next((c for c, count in zip(candidates, counts, strict=True) if 2 * count > max(counts)), ())
 
 
-_NONE, _POSSIBLE, _SURE = range(3)
+_NONE, _TIME_OR_METER, _POSSIBLE, _SURE = range(4)
 
 
 def _numbers(column: Column, numbers: NumberFormat) -> np.ndarray:
@@ -225,6 +229,10 @@ def _evidence(name: str, column: Column, numbers: NumberFormat) -> int:
     return _evidence_of_numbers(name, values) if len(values) else _NONE
 
 
+def _are_even(steps: np.ndarray, tolerance: float) -> bool:
+    return bool(np.isclose(steps, np.median(steps), rtol=tolerance, atol=0).mean() > 0.9)
+
+
 def _evidence_of_numbers(name: str, values: np.ndarray) -> int:
     said, folded = words(name), fold(name)
     with np.errstate(over="ignore"):
@@ -232,14 +240,16 @@ def _evidence_of_numbers(name: str, values: np.ndarray) -> int:
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
     one_way = min(rises, falls) <= 0.05 * max(rises, falls) and rises + falls >= min(max(len(steps), 1), 3)
     if folded in _TIME_WORDS - {"ts", "elapsed"}:  # TS is also a measure of solids.
+        return _SURE if one_way or epoch_scale(values) or not (values % 1).any() else _POSSIBLE
+    if (unix := epoch_scale(values)) and said & _TIME_WORDS:
         return _SURE
-    if epoch_scale(values):
-        return _SURE if said & _TIME_WORDS else _POSSIBLE if one_way else _NONE
     if not one_way:
         return _NONE
-    if said & _TIME_WORDS:  # pump_time may be a meter of running hours.
-        return _SURE if said <= _TIME_WORDS | _SECOND_WORDS else _POSSIBLE
-    if len(steps) < 2 or np.isclose(steps, np.median(steps), rtol=1e-3, atol=0).mean() <= 0.9:
+    if said <= _TIME_WORDS | _SECOND_WORDS and said & _TIME_WORDS:
+        return _SURE
+    if unix or said & _TIME_WORDS:  # pump_time may be a meter of running hours.
+        return _POSSIBLE if folded in _AXIS_NAMES or _are_even(steps[steps != 0], 0.02) else _TIME_OR_METER
+    if len(steps) < 2 or not _are_even(steps, 1e-3):
         return _NONE
     if folded in _AXIS_NAMES and name.strip() != "T":
         return _SURE

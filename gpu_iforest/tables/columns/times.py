@@ -182,7 +182,11 @@ class Period:
         inside = ~np.isnat(times.local)
         for flag, limit in self._limits.items() if inside.any() else ():
             if limit.dated != times.dated:
-                has = "dates, so give a date" if times.dated else "no dates, so give a value like its own"
+                has = (
+                    "dates, so give a date"
+                    if times.dated
+                    else "no dates, so give a value like its own, or its --time-format"
+                )
                 raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}")
             if limit.utc is not None and times.utc is None:
                 raise InputError(f"{flag} has a time zone but column {self._clock.columns[0]} has none")

@@ -61,7 +61,9 @@ class DelimitedReader(Reader):
         end = len(body) if self._ended else records.records_end(body, self._layout.separator)
         self._head_end = self._skipped + end
         self._splitter = Splitter(self._layout)
-        self.head = self._splitter.first_rows(without_footer(body)[0] if self._ended else body[:end])
+        self.head = self._splitter.first_rows(
+            without_footer(body, self._layout.grouped)[0] if self._ended else body[:end]
+        )
         self.names, self.named = self.head.column_names, self._layout.header is not None
         self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
@@ -136,7 +138,7 @@ class DelimitedReader(Reader):
         """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
         summary: list[str] = []
         if last:
-            data, summary = without_footer(bytes(block))
+            data, summary = without_footer(bytes(block), self._layout.grouped)
             block = memoryview(data)
             self._refuse_stray_quote(data)
         chunk, lines = self._splitter.chunk(block, features, self.numbers), records.count_lines(block)

@@ -111,7 +111,7 @@ class FeedReader(Reader):
         while True:
             stray = records.stray_quote(data, separator, self._layout.width, ended)
             end = stray if stray is not None else len(data) if ended else records.records_end(data, separator)
-            rows, summary = without_footer(recent + data[:end])
+            rows, summary = without_footer(recent + data[:end], self._layout.grouped)
             if block := rows[len(recent) :]:
                 yield block
             if stray is not None:

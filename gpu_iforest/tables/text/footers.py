@@ -24,11 +24,11 @@ _TIME_FIRST = re.compile(rb' *"?(?:' + _TIME.pattern + rb")")
 _NAME_FIRST = re.compile(rb' *"?[^-+\d.,;|\t "]')
 
 
-def without_footer(data: bytes) -> tuple[bytes, list[str]]:
+def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]]:
     """The end of a table without its closing lines, and those lines. The first line is never one.
 
     A word alone doesn't make a closing line, as a machine may be called Max: the line must also be
-    unlike the rows above it.
+    unlike the rows above it. `grouped` says that the first column names machines, even if by number.
     """
     lines = data[-(1 << 16) :].splitlines(keepends=True)[1:]
     dated = _mostly(_TIME_FIRST, lines[-_COMPARED_ROWS:])
@@ -37,7 +37,7 @@ def without_footer(data: bytes) -> tuple[bytes, list[str]]:
         start -= 1
     rows = lines[max(start - _COMPARED_ROWS, 0) : start]
     if start < len(lines) and not dated:
-        start += _rows_among(lines[start:], rows)
+        start += _rows_among(lines[start:], rows, grouped)
     found = [line.strip() for line in lines[start:] if line.strip(_FILLER)]
     if not found or len(found) > _MOST_LINES:
         return data, []
@@ -59,12 +59,12 @@ def _may_close(line: bytes, dated: bool) -> bool:
     return not line.strip(_FILLER) or any(pattern.fullmatch(line) for pattern in patterns)
 
 
-def _rows_among(last: list[bytes], rows: list[bytes]) -> int:
+def _rows_among(last: list[bytes], rows: list[bytes], grouped: bool) -> int:
     """How many of the `last` lines, which start with a statistic's name, go on from `rows` all the same."""
     labels = [found[1] for line in rows + last if (found := _LABELLED.match(line))]
     if sum(bool(_TIME.search(row)) for row in rows) > len(rows) / 2:
         alike = [bool(_TIME.search(line)) for line in last]
-    elif not rows or _mostly(_NAME_FIRST, rows) or len(set(labels)) < len(labels):
+    elif grouped or not rows or _mostly(_NAME_FIRST, rows) or len(set(labels)) < len(labels):
         alike = [bool(_LABELLED.match(line) and re.search(rb"\d", line)) for line in last]
         # With no times to go by, only a lone total is taken to end a table of named rows.
         totals = [i for i, line in enumerate(last, len(rows)) if _TOTAL.match(line)]

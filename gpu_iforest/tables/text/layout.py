@@ -9,7 +9,7 @@ from itertools import pairwise
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.dates import TIME
 from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
-from gpu_iforest.tables.names import check_width, words
+from gpu_iforest.tables.names import Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
 from gpu_iforest.tables.text.records import ALIGNED, SPACES, delimiter, split_rows, tabbed
@@ -20,7 +20,7 @@ _MAX_UNIT_ROWS = 12
 _AXIS_POINTS = 5
 _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
-_NUMBER, _TIME = re.compile(NUMBER, re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
+_NUMBER, _TIME = re.compile(f"{NUMBER}|true|false", re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
 _WITH_UNIT = re.compile(WITH_UNIT)
 _MISSING = {word.lower() for word in MISSING_WORDS}
 _UNIT = re.compile(
@@ -48,6 +48,8 @@ class Layout:
     """The first cells of the other lines above the readings, which a logger repeats at each restart."""
     aside: int = 0
     """How many leading columns hold a block of settings beside the readings, as an oscilloscope's do."""
+    grouped: bool = False
+    """Whether the first column is one of --by."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _Row:
     """The columns whose readings end in a unit. Elsewhere 5V is a name."""
 
     def kind(self, i: int) -> str:
-        """N for a number, T for a time, M for a missing value, E for empty and X for text."""
+        """N for a number, true or false, T for a time, M for a missing value, E for empty and X for text."""
         cell = self.value(i) if i < len(self.cells) else ""
         return "M" if cell and cell.lower() in self.missing else _kind(cell)
 
@@ -260,15 +262,19 @@ class _Candidate:
         labels = frozenset(row.cells[0] for row in above if not self._text_first)
         names = tuple(self._names(header)) if header else None
         aside = 0 if names and any(names[: self._aside]) else self._aside
-        return Layout(self.separator, names, data_line, self.width, labels, aside)
+        columns = Names(unique_names(names or [""])[:1])
+        grouped = any(map(columns.get, columns.split([self._options.by or ""])))
+        return Layout(self.separator, names, data_line, self.width, labels, aside, grouped)
+
+    def header_fits(self) -> bool:
+        header = self._header()
+        return header is not None and len(self._names(header)) == self.width
 
     def rank(self) -> tuple[int, bool, bool]:
         """Higher is likelier. A header of the right width settles a tie, and then plain numbers do."""
-        header = self._header()
-        fits = header is not None and len(self._names(header)) == self.width
         return (
             self.explained(),
-            fits,
+            self.header_fits(),
             any(_kind(cell.strip()) == "N" for cell in self.typical[-1].cells[:200]),
         )
 
@@ -305,6 +311,11 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
             candidates.append(candidate)
     if not candidates:
         raise _no_readings()
+    if len(candidates) > 1 and any(
+        c.separator == "," and c.width > 1 and c.header_fits() for c in candidates
+    ):
+        # The spaces are then inside cells, as in 240131 2200, unless the names fit them too.
+        candidates = [c for c in candidates if c.separator not in ALIGNED or c.header_fits()]
     best = max(candidates, key=_Candidate.rank)
     check_width(best.width)
     layout = best.layout()

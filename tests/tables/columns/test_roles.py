@@ -286,3 +286,20 @@ def test_a_spectrums_axis_is_its_header(read, axis):
 def test_a_first_reading_that_steps_evenly_is_no_header(read):
     warming = 20 + np.arange(6) / 10 + np.arange(30)[:, None] * RANDOM.uniform(1, 2, 6)
     assert len(read("\n".join(",".join(map(str, row)) for row in warming.round(2))).X) == 30
+
+
+def test_a_meter_as_large_as_a_unix_time_is_a_sensor(read):
+    content = csv(a=noise(300), x=10**9 + np.random.default_rng(0).integers(20, 40, 300).cumsum())
+    assert read(content).source.schema.steps == ("x",)
+    assert read(content, time="x").source.time_columns == ("x",)
+    assert read(content, Schema(("a",))).source.time_columns == ("x",)
+
+
+@pytest.mark.parametrize(("values", "steps"), [(1200 + STEP // 200, ("x",)), (50 + STEP // 200 * 5, ())])
+def test_one_tick_shows_a_meter_but_not_a_setting(read, values, steps):
+    assert read(csv(a=noise(300), x=values)).source.schema.steps == steps
+
+
+def test_a_duration_is_not_dropped_for_being_called_time(read):
+    assert read(csv(timestamp=1_700_000_000 + STEP, Time=30 + noise(300))).names == ["Time"]
+    assert read(csv(a=noise(300), run_time=GROWING)).names == ["a", "run_time"]

@@ -150,7 +150,8 @@ def test_the_parts_of_a_date_give_the_time(read, parts):
 def test_a_meter_of_time_beside_a_clock_is_no_time(read):
     hours = np.random.default_rng(0).random(240).cumsum()
     assert read(table(time=QUARTER_DAYS, pump_time=hours)).source.roles["pump_time"] != "time"
-    assert read(table(log_time=hours)).source.time_columns == ("log_time",)
+    assert "log_time" in read(table(log_time=hours)).names
+    assert read(table(log_time=hours), time="log_time").source.time_columns == ("log_time",)
 
 
 def test_a_date_beside_small_numbers_is_no_hour(read):

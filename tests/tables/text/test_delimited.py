@@ -323,3 +323,20 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between_them(read, small_block
 def test_a_name_that_repeats_among_numbered_machines_is_a_machine(read):
     content = fleet(["Max", "Max"], "{name},{a},{b}", "machine,a,b").replace("Anna", "7")
     assert len(read(content, by="machine").X) == 22
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_last_row_named_max_among_numbered_groups_is_kept(read):
+    content = fleet(["Max"], "{name},{a},{b}", "machine,a,b").replace("Anna", "7")
+    assert read(content, by="machine").other["machine"][20:] == ["Max"]
+
+
+@pytest.mark.parametrize("mark", [",", ";", "\t"])
+def test_a_table_may_hold_only_true_and_false(read, mark):
+    result = read("run,trip\nTrue,False\nfalse,FALSE\nTrue,True\n".replace(",", mark))
+    assert (result.names, result.X.tolist()) == (["run", "trip"], [[1, 0], [0, 0], [1, 1]])
+
+
+def test_a_space_inside_a_time_is_no_separator(read):
+    content = "time,a\n" + "".join(f"240131 22{minute:02},{minute % 7}.5\n" for minute in range(60))
+    assert read(content, time_format="%y%m%d %H%M", since="2024-01-31 22:58").X.tolist() == [[2.5], [3.5]]
