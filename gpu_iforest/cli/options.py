@@ -13,6 +13,7 @@ import click
 
 from gpu_iforest.cli.console import console
 from gpu_iforest.errors import InputError
+from gpu_iforest.methods import METHOD_NAMES
 
 if TYPE_CHECKING:
     from gpu_iforest.detectors import Settings
@@ -20,20 +21,9 @@ if TYPE_CHECKING:
     from gpu_iforest.tables import ReadOptions
 
 # Spelled out because the library's lists can't be read without importing NumPy. A test compares them.
-METHODS = ("robust", "extended", "generalized", "standard", "streaming", "functional", "deep", "window")
 DICTIONARIES = ("fourier", "wavelet", "brownian")
 DIRECTIONS = ("any", "top", "random", "mixed")
 BACKENDS = ("auto", "cuda", "cpu", "numpy")
-METHOD_OPTIONS = (
-    "extension_level",
-    "normals",
-    "dictionary",
-    "alpha",
-    "n_networks",
-    "window",
-    "directions",
-)
-"""The flags that go to `Settings.options` when they are given."""
 
 Decorator = Callable[[Any], Any]
 
@@ -112,7 +102,7 @@ contamination = option(
 )
 
 fitting = together(
-    option("--method", None, "The kind of forest.", type=click.Choice(METHODS), default=METHODS[0]),
+    option("--method", None, "The kind of forest.", type=click.Choice(METHOD_NAMES), default=METHOD_NAMES[0]),
     option("--trees", "N", "Trees in the forest.", type=COUNT, default=100),
     samples,
     option(
@@ -259,8 +249,9 @@ def cluster(flags: dict[str, Any]) -> "Cluster | None":
 
 
 def settings(flags: dict[str, Any]) -> "Settings":
-    from gpu_iforest.detectors import Settings
+    from gpu_iforest.detectors import METHODS, Settings
 
+    own = dict.fromkeys(name for kind in METHODS.values() for name in kind.options)
     windowed = flags["window"] is not None and flags["method"] in ("robust", "functional")
     return Settings(
         "window" if windowed else flags["method"],
@@ -268,5 +259,5 @@ def settings(flags: dict[str, Any]) -> "Settings":
         max_samples=flags["samples"] or "auto",
         contamination=flags["contamination"],
         random_state=flags["seed"],
-        options={name: flags[name] for name in METHOD_OPTIONS if flags[name] is not None},
+        options={name: flags[name] for name in own if flags.get(name) is not None},
     )

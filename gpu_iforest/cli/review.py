@@ -7,6 +7,7 @@ import click
 from gpu_iforest.cli import options
 from gpu_iforest.cli.console import console
 from gpu_iforest.cli.options import COUNT, option
+from gpu_iforest.methods import METHOD_NAMES
 
 
 @click.command()
@@ -60,7 +61,7 @@ def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     "--method",
     None,
     "A forest to compare. Repeatable.  [default: robust, extended and standard]",
-    type=click.Choice(options.METHODS),
+    type=click.Choice(METHOD_NAMES),
     multiple=True,
 )
 @option("--trees", "N", "Trees in each forest.", type=COUNT, default=100)

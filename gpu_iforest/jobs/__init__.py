@@ -3,8 +3,7 @@
     fit_files(["healthy/"], "model.npz", Settings(random_state=0))
     summary = score_files("model.npz", ["tonight.csv"], ScoreOptions(output="scores.csv"))
 
-Fitting streams rows through `sampling`. Scoring sends each batch from a `BatchScorer` to `shaping`, which
-writes it, and to a `health`, which counts it; `score_input` does that for one open input.
+Each task has a folder or a file. `score.stages.score_input` shows what happens to a row.
 """
 
 from gpu_iforest.jobs.fit.run import fit_files

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_iforest.detectors import Model
+from gpu_iforest.detectors import METHODS, Model
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.fit.sample import Sample
 from gpu_iforest.jobs.groups import Groups
-from gpu_iforest.jobs.history import stepped
+from gpu_iforest.jobs.history import grouped
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
 from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
@@ -43,12 +43,10 @@ def evaluate_files(
     column, parts = LabelReader.of(reading), []
     with Inputs(names, reading, monitor) as inputs:
         for path in inputs.paths:
-            with inputs.open(path, schema) as source:
-                scorer.settle(inputs.estimated_rows(path, source))
-                with closing(inputs.batches("Scoring", path, source)) as batches:
-                    parts += [
-                        (one.scores, one.alerts, column.read(one.batch)) for one in scorer.stream(batches)
-                    ]
+            with inputs.read("Scoring", path, schema) as (source, batches):
+                scorer.choose_backend(inputs.estimated_rows(path, source))
+                for scored in map(scorer.score, map(scorer.history().advance, scorer.joined(batches))):
+                    parts.append((scored.scores, scored.alerts, column.read(scored.batch)))
     scores, alerts, truth = map(np.concatenate, zip(*parts, strict=True))
     shared = None if loaded.by and threshold is None else float(scorer.thresholds[0])
     return measure(scores, alerts, Labels(truth, *column.finish()), shared, goals)
@@ -62,7 +60,7 @@ def compare_files(
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")
     column, count, sample = LabelReader.of(reading), 0, None
     with Inputs(names, reading, monitor) as inputs, closing(inputs.all_batches("Reading", None)) as batches:
-        for batch, _ in stepped(batches, Groups()):
+        for batch in (rows.batch for rows in grouped(batches, Groups())):
             sample = sample or Sample(batch.features.shape[1] + 1, trials.seed)
             # As a last column, a label is sampled with its row. It is never NaN, so empty rows stay in place.
             numbers = np.nan_to_num(column.read(batch), nan=-1)
@@ -71,9 +69,9 @@ def compare_files(
     if sample is None or not count:
         raise InputError("there is no row to compare the methods on")
     _, rows = next(sample.take())
-    if "window" in trials.methods and len(rows) < count:
+    if len(rows) < count and (ordered := [name for name in trials.methods if METHODS[name].consecutive]):
         raise InputError(
-            f"--method window needs consecutive rows, and only a sample of {len(rows):,} fits: "
+            f"--method {ordered[0]} needs consecutive rows, and only a sample of {len(rows):,} fits: "
             "choose a shorter period with --since and --until"
         )
     labels = (

@@ -1,7 +1,6 @@
 """Why one row of a file scores as it does."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,14 +8,13 @@ import numpy as np
 
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError
-from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.groups import UNSEEN
-from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
 from gpu_iforest.jobs.schema import described, schema_of
-from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, splits_readings
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
 from gpu_iforest.review.tracing import Trace, trace
-from gpu_iforest.tables import Batch, ReadOptions
+from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.wording import counted
 
@@ -80,17 +78,14 @@ def explain_row(
         if len(inputs.paths) > 1:
             raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
         schema, last = schema_of(scorer.model, inputs.options), 0
-        with (
-            inputs.open(inputs.paths[0], schema) as source,
-            closing(inputs.batches("Reading", inputs.paths[0], source)) as batches,
-        ):
+        with inputs.read("Reading", inputs.paths[0], schema) as (source, batches):
             history = scorer.history()
             for batch in batches:
                 if len(places := np.flatnonzero(batch.rows == row)):
-                    history.advance(batch.take(np.arange(places[0])), scorer.groups.of(batch)[0][: places[0]])
-                    return _explained(scorer, batch.take(places), history, schema.features)
+                    history.advance(batch.take(np.arange(places[0])))
+                    return _explained(scorer, scorer.score(history.advance(batch.take(places))), row)
                 if history:
-                    history.advance(batch, scorer.groups.of(batch)[0])
+                    history.advance(batch)
                 last = int(batch.rows.max(initial=last))
             if schema.fill(inputs.options).pivot:
                 raise InputError(
@@ -101,8 +96,8 @@ def explain_row(
             raise InputError(f"--row is {row}, but {source.name} has {has}")
 
 
-def _explained(scorer: BatchScorer, batch: Batch, history: History, names: tuple[str, ...]) -> Explained:
-    scored, model, row = scorer.score(batch, history), scorer.model, int(batch.rows[0])
+def _explained(scorer: BatchScorer, scored: ScoredBatch, row: int) -> Explained:
+    batch, model = scored.batch, scorer.model
     at = int(np.argmax(np.nan_to_num(scored.scores, nan=-1)))  # With --pivot, groups share a row's number.
     group, score = int(scored.groups[at]), float(scored.scores[at])
     if group == UNSEEN:
@@ -111,8 +106,10 @@ def _explained(scorer: BatchScorer, batch: Batch, history: History, names: tuple
         )
     if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
-    detector, values = scorer.detectors[group], scored.batch.features[at]
-    sensors = described(scorer.schema, detector, values, scorer.shares(group, scored.columns[[at]])[0])
+    detector, values = scorer.detectors[group], batch.features[at]
+    sensors = described(
+        scorer.schema, detector, values, scorer.shares(group, scored.standalone(np.array([at])))[0]
+    )
     return Explained(
         row,
         trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,
@@ -121,5 +118,5 @@ def _explained(scorer: BatchScorer, batch: Batch, history: History, names: tuple
         detector.threshold,
         bool(scored.alerts[at]),
         sorted(sensors, key=lambda each: -each.share),
-        trace(detector, values, names=names) if splits_readings(detector) else None,
+        trace(detector, values, names=scorer.schema.features) if detector.splits_readings else None,
     )

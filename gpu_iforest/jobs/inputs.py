@@ -83,8 +83,8 @@ class Inputs(ExitStack):
             self._bytes += size
 
     @contextmanager
-    def open(self, path: str, schema: Schema | None) -> Iterator[Source]:
-        """Open one of `paths`. The first to open says which columns it uses."""
+    def _open(self, path: str, schema: Schema | None) -> Iterator[Source]:
+        """The first to open says which columns it uses."""
         with ExitStack() as stack:
             source = self._held.get(path)
             if source is None:
@@ -101,12 +101,23 @@ class Inputs(ExitStack):
                 self._described = True
             yield source
 
+    @contextmanager
+    def read(
+        self, stage: str, path: str, schema: Schema | None, keep_features: bool = False
+    ) -> Iterator[tuple[Source, Iterator[Batch]]]:
+        """Open one of `paths`, and give its batches too."""
+        with (
+            self._open(path, schema) as source,
+            closing(self._batches(stage, path, source, keep_features)) as batches,
+        ):
+            yield source, batches
+
     def all_batches(self, stage: str, schema: Schema | None) -> Generator[Batch, None, None]:
         """Every input's batches. Without a `schema`, the columns are chosen as the first one opens."""
         for path in self.paths:
-            with self.open(path, schema) as source:
+            with self.read(stage, path, schema) as (source, batches):
                 schema = source.schema
-                yield from self.batches(stage, path, source)
+                yield from batches
 
     def faults(self, schema: Schema | None) -> dict[str, str]:
         """Read each of several files to its end, and say what is wrong with the bad ones.
@@ -118,7 +129,7 @@ class Inputs(ExitStack):
         for path in () if len(self.paths) < 2 or any(map(is_stream, self.paths)) else self.paths:
             try:
                 with open_source(path, self.options, schema) as source:
-                    deque(self.batches("Checking", path, source), maxlen=0)
+                    deque(self._batches("Checking", path, source), maxlen=0)
                     schema = source.schema
             except InputError as error:
                 found[path] = str(error)
@@ -132,7 +143,7 @@ class Inputs(ExitStack):
             // self._spans[path][1]
         )
 
-    def batches(
+    def _batches(
         self, stage: str, path: str, source: Source, keep_features: bool = False
     ) -> Generator[Batch, None, None]:
         """An open input's batches, with the progress of `stage` reported after each."""

@@ -10,8 +10,8 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import BackendError, InputError
-from gpu_iforest.jobs.groups import Groups, Runs
-from gpu_iforest.jobs.history import stepped
+from gpu_iforest.jobs.groups import Groups
+from gpu_iforest.jobs.history import grouped
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
 from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.tables import ReadOptions
@@ -74,11 +74,10 @@ def check_parity(
         Inputs(names, reading, monitor) as inputs,
         closing(inputs.all_batches("Checking", schema)) as batches,
     ):
-        for batch, row_groups in stepped(batches, groups):
-            runs = Runs.of(row_groups)
-            rows, numbers = runs.gathered(batch.features), runs.gathered(batch.rows)
-            for group, places in runs.slices():
-                _compare(usable, detectors[group], rows[places], numbers[places], batch.source.name)
+        for rows in grouped(batches, groups):
+            numbers = rows.runs.gathered(rows.batch.rows)
+            for group, span, readings in rows.series:
+                _compare(usable, detectors[group], readings, numbers[span], rows.batch.source.name)
     if not usable[0].rows:
         raise InputError("there is no row to compare the backends on")
     return comparisons

@@ -12,11 +12,6 @@ from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.names import Names
 
 
-def record(schema: Schema, habits: list[dict[str, list[Any]]]) -> dict[str, Any]:
-    """`Model.reading`, from each detector's `activity_of` in order."""
-    return {"schema": schema.to_dict(), **{key: [each[key] for each in habits] for key in habits[0]}}
-
-
 def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
     """How to find the model's features in a file. `options` that contradict it are refused."""
     if "schema" in model.reading:

@@ -16,6 +16,7 @@ from gpu_iforest import backends
 from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.detectors.kinds.streaming import Stream, StreamingDetector, check_limits, warm_up_rows
 from gpu_iforest.errors import InputError
+from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.inputs import SILENT, Monitor, bad_cell_lines
 from gpu_iforest.jobs.outputs import check_model_path, refuse_overwriting
@@ -122,13 +123,12 @@ class StreamJob:
         else:
             self._stream = Stream(self._settings, len(source.features), source.features)
         shown = self.summary.rows
-        history, healthy = History(source.schema.stepped_features), History(source.schema.stepped_features)
+        history, healthy = (History(Groups(), source.schema.stepped_features) for _ in range(2))
         with closing(source.batches(keep_features=True)) as batches:
             for batch in batches:
-                groups, faulty = np.zeros(len(batch), np.int16), None
-                readings = history.advance(batch, groups)[1]
+                readings, faulty = history.advance(batch).readings, None
                 if source.label:  # A row whose step is from a faulty one is not learnt either.
-                    taught = healthy.advance(batch, groups, labels.read(batch) == 1)[1]
+                    taught = healthy.advance(batch, labels.read(batch) == 1).readings
                     faulty = (np.isnan(taught) & ~np.isnan(readings)).any(axis=1)
                 scores, alerts = self._stream.score_and_learn(readings, self._backend, faulty=faulty)
                 self.summary.bad_cells.update(batch.bad_cells)

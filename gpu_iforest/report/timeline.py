@@ -1,10 +1,12 @@
 """What a report keeps of any number of rows, in bounded memory and with every peak."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.review.readings import Reading
 from gpu_iforest.tables import Batch
 
 TIMELINE_BINS = 2048
@@ -129,3 +131,24 @@ class Excerpt:
         at, starts = at[fresh], starts[fresh]
         self.rows[at], self.times[at] = batch.rows[starts], dates(batch, starts)
         self.samples[at] = batch.features[starts]
+
+
+@dataclass
+class Event:
+    """A row of the events table as `cells`, and what the page shows of it.
+
+    causes   its top sensors' names and shares; `sensors` are their places among the features
+    group    its group's number among the model's detectors
+    place    its peak's place in the job's timeline
+    span     the first and last row to draw
+    """
+
+    path: str
+    cells: dict[str, Any]
+    causes: list[tuple[str, float]]
+    group: int
+    place: int
+    span: tuple[int, int]
+    excerpt: Excerpt | None = None
+    sensors: list[int] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)

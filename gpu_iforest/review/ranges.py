@@ -1,16 +1,12 @@
 """Each sensor's ranges and alert limits in a model, in its own units and ready for JSON."""
 
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors import Detector, WindowDetector
-from gpu_iforest.detectors.mapped import MappedDetector
+from gpu_iforest.detectors import Detector
 from gpu_iforest.forest.limits import Bounds
-
-
 
 
 def sensor_limits(detector: Detector, names: Sequence[Any]) -> dict[Any, dict[str, Any]]:
@@ -49,17 +45,14 @@ def reference_facts(detector: Detector, reading: dict[str, Any]) -> dict[str, An
 
 def _alert_bounds(detector: Detector) -> Bounds | None:
     envelope, scaling, limits = detector.forest.envelope, detector.forest.scaling, detector.limits
-    # A window's columns start with the readings. Other maps leave none.
-    if envelope is not None and (
-        isinstance(detector, WindowDetector) or not isinstance(detector, MappedDetector)
-    ):
+    if envelope is not None:  # Its first columns are always the readings themselves.
         with np.errstate(over="ignore"):
             fences = envelope.low[0], envelope.high[0], envelope.gaps
             return Bounds(*(fence / scaling.scale + scaling.center for fence in fences))
     if limits is None:
         return None
-    gross, whole = limits.gross, limits.whole_range
-    return Bounds(np.maximum(gross.low, whole.low), np.minimum(gross.high, whole.high), gross.gaps)
+    far, whole = limits.gross, limits.whole_range
+    return Bounds(np.maximum(far.low, whole.low), np.minimum(far.high, whole.high), far.gaps)
 
 
 def _levels(levels: np.ndarray, sensors: np.ndarray, sensor: int) -> list[list[float]]:

@@ -8,7 +8,6 @@ from typing import cast
 import numpy as np
 
 from gpu_iforest.detectors import Detector
-from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.forest import Forest, Relations
 from gpu_iforest.forest.scaling import bounded
 
@@ -67,15 +66,10 @@ def readings(detector: Detector, names: Sequence[str], row: np.ndarray, shares: 
     return [Reading(*cells) for cells in zip(names, *columns, strict=True)]
 
 
-def splits_readings(detector: Detector) -> bool:
-    """Whether the detector has trees over the readings themselves: no map in between, and no ensemble."""
-    return isinstance(detector, Detector) and not isinstance(detector, MappedDetector)
-
-
 def predicted(detector: Detector, rows: np.ndarray, features: Sequence[int]) -> np.ndarray | None:
     """(rows, len(features)): what the other sensors predict for `features`, if the forest can tell."""
     scaling, relations = detector.forest.scaling, detector.forest.relations
-    if relations is None or not splits_readings(detector) or len(features) == detector.features:
+    if relations is None or not detector.splits_readings or len(features) == detector.features:
         return None
     hidden = bounded(scaling.apply(rows))
     hidden[:, features] = np.nan

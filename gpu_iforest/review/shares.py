@@ -11,14 +11,14 @@ import numpy as np
 
 from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device
-from gpu_iforest.detectors import Detector, WindowDetector
-from gpu_iforest.growing.mapping import mapped_chunks
-from gpu_iforest.review.readings import expected, splits_readings
+from gpu_iforest.detectors import Detector
+from gpu_iforest.review.readings import expected
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once
 PROBE_CELLS = 1 << 20  # of the altered rows scored at once
-# A reading is glaring if, alone, it outscores the RARE share of the reference rows; or the ODD share, if it
-# also does a WEIGHTY part of the row's shortening. Hiding all that a heavy load lifts would hide a leak.
+# A reading is glaring if, alone, it scores above the RARE quantile of the reference; or above the ODD one, if
+# it also causes a WEIGHTY share of the row's shortening. The bar is high because glaring readings are hidden:
+# with every reading that a heavy load raises hidden, a broken relation between them could not be seen.
 RARE, ODD, WEIGHTY = 0.995, 0.75, 0.2
 GRID = 64  # steps across a usual range
 ALONE_WEIGHT = 0.25  # more would rank several faults better, and broken correlations worse
@@ -30,21 +30,23 @@ def explain(detector: Detector, rows: Any, backend: str = "auto", threads: int |
     A missing reading has no share. Where no reading shortens the paths, all share evenly.
     """
     detector.require_rows(rows)
-    probe, shares = _Probe(detector, backend, threads), np.empty(rows.shape)
-    if isinstance(detector, WindowDetector):  # its rows lean on one another, but their columns don't
-        windows = detector.column_map
-        for start, columns in mapped_chunks(windows.on(), rows, windows.history):
-            found = explain(detector.inner, columns, backend, threads)
-            shares[start : start + len(columns)] = windows.credited(found)
-    else:
-        step = max(1, CHUNK_CELLS // detector.features)
-        for start in range(0, rows.shape[0], step):
-            readings = np.array(dense(rows[start : start + step]), np.float64, order="C")
-            shares[start : start + step] = _normalised(probe.effects(readings), np.isnan(readings))
+    shares, step = np.empty(rows.shape), max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
+    for start in range(0, rows.shape[0], step):
+        earlier = min(start, detector.history)
+        series = dense(rows[start - earlier : start + step])
+        standalone = detector.standalone(series, np.arange(earlier, len(series)))
+        shares[start : start + step] = explain_standalone(detector, standalone, backend, threads)
     if on_device(rows):
         with rows.device:
             return import_module("cupy").asarray(shares)
     return shares
+
+
+def explain_standalone(
+    detector: Detector, rows: np.ndarray, backend: str = "auto", threads: int | None = None
+) -> np.ndarray:
+    """The same for rows from `Detector.standalone`, which need not be consecutive."""
+    return detector.shares(rows, lambda alone, some: _Probe(alone, backend, threads).shares(some))
 
 
 def leaders(shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -69,6 +71,13 @@ class _Probe:
     detector: Detector
     backend: str
     threads: int | None
+
+    def shares(self, rows: np.ndarray) -> np.ndarray:
+        found, step = np.empty(rows.shape), max(1, CHUNK_CELLS // rows.shape[1])
+        for start in range(0, len(rows), step):
+            readings = np.array(rows[start : start + step], np.float64, order="C")
+            found[start : start + step] = _normalised(self.effects(readings), np.isnan(readings))
+        return found
 
     def effects(self, rows: np.ndarray) -> np.ndarray:
         """(rows, features): how much each reading shortens the log path, alone plus among the others.
@@ -109,7 +118,7 @@ class _Probe:
         was, and changes little. So the part of each reading that the others don't predict is scored too.
         """
         detector = self.detector
-        oblique = splits_readings(detector) and detector.forest.relations is not None
+        oblique = detector.splits_readings and detector.forest.relations is not None
         return oblique and detector.forest.envelope is None
 
     def _alone(self, feature: np.ndarray, values: np.ndarray) -> np.ndarray:

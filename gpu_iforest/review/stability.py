@@ -173,9 +173,9 @@ class _Contest:
         return Standing(method, detector.forest.samples, *overlaps, always, Spread.of(flagged), figures)
 
     def _half(self, method: str, seed: int) -> Any:
-        """A random half of the rows; for windows, which need them unbroken, a random stretch."""
+        """A random half of the rows; for a method that needs them consecutive, a random stretch."""
         rng, count = np.random.default_rng(seed), self.rows.shape[0]
-        if method == "window":
+        if METHODS[method].consecutive:
             start = int(rng.integers(count // 2 + 1))
             return self.rows[start : start + count // 2]
         return self.rows[np.sort(rng.choice(self.usable, len(self.usable) // 2, replace=False))]

@@ -8,7 +8,6 @@ import numpy as np
 
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.detectors import Detector
-from gpu_iforest.detectors.kinds.streaming import StreamingDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
 from gpu_iforest.forest.trees import expected_depth, to_fixed
@@ -80,17 +79,11 @@ def feature_names(names: Sequence[str] | None, features: int) -> list[str]:
     return [f"x{at}" for at in range(features)] if names is None else list(names)
 
 
-def forests_of(detector: Detector) -> list[Forest]:
-    """Its one forest, or a streaming detector's generations, oldest first."""
-    parts = detector.generations if isinstance(detector, StreamingDetector) else [detector]
-    return [each.forest for each in parts]
-
-
 def trace(
     detector: Detector, row: np.ndarray, tree: int | None = None, names: Sequence[str] | None = None
 ) -> Trace:
     """Follow a row of the columns that the trees split down `tree`, or the one that isolates it soonest."""
-    forests, row = forests_of(detector), np.asarray(row, np.float64)
+    forests, row = detector.forests, np.asarray(row, np.float64)
     places = [(forest, at) for forest in forests for at in range(len(forest.trees))]
     if tree is None:
         leaves = [MatmulWalk(forest).leaves(forest.prepare(row[None])[0]) for forest in forests]

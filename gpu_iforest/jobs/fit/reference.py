@@ -1,32 +1,30 @@
 """What `fit` learns from the reference as a whole, beyond the sample that its trees are grown on."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from gpu_iforest.arrays import spaced
-from gpu_iforest.detectors import Detector, WindowDetector
-from gpu_iforest.detectors.kinds.window import KEPT_A_WINDOW
-from gpu_iforest.detectors.threshold import FALSE_ALARMS, ample_rows
+from gpu_iforest.detectors import METHODS, Detector
+from gpu_iforest.detectors.threshold import FALSE_ALARMS
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest.limits import GROSS
 from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.levels import find_levels
-from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.jobs.health.findings import LONG_RUN
+from gpu_iforest.jobs.history import GroupedBatch
 from gpu_iforest.tables import Batch
 from gpu_iforest.tables.names import listing
 
 PROBED_TIMES = 64  # of a batch, to see whether its rows are in time order
 PERIODS, PERIOD_ROWS = 5, 512  # at most
 DRIFT = 0.1  # of a sensor's range
-MOST = 0.2  # of a sensor's readings
-FEWEST = 8  # rows. Fewer are no visit: they are odd enough as they are, or caught between two levels
-ONE_VISIT = 0.9  # of the readings from a level's first to its last lie in it
+RARE = 0.2  # A one-off level holds less than this share of a sensor's readings.
+FEWEST = 8  # rows in a visit. Fewer alert anyway, or are readings in transit between two levels.
+ONE_VISIT = 0.9  # A level is visited once if it holds this share of the rows from its first to its last.
 
 
 class Reference:
@@ -36,15 +34,13 @@ class Reference:
         self._extremes: np.ndarray = np.empty(0)  # (groups, 2, features)
         self._times: list[np.datetime64] = []
 
-    def add(self, batch: Batch, readings: np.ndarray, groups: np.ndarray) -> None:
-        """`readings` are the batch's, as they are learnt."""
-        runs = Runs.of(groups)
+    def add(self, rows: GroupedBatch) -> None:
+        batch, runs, columns = rows.batch, rows.runs, rows.readings.T
         if not len(runs.groups):
             return
         if (more := int(runs.groups[-1]) + 1 - len(self._extremes)) > 0:
-            unread = np.full((more, 2, readings.shape[1]), np.nan)
+            unread = np.full((more, 2, len(columns)), np.nan)
             self._extremes = np.append(self._extremes, unread).reshape(-1, *unread.shape[1:])
-        columns = runs.gathered(readings).T
         for side, end in enumerate((np.fmin, np.fmax)):
             found = end.reduceat(columns, runs.bounds[:-1], axis=1).T
             self._extremes[runs.groups, side] = end(self._extremes[runs.groups, side], found)
@@ -56,20 +52,17 @@ class Reference:
         ends = (min(self._times), max(self._times)) if self._times else ()
         return [str(end.astype("datetime64[s]")).replace("T", " ") for end in ends] or None
 
-    def fitter(self, fit: Callable[..., Detector], group: int, seen: int) -> Callable[..., Detector]:
-        """`fit` for a group of `seen` rows, none of which its detector will take for a finding."""
-
-        def fitted(rows: np.ndarray, *settings: Any, **how: Any) -> Detector:
-            detector = fit(rows, *settings, **how)
-            readings = rows[:, : detector.features]
-            _warn_if_short(detector)
-            _warn_of_drift(detector, readings, how["names"])
-            limits = detector.limits and detector.limits.including(readings, self._extremes[group])
-            detector = replace(detector, limits=limits and replace(limits, rows=seen))
-            run = _longest_run(detector, rows, seen, how["backend"])
-            return replace(detector, calibration=replace(detector.calibration, run=run))
-
-        return fitted
+    def completed(
+        self, detector: Detector, rows: np.ndarray, group: int, seen: int, names: Sequence[str], backend: str
+    ) -> Detector:
+        """The detector of a group's sampled `rows`, widened so that none of its `seen` rows is a finding."""
+        readings = rows[:, : detector.features]
+        _warn_if_short(detector)
+        _warn_of_drift(detector, readings, names)
+        limits = detector.limits and detector.limits.including(readings, self._extremes[group])
+        detector = replace(detector, limits=limits and replace(limits, rows=seen))
+        run = _longest_run(detector, rows, seen, backend)
+        return replace(detector, calibration=replace(detector.calibration, run=run))
 
 
 def _first_and_last(batch: Batch) -> list[np.datetime64]:
@@ -92,8 +85,7 @@ def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) 
         return 0
     stride = max(1, LONG_RUN // 2 * len(rows) // seen)
     probes = np.ascontiguousarray(rows[::stride])
-    alone = detector.inner if isinstance(detector, WindowDetector) else detector
-    alerts = alone.evaluate(probes, "score", backend) > detector.threshold
+    alerts = detector.alone.evaluate(probes, "score", backend) > detector.threshold
     if detector.limits:  # a spell of sentinels is a fault
         alerts &= ~detector.limits.gross.outside(probes[:, : detector.features]).any(axis=1)
     longest = np.diff(np.flatnonzero(np.r_[True, ~alerts, True])).max() - 1
@@ -101,11 +93,7 @@ def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) 
 
 
 def _warn_if_short(detector: Detector) -> None:
-    needed, what = round(1 / FALSE_ALARMS), "its threshold"
-    if isinstance(detector, WindowDetector):
-        length = detector.column_map.length
-        needed = max(needed, ample_rows(detector.forest.features) * length // KEPT_A_WINDOW)
-        what = f"a window of {length:,}"
+    needed, what = METHODS[detector.settings.method].enough_rows(detector)
     if detector.settings.contamination == "auto" and detector.limits and detector.limits.rows < needed:
         message = (
             f"the reference is too short for {what}: with under {needed:,} rows, "
@@ -143,9 +131,12 @@ def drifting(readings: np.ndarray) -> np.ndarray:
 
 
 def without_one_off_levels(rows: np.ndarray, features: int) -> np.ndarray:
-    """The rows, which are in time order and start with `features` readings, less those of such a visit."""
+    """For `detect`: the rows less those at a far level that is visited once, which is a fault and no mode.
+
+    The rows are in time order, and start with `features` readings.
+    """
     one_off = _one_off_rows(rows[:, :features])
-    # Where most rows are some sensor's stray, there is no rest for them to be far from.
+    # If most rows would go, they are the normal state, so all are kept.
     return rows[~one_off] if 0 < one_off.mean() < 0.5 else rows
 
 
@@ -168,10 +159,10 @@ def _one_off_rows(readings: np.ndarray) -> np.ndarray:
 def _single_visits(level: np.ndarray) -> np.ndarray:
     """From one sensor's level in each row."""
     counts, once = np.bincount(level), np.zeros(len(level), bool)
-    for rare in np.flatnonzero((counts >= FEWEST) & (counts < MOST * len(level))):
+    for rare in np.flatnonzero((counts >= FEWEST) & (counts < RARE * len(level))):
         rows = np.flatnonzero(level == rare)
         if len(rows) >= ONE_VISIT * (rows[-1] + 1 - rows[0]):
             once[rows] = True
-    if not 0 < once.mean() < MOST:
+    if not 0 < once.mean() < RARE:
         return np.zeros(len(level), bool)
     return once | (counts < FEWEST)[level]  # with the readings on the way there and back

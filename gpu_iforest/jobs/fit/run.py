@@ -2,28 +2,24 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors import Detector, Model, Settings, fit
-from gpu_iforest.detectors.kinds.streaming import check_limits
-from gpu_iforest.detectors.kinds.window import fit_windows, windows_for
-from gpu_iforest.detectors.methods import require_labelled
+from gpu_iforest.detectors import METHODS, Detector, Model, Settings, kind_of
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs.fit.reference import Reference, without_one_off_levels
 from gpu_iforest.jobs.fit.sample import LabelledSample, Sample
 from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.health.silence import activity_of
-from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.history import History, Lookback
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName, bad_cell_lines
 from gpu_iforest.jobs.outputs import check_model_path
-from gpu_iforest.jobs.schema import column_facts, record, schema_of
-from gpu_iforest.tables import ReadOptions, Schema
+from gpu_iforest.jobs.schema import column_facts, schema_of
+from gpu_iforest.tables import Batch, ReadOptions, Schema
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
 from gpu_iforest.wording import counted, percent
@@ -64,7 +60,7 @@ class Fitted:
         }
 
     def lines(self) -> list[str]:
-        facts = self.to_dict()
+        facts, settings = self.to_dict(), next(iter(self.model.detectors.values())).settings
         forests = counted(len(self.model.detectors), f"{facts['method']} forest")
         each = f", one for each {self.model.by}," if self.model.by else ""
         aside = self.labels["anomalies"] if self.labels else 0
@@ -76,7 +72,7 @@ class Fitted:
             f"{counted(facts['threshold_rows'], 'row')} set the {what}: {percent(facts['flagged_share'])} "
             f"of them are flagged, and {percent(facts['expected_share'])} of healthy rows should be.",
             *self._choice_lines(facts["extension_levels"]),
-            *_window_lines(next(iter(self.model.detectors.values())).settings),
+            *METHODS[settings.method].describe(settings),
             *bad_cell_lines(self.bad_cells),
         ]
 
@@ -87,15 +83,6 @@ class Fitted:
         if self.labels and self.steered:
             anomalies, normal = self.labels["anomalies"], self.labels["normal"]
             yield f"Steered by {counted(anomalies, 'row')} labelled anomaly and {normal:,} labelled normal."
-
-
-def _window_lines(settings: Settings) -> Iterator[str]:
-    """Two methods have a window, and mean different things by it."""
-    if settings.method == "streaming":
-        window = settings.options["window"]
-        yield f"It judges each row alone, and under `stream` forgets a row after {window:,} more (--window)."
-    elif windows := windows_for(settings, 1):
-        yield f"It judges each row with the {windows.length - 1:,} before it (--window)."
 
 
 def chosen_level(detector: Detector) -> Any:
@@ -134,100 +121,97 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
 
     Unless they are known to be `healthy`, a far level that they visit only once is not learnt.
     """
-    reference = Reference() if healthy else None
-    groups = Groups([] if inputs.options.by else [""], learning=True)
-    labels = LabelReader.of(inputs.options)
-    if inputs.options.steer:
-        require_labelled(settings.method)
-    schema, sample, marked, rows, bad_cells = _sample(inputs, groups, labels, settings, reference)
-    labels.finish()
-    known = marked.take()
-    names = list(groups.numbers)
-    detectors, habits, sampled = {}, [], 0
+    kind = kind_of(settings, labelled=inputs.options.steer)
+    read = TrainingRows(inputs, settings, Reference() if healthy else None)
+    schema, reference, labelled = read.schema, read.reference, read.labelled.take()
+    names, features = list(read.groups.numbers), len(schema.features)
+    detectors, activity, sampled = {}, [], 0
     notes: dict[str, list[str]] = {}
-    for group, readings in sample.take():
-        name = names[group]
-        fitter: Callable[..., Detector] = partial(fit, known=known.get(group))
-        if windows := windows_for(settings, len(schema.features)):
-            fitter = partial(fit_windows, windows=windows, rows=int(sample.seen[group]))
-        learnt = readings
-        if reference:
-            fitter = reference.fitter(fitter, group, int(sample.seen[group]))
-        elif settings.contamination == "auto":
-            learnt = without_one_off_levels(readings, len(schema.features))
-        detectors[name] = _fit_group(fitter, learnt, settings, schema, name, notes, backend=backend)
-        habits.append(activity_of(readings[:, : len(schema.features)], sample.seen[group]))
-        sampled += len(readings)
+    for group, sample in read.sample.take():
+        seen, rows = int(read.sample.seen[group]), sample
+        if not healthy and settings.contamination == "auto":
+            rows = without_one_off_levels(sample, features)
+        with _in_group(schema.by, names[group], len(rows), notes):
+            how: dict[str, Any] = {"names": schema.features, "backend": backend}
+            detector = kind.fit_sample(rows, settings, features, seen, labelled=labelled.get(group), **how)
+            if reference:
+                detector = reference.completed(detector, rows, group, seen, **how)
+        detectors[names[group]] = detector
+        activity.append(activity_of(sample[:, :features], seen))
+        sampled += len(sample)
         if schema.by:
             inputs.monitor.advance("Fitting", sampled, (group + 1) / len(names))
     if not detectors:
         period = " between --since and --until" if inputs.options.since or inputs.options.until else ""
-        faulty = ", except those that --label calls anomalies" * bool(labels.counts["anomalies"])
+        faulty = ", except those that --label calls anomalies" * bool(read.labels.counts["anomalies"])
         raise InputError(
             f"there is no row{period} with a reading{' and a group' * bool(schema.by)} to fit to{faulty}"
         )
     _warn_of(notes)
-    reading = record(schema, habits) | {"period": reference and reference.period}
+    reading = {
+        "schema": schema.to_dict(),
+        **{key: [each[key] for each in activity] for key in activity[0]},
+        "period": reference and reference.period,
+    }
     model = Model(detectors, list(schema.features) if schema.named else None, schema.by, reading)
-    counts = labels.counts if inputs.options.label else None
-    return Fitted(model, rows, sampled, bad_cells, counts, inputs.options.steer)
+    counts = read.labels.counts if inputs.options.label else None
+    return Fitted(model, read.rows, sampled, dict(+read.bad_cells), counts, inputs.options.steer)
 
 
-def _sample(
-    inputs: Inputs, groups: Groups, labels: LabelReader, settings: Settings, reference: Reference | None
-) -> tuple[Schema, Sample, LabelledSample, int, dict[str, int]]:
-    """Read every input, with the columns that are chosen as the first one opens."""
-    schema: Any = None
-    rows, bad_cells = 0, Counter[str]()
-    for path in inputs.paths:
-        with inputs.open(path, schema) as source:
-            if schema is None:
-                schema, windows = source.schema, windows_for(settings, len(source.features))
-                if settings.method == "streaming":
-                    check_limits(settings, len(source.features))
-                width = windows.columns if windows else len(source.features)
-                shape = (width, settings.random_state, source.by is not None)
-                sample, marked = Sample(*shape), LabelledSample(*shape)
-            history, unblanked = History(schema.stepped_features, windows), History(schema.stepped_features)
-            with closing(inputs.batches("Reading", path, source)) as batches:
-                for batch in batches:
-                    group, faulty = groups.of(batch)[0], None
-                    if source.label:
-                        truth = labels.read(batch)
-                        if inputs.options.steer:
-                            marked.add(unblanked.advance(batch, group)[1], group, truth)
-                        faulty = truth == 1
-                    columns = history.advance(batch, group, faulty)[1]
-                    sample.add(columns, group)
-                    if reference:
-                        reference.add(batch, columns[:, : len(schema.features)], group)
-                    rows += len(batch)
-                    bad_cells.update(batch.bad_cells)
-    return schema, sample, marked, rows, dict(+bad_cells)
+class TrainingRows:
+    """One pass over the inputs, with the columns that are chosen as the first one opens."""
+
+    def __init__(self, inputs: Inputs, settings: Settings, reference: Reference | None) -> None:
+        self.groups = Groups([] if inputs.options.by else [""], learning=True)
+        self.labels, self.reference = LabelReader.of(inputs.options), reference
+        self.rows, self.bad_cells = 0, Counter[str]()
+        for number, path in enumerate(inputs.paths):
+            with inputs.read("Reading", path, self.schema if number else None) as (source, batches):
+                if not number:
+                    self._start(source.schema, settings)
+                self._add(batches, inputs.options.steer)
+        self.labels.finish()
+
+    def _start(self, schema: Schema, settings: Settings) -> None:
+        self.schema: Schema = schema
+        self._lookback, width = None, len(schema.features)
+        if columns := METHODS[settings.method].sampled_map(settings, width):
+            width = columns.columns
+            self._lookback = Lookback(columns.history, width, lambda _, series, at: columns.of(series, at))
+        shape = (width, settings.random_state, schema.by is not None)
+        self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
+
+    def _add(self, batches: Iterable[Batch], steer: bool) -> None:
+        """Take one input. Rows labelled as anomalies are gaps in it, except for steering."""
+        steps = self.schema.stepped_features
+        history, with_faults = History(self.groups, steps, self._lookback), History(self.groups, steps)
+        for batch in batches:
+            truth = self.labels.read(batch) if batch.source.label else None
+            rows = history.advance(batch, None if truth is None else truth == 1)
+            self.sample.add(rows.standalone(), rows.groups)
+            if steer and truth is not None:
+                self.labelled.add(with_faults.advance(batch).standalone(), rows.groups, truth)
+            if self.reference:
+                self.reference.add(rows)
+            self.rows += len(batch)
+            self.bad_cells.update(batch.bad_cells)
 
 
-def _fit_group(
-    fitter: Callable[..., Detector],
-    rows: np.ndarray,
-    settings: Settings,
-    schema: Schema,
-    group: str,
-    notes: dict[str, list[str]],
-    **how: Any,
-) -> Detector:
-    """Fit one forest. A fleet's warnings go to `notes`, so that each kind is given once."""
-    if schema.by is None:
-        return fitter(rows, settings, names=schema.features, **how)
+@contextmanager
+def _in_group(by: str | None, group: str, rows: int, notes: dict[str, list[str]]) -> Iterator[None]:
+    """In a fleet, errors name the group, and warnings go to `notes` so that each kind is given once."""
+    if by is None:
+        yield
+        return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            detector = fitter(rows, settings, names=schema.features, **how)
+            yield
         except InputError as error:
-            raise InputError(f"{schema.by} {group!r}: {error}") from None
-    few = [f"fewer than {FEW_ROWS} rows say little about what is normal"] if len(rows) < FEW_ROWS else []
+            raise InputError(f"{by} {group!r}: {error}") from None
+    few = [f"fewer than {FEW_ROWS} rows say little about what is normal"] if rows < FEW_ROWS else []
     for message in [*few, *(str(warning.message) for warning in caught)]:
         notes.setdefault(message, []).append(group)
-    return detector
 
 
 def _warn_of(notes: dict[str, list[str]], most: int = 5) -> None:

@@ -85,7 +85,7 @@ class Sample:
 
 
 class LabelledSample:
-    """Collects the labelled rows of each group. Its arguments are those of `Sample`."""
+    """Each group's labelled rows, for --steer: an even `Sample` could miss every one."""
 
     def __init__(self, features: int, seed: int | None, fleet: bool) -> None:
         self._samples = Sample(features, seed, fleet), Sample(features, seed, fleet)

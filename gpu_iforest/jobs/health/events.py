@@ -19,7 +19,7 @@ _EVENT = np.dtype(
     ]
 )
 """`first` and `last` are places among the group's rows, or times. The marks are row numbers."""
-LONGEST = 2
+LONGEST = 2  # events with the most alerts, which a report lists whatever their peaks
 
 
 def notable(peaks: np.ndarray, alerts: np.ndarray, count: int) -> np.ndarray:
@@ -33,7 +33,7 @@ def notable(peaks: np.ndarray, alerts: np.ndarray, count: int) -> np.ndarray:
 class Events:
     """Alerts with at most `gap` between them, in their group's rows or in time, make one event.
 
-    An event of fewer than `least` alerts is dropped. Events are only counted, unless there are `causes`
+    An event of fewer than `least` alerts is dropped. Events are only counted, unless there are `top_sensors`
     to name their peaks' sensors. With `most`, those that can't be among as many `notable` ones aren't kept.
     After `finish`, `count` is their number and `longest` has each group's most alerts in one.
     """
@@ -43,16 +43,16 @@ class Events:
         groups: int,
         gap: int | np.timedelta64,
         least: int = 1,
-        causes: TopSensors | None = None,
+        top_sensors: TopSensors | None = None,
         most: int | None = None,
     ) -> None:
         self._timed = isinstance(gap, np.timedelta64)
         self._reach = int(gap.astype(np.int64)) if isinstance(gap, np.timedelta64) else min(gap, 1 << 62) + 1
-        self._least, self._causes, self._most = least, causes, most
+        self._least, self._top_sensors, self._most = least, top_sensors, most
         self._newest_first = False
         self._passed = np.zeros(groups, np.int64)
         self._open, self._open_times = np.empty(0, _EVENT), [texts([])] * 3
-        self._open_readings = np.empty((0, causes.scorer.width if causes else 0))
+        self._open_readings = np.empty((0, top_sensors.scorer.width if top_sensors else 0))
         self._closed: list[tuple[np.ndarray, list[pa.Array], dict[str, pa.Array]]] = []
         self._undecided: list[tuple[np.ndarray, list[pa.Array], np.ndarray]] | None = None
         self.count, self.longest = 0, np.zeros(groups, np.int64)
@@ -88,7 +88,7 @@ class Events:
         if self._open_readings.shape[1] and scored.batch.source.time_columns:
             times = trimmed(scored.batch.take(rows).written_times())
             self._newest_first = scored.batch.source.is_newest_first
-        readings = scored.columns[rows, : self._open_readings.shape[1]]
+        readings = scored.standalone(rows) if self._open_readings.shape[1] else np.empty((len(rows), 0))
         self._merge(
             np.concatenate([self._open, new]),
             [pa.concat_arrays([t, times]) for t in self._open_times],
@@ -141,12 +141,12 @@ class Events:
         kept = events["alerts"] >= self._least
         self.count += int(kept.sum())
         np.maximum.at(self.longest, events["group"], events["alerts"])
-        if self._causes is None:
+        if self._top_sensors is None:
             return
         if self._most is not None:
             kept[kept] = notable(events["score"][kept], events["alerts"][kept], self._most)
-        causes = self._causes.columns(readings[kept], events["group"][kept])
-        self._closed.append((events[kept], [column.filter(to_arrow(kept)) for column in times], causes))
+        top_sensors = self._top_sensors.columns(readings[kept], events["group"][kept])
+        self._closed.append((events[kept], [column.filter(to_arrow(kept)) for column in times], top_sensors))
 
     def finish(self) -> None:
         """Close the events that reach the end of the input."""
@@ -156,7 +156,7 @@ class Events:
         """The kept events of a finished input, in the order of their first rows."""
         tables = []
         while self._closed:  # Each part is let go as it is turned into columns: there may be millions.
-            events, times, causes = self._closed.pop()
+            events, times, top_sensors = self._closed.pop()
             if self._newest_first:  # An event starts before it ends, whichever row comes first.
                 times[:2] = times[1::-1]
             columns = {"file": pa.repeat(texts([file])[0], len(events))}
@@ -167,7 +167,7 @@ class Events:
             columns |= {
                 "alerts": to_arrow(events["alerts"]),
                 "peak_score": to_arrow(events["score"]),
-                **causes,
+                **top_sensors,
             }
             tables.append(pa.Table.from_arrays(list(columns.values()), list(columns)))
         table = pa.concat_tables(tables[::-1])

@@ -9,15 +9,15 @@ from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.out_of_range import far_sensors
-from gpu_iforest.jobs.health.silence import habits
+from gpu_iforest.jobs.health.silence import usual_activity
 from gpu_iforest.jobs.health.top_sensors import LeadingSensors
 from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.tables.names import listing
 from gpu_iforest.wording import counted, percent
 
-ODDS = 1e4  # against a healthy job having a finding of too many alerts
+ODDS = 1e4  # to 1 against a healthy job having a finding of too many alerts
 MOST_LEEWAY, ESTIMATE_LEEWAY = 0.05, 0.15
-LONG_RUN = 120  # Healthy readings wander, so their alerts come in runs far longer than dice would give.
+LONG_RUN = 120  # alerts in a row. Healthy readings drift slowly, so their false alarms come in long runs.
 STUCK_READINGS = 60
 SILENT_SHARE, SILENT_ROWS = 0.05, 10_000  # A gap in the readings that is less than both is a dropout.
 SILENT_TIMES = 5  # as long as the longest in training
@@ -35,13 +35,13 @@ class Finding:
 
 
 class FindingRules:
-    """Holds counts against what a model saw in training. `inputs` is how many it will be shown."""
+    """Compares an input's counts with what a model saw in training. `inputs` is how many it will be shown."""
 
     def __init__(self, model: Model, inputs: int = 1) -> None:
         self._model, self._detectors = model, list(model.detectors.values())
         self._groups, self._sensors = list(model.detectors), schema_of(model).features
         self._surprise = np.log(ODDS * (inputs + 1) * (len(self._groups) + 1))
-        self._present, self._lively, self._silence = habits(model)
+        self._present, self._lively, self._silence = usual_activity(model)
         self.expected = np.array([detector.calibration.expected for detector in self._detectors])
         self._plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
 

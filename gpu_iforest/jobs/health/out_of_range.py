@@ -26,7 +26,7 @@ def is_fenced(detector: Detector) -> bool:
 
 
 def out_of_range_scores(scored: ScoredBatch, detectors: list[Detector]) -> np.ndarray:
-    """(groups,): the highest score of a gross row in the batch, or NaN."""
+    """(groups,): the highest score of a row that is far out of range in the batch, or NaN."""
     highest = np.full(len(detectors), np.nan)
     suspects = np.flatnonzero(scored.scores > FENCED_SCORE)
     suspects = suspects[np.argsort(-scored.scores[suspects], kind="stable")]
@@ -34,43 +34,43 @@ def out_of_range_scores(scored: ScoredBatch, detectors: list[Detector]) -> np.nd
     if is_fenced(detectors[0]):
         for group in np.flatnonzero(np.bincount(groups)).tolist():
             rows = suspects[groups == group][:CHECKED_ROWS]
-            gross = _fenced_rows(detectors[group], scored.batch.features[rows])
-            highest[group] = np.fmax.reduce(scored.scores[rows[gross]], initial=np.nan)
+            far = _fenced_rows(detectors[group], scored.batch.features[rows])
+            highest[group] = np.fmax.reduce(scored.scores[rows[far]], initial=np.nan)
         return highest
     scores, alerts = (scored.runs.gathered(each) for each in (scored.scores, scored.alerts))
     for group, places in scored.runs.slices():
-        gross = _unfenced_rows(detectors[group], scored.readings[places], alerts[places])
-        highest[group] = np.fmax.reduce(np.nan_to_num(scores[places][gross]), initial=np.nan)
+        far = _unfenced_rows(detectors[group], scored.readings[places], alerts[places])
+        highest[group] = np.fmax.reduce(np.nan_to_num(scores[places][far]), initial=np.nan)
     return highest
 
 
 def far_sensors(detector: Detector, extremes: np.ndarray) -> np.ndarray:
-    """(features,) bool: whether one of the (2, features) `extremes` is gross, or a whole range out."""
-    gross, whole = _bounds(detector)
-    return (gross.outside(extremes) | whole.outside(extremes)).any(axis=0)
+    """(features,) bool: whether one of the (2, features) `extremes` is far out, or a whole range out."""
+    far, whole = _bounds(detector)
+    return (far.outside(extremes) | whole.outside(extremes)).any(axis=0)
 
 
 def _bounds(detector: Detector) -> tuple[Bounds, Bounds]:
-    """Outside the first a reading is gross, and outside the second a whole range out."""
+    """Outside the first a reading is far out, and outside the second a whole range out."""
     if detector.limits is None:
         return (guess := _guessed(detector.usual)), guess
     return detector.limits.gross, detector.limits.whole_range
 
 
 def _fenced_rows(detector: Detector, readings: np.ndarray) -> np.ndarray:
-    """(rows,) bool: those with a reading that is gross itself, or beside what the others predict."""
+    """(rows,) bool: those with a reading that is far out, or far from what the others predict."""
     forest, envelope, relations = detector.forest, detector.forest.envelope, detector.forest.relations
     assert envelope is not None and relations is not None
     values = bounded(forest.scaling.apply(readings))
     low, high, gaps = _widened(forest)
     if detector.limits is None:
-        gross = Bounds(low[0], high[0], gaps).outside(values)
+        far = Bounds(low[0], high[0], gaps).outside(values)
     else:
-        gross = detector.limits.gross.outside(readings)
-    # A reading outside its fences takes the residuals with it, so they say nothing more.
+        far = detector.limits.gross.outside(readings)
+    # A reading outside its fences takes the residuals with it, so they are not checked then.
     fenced = Bounds(envelope.low[0], envelope.high[0], envelope.gaps).outside(values).any(axis=1)
     left = residuals(envelope.weights, relations, relations.filled(values))
-    return gross.any(axis=1) | (((left < low[1]) | (left > high[1])).any(axis=1) & ~fenced)
+    return far.any(axis=1) | (((left < low[1]) | (left > high[1])).any(axis=1) & ~fenced)
 
 
 def _widened(forest: Forest) -> Bounds:
@@ -90,12 +90,12 @@ def _unfenced_rows(detector: Detector, readings: np.ndarray, alerts: np.ndarray)
 
     One that is a whole range out, and raised no alert, is a finding however long the sensor's tail.
     """
-    gross, whole = _bounds(detector)
+    far, whole = _bounds(detector)
     suspect = far_sensors(detector, np.stack([np.fmin.reduce(readings), np.fmax.reduce(readings)]))
-    suspect |= (gross.gaps[:, 0] < gross.gaps[:, 1]).any(axis=0)
+    suspect |= (far.gaps[:, 0] < far.gaps[:, 1]).any(axis=0)
     found = np.zeros(len(readings), bool)
     for at in np.flatnonzero(suspect).tolist():
-        found |= gross.of(at).outside(readings[:, at]) | (whole.of(at).outside(readings[:, at]) & ~alerts)
+        found |= far.of(at).outside(readings[:, at]) | (whole.of(at).outside(readings[:, at]) & ~alerts)
     return found
 
 

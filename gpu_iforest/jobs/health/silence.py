@@ -65,9 +65,9 @@ def longest_silences(sample: np.ndarray, rows: int) -> np.ndarray:
 
 
 def activity_of(rows: np.ndarray, seen: int) -> dict[str, list[Any]]:
-    """Each sensor's habits, from a sample of `seen` training rows.
+    """How active each sensor is, from a sample of `seen` training rows.
 
-    They are the share that has a reading, whether it keeps changing, and its longest silence in rows.
+    That is the share that has a reading, whether it keeps changing, and its longest silence in rows.
     """
     present = np.count_nonzero(~np.isnan(rows), axis=0) / len(rows)
     lively = []
@@ -81,7 +81,7 @@ def activity_of(rows: np.ndarray, seen: int) -> dict[str, list[Any]]:
     }
 
 
-def habits(model: Model) -> list[np.ndarray]:
+def usual_activity(model: Model) -> list[np.ndarray]:
     """(groups, features) arrays of the "present", the boolean "lively" and the "silence" of `activity_of`."""
     usual = np.stack([detector.usual for detector in model.detectors.values()])
     spread = (usual[:, 0] < usual[:, 1]) & (usual[:, 1] < usual[:, 2])

@@ -8,7 +8,7 @@ import pyarrow as pa
 from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.groups import Runs
-from gpu_iforest.review.readings import expected, splits_readings
+from gpu_iforest.review.readings import expected
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import texts, to_arrow
 
@@ -17,7 +17,7 @@ SENSOR, SHARE = "top_sensor_{}", "top_share_{}"
 SAMPLED_ALERTS = 128
 EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
-ORDINARY = 0.99  # of the reference rows. Any nudge may take a marginal alert just below the threshold.
+ORDINARY = 0.99  # of the reference. Just under the threshold isn't ordinary: any nudge can get there.
 MOST_DECIMALS = 8
 TRIED_READINGS = 33  # across one step of a rounding; the middle one is the reading itself
 
@@ -30,16 +30,19 @@ class TopSensors:
     count: int
 
     def columns(
-        self, readings: np.ndarray, groups: np.ndarray, wanted: np.ndarray | None = None
+        self, rows: np.ndarray, groups: np.ndarray, among: np.ndarray | None = None
     ) -> dict[str, pa.Array]:
-        """Cells are null outside the mask `wanted`, and for a share of 0."""
+        """Result columns for stand-alone `rows`. A cell is null for a share of 0.
+
+        With the mask `among`, the rows are those that it marks, and the others get null cells.
+        """
         count = min(self.count, len(self.scorer.schema.sensors))
-        sensors, shares = np.zeros((count, len(groups)), np.int32), np.zeros((count, len(groups)))
-        places = np.arange(len(groups)) if wanted is None else np.flatnonzero(wanted)
-        runs = Runs.of(groups[places])
+        places = np.arange(len(rows)) if among is None else np.flatnonzero(among)
+        shape = (count, len(rows if among is None else among))
+        sensors, shares, runs = np.zeros(shape, np.int32), np.zeros(shape), Runs.of(groups)
+        order = runs.gathered(np.arange(len(rows)))
         for group, span in runs.slices():
-            at = runs.gathered(places)[span]
-            found = self.scorer.shares(group, readings[at])
+            found, at = self.scorer.shares(group, rows[order[span]]), places[order[span]]
             sensors[:, at], shares[:, at] = (array.T for array in leaders(found, count))
         names, columns = texts(self.scorer.schema.sensors), {}
         for rank, (sensor, share) in enumerate(zip(sensors, shares.round(4), strict=True), 1):
@@ -49,12 +52,15 @@ class TopSensors:
 
 
 def sampled_alerts(scored: ScoredBatch) -> np.ndarray:
-    """The sample of one batch."""
+    """(alerts, 2 + width) float64: a few of a batch's alerts, each as its key, group and stand-alone row.
+
+    A key follows from the row's number and the lowest are kept, so batches and workers change no sample.
+    """
     rows = np.flatnonzero(scored.alerts)
     keys = scored.batch.rows[rows] * GOLDEN
     keys -= np.floor(keys)
-    kept = _lowest(keys, scored.columns.shape[1])
-    return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.columns[rows[kept]]])
+    kept = _lowest(keys, scored.width)
+    return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.standalone(rows[kept])])
 
 
 def merged_samples(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
@@ -103,7 +109,7 @@ class LeadingSensors:
         varies = np.fmin.reduce(readings[led]) < np.fmax.reduce(readings[led])
         cleared = 0
         for group in np.unique(self.groups[led]):
-            detector = self.scorer.standalone[group]
+            detector = self.scorer.detectors[group].alone
             if detector.limits is None:
                 continue
             coarser = steps > 2 * detector.limits.resolution[: len(steps)]
@@ -121,7 +127,7 @@ class LeadingSensors:
         usual = np.clip(detector.usual[1], rows - slack, rows + slack)
         readings = [rows[:, sensor] + part * slack[sensor] for part in np.linspace(-1, 1, TRIED_READINGS)]
         readings.append(usual[:, sensor])
-        if splits_readings(detector) and detector.forest.relations is not None:
+        if detector.splits_readings and detector.forest.relations is not None:
             predicted = expected(detector.forest, rows)[:, sensor]
             readings.append(np.clip(predicted, readings[0], readings[TRIED_READINGS - 1]))
         tried = np.tile(usual, (len(readings), 1))

@@ -20,11 +20,11 @@ def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
 
 
 def result_table(
-    scored: ScoredBatch, rows: np.ndarray | None = None, causes: TopSensors | None = None
+    scored: ScoredBatch, rows: np.ndarray | None = None, top_sensors: TopSensors | None = None
 ) -> pa.Table:
     """The result for a whole batch, or for some of its `rows`, which then say where they came from.
 
-    `causes` adds the top sensors of a whole batch's alerts, or of all the `rows`.
+    `top_sensors` adds the top sensors of a whole batch's alerts, or of all the `rows`.
     """
     table, scores, alerts = scored.batch.table, scored.scores, scored.alerts
     columns = {}
@@ -33,9 +33,11 @@ def result_table(
         columns["source_file"] = pa.repeat(texts([scored.batch.source.name])[0], len(rows))
         columns["source_row"] = to_arrow(scored.batch.rows[rows])
     columns |= verdicts(scores, alerts)
-    if causes is not None:
-        at, wanted = (slice(None), alerts) if rows is None else (rows, None)
-        columns |= causes.columns(scored.columns[at], scored.groups[at], wanted)
+    if top_sensors is not None:
+        at = np.flatnonzero(alerts) if rows is None else rows
+        columns |= top_sensors.columns(
+            scored.standalone(at), scored.groups[at], alerts if rows is None else None
+        )
     return with_columns(table, columns)
 
 
@@ -43,7 +45,7 @@ class Results:
     """Writes the rows that the options ask for. With --top, they wait for `finish`."""
 
     def __init__(self, writer: TableWriter, options: ScoreOptions, scorer: BatchScorer) -> None:
-        self._causes = TopSensors(scorer, options.explain) if options.explain else None
+        self._top_sensors = TopSensors(scorer, options.explain) if options.explain else None
         self._writer, self._top, self._only_anomalies = writer, options.top, options.only_anomalies
         self._in_folder = is_folder(options.output)
         self._best: list[pa.Table] = []
@@ -63,7 +65,7 @@ class Results:
 
     def _table(self, scored: ScoredBatch, rows: np.ndarray | None) -> pa.Table:
         """In an output folder, partitions are folders again: readers refuse a column that is both."""
-        table = result_table(scored, rows, self._causes)
+        table = result_table(scored, rows, self._top_sensors)
         folders = scored.batch.source.partitions if self._in_folder else ()
         return table.drop_columns([name for name in folders if name in table.column_names])
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 from gpu_iforest import __version__
 from gpu_iforest.atomic import replacing
 from gpu_iforest.jobs.health.counts import Counts
-from gpu_iforest.jobs.inputs import is_stream
+from gpu_iforest.jobs.inputs import PathName, is_stream
 from gpu_iforest.jobs.outputs import Task, receipt_path
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.tables import ReadOptions
@@ -31,12 +32,14 @@ class Outcome:
         return Outcome([counts for counts, _ in inputs], pa.concat_tables(events) if events else None)
 
 
-def job_key(model: bytes, reading: ReadOptions, options: ScoreOptions) -> str:
+def job_key(model: PathName, reading: ReadOptions, options: ScoreOptions) -> str:
     """A digest of all that shapes an output but its inputs. Backends give the same results."""
-    shaping = replace(
+    with Path(model).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    relevant = replace(
         options, output="", backend="", resume=False, report=None, events=options.events and "kept"
     )
-    return hashlib.sha256(ascii((__version__, model, reading, shaping)).encode()).hexdigest()
+    return hashlib.sha256(ascii((__version__, digest, reading, relevant)).encode()).hexdigest()
 
 
 def _state(path: str) -> list[Any]:
@@ -56,7 +59,8 @@ class Receipt:
     def _stamp(self) -> list[Any]:
         return [self._made_from, _state(str(self._output))[1:]]
 
-    def load(self) -> Outcome | None:
+    @cached_property
+    def earlier(self) -> Outcome | None:
         """The earlier outcome, if neither it nor what it came from has changed."""
         with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
             events = pa.ipc.open_stream(self._path.read_bytes()).read_all()

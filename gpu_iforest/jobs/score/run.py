@@ -1,9 +1,9 @@
-"""Scoring files into files."""
+"""Starting a scoring job: its checks, and a second try without the inputs that turn out to be bad."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gpu_iforest.detectors import Model, Settings
@@ -43,21 +43,20 @@ def score_files(
         if cluster is not None:
             cluster.check(inputs.paths, options)
         tasks = _checked_tasks(inputs, options, str(model))
-        key = None
-        if options.resume or is_folder(options.output):
-            with Path(model).open("rb") as file:
-                key = job_key(hashlib.file_digest(file, "sha256").digest(), inputs.options, options)
+        key = job_key(model, inputs.options, options) if options.resume or is_folder(options.output) else None
         loaded = Model.load(model)
         schema = schema_of(loaded, inputs.options)  # refuses options that contradict the model
+        job: Callable[[], Job] = partial(Job, loaded, inputs, options, key)
+        if cluster is not None:
+            from gpu_iforest.jobs.score.cluster.job import ClusterJob  # needs Dask
 
-        def run(tasks: list[Task]) -> Summary:
-            if cluster is None:
-                return Job(loaded, inputs, options, key).run(tasks)
-            from gpu_iforest.jobs.score.cluster.job import ClusterJob
-
-            return ClusterJob(loaded, inputs, options, key, cluster).run(tasks)
-
-        return _despite_bad_files(run, tasks, inputs, options, schema, str(model))
+            job = partial(ClusterJob, loaded, inputs, options, key, cluster)
+        try:
+            return job().run(tasks)
+        except InputError:
+            if not (faults := _bad_inputs(inputs, options, schema)):
+                raise
+        return _run_without(faults, lambda tasks: job().run(tasks), tasks, inputs, options, str(model))
 
 
 def detect_files(
@@ -76,25 +75,30 @@ def detect_files(
                 monitor.say(line)
             return Job(fitted.model, inputs, options).run(tasks, fitted)
 
-        return _despite_bad_files(run, _checked_tasks(inputs, options, None), inputs, options)
+        tasks = _checked_tasks(inputs, options, None)
+        try:
+            return run(tasks)
+        except InputError:
+            if not (faults := _bad_inputs(inputs, options, None)):
+                raise
+        return _run_without(faults, run, tasks, inputs, options, None)
 
 
-def _despite_bad_files(
+def _bad_inputs(inputs: Inputs, options: ScoreOptions, schema: Schema | None) -> dict[str, str]:
+    """Those that a failed job can start again without. Rows sent to a pipe can't be taken back."""
+    return {} if is_device(options.output) else inputs.faults(schema)
+
+
+def _run_without(
+    faults: dict[str, str],
     run: Callable[[list[Task]], Summary],
     tasks: list[Task],
     inputs: Inputs,
     options: ScoreOptions,
-    schema: Schema | None = None,
-    model: str | None = None,
+    model: str | None,
 ) -> Summary:
-    """If a bad file spoils what several share, an output or a fit, start again with the others."""
+    """Bad files have spoilt what several share, an output or a fit: start again with the others."""
     output = options.output
-    try:
-        return run(tasks)
-    except InputError:
-        faults = {} if is_device(output) else inputs.faults(schema)  # What was sent can't be taken back.
-        if not faults:
-            raise
     for fault in faults.values():
         inputs.monitor.failed(fault)
     spare = spare_name(output)

@@ -1,6 +1,6 @@
 """The stages that one input's rows go through, here or on a worker."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -12,23 +12,39 @@ from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.silence import Silences
 from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS, TopSensors
 from gpu_iforest.jobs.score.options import ScoreOptions
-from gpu_iforest.jobs.score.report import LISTED
+from gpu_iforest.jobs.score.report import LISTED, InputTimeline
+from gpu_iforest.jobs.score.results import Results
 from gpu_iforest.tables import Batch, Source
 
-Closed = tuple[Counts, pa.Table | None]
-"""An input's counts, and its events if they were asked for."""
+
+def score_input(
+    batches: Iterable[Batch],
+    scorer: BatchScorer,
+    results: Results,
+    health: "InputHealth",
+    timeline: InputTimeline | None = None,
+) -> None:
+    """Take an input's rows from batches to results. The reader and the writer have threads of their own."""
+    history = scorer.history()
+    for batch in scorer.joined(batches):
+        rows = history.advance(batch)  # by group, with counters' steps and the earlier rows that they need
+        scored = scorer.score(rows)  # each group by its detector, on the backend
+        results.add(scored)  # the output's rows and columns
+        health.add(scored)  # counts, silences and events, for the summary and its findings
+        if timeline:
+            timeline.add(scored)  # for the report
+        del batch, rows, scored  # A fleet's batch is large, so it is freed before the next is made.
 
 
-class PartHealth(NamedTuple):
-    """`unbroken` are the events with no gap at all, for the longest run of alerts."""
-
-    counts: Counts
-    events: Events
-    unbroken: Events
+def require_times(source: Source, options: ScoreOptions) -> None:
+    if not isinstance(options.gap(), int) and not source.time_columns:
+        raise InputError(
+            f"{source.name}: --merge-gap {options.merge_gap} needs times; name their column with --time"
+        )
 
 
 class InputHealth:
-    """Counts an input. For a `part` of one, its `parts` are for the whole input to `absorb`."""
+    """The counts and events of an input, or of a `part` that the whole input's health will `absorb`."""
 
     def __init__(self, scorer: BatchScorer, options: ScoreOptions, part: bool = False) -> None:
         self._scorer, self._listed = scorer, bool(options.events or options.report)
@@ -36,27 +52,28 @@ class InputHealth:
         if part:
             events = Events.of_part(groups, gap, features if self._listed else 0)
         else:
-            causes = TopSensors(scorer, max(options.explain or 0, EVENT_SENSORS)) if self._listed else None
-            events = Events(groups, gap, options.min_run, causes, None if options.events else LISTED)
+            top = TopSensors(scorer, max(options.explain or 0, EVENT_SENSORS)) if self._listed else None
+            events = Events(groups, gap, options.min_run, top, None if options.events else LISTED)
         unbroken = Events.of_part(groups, 0, 0) if part else Events(groups, 0)
-        self.parts = PartHealth(Counts.empty(groups, features), events, unbroken)
+        self.tracked = Tracked(Counts.empty(groups, features), events, unbroken)
         self._silences = Silences(groups, features)
-        self.parts.counts.silence = self._silences.longest
+        self.tracked.counts.silence = self._silences.longest
 
     def add(self, scored: ScoredBatch) -> None:
-        self.parts.counts.add(scored, self._scorer.detectors)
+        self.tracked.counts.add(scored, self._scorer.detectors)
         self._silences.add(scored.readings, scored.runs)
-        self.parts.events.add(scored)
-        self.parts.unbroken.add(scored)
+        self.tracked.events.add(scored)
+        self.tracked.unbroken.add(scored)
 
-    def absorb(self, part: PartHealth) -> None:
-        """Count the part of the input that comes next."""
-        self.parts.counts.merge(part.counts)
-        self.parts.events.absorb(part.events)
-        self.parts.unbroken.absorb(part.unbroken)
+    def absorb(self, part: "Tracked") -> None:
+        """Add the part of the input that comes next."""
+        self.tracked.counts.merge(part.counts)
+        self.tracked.events.absorb(part.events)
+        self.tracked.unbroken.absorb(part.unbroken)
 
-    def close(self, file: str) -> Closed:
-        (counts, events, unbroken), model = self.parts, self._scorer.model
+    def finish(self, file: str) -> tuple[Counts, pa.Table | None]:
+        """The input's counts, and its events if they were asked for."""
+        (counts, events, unbroken), model = self.tracked, self._scorer.model
         events.finish()
         unbroken.finish()
         counts.events, counts.longest = events.count, unbroken.longest
@@ -64,22 +81,9 @@ class InputHealth:
         return counts, events.table(file, groups) if self._listed else None
 
 
-def score_input(
-    scorer: BatchScorer,
-    source: Source,
-    batches: Iterable[Batch],
-    options: ScoreOptions,
-    sinks: Sequence[Callable[[ScoredBatch], None]],
-) -> None:
-    """Score an open input's batches and hand each to the `sinks`.
+class Tracked(NamedTuple):
+    """All that a worker sends of a part. `unbroken` are the events with no gap, for the longest run."""
 
-    The reader works ahead and the writer behind, in threads of their own.
-    """
-    if not isinstance(options.gap(), int) and not source.time_columns:
-        raise InputError(
-            f"{source.name}: --merge-gap {options.merge_gap} needs times; name their column with --time"
-        )
-    for scored in scorer.stream(batches):
-        for sink in sinks:
-            sink(scored)
-        del scored  # A fleet's batch is large, and the next is made before this name is rebound.
+    counts: Counts
+    events: Events
+    unbroken: Events

@@ -1,6 +1,6 @@
 """What a scoring job did, for people and as JSON."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.fit.run import Fitted
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.findings import ANOMALY, Finding, FindingRules, with_leading_sensor
-from gpu_iforest.jobs.inputs import bad_cell_lines
+from gpu_iforest.jobs.inputs import Inputs, bad_cell_lines
 from gpu_iforest.jobs.schema import column_facts
 from gpu_iforest.tables.names import listing
 from gpu_iforest.wording import counted, percent
@@ -17,32 +17,25 @@ from gpu_iforest.wording import counted, percent
 SHOWN_FINDINGS = 10
 
 
-@dataclass
 class Summary:
     """`files` has a record of each input, whose status is "scored", "skipped" or "failed"."""
 
-    scorer: BatchScorer
-    judge: FindingRules
-    total: Counts
-    files: list[dict[str, Any]] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
-    seconds: float = 0.0
-    fitted: Fitted | None = None
-    in_period: bool = False
-    """Whether --since or --until picks the rows, so that some inputs may well have none."""
-    _earlier: int = 0  # scored rows of skipped inputs
-
-    @classmethod
-    def start(cls, scorer: BatchScorer, inputs: int, in_period: bool) -> "Summary":
-        total = Counts.empty(len(scorer.detectors), scorer.model.features)
-        return cls(scorer, FindingRules(scorer.model, inputs), total, in_period=in_period and inputs > 1)
+    def __init__(self, scorer: BatchScorer, inputs: Inputs, fitted: Fitted | None = None) -> None:
+        self.scorer, self.fitted, self.passed_over = scorer, fitted, inputs.passed_over
+        self.rules = FindingRules(scorer.model, len(inputs.paths))
+        self.total = Counts.empty(len(scorer.detectors), scorer.model.features)
+        self.files: list[dict[str, Any]] = []
+        self.findings: list[Finding] = []
+        self.seconds = 0.0
+        # Where --since or --until picks the rows of several inputs, some may well have none.
+        self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
+        self._earlier = 0  # scored rows of skipped inputs
 
     def add(self, path: str, output: str, status: str, counts: Counts) -> None:
         self.total.merge(counts)
         self._earlier += int(counts.scored.sum()) if status == "skipped" else 0
         if counts.rows or not self.in_period:
-            self.findings += with_leading_sensor(self.judge.findings(counts, path), counts, self.scorer)
+            self.findings += with_leading_sensor(self.rules.findings(counts, path), counts, self.scorer)
         figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
         self.files.append({"input": path, "output": output, "status": status, **figures})
 
@@ -53,9 +46,9 @@ class Summary:
         """Small inputs can have too many alerts between them, though each alone could be chance."""
         self.seconds = seconds
         if self.in_period and not self.total.rows:
-            self.findings += self.judge.findings(self.total, "all inputs")
+            self.findings += self.rules.findings(self.total, "all inputs")
         if len(self.files) > 1 and not self.has(ANOMALY):
-            found = [Finding(ANOMALY, "all inputs", text) for text in self.judge.too_many(self.total)]
+            found = [Finding(ANOMALY, "all inputs", text) for text in self.rules.too_many(self.total)]
             self.findings += with_leading_sensor(found, self.total, self.scorer)
 
     def has(self, kind: str) -> bool:
@@ -79,7 +72,7 @@ class Summary:
             "events": total.events,
             "flagged_share": alerts / scored if scored else None,
             "expected_share": float(
-                np.average(self.judge.expected, weights=total.scored if scored else None)
+                np.average(self.rules.expected, weights=total.scored if scored else None)
             ),
             "threshold": None if model.by else model.detector.threshold,
             "missing_share": dict(zip(self.scorer.schema.sensors, missing, strict=False)),

@@ -82,7 +82,7 @@ class ClusterJob(Job):
         split = len(tasks) < OUTPUTS_EACH * workers and not self.scorer.history()  # A cut loses the past.
         pieces = [(task, piece) for task in tasks for piece in self._pieces_of(task, split)]
         self._pieces = len(pieces)
-        shared = (self.scorer.model, self.schema, self.inputs.options, self._asked, self._scratch)
+        shared = (self.scorer.model, self.scorer.schema, self.inputs.options, self._asked, self._scratch)
         stack.callback(self._withdraw, client, name)
         try:
             client.register_plugin(Assignment(*shared, -(-len(pieces) // workers)), name)
@@ -111,14 +111,14 @@ class ClusterJob(Job):
         with suppress(OSError, InputError):  # The worker meets the same fault, and it fails this input alone.
             count = Path(path).stat().st_size // PIECE_BYTES
             if count > 1 and Path(path).suffix.lower() in PARQUET_SUFFIXES:
-                with open_source(path, self.inputs.options, self.schema) as source:
+                with open_source(path, self.inputs.options, self.scorer.schema) as source:
                     rows = source.row_group_rows
         if len(rows) < 2:
             return [None]
         cuts = np.searchsorted(np.cumsum(rows), sum(rows) * np.arange(1, count) / count) + 1
         return [range(*ends) for ends in pairwise(sorted({0, *cuts.tolist(), len(rows)}))]
 
-    def perform(self, task: Task) -> Outcome:
+    def score_task(self, task: Task) -> Outcome:
         finished = self._finished_pieces(task)
         if self._pending[task][0][0].suffix is None:
             return self._join(task, finished)
@@ -126,10 +126,10 @@ class ClusterJob(Job):
         with replacing(task.output) as draft:
             shutil.copymode(draft, self._scratch / done.file)
             shutil.move(self._scratch / done.file, draft)
-        return Outcome.of([done.counted])
+        return Outcome.of([done.health])
 
     def _join(self, task: Task, finished: Iterator[tuple[Piece, Done]]) -> Outcome:
-        closed = []
+        inputs = []
         with open_writer(task.output, task.inputs) as writer:
             results = Results(writer, self.options, self.scorer)
             for name, pieces in groupby(finished, lambda pair: pair[0].name):
@@ -139,12 +139,12 @@ class ClusterJob(Job):
                         results.absorb(table)
                     (self._scratch / done.file).unlink()
                     if piece.row_groups is None:
-                        whole = done.counted
+                        whole = done.health
                     else:
-                        health.absorb(done.counted)
-                closed.append(whole or health.close(name))
+                        health.absorb(done.health)
+                inputs.append(whole or health.finish(name))
             results.finish()
-        return Outcome.of(closed)
+        return Outcome.of(inputs)
 
     def _finished_pieces(self, task: Task) -> Iterator[tuple[Piece, Done]]:
         """Wait for each in turn, and let go of its future, or a worker's death would have it scored again."""
@@ -174,5 +174,5 @@ class ClusterJob(Job):
         for message, category in done.warnings:
             warnings.warn(message, category, stacklevel=1)
         self._backends.add(done.backend)
-        self._rows, self._finished = self._rows + done.counted[0].rows, self._finished + 1
+        self._rows, self._finished = self._rows + done.health[0].rows, self._finished + 1
         self.inputs.monitor.advance("Scoring", self._rows, self._finished / self._pieces)

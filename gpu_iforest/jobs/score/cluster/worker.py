@@ -20,7 +20,7 @@ from gpu_iforest.errors import BackendError
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.results import Results
-from gpu_iforest.jobs.score.stages import Closed, InputHealth, PartHealth, score_input
+from gpu_iforest.jobs.score.stages import InputHealth, require_times, score_input
 from gpu_iforest.tables import ReadOptions, Schema, open_source, open_writer
 
 # A piece keeps all of a worker's threads busy, and catching warnings is not safe in two at once.
@@ -46,11 +46,11 @@ class Piece:
 class Done:
     """A scored piece. `file` is the name of its results in the job's scratch folder.
 
-    `counted` is closed if the piece is a whole input. Either way it starts with the counts.
+    `health` is from `InputHealth.finish` for a whole input, or else `Tracked`. Both start with the counts.
     """
 
     file: str
-    counted: Any
+    health: Any
     backend: str
     description: str
     warnings: list[tuple[str, type[Warning]]]
@@ -84,7 +84,7 @@ class Assignment(WorkerPlugin):
                 "and see the inputs and the output's folder at the same paths"
             )
 
-    def score(self, piece: Piece, file: Path) -> tuple[Closed | PartHealth, str]:
+    def score(self, piece: Piece, file: Path) -> tuple[Closed | str]:
         """Write the piece's results. The text says which columns were used."""
         with ExitStack() as stack:
             source = stack.enter_context(
@@ -92,14 +92,17 @@ class Assignment(WorkerPlugin):
                     piece.path, self.reading, self.schema, row_groups=piece.row_groups, name=piece.name
                 )
             )
-            self.scorer.settle(source.estimated_rows * self.pieces_each)
+            self.scorer.choose_backend(source.estimated_rows * self.pieces_each)
+            require_times(source, self.options)
             writer = stack.enter_context(_spool(file) if piece.suffix is None else open_writer(file))
             results = Results(writer, self.options, self.scorer)
             batches = stack.enter_context(closing(source.batches(self.options.keep_features)))
             health = InputHealth(self.scorer, self.options, part=piece.row_groups is not None)
-            score_input(self.scorer, source, batches, self.options, [results.add, health.add])
+            score_input(batches, self.scorer, results, health)
             results.finish()
-            return health.close(piece.name) if piece.row_groups is None else health.parts, source.describe()
+            return health.finish(
+                piece.name
+            ) if piece.row_groups is None else health.tracked, source.describe()
 
 
 def score_piece(assignment_name: str, piece: Piece) -> Done:
@@ -109,9 +112,9 @@ def score_piece(assignment_name: str, piece: Piece) -> Done:
     assignment.check(worker.address)
     file = secrets.token_hex(8) + (piece.suffix or "")
     with _ONE_PIECE, _arrow_threads(worker.state.nthreads), warnings.catch_warnings(record=True) as caught:
-        counted, description = assignment.score(piece, assignment.scratch / file)
+        health, description = assignment.score(piece, assignment.scratch / file)
     raised = [(str(warning.message), warning.category) for warning in caught]
-    return Done(file, counted, assignment.scorer.backend, description, raised)
+    return Done(file, health, assignment.scorer.backend, description, raised)
 
 
 @contextmanager
