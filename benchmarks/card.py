@@ -19,8 +19,8 @@ from races import checked_seconds, rate
 from workloads import QUICK, Workload
 
 from gpu_iforest.backends import choice
-from gpu_iforest.cli.options import METHODS
 from gpu_iforest.estimators.base import BaseForest
+from gpu_iforest.methods import METHOD_NAMES
 
 COPIED_BYTES = 1 << 29  # many times any card's cache
 FOREST_ROWS, CPU_ROWS, FILE_ROWS = 2_000_000, 100_000, 10_000_000
@@ -109,7 +109,7 @@ def forests(options: argparse.Namespace) -> Iterator[Line]:
         "Host to host": (rows, "cuda"),
         "`cpu`": (rows[:CPU_ROWS], "cpu"),
     }
-    for method in METHODS:
+    for method in METHOD_NAMES:
         model = BaseForest.classes[method](n_estimators=work.trees, random_state=0, backend="numpy")
         model.fit(train[:2000])
         cells, rates = {"Forest": method}, {}

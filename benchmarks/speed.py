@@ -26,8 +26,8 @@ from sklearn import ensemble
 from workloads import Workload
 
 from gpu_iforest import backends
-from gpu_iforest.cli.options import METHODS
 from gpu_iforest.estimators.base import BaseForest
+from gpu_iforest.methods import METHOD_NAMES
 
 
 def text_line(head: Sequence[str], *cells: str) -> Line:
@@ -44,7 +44,7 @@ def forests(options: argparse.Namespace) -> Iterator[Line]:
     def line(name: str, fit: Callable[[], object], *scoring: str) -> Line:
         return text_line(head, name, f"{1e3 * timed(fit):.3g} ms", *scoring)
 
-    for method in METHODS:
+    for method in METHOD_NAMES:
         kind = BaseForest.classes[method]
         model = kind(random_state=0).fit(train)
         many = [rate(len(rows), checked_seconds(model, rows, name, options.budget)) for name in usable]
@@ -104,7 +104,7 @@ def command_line(options: argparse.Namespace) -> Iterator[Line]:
         table, model, out = (Path(folder, name) for name in ("in.parquet", "model.npz", "out.parquet"))
         pd.DataFrame(Workload(rows=200_000).arrays(None)[1]).add_prefix("sensor_").to_parquet(table)
         head = ["`--method`", "`fit`", *(f"`score`, `{name}`" for name in usable)]
-        for method in METHODS:
+        for method in METHOD_NAMES:
             fitting = timed("fit", table, "-o", model, "--method", method)
             scoring = [timed("score", model, table, "-o", out, "--backend", name) for name in usable]
             yield text_line(head, method, fitting, *scoring)

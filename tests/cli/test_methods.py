@@ -8,10 +8,10 @@ import pytest
 
 import gpu_iforest
 from gpu_iforest.cli import options
-from gpu_iforest.growing.nodewise import DIRECTIONS
+from gpu_iforest.detectors.kinds.generalized import DIRECTIONS
 from gpu_iforest.jobs.fit import sample as sampling
 from tests.cli.conftest import invoke
-from tests.family.test_labels import faults, labelled, precision
+from tests.detectors.test_labels import faults, labelled, precision
 
 SENSORS = [f"s{number}" for number in range(12)]
 STEER = ["--label", "verdict", "--steer"]

@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from gpu_iforest.cli.options import METHODS
+from gpu_iforest.methods import METHOD_NAMES
 from tests.backends.cuda import stand_in
 
 ROOT = Path(__file__).parents[3]
@@ -85,7 +85,7 @@ def test_nvforest_races_at_its_best_setting(load, timed, monkeypatch, place):
 
 
 def test_every_method_is_timed_on_the_gpu(timed):
-    assert [line["cells"]["Forest"] for line in timed("gpu-forests")] == list(METHODS)
+    assert [line["cells"]["Forest"] for line in timed("gpu-forests")] == list(METHOD_NAMES)
 
 
 def test_every_candidate_is_right_and_one_is_chosen(load, timed, monkeypatch):

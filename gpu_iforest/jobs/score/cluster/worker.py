@@ -84,7 +84,7 @@ class Assignment(WorkerPlugin):
                 "and see the inputs and the output's folder at the same paths"
             )
 
-    def score(self, piece: Piece, file: Path) -> tuple[Closed | str]:
+    def score(self, piece: Piece, file: Path) -> tuple[Any, str]:
         """Write the piece's results. The text says which columns were used."""
         with ExitStack() as stack:
             source = stack.enter_context(

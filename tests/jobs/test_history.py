@@ -14,7 +14,7 @@ import gpu_iforest as gi
 from gpu_iforest.detectors.kinds.window import Windows
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.jobs.fit import sample as sampling
-from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.history import History, Lookback
 from gpu_iforest.tables import Batch
 from tests.cli.conftest import invoke
 from tests.detectors.kinds.test_window import NAMES, STUCK, series, settled
@@ -31,16 +31,20 @@ def table(tmp_path, monkeypatch):
     return frame
 
 
-def test_columns_do_not_depend_on_batches_or_on_other_groups():
+def test_columns_do_not_depend_on_batches_on_other_groups_or_on_the_rows_chosen():
     x, windows, rng = series(600, 0), Windows(3, 21), np.random.default_rng(0)
     x[rng.random(x.shape) < 0.02] = np.nan
-    groups, history = rng.integers(2, size=600).astype(np.int16), History(Steps(), windows)
-    parts = np.split(np.arange(600), [1, 5, 30, 31, 400])
-    source = SimpleNamespace(is_newest_first=False)
-    batches = [Batch(source, x[part], None, part, {}, None) for part in parts]
-    columns = np.concatenate([history.advance(batch, groups[batch.rows])[1] for batch in batches])
+    groups = rng.integers(-1, 2, size=600).astype(np.int16)
+    lookback = Lookback(windows.history, windows.columns, lambda _, rows, at: windows.of(rows, at))
+    history = History(SimpleNamespace(of=lambda batch: (groups[batch.rows], {})), Steps(), lookback)
+    expected = np.full((600, windows.columns), np.nan)
     for group in (0, 1):
-        np.testing.assert_array_equal(columns[groups == group], windows.on()(x[groups == group]))
+        expected[groups == group] = windows.on()(x[groups == group])
+    for part in np.split(np.arange(600), [1, 5, 30, 31, 400]):
+        rows = history.advance(Batch(SimpleNamespace(is_newest_first=False), x[part], None, part, {}, None))
+        few = rng.permutation(len(part))[:4]
+        np.testing.assert_array_equal(rows.standalone(), expected[part])
+        np.testing.assert_array_equal(rows.standalone(few), expected[part[few]])
     np.testing.assert_allclose(windows.on()(x)[20, 3:6], np.nanmean(x[:21], axis=0))
 
 
