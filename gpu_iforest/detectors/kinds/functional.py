@@ -167,7 +167,7 @@ class FunctionalFit(MappedFit):
             raise InputError(
                 f"alpha must lie from 0, for slopes alone, to 1, for values alone; got {alpha!r}"
             )
-        return draw_atoms(sample, stats, self.rng, dictionary, alpha)
+        return draw_atoms(sample, stats, self.rng, dictionary, float(alpha))
 
     def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
         projections = mapped(self.column_map.on(), sample.rows)
@@ -209,6 +209,6 @@ def draw_atoms(
     atoms = DICTIONARIES[dictionary](ATOMS, len(middle), rng)
     peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
     weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
-    draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, float(alpha), np.ones(2))
+    draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, alpha, np.ones(2))
     sizes = np.quantile(mapped(draft.on(), spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
     return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))

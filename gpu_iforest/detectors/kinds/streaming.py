@@ -119,7 +119,8 @@ def _generation(rows: Any, settings: Settings, number: int, **how: Any) -> Detec
     if samples != "auto":
         samples = int(np.clip(share_or_count("max_samples", samples, count), 1, count))
     robust = replace(settings, method="robust", n_estimators=trees, max_samples=samples, options={})
-    return RobustFit(rows, robust, skip=number, **{"quiet": number > 0} | how).run()
+    how.setdefault("quiet", number > 0)
+    return RobustFit(rows, robust, skip=number, **how).run()
 
 
 def _joined(settings: Settings, generations: list[Detector], grown: int, settled: bool) -> StreamingDetector:
@@ -271,9 +272,9 @@ class Stream:
 
     def _renew(self, rows: np.ndarray, backend: str, threads: int | None) -> None:
         last, full = self.detector if self.ready else None, len(rows) == self.block
-        taught = rows if last is None else rows[~_brief_faults(last.generations[-1], rows, backend, threads)]
+        training = rows if last is None else rows[~_brief_faults(last.generations[-1], rows, backend, threads)]
         number = 0 if last is None else last.grown
-        new = _generation(taught, self.settings, number, names=self.names, backend=backend, threads=threads)
+        new = _generation(training, self.settings, number, names=self.names, backend=backend, threads=threads)
         kept = last.generations if last is not None and last.settled else []
         self.detector = _joined(self.settings, [*kept, new], number + 1, settled=full)
         self._parts, self._count = ([], 0) if full else ([rows], len(rows))
