@@ -261,7 +261,7 @@ def open_source(
             opened = open_input(path, rereadable, stack)
             if row_groups is not None and (opened.format != "parquet" or options.pivot):
                 raise InputError("only a Parquet file without --pivot can be read by row groups")
-            numbers = NumberFormat.of(options, schema.decimal if schema else None)
+            numbers = _number_format(options, schema)
             reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
             source = Source(
                 name, reader, options, schema, [partial(_profiler, each, options) for each in others]
@@ -274,6 +274,12 @@ def _profiler(path: str, options: ReadOptions) -> Iterator[Profiler]:
     """Open an input only to sample it. The empty schema keeps it from choosing sensors."""
     with open_source(path, options, Schema(())) as source, errors_from(source.name):
         yield source._selector.profiler
+
+
+def _number_format(options: ReadOptions, schema: Schema | None) -> NumberFormat:
+    """What the options and the model say of numbers, before any cell is seen."""
+    strict, remembered = options.bad_cells != "missing", schema.decimal if schema else None
+    return NumberFormat(options.decimal, options.decimal is not None, options.missing, strict, remembered)
 
 
 def _reader(
@@ -302,7 +308,7 @@ def open_feed(
     """Without a `schema`, the first `sample` rows choose the columns, and go to `show` as they come."""
     options = schema.fill(options) if schema else options
     with errors_from(STDIN_NAME):
-        reader = FeedReader(feed, options, NumberFormat.of(options, schema.decimal if schema else None))
+        reader = FeedReader(feed, options, _number_format(options, schema))
         if schema is None:
             # A misspelt name is refused now, and not after the sample.
             Selector(reader, options, None).names.find_all(

@@ -22,7 +22,7 @@ def alerts(tmp_path, monkeypatch):
         for name, values in (("reference.csv", reference), ("later.csv", later)):
             pd.DataFrame({"x": values}).to_csv(name, index=False)
         invoke("fit", "reference.csv", "-o", "m.npz")
-        invoke("score", "m.npz", "later.csv", "-o", "out.csv")
+        assert "no new reading" not in invoke("score", "m.npz", "later.csv", "-o", "out.csv").stderr
         return pd.read_csv("out.csv").is_anomaly[1:].astype(bool)
 
     return alerts

@@ -3,6 +3,7 @@
 Only every PROBE-th row of a group is looked at, so that this costs little beside scoring.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ ASSUMED_SILENCE = 200  # rows
 
 
 class Silences:
-    """`longest` is (groups, features) int64, in rows."""
+    """`longest` is (groups, features) int64, in rows. The features `stepped` hold steps, not readings."""
 
-    def __init__(self, groups: int, features: int, step: int = PROBE) -> None:
+    def __init__(self, groups: int, features: int, step: int = PROBE, stepped: Sequence[int] = ()) -> None:
+        self._stepped = list(stepped)
         self._step, self._passed = step, np.zeros(groups, np.int64)
         self._last = np.full((groups, features), np.nan)
         self._current, self.longest = np.zeros((2, groups, features), np.int64)
@@ -39,6 +41,7 @@ class Silences:
         )
         before = np.roll(probes, 1, axis=1)
         before[:, starts], self._last[at] = self._last[at].T, probes[:, ends].T
+        before[self._stepped] = 0  # A step that repeats is still a new reading, unless it is zero.
         silent = (probes == before) | np.isnan(probes)
         for sensor in np.flatnonzero(silent.any(axis=1)):
             total = np.cumsum(silent[sensor])

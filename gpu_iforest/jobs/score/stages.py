@@ -56,7 +56,7 @@ class InputHealth:
             events = Events(groups, gap, options.min_run, top, None if options.events else LISTED)
         unbroken = Events.of_part(groups, 0, 0) if part else Events(groups, 0)
         self.tracked = Tracked(Counts.empty(groups, features), events, unbroken)
-        self._silences = Silences(groups, features)
+        self._silences = Silences(groups, features, stepped=scorer.schema.stepped_features.places)
         self.tracked.counts.silence = self._silences.longest
 
     def add(self, scored: ScoredBatch) -> None:

@@ -22,7 +22,6 @@ from gpu_iforest.tables.cells.arrays import (
     to_arrow,
     to_numpy,
 )
-from gpu_iforest.tables.options import ReadOptions
 
 UNIT = r"[%‰°℃℉µμΩΩa-zA-Z][%°²³·/^µμΩΩa-zA-Z]{0,7}(?:[23](?:/[a-zA-Z]{1,3})?)?"
 
@@ -108,12 +107,6 @@ class NumberFormat:
     """The decimal mark that the user gave for an earlier file."""
     units: Mapping[str, str] = field(default_factory=dict)
     """By column, the unit that its numbers are read in, where cells have one."""
-
-    @classmethod
-    def of(cls, options: ReadOptions, remembered: str | None) -> "NumberFormat":
-        """What the options say, before any cell is seen."""
-        strict = options.bad_cells != "missing"
-        return cls(options.decimal, options.decimal is not None, options.missing, strict, remembered)
 
     @property
     def spellings(self) -> list[str]:
