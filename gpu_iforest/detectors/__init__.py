@@ -7,7 +7,6 @@ Model({"": detector}, names).save(path)
 
 from gpu_iforest.detectors.detector import Calibration, Detector
 from gpu_iforest.detectors.ensemble import SavedEnsemble
-from gpu_iforest.detectors.kinds.window import WindowDetector as WindowDetector  # TEMPORARY
 from gpu_iforest.detectors.model import Model
 from gpu_iforest.detectors.registry import METHODS, fit, kind_of
 from gpu_iforest.detectors.settings import Settings

@@ -21,6 +21,7 @@ from gpu_iforest.backends.cpu.threads import serial_blas, share
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
+from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Record, Scaling
 from gpu_iforest.growing.sampling import Subsamples
@@ -103,18 +104,12 @@ def _mapped_chunk(mapper: Mapper, rows: Any) -> np.ndarray:
         return mapper(dense(rows).astype(np.float64))
 
 
-def mapped_chunks(
-    mapper: Mapper, rows: Any, history: int = 0, first: int = 0
-) -> Iterator[tuple[int, np.ndarray]]:
-    """From row `first`, each bounded chunk's first row number and its columns. `history` is the map's."""
-    step = max(LEAST_ROWS, 4 * history, CHUNK_CELLS // rows.shape[1])
-    for start in range(first, rows.shape[0], step):
-        earlier = min(start, history)
-        yield start, _mapped_chunk(mapper, rows[start - earlier : start + step])[earlier:]
-
-
 def mapped(mapper: Mapper, rows: Any) -> np.ndarray:
-    return np.concatenate([columns for _, columns in mapped_chunks(mapper, rows)])
+    """All the columns of host rows that need no history."""
+    step = max(LEAST_ROWS, CHUNK_CELLS // rows.shape[1])
+    return np.concatenate(
+        [_mapped_chunk(mapper, rows[at : at + step]) for at in range(0, rows.shape[0], step)]
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,39 +144,27 @@ class MappedDetector(Detector):
         threads: int | None = None,
         starts: Any = None,
     ) -> Any:
-        self.require_rows(rows)
-        return self.map_and_score(self.column_map, self.forest, rows, output, backend, threads, starts)
-
-    @classmethod
-    def map_and_score(
-        cls,
-        column_map: ColumnMap,
-        forest: Forest,
-        rows: Any,
-        output: Output,
-        backend: str,
-        threads: Any,
-        starts: Any = None,
-    ) -> Any:
         """Map and score a bounded chunk at a time: on the GPU for the cuda backend, else on the host."""
+        self.require_rows(rows)
+        column_map, forest = self.column_map, self.forest
         count, resident = rows.shape[0], backends.on_device(rows)
-        backend = backends.choose(backend, forest, count * cls.effort, resident)
+        backend = backends.choose(backend, forest, count * self.effort, resident)
         if backend == "cuda":
             try:
                 with rows.device if resident else nullcontext():
-                    cls._prove(column_map, forest, output)
+                    self._prove(output)
             except backends.WrongCardError as error:
                 backends.distrust(backend, error)
-                backend = backends.choose(backend, forest, count * cls.effort, resident)
+                backend = backends.choose(backend, forest, count * self.effort, resident)
         cupy = import_module("cupy") if resident or backend == "cuda" else None
         xp: Any = cupy if backend == "cuda" else np
-        cells = cls.host_cells if xp is np else DEVICE_CELLS
+        cells = self.host_cells if xp is np else DEVICE_CELLS
         step = max(LEAST_ROWS, 4 * column_map.history, cells // (column_map.features + column_map.columns))
         chunks = _chunks(count, step, column_map.history, starts)
         with rows.device if resident else nullcontext():
             home: Any = xp if resident else np
             results = home.empty((count, len(forest.trees)) if output == "trees" else count)
-            mapper, scorer = column_map.on(xp), cls.scorer(forest, xp, output, backend)
+            mapper, scorer = column_map.on(xp), self.scorer(xp, output, backend)
 
             def work(numbers: Iterator[int]) -> None:
                 for number in numbers:
@@ -198,25 +181,23 @@ class MappedDetector(Detector):
                 share(work, range(len(chunks)), workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
 
-    @classmethod
-    def _prove(cls, column_map: ColumnMap, forest: Forest, output: Output) -> None:
+    def _prove(self, output: Output) -> None:
         """Have the current device prove the map and the forest together, once."""
-        cupy = import_module("cupy")
+        cupy, column_map, forest = import_module("cupy"), self.column_map, self.forest
         if (key := ("proved", cupy.cuda.Device().id, output)) in forest.cache:
             return
 
         def results(xp: Any, backend: str, rows: Any) -> Any:
-            return cls.scorer(forest, xp, output, backend)(column_map.on(xp)(_widened(rows, xp)))
+            return self.scorer(xp, output, backend)(column_map.on(xp)(_widened(rows, xp)))
 
         what = f"the map of the rows through {type(column_map).__name__.lower()}"
         rows = probe_rows(column_map.features, getattr(column_map, "scaling", None))
         prove(what, partial(results, cupy, "cuda"), partial(results, np, "numpy"), rows)
         forest.cache[key] = True
 
-    @staticmethod
-    def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
+    def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
         """From a chunk's columns to its results, both in `xp`."""
-        return partial(backends.score_rows, forest, output=output, backend=backend, threads=1)
+        return partial(backends.score_rows, self.forest, output=output, backend=backend, threads=1)
 
 
 @dataclass
@@ -224,7 +205,6 @@ class MappedFit(Fit):
     """Draws a column map from the training rows, then grows trees on its columns."""
 
     column_map: Any = None
-
     detector_type: ClassVar[type[MappedDetector]]
 
     def draw_map(self, sample: Subsamples, stats: Statistics) -> ColumnMap:
@@ -241,8 +221,9 @@ class MappedFit(Fit):
         return self.calibrated(self.grown(sample, stats), sample, stats, column_map=self.column_map)
 
     def score(self, forest: Forest, rows: Any, output: Output = "score") -> np.ndarray:
-        how = output, self.backend, self.threads
-        return dense(self.detector_type.map_and_score(self.column_map, forest, rows, *how))
+        unset = calibration(np.zeros(1), 0.0), np.zeros((3, self.rows.shape[1]))  # scoring needs neither
+        draft = self.detector_type(self.settings, forest, *unset, self.column_map)
+        return dense(draft.evaluate(rows, output, self.backend, self.threads))
 
 
 def _widened(rows: Any, xp: Any) -> Any:

@@ -30,8 +30,6 @@ def kind_of(settings: Settings, labelled: bool = False) -> type[Fit]:
 
 def fit(rows: Any, settings: Settings | str = "robust", **how: Any) -> Detector:
     """Fit to (rows, features), dense or CSR. `how` is the other fields of `Fit`."""
-    if "known" in how:  # TEMPORARY
-        how["labelled"] = how.pop("known")  # TEMPORARY
     settings = Settings(settings) if isinstance(settings, str) else settings
     labelled = how.get("labels") is not None or how.get("labelled") is not None
     return kind_of(settings, labelled)(rows, settings, **how).run()

@@ -1,4 +1,5 @@
 """The scikit-learn classes: thin wrappers over `gpu_iforest.detectors`."""
+# ruff: noqa: F401  (`gpu_iforest` exports these, and importing them fills `BaseForest.classes`)
 
 from gpu_iforest.estimators.ensemble import DetectorEnsemble
 from gpu_iforest.estimators.incremental import StreamingIsolationForest
@@ -14,17 +15,3 @@ from gpu_iforest.estimators.oblique import (
     RobustIsolationForest,
 )
 from gpu_iforest.estimators.standard import IsolationForest
-
-__all__ = [
-    "DeepIsolationForest",
-    "DetectorEnsemble",
-    "ExtendedIsolationForest",
-    "FunctionalIsolationForest",
-    "GeneralizedIsolationForest",
-    "IsolationForest",
-    "RobustIsolationForest",
-    "StreamingIsolationForest",
-    "WindowIsolationForest",
-    "from_sklearn",
-    "load",
-]

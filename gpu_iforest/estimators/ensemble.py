@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -28,6 +28,7 @@ HELD_OUT = 1 / 3  # of the rows set the ranks, up to `reference_rows`
 FEWEST = 30  # with fewer rows, none can be spared
 
 
+@dataclass(repr=False, eq=False)
 class DetectorEnsemble(OutlierMixin, BaseEstimator):
     """Combines detectors by each one's rank among its own scores for reference rows.
 
@@ -62,18 +63,11 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
     array([ 1, -1])
     """
 
-    def __init__(
-        self,
-        detectors: Sequence[Any],
-        *,
-        combine: str = "mean",
-        contamination: float | str = "auto",
-        random_state: Any = None,
-    ) -> None:
-        self.detectors = detectors
-        self.combine = combine
-        self.contamination = contamination
-        self.random_state = random_state
+    detectors: Sequence[Any]
+    _: KW_ONLY
+    combine: str = "mean"
+    contamination: float | str = "auto"
+    random_state: Any = None
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit the members on X, (rows, features), and fix their ranks and the threshold. `y` is ignored."""

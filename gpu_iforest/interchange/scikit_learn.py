@@ -14,7 +14,7 @@ from gpu_iforest.interchange.distribution import TrainingDistribution
 
 
 def imported(fitted: Any) -> Model:
-    """The same trees, names and threshold. The training rows are gone, so their training stands in."""
+    """The same trees, names and threshold. The training rows are gone, so an estimate of them stands in."""
     forest = _forest(fitted)
     training = TrainingDistribution(forest)
     reference = replace(calibration(training.scores(), -float(fitted.offset_)), rows=0)

@@ -160,9 +160,8 @@ class DeepDetector(MappedDetector):
         self.require(self.forest.normals is None, "each node must test one output")
         self.require((np.abs(cuts[cuts < np.inf]) <= ONE).all(), "cuts must lie among the outputs")
 
-    @staticmethod
-    def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
-        key = ("walk", None if xp is np else xp.cuda.Device().id)
+    def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
+        forest, key = self.forest, ("walk", None if xp is np else xp.cuda.Device().id)
         if key not in forest.cache:
             walk = MatmulWalk(forest, xp)
             if xp is not np:

@@ -136,17 +136,16 @@ class FunctionalDetector(MappedDetector):
         super().__post_init__()
         self.require(self.forest.envelope is None, "it has no envelope")
 
-    @staticmethod
-    def scorer(forest: Forest, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
+    def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
         """Trees can't tell a large curve from a huge one: k times the usual size divides the path by k."""
-        trees = MappedDetector.scorer(forest, xp, "trees" if output == "trees" else "path", backend)
+        trees = super().scorer(xp, "trees" if output == "trees" else "path", backend)
 
         def scored(columns: Any) -> Any:
             paths = trees(columns) / oversize(columns, xp)
             if output == "path":
                 return paths
             empty = xp.isnan(paths)
-            return xp.where(empty, np.nan, half_power(xp.where(empty, 0.0, paths) / forest.normaliser))
+            return xp.where(empty, np.nan, half_power(xp.where(empty, 0.0, paths) / self.forest.normaliser))
 
         return trees if output == "trees" else scored
 

@@ -272,7 +272,9 @@ class Stream:
 
     def _renew(self, rows: np.ndarray, backend: str, threads: int | None) -> None:
         last, full = self.detector if self.ready else None, len(rows) == self.block
-        training = rows if last is None else rows[~_brief_faults(last.generations[-1], rows, backend, threads)]
+        training = (
+            rows if last is None else rows[~_brief_faults(last.generations[-1], rows, backend, threads)]
+        )
         number = 0 if last is None else last.grown
         new = _generation(training, self.settings, number, names=self.names, backend=backend, threads=threads)
         kept = last.generations if last is not None and last.settled else []

@@ -120,8 +120,6 @@ class WindowDetector(MappedDetector):
     def alone(self) -> Detector:
         return Detector(self.settings, self.forest, self.calibration, self.usual_columns)
 
-    inner = property(lambda self: self.alone)  # TEMPORARY
-
     def standalone(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
         return self.column_map.of(rows, at, starts)
 
@@ -186,11 +184,3 @@ class WindowFit(Fit):
         length = detector.history + 1
         needed = thresholds.ample_rows(detector.forest.features) * length // KEPT_A_WINDOW
         return max(needed, super().enough_rows(detector)[0]), f"a window of {length:,}"
-
-
-def windows_for(settings: Settings, sensors: int) -> Any:  # TEMPORARY
-    return WindowFit.sampled_map(settings, sensors) if settings.method == "window" else None  # TEMPORARY
-
-
-def fit_windows(a: Any, b: Any, windows: Any, rows: int, **how: Any) -> Detector:  # TEMPORARY
-    return WindowFit.fit_sample(a, b, windows.sensors, rows, **how)  # TEMPORARY

@@ -1,1 +1,0 @@
-from gpu_iforest.detectors.mapped import mapped_chunks as mapped_chunks

@@ -1,1 +1,0 @@
-from gpu_iforest.detectors.kinds.window import Windows as Windows
