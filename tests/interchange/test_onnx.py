@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest import InputError, IsolationForest, RobustIsolationForest
-from gpu_iforest.detectors import Calibration, Detector, Model, Settings
+from gpu_iforest.detectors import Calibration, Detector, Model, Settings, fit
 from gpu_iforest.interchange import to_onnx
 from tests.estimators.kinds import FORESTS
 from tests.forests import KINDS, awkward_rows, random_forest
@@ -83,8 +82,8 @@ def test_what_cannot_be_exported_is_refused_by_name(monkeypatch):
         to_onnx(Model({"a": detector}, by="pump"))
 
     monkeypatch.setattr(Detector.__mro__[1], "kinds", {})
-    other = type("Other", (Detector,), {})(**replace(detector, settings=Settings("odd")).contents())
-    with pytest.raises(InputError, match="the odd forest"):
+    other = fit(np.eye(8), Settings("deep", 2))
+    with pytest.raises(InputError, match="the deep forest"):
         to_onnx(Model({"": other}))
 
 
