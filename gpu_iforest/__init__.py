@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gpu_iforest.estimators import IsolationForest as IsolationForest
     from gpu_iforest.estimators import RobustIsolationForest as RobustIsolationForest
     from gpu_iforest.estimators import StreamingIsolationForest as StreamingIsolationForest
+    from gpu_iforest.estimators import TemporalIsolationForest as TemporalIsolationForest
     from gpu_iforest.estimators import WindowIsolationForest as WindowIsolationForest
     from gpu_iforest.estimators import from_sklearn as from_sklearn
     from gpu_iforest.estimators import load as load
@@ -32,6 +33,7 @@ _HOMES = {
     "IsolationForest": "estimators",
     "RobustIsolationForest": "estimators",
     "StreamingIsolationForest": "estimators",
+    "TemporalIsolationForest": "estimators",
     "WindowIsolationForest": "estimators",
     "compare": "estimators.judging",
     "evaluate": "estimators.judging",

@@ -6,6 +6,7 @@ A kind is the class named here, in `detectors/kinds/<name>.py`. This file import
 
 KINDS = {
     "robust": "RobustFit",
+    "temporal": "TemporalFit",
     "extended": "ExtendedFit",
     "generalized": "GeneralizedFit",
     "standard": "StandardFit",

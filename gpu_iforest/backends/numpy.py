@@ -1,9 +1,14 @@
 """The oracle: plain NumPy, a bounded chunk of rows at a time."""
 
+from typing import Any
+
 import numpy as np
 
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.score import half_power
+from gpu_iforest.forest.temporal import TemporalForest
+from gpu_iforest.forest.views import HISTORY, Past, ages_of, overlapping
 
 CHUNK_CELLS = 1 << 19  # small enough that a chunk's temporaries stay in the cache
 
@@ -18,4 +23,23 @@ class NumpyScorer:
         for start in range(0, len(rows), step):
             chunk = slice(start, start + step)
             results[chunk] = self.walk.results(*self.forest.prepare(rows[chunk]), output)
+        return results
+
+
+class NumpySeriesScorer:
+    def __init__(self, forest: TemporalForest) -> None:
+        self.forest, self.walks = forest, [NumpyScorer(each) for each in forest.forests]
+
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None, starts: Any) -> np.ndarray:
+        forest, results = self.forest, np.empty(len(rows))
+        step = max(16 * HISTORY, CHUNK_CELLS // 8 // rows.shape[1])
+        for start in range(0, len(rows), step):
+            chunk, within = overlapping(start, step, HISTORY, starts)
+            past = Past(ages_of(len(rows[chunk]), within))
+            views = forest.views(past, rows[chunk])
+            seen = rows[chunk], *(view.T for view in views)
+            signs = [walk(view, "path") for walk, view in zip(self.walks, seen, strict=True)]
+            paths = forest.pooling.paths(past, signs + forest.charts.signs(past, *views))
+            found = half_power(paths) if output == "score" else paths * forest.level.normaliser
+            results[start : start + step] = np.where(np.isnan(signs[0]), np.nan, found)[start - chunk.start :]
         return results

@@ -60,6 +60,7 @@ class Detector(Record):
     limits: Limits | None = field(default=None, kw_only=True)
 
     splits_readings: ClassVar[bool] = True  # False where the trees split columns made from the readings
+    views: ClassVar[tuple[str, ...]] = ()  # the ways of looking at a sensor that `view_shares` tells apart
 
     def __post_init__(self) -> None:
         self.require_kind("settings", Settings)
@@ -77,6 +78,11 @@ class Detector(Record):
     def history(self) -> int:
         """How many rows before its own a row's result depends on."""
         return 0
+
+    @property
+    def warm_up(self) -> int:
+        """How many rows at the start of a run are judged on their own readings alone."""
+        return self.history
 
     @property
     def forests(self) -> list[Forest]:
@@ -127,12 +133,20 @@ class Detector(Record):
 
     @property
     def alone(self) -> "Detector":
-        """The detector that scores `standalone` rows, in any order."""
+        """A detector that scores the leading columns of `standalone` rows, in any order."""
         return self
+
+    @property
+    def standalone_width(self) -> int:
+        return self.alone.features
 
     def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
         """(rows, features): each feature's share in the scores of some `standalone` rows."""
         return probe(self, standalone)
+
+    def view_shares(self, standalone: Any, probe: Probe) -> np.ndarray:
+        """(rows, views, features): the same, parted among the `views`, or as one where there are none."""
+        return self.shares(standalone, probe)[:, None]
 
     def require_rows(self, rows: Any) -> None:
         if rows.ndim != 2 or rows.shape[1] != self.features:

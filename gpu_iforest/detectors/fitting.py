@@ -100,6 +100,11 @@ class Fit:
         return None
 
     @classmethod
+    def stretch_rows(cls, features: int) -> int:
+        """How many rows it also needs as `stretches` of consecutive rows; 0 for none."""
+        return 0
+
+    @classmethod
     def fit_sample(
         cls, sample: np.ndarray, settings: Settings, features: int, seen: int, **how: Any
     ) -> Detector:
@@ -149,12 +154,8 @@ class Fit:
 
     def calibrated(self, forest: Forest, sample: Subsamples, stats: Statistics, **fields: Any) -> Detector:
         """Set the threshold, and warn of what is odd in the rows. `fields` are the detector's other ones."""
-        if not self.quiet and not forest.trees.splits().any():
-            message = "nothing varies in the training rows, so the trees can't rank any row"
-            warnings.warn(message, DataWarning, stacklevel=7)
+        self.warn_of_oddities(forest, sample, stats)
         share = self.settings.contamination
-        if not self.quiet and (forest.envelope is not None or (share == "auto" and self.threshold is None)):
-            self._warn_of_sentinels(sample, stats)
         if not isinstance(share, str):
             scores = self.score(forest, self.rows)
             scores = scores if self.labels is None else scores[self.labels != ANOMALY]
@@ -164,10 +165,19 @@ class Fit:
             calibration = thresholds.calibration(preview, self.threshold)
         else:
             calibration = self._automatic(forest, self._reference(sample, stats))
-        limits = self._limits(sample, stats)
+        limits = self.limits(sample, stats)
         return self.detector_type(self.settings, forest, calibration, stats.usual, limits=limits, **fields)
 
-    def _limits(self, sample: Subsamples, stats: Statistics) -> Limits:
+    def warn_of_oddities(self, forest: Forest, sample: Subsamples, stats: Statistics) -> None:
+        if self.quiet:
+            return
+        if not forest.trees.splits().any():
+            message = "nothing varies in the training rows, so the trees can't rank any row"
+            warnings.warn(message, DataWarning, stacklevel=8)
+        if forest.envelope is not None or (self.settings.contamination == "auto" and self.threshold is None):
+            self._warn_of_sentinels(sample, stats)
+
+    def limits(self, sample: Subsamples, stats: Statistics) -> Limits:
         """The measured limits, widened for the other rows that the trees saw, and for known normal ones."""
         limits = stats.limits
         if isinstance(sample.rows, np.ndarray) and len(sample.rows) > limits.rows:
@@ -222,4 +232,4 @@ class Fit:
             found.append(f"others in {len(columns) - len(found)} more features")
         if found:
             message = "sentinels, far from every other training reading, were not taken as normal: "
-            warnings.warn(message + "; ".join(found), DataWarning, stacklevel=8)
+            warnings.warn(message + "; ".join(found), DataWarning, stacklevel=9)

@@ -4,14 +4,11 @@
 from gpu_iforest.estimators.ensemble import DetectorEnsemble
 from gpu_iforest.estimators.incremental import StreamingIsolationForest
 from gpu_iforest.estimators.loading import from_sklearn, load
-from gpu_iforest.estimators.mapped import (
-    DeepIsolationForest,
-    FunctionalIsolationForest,
-    WindowIsolationForest,
-)
+from gpu_iforest.estimators.mapped import DeepIsolationForest, FunctionalIsolationForest
 from gpu_iforest.estimators.oblique import (
     ExtendedIsolationForest,
     GeneralizedIsolationForest,
     RobustIsolationForest,
 )
+from gpu_iforest.estimators.series import TemporalIsolationForest, WindowIsolationForest
 from gpu_iforest.estimators.standard import IsolationForest

@@ -1,18 +1,14 @@
-"""The forests that split a map of the readings: curves' projections, networks' outputs, windows."""
+"""The forests that split a map of the readings: curves' projections or networks' outputs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 
-from gpu_iforest.backends import Output
 from gpu_iforest.detectors.kinds.functional import oversize
 from gpu_iforest.detectors.mapped import ColumnMap, MappedDetector
-from gpu_iforest.errors import InputError
-from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.estimators.inputs import as_row, as_rows
+from gpu_iforest.estimators.inputs import as_row
 from gpu_iforest.review import importance, tracing
 
 
@@ -100,47 +96,3 @@ class DeepIsolationForest(MappedForest):
 
     method = "deep"
     n_networks: int = 50
-
-
-@dataclass(kw_only=True, repr=False, eq=False)
-class WindowIsolationForest(MappedForest):
-    """For a time series: each row is judged with the rows before it in the same X, so order matters.
-
-    It finds a stuck sensor or a changed vibration, whose single readings look normal.
-
-    Parameters
-    ----------
-    window : int, default=32
-        The rows in a window. The first `window - 1` rows of X are judged on their own readings.
-    n_estimators, max_samples, contamination, bootstrap, n_jobs, random_state, backend
-        As in `RobustIsolationForest`.
-
-    References
-    ----------
-    Liu, Ting and Zhou, "Isolation Forest", ICDM, 2008. The window's columns are this package's.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from gpu_iforest import WindowIsolationForest
-    >>> X, new = np.split(np.random.default_rng(0).normal(size=(5200, 2)), [5000])
-    >>> new[100:, 0] = 0.1  # a sensor sticks at a normal reading
-    >>> WindowIsolationForest(random_state=0).fit(X).predict(new)[[90, 190]]
-    array([ 1, -1])
-    """
-
-    method = "window"
-    window: int = 32
-
-    def _columns(self, x: Any) -> np.ndarray:
-        if np.ndim(x) != 2:
-            raise InputError("a window forest traces the last of the rows given: pass X[: i + 1] for row i")
-        rows = as_rows(self, x, reset=False)
-        return self._map.of(rows, [rows.shape[0] - 1])[0]
-
-    def _evaluate(self, X: Any, output: Output, finish: Callable[[Any], Any] | None = None) -> Any:
-        if lazy.is_lazy(X):
-            raise InputError(
-                "windows would break at the edges of a Dask collection's parts: compute() it first"
-            )
-        return super()._evaluate(X, output, finish)

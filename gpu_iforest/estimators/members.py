@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.estimators.mapped import WindowIsolationForest
+from gpu_iforest.estimators.series import SeriesForest
 
 PROBE_ROWS = 8
 
@@ -41,8 +41,10 @@ class Member:
         """Fit a copy. Where it has no seed of its own, it gets `seed`."""
         if not hasattr(detector, "fit") or isinstance(detector, type):
             raise InputError(f"detectors must be estimators, such as LocalOutlierFactor(); got {detector!r}")
-        if isinstance(_innermost(detector), WindowIsolationForest):
-            raise InputError("an ensemble judges each row alone, so use a WindowIsolationForest beside it")
+        if isinstance(_innermost(detector), SeriesForest):
+            raise InputError(
+                "an ensemble judges each row alone, so use a window or temporal forest beside it"
+            )
         estimator = clone(detector, safe=False)
         parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
         for name, value in parameters.items():

@@ -19,7 +19,7 @@ from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.forest.record import Record
 
 FORMAT = "gpu_iforest"
-VERSION = 1
+VERSION = 2  # adds records and optional fields to version 1, whose files are read as they are
 MAX_BYTES = {"metadata": 64 << 20, "arrays": 4 << 30}
 ALIGNMENT = 8
 
@@ -77,7 +77,7 @@ def _unpacked(archive: zipfile.ZipFile) -> Any:
     if version > VERSION:
         raise ModelFileError(f"its format version {version} is newer than this release's: upgrade {FORMAT}")
     stored = _member(archive, "arrays")
-    if version != VERSION or len(archive.namelist()) != 2 or metadata["sha256"] != _digest(content, [stored]):
+    if version < 1 or len(archive.namelist()) != 2 or metadata["sha256"] != _digest(content, [stored]):
         raise ModelFileError("it was altered or damaged after it was saved: its checksum does not match")
     return _Decoder(stored).decoded(content)
 

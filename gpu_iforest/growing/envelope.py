@@ -42,7 +42,7 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     # A residual that stayed under one digit, as between a command and its feedback, keeps its narrow range.
     digit = np.minimum(step, span)
     beyond = np.maximum(margin(other, counts, digit), STEPS * np.maximum(digit, RESIDUAL_FLOOR / 4))
-    low, high, void = _standardised(limits, space.scaling)
+    low, high, void = standardised_fences(limits, space.scaling)
     low, high = np.stack([low, other[0] - beyond]), np.stack([high, other[-1] + beyond])
 
     usual, whole = np.stack([own_usual, other_usual], axis=1), np.stack([own[-1] - own[0], span])
@@ -73,7 +73,7 @@ def _ranges(rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     ]
 
 
-def _standardised(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, ...]:
+def standardised_fences(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, ...]:
     """The fences as `Envelope` has them, each moved out by what float32 may lose of a reading."""
     with np.errstate(over="ignore", invalid="ignore"):
         low, high, gaps = ((bound - scaling.center) * scaling.scale for bound in limits.fences)

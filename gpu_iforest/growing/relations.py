@@ -34,7 +34,7 @@ def fit_relations(rows: np.ndarray) -> Relations:
     scarce = readings < READINGS_A_MEMBER * min(size, len(readings))
     unrelated = (readings < len(rows)) & (scarce | ~filled.any(axis=0))
     rows[:, unrelated] = filled[:, unrelated] = 0
-    members = _blocks(_on_grid(filled), size)
+    members = related_blocks(on_grid(filled.T), size)
     gaps = np.isnan(rows)
     if not gaps.any():
         return _gaussian(members, filled)
@@ -73,8 +73,8 @@ def _within(rows: np.ndarray) -> np.ndarray:
     return np.clip(rows, -FAR, FAR)
 
 
-def _on_grid(rows: np.ndarray) -> np.ndarray:
-    return np.rint(rows.T * np.float32(GRID)).astype(np.float64) / GRID
+def on_grid(values: np.ndarray) -> np.ndarray:
+    return np.rint(values * np.float32(GRID)).astype(np.float64) / GRID
 
 
 def _moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -90,14 +90,14 @@ def _moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _gaussian(members: np.ndarray, filled: np.ndarray) -> Relations:
-    mean, inverse, correlation = _moments(_on_grid(filled)[members] * (members >= 0)[..., None])
+    mean, inverse, correlation = _moments(on_grid(filled.T)[members] * (members >= 0)[..., None])
     precision = np.linalg.inv(correlation + RIDGE * np.eye(members.shape[1]))
     precision *= inverse[:, :, None] * inverse[:, None]
     precision = (precision + precision.swapaxes(1, 2)) / 2
     return Relations(members, precision, (precision * mean[:, None]).sum(axis=2))
 
 
-def _blocks(series: np.ndarray, size: int) -> np.ndarray:
+def related_blocks(series: np.ndarray, size: int) -> np.ndarray:
     """Group (features, rows) into (blocks, size) members, keeping the most correlated pairs together."""
     features = len(series)
     if features <= size:

@@ -6,8 +6,8 @@ from typing import Any
 from gpu_iforest import extras
 from gpu_iforest.atomic import replacing
 from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Forest
 
 ONNX_DTYPES = ("float32", "float64")
 
@@ -20,10 +20,10 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, dtype: str
             "export one at a time with gpu_iforest.load(path)[group].to_onnx(...)"
         )
     detector = model.detector
-    if type(detector) is not Detector or type(detector.forest) is not Forest:
+    if type(detector) not in (Detector, TemporalDetector):
         raise InputError(
             f"the {detector.settings.method} forest can't be exported to ONNX: "
-            "the standard, extended, robust and generalized forests can"
+            "the standard, extended, robust, temporal and generalized forests can"
         )
     if "schema" in model.reading:
         from gpu_iforest.tables import Schema

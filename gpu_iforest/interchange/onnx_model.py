@@ -8,12 +8,15 @@ from onnx import helper
 
 from gpu_iforest import __version__
 from gpu_iforest.detectors import Detector
+from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import LEAF_ONE, Trees
+from gpu_iforest.forest import LEAF_ONE, Forest, Trees
 from gpu_iforest.forest.score import EXP_SERIES, LN2
+from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.interchange.graph import Graph, element_type
-from gpu_iforest.interchange.onnx_rows import prepared
+from gpu_iforest.interchange.onnx_past import GraphPast, Tensor
+from gpu_iforest.interchange.onnx_rows import prepared, standardised
 
 OPSETS = {"": 18, "ai.onnx.ml": 3}
 IR_VERSION = 8
@@ -22,11 +25,12 @@ MAX_NODES = 1 << 22  # of the trees; an ONNX file holds at most 2 GiB
 
 def exported(detector: Detector, names: list[str] | None, dtype: str) -> onnx.ModelProto:
     g, forest = Graph(), detector.forest
-    columns, empty, divisors = prepared(g, forest, "readings")
-    paths = g.Div(_leaf_sums(g, forest.trees, columns), float(len(forest.trees) * LEAF_ONE))
-    if divisors is not None:
-        paths = g.Div(paths, divisors)
-    scores = g.Where(empty, np.nan, _half_power(g, g.Div(paths, forest.normaliser)), result="anomaly_score")
+    paths, empty = _paths(g, forest, "readings")
+    if isinstance(detector, TemporalDetector):
+        exponent = _pooled(g, detector.temporal, "readings", g.Where(empty, np.nan, paths))
+    else:
+        exponent = g.Div(paths, forest.normaliser)
+    scores = g.Where(empty, np.nan, _half_power(g, exponent), result="anomaly_score")
     alerts = g.Greater(scores, detector.threshold, result="is_anomaly")
 
     described = helper.make_tensor_value_info
@@ -46,6 +50,25 @@ def exported(detector: Detector, names: list[str] | None, dtype: str) -> onnx.Mo
     )
     helper.set_model_props(model, {"features": json.dumps(names), "threshold": repr(detector.threshold)})
     return model
+
+
+def _paths(g: Graph, forest: Forest, readings: str) -> tuple[str, str]:
+    """Each row's mean path, and whether it is empty."""
+    columns, empty, divisors = prepared(g, forest, readings)
+    paths = g.Div(_leaf_sums(g, forest.trees, columns), float(len(forest.trees) * LEAF_ONE))
+    return paths if divisors is None else g.Div(paths, divisors), empty
+
+
+def _pooled(g: Graph, forest: TemporalForest, readings: str, level: str) -> str:
+    """`Pooling.paths` for consecutive rows, given the level forest's."""
+    past, signs = GraphPast(g, readings), [level]
+    values = Tensor(g, g.Transpose(standardised(g, forest.level.scaling, readings)), np.float32)
+    views = forest.forecast.views(past, values)
+    for each, view in zip(forest.forests[1:], views, strict=True):
+        paths, empty = _paths(g, each, g.Transpose(view.name))
+        signs.append(g.Where(empty, np.nan, paths))
+    every = [Tensor(g, sign, np.float64) for sign in signs] + forest.charts.signs(past, *views)
+    return forest.pooling.paths(past, every).name
 
 
 def _half_power(g: Graph, exponent: str) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpu_iforest.forest import Envelope, Forest, Relations
+from gpu_iforest.forest import Envelope, Forest, Relations, Scaling
 from gpu_iforest.forest.normals import MIN_PEAK, ROW_BITS
 from gpu_iforest.forest.scaling import MAX_VALUE
 from gpu_iforest.interchange.graph import Graph
@@ -17,8 +17,7 @@ ZERO = np.float32(0)
 
 def prepared(g: Graph, forest: Forest, readings: str) -> tuple[str, str, str | None]:
     """The (rows, columns) float32 that the trees test, which rows are empty, and their divisors if any."""
-    shifted = g.Sub(g.cast(readings, np.float64), forest.scaling.center)
-    values = _flushed(g, g.cast(g.Mul(shifted, forest.scaling.scale), np.float32))
+    values = standardised(g, forest.scaling, readings)
     empty = g.Not(g.anywhere(g.Not(g.IsNaN(values)), 1))
     if forest.relations is None or forest.normals is None:
         return values, empty, None
@@ -29,6 +28,11 @@ def prepared(g: Graph, forest: Forest, readings: str) -> tuple[str, str, str | N
     if forest.envelope is None:
         return columns, empty, None
     return columns, empty, _divisors(g, forest.envelope, forest.relations, values, filled)
+
+
+def standardised(g: Graph, scaling: Scaling, readings: str) -> str:
+    shifted = g.Sub(g.cast(readings, np.float64), scaling.center)
+    return _flushed(g, g.cast(g.Mul(shifted, scaling.scale), np.float32))
 
 
 def _flushed(g: Graph, values: str) -> str:

@@ -38,7 +38,7 @@ class BatchScorer:
         self.model, self.backend = model, backend
         self.schema = schema_of(model)
         self.detectors = list(model.detectors.values())
-        self.width = self.detectors[0].alone.features  # of a stand-alone row
+        self.width = self.detectors[0].standalone_width  # of a stand-alone row
         self.groups = Groups(model.detectors)
         self.thresholds = np.array([detector.threshold for detector in self.detectors])
         if backend != "auto":

@@ -4,13 +4,12 @@ Every probe goes through `Detector.evaluate`, so every kind of forest explains a
 """
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.arrays import dense
-from gpu_iforest.backends import on_device
+from gpu_iforest.backends import placed_like
 from gpu_iforest.detectors import Detector
 from gpu_iforest.review.readings import expected
 
@@ -24,29 +23,35 @@ GRID = 64  # steps across a usual range
 ALONE_WEIGHT = 0.25  # more would rank several faults better, and broken correlations worse
 
 
-def explain(detector: Detector, rows: Any, backend: str = "auto", threads: int | None = None) -> Any:
+def explain(
+    detector: Detector, rows: Any, backend: str = "auto", threads: int | None = None, by_view: bool = False
+) -> Any:
     """(rows, features) float64 shares, non-negative and summing to 1, for NumPy, CuPy or CSR rows.
 
     A missing reading has no share. Where no reading shortens the paths, all share evenly.
+    `by_view` gives (rows, views, features), for the detector's `views`.
     """
     detector.require_rows(rows)
-    shares, step = np.empty(rows.shape), max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
+    shares = np.empty((rows.shape[0], *[len(detector.views)] * by_view, detector.features))
+    step = max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
     for start in range(0, rows.shape[0], step):
         earlier = min(start, detector.history)
         series = dense(rows[start - earlier : start + step])
         standalone = detector.standalone(series, np.arange(earlier, len(series)))
-        shares[start : start + step] = explain_standalone(detector, standalone, backend, threads)
-    if on_device(rows):
-        with rows.device:
-            return import_module("cupy").asarray(shares)
-    return shares
+        shares[start : start + step] = explain_standalone(detector, standalone, backend, threads, by_view)
+    return placed_like(rows, shares)
 
 
 def explain_standalone(
-    detector: Detector, rows: np.ndarray, backend: str = "auto", threads: int | None = None
+    detector: Detector,
+    rows: np.ndarray,
+    backend: str = "auto",
+    threads: int | None = None,
+    by_view: bool = False,
 ) -> np.ndarray:
     """The same for rows from `Detector.standalone`, which need not be consecutive."""
-    return detector.shares(rows, lambda alone, some: _Probe(alone, backend, threads).shares(some))
+    shares = detector.view_shares if by_view else detector.shares
+    return shares(rows, lambda alone, some: _Probe(alone, backend, threads).shares(some))
 
 
 def leaders(shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -48,16 +48,16 @@ class CpuScorer:
         rows, count = np.asarray(rows), len(rows)  # The kernel reads the array object itself.
         results = np.empty(count)
         if count * self.row_work < 2 * LEAST_WORK:
-            self._score(rows, output, results, (0,), count)
+            self.write(rows, output, results, (0,), count)
             return results
         workers = min(count * self.row_work // LEAST_WORK, cores(), threads or count)
         # A few chunks for each thread, in case some cores are slower or busy.
         step = min(max(count * self.row_work // (4 * workers), LEAST_WORK), MOST_WORK) // self.row_work
         step += self.tile_rows - step % self.tile_rows
-        share(partial(self._score, rows, output, results, step=step), range(0, count, step), workers)
+        share(partial(self.write, rows, output, results, step=step), range(0, count, step), workers)
         return results
 
-    def _score(
+    def write(
         self, rows: np.ndarray, output: str, results: np.ndarray, starts: Iterable[int], step: int
     ) -> None:
         """Write the results of up to `step` rows from each of `starts`."""

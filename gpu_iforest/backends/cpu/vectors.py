@@ -171,6 +171,7 @@ elementwise(operator.neg, 1, lambda builder, is_float, a: (builder.fneg if is_fl
 elementwise(np.isnan, 1, lambda builder, _, a: builder.fcmp_unordered("uno", a, a), types.boolean)
 elementwise(abs, 1, _llvm("fabs"))
 elementwise(np.rint, 1, _llvm("rint"))
+elementwise(np.sqrt, 1, _llvm("sqrt"))
 elementwise(count_bits, 1, _llvm("ctpop"))
 elementwise(multiply_add, 3, _llvm("fmuladd"))
 elementwise(where, 3, lambda builder, _, *registers: builder.select(*registers))

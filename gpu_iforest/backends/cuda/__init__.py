@@ -23,31 +23,33 @@ def is_fused(forest: Forest) -> bool:
 class CudaScorer:
     """Host rows are scored on the calling thread's current device, and device rows where they are."""
 
-    def __init__(self, forest: Forest) -> None:
+    def __init__(self, forest: Any) -> None:
         self.forest = forest
         self._engines: dict[tuple[int, bool], Engine] = {}
         self._building = threading.Lock()
 
-    def __call__(self, rows: Any, output: str, threads: int | None = None) -> Any:
+    def __call__(self, rows: Any, output: str, threads: int | None = None, starts: Any = None) -> Any:
         try:
             with rows.device if on_device(rows) else cupy.cuda.Device():
-                engine = self._engine(per_tree=output == "trees")
+                engine = self.engine(per_tree=output == "trees")
                 if len(rows) == 0:
                     return (cupy if on_device(rows) else np).empty(engine.shape(0, output), np.float64)
-                return (
-                    engine(rows, output)
-                    if on_device(rows)
-                    else score_from_host(engine, rows, output, threads)
-                )
+                if on_device(rows):
+                    return engine(rows, output, starts)
+                return score_from_host(engine, rows, output, threads, starts)
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise DeviceFullError from error
 
-    def _engine(self, per_tree: bool) -> Engine:
+    def engine(self, per_tree: bool) -> Engine:
+        """The forest on the current device, which has proved itself."""
         device = cupy.cuda.runtime.getDevice()
         with self._building:
             if (device, per_tree) not in self._engines:
-                walk = None if per_tree else fused_walk(self.forest, devices.gpu(device))
-                engine = Fused(self.forest, walk) if walk else Unfused(self.forest)
-                engine.prove(self.forest, "trees" if per_tree else "score")
-                self._engines[device, per_tree] = engine
+                self._engines[device, per_tree] = self._built(device, per_tree)
             return self._engines[device, per_tree]
+
+    def _built(self, device: int, per_tree: bool) -> Engine:
+        walk = None if per_tree else fused_walk(self.forest, devices.gpu(device))
+        engine = Fused(self.forest, walk) if walk else Unfused(self.forest)
+        engine.prove(self.forest, "trees" if per_tree else "score")
+        return engine

@@ -23,6 +23,7 @@ class Engine:
 
     name: str  # for messages
     workers: int  # how many host threads are worth feeding it from
+    history = 0  # the rows before its own that a result depends on
 
     def __init__(self, forest: Forest, plan: Plan, tensors: Any) -> None:
         self.plan, self.trees, self.tensors = plan, len(forest.trees), tensors
@@ -31,8 +32,8 @@ class Engine:
         self.model = cupy.asarray(pack_model(forest))
         offer_to_streams(self, self.model, tensors)
 
-    def __call__(self, rows: Any, output: str) -> Any:
-        """Float64 results on the device, for at least one row there."""
+    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
+        """Float64 results on the device, for at least one row there. `starts` cut the rows' `history`."""
         raise NotImplementedError
 
     def prove(self, forest: Forest, output: str) -> None:
@@ -63,7 +64,7 @@ class Fused(Engine):
         self.name = f"the kernel {walk.plan.name}"
         self.groups, self.passed = np.int32(-(-self.trees // GROUP)), walk.passed
 
-    def __call__(self, rows: Any, output: str) -> Any:
+    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         results = cupy.empty(len(rows), np.float64)
         self.launch(rows, self.tensors, self.groups, np.int32(output == "score"), results, *self.passed)
         return results
@@ -78,7 +79,7 @@ class Unfused(Engine):
     def __init__(self, forest: Forest) -> None:
         super().__init__(forest, PREPARE, MatmulWalk(forest, cupy))
 
-    def __call__(self, rows: Any, output: str) -> Any:
+    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         results = cupy.empty(self.shape(len(rows), output), np.float64)
 
         def in_chunks(step: int) -> None:

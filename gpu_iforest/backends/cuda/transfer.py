@@ -17,6 +17,7 @@ from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.cuda.engines import Engine
 from gpu_iforest.backends.cuda.memory import shrinking
 from gpu_iforest.backends.devices import cores
+from gpu_iforest.forest.views import overlapping
 
 MIN_CHUNK_BYTES = 2 << 20  # less than this is not worth a thread
 MAX_CHUNK_BYTES = 16 << 20
@@ -26,8 +27,10 @@ Order = Literal["C", "F"]
 _idle_streams: dict[int, list[Any]] = {}
 
 
-def score_from_host(engine: Engine, rows: np.ndarray, output: str, threads: int | None) -> np.ndarray:
-    """Score at least one row, with the engine's device current."""
+def score_from_host(
+    engine: Engine, rows: np.ndarray, output: str, threads: int | None, runs: np.ndarray | None = None
+) -> np.ndarray:
+    """Score at least one row, with the engine's device current. `runs` are where their past is cut."""
     results = np.empty(engine.shape(len(rows), output))
     workers = min(engine.workers, threads or cores())
     row_bytes = (rows.nbytes + results.nbytes) // len(rows)
@@ -37,7 +40,8 @@ def score_from_host(engine: Engine, rows: np.ndarray, output: str, threads: int 
         def score(starts: Iterator[int]) -> None:
             engine.model.device.use()
             for start in starts:
-                _score_chunk(engine, rows[start : start + step], output, results[start : start + step])
+                chunk, within = overlapping(start, step, engine.history, runs)
+                _score_chunk(engine, rows[chunk], within, output, results[start : start + step])
 
         share(score, range(0, len(rows), step), workers)
 
@@ -45,15 +49,15 @@ def score_from_host(engine: Engine, rows: np.ndarray, output: str, threads: int 
     return results
 
 
-def _score_chunk(engine: Engine, rows: np.ndarray, output: str, results: np.ndarray) -> None:
-    """Rows keep their order, since the kernels read either and a transposing copy is slow."""
+def _score_chunk(engine: Engine, rows: np.ndarray, runs: Any, output: str, results: np.ndarray) -> None:
+    """`results` are the last rows'. Rows keep their layout: kernels read either, and transposing is slow."""
     order: Order = "F" if abs(rows.strides[0]) < abs(rows.strides[1]) else "C"
     staged, returned = _pinned_like(rows, order), _pinned_like(results, "C")
     staged[...] = rows
     with _own_stream() as stream:
         uploaded = cupy.empty(rows.shape, rows.dtype, order)
         uploaded.set(staged, stream)
-        engine(uploaded, output).get(stream, out=returned)
+        engine(uploaded, output, runs)[len(rows) - len(results) :].get(stream, out=returned)
     results[...] = returned
 
 

@@ -85,7 +85,7 @@ def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) 
         return 0
     stride = max(1, LONG_RUN // 2 * len(rows) // seen)
     probes = np.ascontiguousarray(rows[::stride])
-    alerts = detector.alone.evaluate(probes, "score", backend) > detector.threshold
+    alerts = detector.alone.evaluate(probes, "score", backend) > detector.alone.threshold
     if detector.limits:  # a spell of sentinels is a fault
         alerts &= ~detector.limits.gross.outside(probes[:, : detector.features]).any(axis=1)
     longest = np.diff(np.flatnonzero(np.r_[True, ~alerts, True])).max() - 1

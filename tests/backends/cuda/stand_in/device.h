@@ -183,6 +183,8 @@ inline double __longlong_as_double(long long value) { return host::bits<double>(
 template <class T>
 T min(T a, T b) { return a < b ? a : b; }
 template <class T>
+T max(T a, T b) { return a > b ? a : b; }
+template <class T>
 T __ldg(const T* at) { return *at; }
 #define __ffs __builtin_ffs
 #define __clz __builtin_clz
@@ -191,6 +193,9 @@ T __ldg(const T* at) { return *at; }
 #define fmaxf __builtin_fmaxf
 #define copysignf __builtin_copysignf
 #define rint __builtin_rint
+#define rintf __builtin_rintf
+#define sqrt __builtin_sqrt
+#define sqrtf __builtin_sqrtf
 
 // ptx.cuh
 

@@ -19,7 +19,7 @@ COMPILE = (
 )
 FAILURES = (None, "an access out of bounds", "a stuck barrier", "a diverged warp", "an unfinished copy")
 SCALARS = {"int": np.int32, "long long int": np.int64}
-POINTEES = {"char": "fd", "Model": "B", "unsigned int": "I", "float": "f", "double": "d"}
+POINTEES = {"char": "fd", "Model": "B", "int": "i", "unsigned int": "I", "float": "f", "double": "d"}
 
 _one_at_a_time = threading.Lock()
 

@@ -1,0 +1,102 @@
+"""The temporal forest on a GPU: one launch for the views, one for each forest's walk, and one to pool."""
+
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpu_iforest.backends.cuda import CudaScorer
+from gpu_iforest.backends.cuda.engines import CHUNK_CELLS, Engine
+from gpu_iforest.backends.cuda.memory import shrinking
+from gpu_iforest.backends.cuda.plans import Plan
+from gpu_iforest.backends.numpy import NumpySeriesScorer as Oracle
+from gpu_iforest.backends.proof import probe_rows, prove
+from gpu_iforest.forest import Record, temporal, views
+from gpu_iforest.forest.temporal import TemporalForest
+from gpu_iforest.forest.views import CHART, HISTORY, RECENT, overlapping
+
+VIEW_ROWS, POOL_THREADS = 128, 256
+PROBE_STARTS = np.array([50])
+CONSTANTS = {
+    views: ("RECENT", "QUORUM", "CHART", "HISTORY", "TERMS", "MAX_DOUBT", "SMALLEST", "LARGEST"),
+    temporal: (
+        "GRID",
+        "SOFTNESS",
+        "CHART_CLIP",
+        "POOLING",
+        "STEEPNESS",
+        "SHORTEST_PATH",
+        "CHART_MOST",
+        "DEADBAND",
+        "HELD",
+    ),
+}
+
+
+def plans(forest: TemporalForest) -> tuple[Plan, Plan]:
+    """The kernel before the walks, and the one after them."""
+    blocks, size = forest.forecast.members.shape
+    defines = {name: _literal(getattr(module, name)) for module, names in CONSTANTS.items() for name in names}
+    defines |= {"FORECASTS": str(blocks), "MEMBERS": str(size)}
+    return (
+        Plan("views", VIEW_ROWS, VIEW_ROWS, 4 * size * (VIEW_ROWS + RECENT + 1), defines),
+        Plan("pool", POOL_THREADS, POOL_THREADS - 2 * CHART, (4 * 4 + 8) * POOL_THREADS, defines),
+    )
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_literal, value))
+    return str(value) if isinstance(value, int) else float(value).hex() + "f" * isinstance(value, np.float32)
+
+
+def _uploaded(*records: Record) -> list[Any]:
+    return [cupy.asarray(array) for record in records for array in record.contents().values()]
+
+
+class Temporal(Engine):
+    name, workers, history = "the kernel views or pool", 12, HISTORY
+
+    def __init__(self, forest: TemporalForest) -> None:
+        before, after = plans(forest)
+        self.from_the_top = cupy.asarray(np.zeros(1, np.int32))
+        super().__init__(forest.level, before, _uploaded(forest.forecast))
+        self.pool = Engine(forest.level, after, _uploaded(forest.charts, forest.pooling))
+        self.walks = [
+            each.cache.setdefault("cuda", CudaScorer(each)).engine(False) for each in forest.forests
+        ]
+        ours = partial(self, output="score", starts=PROBE_STARTS)
+        oracle = partial(Oracle(forest), output="score", threads=1, starts=PROBE_STARTS)
+        prove(self.name, ours, oracle, probe_rows(forest.level.features, forest.level.scaling))
+
+    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
+        results = cupy.empty(len(rows), np.float64)
+
+        def in_chunks(step: int) -> None:
+            if step >= len(rows):
+                return self._write(rows, starts, output, results)
+            for start in range(0, len(rows), step):
+                chunk, within = overlapping(start, step, HISTORY, starts)
+                found = cupy.empty(len(rows[chunk]), np.float64)
+                self._write(rows[chunk], within, output, found)
+                results[start : start + step] = found[start - chunk.start :]
+
+        shrinking(in_chunks, min(len(rows), max(16 * HISTORY, 2 * CHUNK_CELLS // (rows.shape[1] + 4))))
+        return results
+
+    def _write(self, rows: Any, starts: np.ndarray | None, output: str, results: Any) -> None:
+        count, sensors = rows.shape
+        seen, ages = cupy.empty((2 * sensors, count), np.float32), cupy.empty(count, np.int32)
+        runs = self.from_the_top
+        if starts is not None and len(starts):
+            runs = cupy.asarray(np.append(0, starts).astype(np.int32))
+        self.launch(rows, runs, np.int32(len(runs)), *self.tensors, ages, seen)
+        each = rows, seen[:sensors].T, seen[sensors:].T
+        paths = [walk(view, "path") for walk, view in zip(self.walks, each, strict=True)]
+        self.pool.launch(seen.T, ages, *self.pool.tensors, *paths, np.int32(output == "score"), results)
+
+
+class CudaSeriesScorer(CudaScorer):
+    def _built(self, device: int, per_tree: bool) -> Engine:
+        return Temporal(self.forest)

@@ -1,0 +1,146 @@
+"""Fitting a temporal forest. Its limits come from periods that the forests judging them did not see."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_iforest.arrays import empty_rows, spaced
+from gpu_iforest.detectors.labels import labelled_rows
+from gpu_iforest.forest import LEAF_ONE, Forest, Limits
+from gpu_iforest.forest.envelope import MAX_FACTOR
+from gpu_iforest.forest.temporal import GRID, SHORTEST_PATH, Pooling, TemporalForest
+from gpu_iforest.forest.views import LARGEST, RECENT, Forecast, Past, ages_of
+from gpu_iforest.growing.envelope import BREACH, standardised_fences
+from gpu_iforest.growing.forecasting import Series
+from gpu_iforest.growing.sampling import Labelled
+
+PERIODS = 4
+COMMON_ROWS = 512  # that show how much longer one forest's paths are than another's
+HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
+LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
+RISING = np.array([-1, -1, -1, 1, 1])  # a fault shortens paths, and raises the other signs
+RATES = (0.0005, 0.0012, 0.0003, 0.0005)  # at most, of the healthy rows that pass each rule's limit
+TAIL = 0.1  # the share of rows from which a rule's limit is extrapolated
+
+Grow = Callable[[np.ndarray, Labelled | None], Forest]
+Paths = Callable[[Forest, np.ndarray], np.ndarray]
+
+
+class Stretches(NamedTuple):
+    """Reference rows in time order, in unbroken runs that begin at row 0 and at the sorted `starts`.
+
+    `labels` are each row's, if any: -1 for a known anomaly, 1 for a known normal row and 0 for unknown.
+    """
+
+    rows: np.ndarray
+    starts: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+    @property
+    def past(self) -> Past:
+        return Past(ages_of(len(self.rows), self.starts))
+
+    @property
+    def healthy(self) -> np.ndarray:
+        """The rows, with gaps in place of the known anomalies."""
+        return self.rows if self.labels is None else np.where(self.labels[:, None] < 0, np.nan, self.rows)
+
+    @property
+    def with_past(self) -> np.ndarray:
+        """Which healthy rows have a reading, and enough rows before them to be judged in time."""
+        return (self.past.ages >= RECENT) & ~empty_rows(self.healthy)
+
+
+def grow_temporal(
+    stretches: Stretches,
+    level: Forest,
+    limits: Limits,
+    labelled: Labelled | None,
+    grow: Grow,
+    paths: Paths,
+    rng: np.random.Generator,
+) -> tuple[TemporalForest, list[np.ndarray]]:
+    """Add time to a robust `level` forest, which has these `limits` and was steered by the `labelled` rows.
+
+    `grow(rows, labelled)` makes a small robust forest, and `paths(forest, rows)` scores with one.
+    Also returns the rows' signs, each from forests that had not seen its period.
+    """
+    rows, past, grown = stretches.healthy, stretches.past, stretches.with_past
+    series = Series(past, rows, standard := level.scaling, limits)
+    periods = (np.cumsum(grown) - grown) * PERIODS // np.count_nonzero(grown)
+    products = np.stack([series.products(np.flatnonzero(grown & (periods == at))) for at in range(PERIODS)])
+
+    def blurred(view: np.ndarray, step: np.ndarray) -> np.ndarray:
+        return view + (rng.random(view.shape, np.float32) - 0.5) * step.astype(np.float32)
+
+    def labelled_views(forecast: Forecast) -> Iterator[Labelled | None]:
+        if stretches.labels is None:
+            return iter((None, None))
+        views = forecast.views(past, np.ascontiguousarray(standard.apply(stretches.rows).T))
+        return (labelled_rows(view.T, stretches.labels) for view in views)
+
+    def fitted(without: int | None, level: Forest) -> tuple[Forecast, list[Forest], list[np.ndarray]]:
+        """A forecast and three forests that leave one period out, and every row in each view."""
+        seen = grown & (periods != without)
+        forecast, surprises = series.forecast(products[np.arange(PERIODS) != without].sum(axis=0), seen)
+        views, steps = (
+            [rows, surprises.T, series.movements.T],
+            (series.step * forecast.reach, series.least_move),
+        )
+        others = map(grow, map(blurred, (view[seen] for view in views[1:]), steps), labelled_views(forecast))
+        return forecast, [_fenced(level, limits, 1.0), *others], views
+
+    forecast, forests, views = fitted(None, level)
+    common = spaced(np.flatnonzero(grown), COMMON_ROWS)
+    finals = [paths(forest, view[common]) for forest, view in zip(forests, views, strict=True)]
+    unseen, signs = np.full_like(series.movements, np.nan), np.full((3, len(rows)), np.nan)
+    for period in range(PERIODS):
+        out, both = periods == period, periods[common] != period
+        _, stand_ins, views = fitted(period, grow(rows[~out], labelled))
+        unseen[:, out] = views[1][out].T
+        for sign, forest, view, final in zip(signs, stand_ins, views, finals, strict=True):
+            # By chance, one small forest's paths are all a little longer than another's.
+            own, found = np.split(paths(forest, np.vstack([view[common[both]], view[out]])), [both.sum()])
+            sign[out] = found * (np.nansum(final[both]) + 1) / (np.nansum(own) + 1)
+    charts = series.charts(unseen, grown)
+    every = [*signs, *charts.signs(past, unseen, series.movements)]
+    pooling = _pooling(past, every, grown)
+    # Whatever the level's limit, a row outside a fence must pass it.
+    longest = level.trees.leaves.max(axis=1).mean() / LEAF_ONE
+    breach = min(max(BREACH, float(2 * longest / pooling.limits[2])), MAX_FACTOR)
+    return TemporalForest([_fenced(level, limits, breach), *forests[1:]], forecast, charts, pooling), every
+
+
+def _fenced(forest: Forest, limits: Limits, breach: float) -> Forest:
+    """With fences only at the gross limits. A smaller fault is for the pooled evidence to find."""
+    assert forest.envelope is not None
+    low, high, void = standardised_fences(replace(limits, margins=2 * limits.margins), forest.scaling)
+    low, high = np.stack([low, np.full_like(low, -np.inf)]), np.stack([high, np.full_like(high, np.inf)])
+    with np.errstate(over="ignore"):
+        low, high, void = (each.astype(np.float32) for each in (low, high, void))
+    return replace(forest, envelope=replace(forest.envelope, low=low, high=high, void=void, breach=breach))
+
+
+def _pooling(past: Past, signs: list[np.ndarray], grown: np.ndarray) -> Pooling:
+    read = [sign[grown & ~np.isnan(sign)] * rising for sign, rising in zip(signs, RISING, strict=True)]
+    usual, high = np.transpose([np.quantile(sign, [0.5, HIGH]) if len(sign) else (0, 0) for sign in read])
+    draft = Pooling(usual * RISING, RISING / np.maximum(high - usual, LEAST_UNITS), np.ones(4))
+    lasting, sudden = (rule[grown] for rule in draft.rules(past, signs)[:2])
+    # In logs, so that a limit is never a path under 0, which no row could pass.
+    tails = lasting, sudden, *(-np.log(SHORTEST_PATH - sign) for sign in read[:2])
+    lasting, sudden, level, surprise = map(_passed, tails, RATES)
+    surprise = (np.exp(-surprise) - draft.usual[1]) * draft.unit[1]
+    level = max(min(np.exp(-level), draft.usual[0] - LEAST_UNITS[0] / 8), 1 / float(MAX_FACTOR))
+    limits = max(lasting, 1), max(sudden, 1), level, max(surprise, 1)
+    return replace(draft, limits=np.minimum(limits, float(LARGEST)))
+
+
+def _passed(values: np.ndarray, rate: float) -> float:
+    """What `rate` of such values pass: their quantile, or an exponential tail's if that is higher."""
+    if len(values) < 2:
+        return 0.0
+    tail = np.sort(values)[-max(2, int(TAIL * len(values))) :]
+    extrapolated = tail[0] + np.mean(tail[1:] - tail[0]) * np.log(TAIL / rate)
+    return float(max(extrapolated, np.quantile(values, 1 - rate)))

@@ -1,0 +1,169 @@
+"""A forest that sees time: a forest on each of three views of a row, and the pooling of their evidence.
+
+A row gives five signs of a fault: its path in each forest, its scatter and its chart. The kernels do these
+operations in this order, and fuse none.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.forest.forest import Forest
+from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.score import half_power
+from gpu_iforest.forest.views import LARGEST, RECENT, ZERO, Forecast, Past
+
+VIEWS = ("level", "surprise", "movement")
+SIGNS = (*VIEWS, "scatter", "chart")
+RULES = ("lasting", "sudden", "level", "surprise")
+
+GRID = np.float32(1024)  # terms are rounded to this fraction, so that their sums are exact in any order
+MAX_SENSORS = 1 << 13  # with that, keeps the scatter within float32's 24 bits
+SOFTNESS = np.float32(24)  # a surprise of its root, about 5, makes half of the scatter that any can
+CHART_CLIP = np.float32(4)  # so that no one row fills a chart
+POOLING = tuple((RECENT - lag) / 36 for lag in range(RECENT))  # a row's weight, then those before it
+STEEPNESS = 3.0  # a one-row rule's evidence falls this fast below its limit, leaving the ranking to time
+CHART_MOST = 8.0  # the chart's sign levels off towards this, so that no one sensor rules the evidence
+DEADBAND = 2 / 3  # of its limit: after an alert, lasting evidence above this keeps the alert on
+HELD = 1 / 64  # of that evidence lifts a held row over the threshold, and no further
+SHORTEST_PATH = 2.0**-40
+THRESHOLD = float(half_power(np.float64(0.5)))  # the score of evidence 1: a rule at its limit
+
+
+def scatter_terms(past: Past, surprises: Any) -> Any:
+    """Each surprise's part in the scatter, from 0 to GRID. NaN stays NaN."""
+    squares = surprises * surprises
+    return past.rint(squares / (squares + SOFTNESS) * GRID)
+
+
+def chart_sums(past: Past, values: Any) -> Any:
+    """The sum of the last CHART standardised `values`, in units of 1 / GRID. A missing one counts as 0."""
+    return _window_sums(past, past.rint(past.clipped(past.filled(values), CHART_CLIP) * GRID))
+
+
+def _window_sums(past: Past, total: Any) -> Any:
+    for lag in (1, 2, 4, 8, 16):
+        total = total + past.earlier(total, lag, ZERO)
+    return total
+
+
+@dataclass(frozen=True, eq=False)
+class Charts(Record):
+    """What trees miss: many sensors that are each a little off, and one that is a little off for long.
+
+    scatter  (sensors,) float32, whole numbers: each sensor's usual part in the scatter
+    middle   (sensors,) float32: each sensor's usual movement
+    reach    (3, sensors) float32: one over the spread of its movement, and of each of its two `chart_sums`
+    """
+
+    scatter: np.ndarray
+    middle: np.ndarray
+    reach: np.ndarray
+
+    def __post_init__(self) -> None:
+        (sensors,) = self.require_array("scatter", np.float32, None)
+        self.require(sensors <= MAX_SENSORS, f"there are at most {MAX_SENSORS:,} sensors")
+        self.require_within("scatter", 0, float(GRID))
+        self.require(np.array_equal(self.scatter, np.rint(self.scatter)), "scatter is whole numbers")
+        self.require_array("middle", np.float32, sensors)
+        self.require_array("reach", np.float32, 3, sensors)
+        for name in ("middle", "reach"):
+            self.require_within(name, 0, float(LARGEST))
+
+    def scatters(self, past: Past, surprises: Any) -> Any:
+        """(sensors, rows): each sensor's part in the scatter, above its usual part."""
+        return past.filled(scatter_terms(past, surprises) - self.scatter[:, None])
+
+    def standardised(self, movements: Any) -> Any:
+        return (movements - self.middle[:, None]) * self.reach[0, :, None]
+
+    def deviations(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
+        """How far each sensor's surprise, and its movement, has lately stayed to one side, in spreads."""
+        pairs = zip((surprises, self.standardised(movements)), self.reach[1:, :, None], strict=True)
+        return [past.abs(chart_sums(past, values)) * reach for values, reach in pairs]
+
+    def signs(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
+        """The scatter and the chart: (rows,) float64 each."""
+        chart = past.maximum(*self.deviations(past, surprises, movements)).max(axis=0)
+        return [sign.astype(np.float64) for sign in (self.scatters(past, surprises).sum(axis=0), chart)]
+
+
+@dataclass(frozen=True, eq=False)
+class Pooling(Record):
+    """From a row's SIGNS to its evidence, which is 1 where the nearest of the RULES is at its limit.
+
+    usual, unit  (signs,) float64: a sign counts as (sign - usual) * unit
+    limits       (rules,) float64: lasting, for the first four signs over recent rows, and the chart;
+                 sudden, for those four in one row; the level forest's shortest healthy path;
+                 and a limit for the surprise forest's sign alone
+    """
+
+    usual: np.ndarray
+    unit: np.ndarray
+    limits: np.ndarray
+
+    def __post_init__(self) -> None:
+        for name in ("usual", "unit"):
+            self.require_array(name, np.float64, len(SIGNS))
+            self.require_within(name, -float(LARGEST), float(LARGEST))
+        self.require_array("limits", np.float64, len(RULES))
+        self.require_within("limits", SHORTEST_PATH, float(LARGEST))
+
+    def counted(self, past: Past, signs: list[Any]) -> list[Any]:
+        """Each sign as it counts. One that can't be read is taken as usual."""
+        return [past.filled((sign - self.usual[at]) * self.unit[at]) for at, sign in enumerate(signs)]
+
+    def rules(self, past: Past, signs: list[Any]) -> list[Any]:
+        """Each rule's reading over its limit: (rows,) float64 each."""
+        level, surprise, moving, scatter, chart = self.counted(past, signs)
+        now = level + surprise + moving + scatter
+        pooled = now * POOLING[0]
+        for lag in range(1, RECENT):
+            pooled = pooled + past.earlier(now, lag, 0.0) * POOLING[lag]
+        lasting, sudden, shortest, surprising = self.limits
+        beyond = shortest / (past.filled(signs[0]) + SHORTEST_PATH)
+        pooled = pooled + chart / (past.abs(chart) / CHART_MOST + 1.0)
+        return [pooled / lasting, now / sudden, beyond, surprise / surprising]
+
+    def evidence(self, past: Past, signs: list[Any]) -> Any:
+        """(rows,) float64: above 1 for an alert."""
+        lasting, sudden, level, surprise = self.rules(past, signs)
+        young = past.ages < np.int32(RECENT)  # such a row has only its level to go by
+        lasting = past.where(young, -np.inf, lasting)
+        alone = past.where(young, level, past.maximum(level, past.maximum(sudden, surprise)))
+        alone = past.where(
+            alone > 1.0, past.sqrt(past.sqrt(past.abs(alone))), alone * STEEPNESS - (STEEPNESS - 1)
+        )
+        evidence = past.where(past.isnan(signs[0]), 0.0, past.maximum(lasting, alone))
+        held = (_window_sums(past, (evidence > 1.0).astype(np.float32)) > ZERO) & (lasting > DEADBAND)
+        return past.where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)
+
+    def paths(self, past: Past, signs: list[Any]) -> Any:
+        """(rows,) float64, from 2 down to 0: a score is `half_power` of this, unless the row is empty."""
+        evidence = self.evidence(past, signs)
+        return 1.0 - evidence / (past.abs(evidence) + 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class TemporalForest:
+    """`forests` are one for each of VIEWS. The first one's scaling standardises the rows for the forecast."""
+
+    forests: list[Forest]
+    forecast: Forecast
+    charts: Charts
+    pooling: Pooling
+
+    @property
+    def level(self) -> Forest:
+        return self.forests[0]
+
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """Where backends keep their packed copies. It is never saved or pickled."""
+        return {}
+
+    def views(self, past: Past, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The surprises and movements of (rows, sensors) readings: (sensors, rows) float32 each."""
+        return self.forecast.views(past, np.ascontiguousarray(self.level.scaling.apply(rows).T))

@@ -1,0 +1,170 @@
+"""Two views of a row that take its past: each sensor's surprise against a forecast, and its recent movement.
+
+Arrays here are float32 and (sensors, rows). The arithmetic goes through a `Past`, so the same lines run in
+NumPy and write the ONNX graph. The kernels do these operations in this order, and fuse none.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.forest.record import Record
+
+RECENT = 8  # the rows that a forecast and a movement look back on
+QUORUM = 6  # with fewer of those read, they have no mean
+CHART = 32  # the rows that a sensor's chart adds up, and for which an alert can be held
+HISTORY = RECENT + 2 * CHART - 1  # no result depends on rows before these
+MAX_BLOCK = 64  # bounds the work per reading, whatever the width of a row
+TERMS = 3  # that each sensor gives its block's forecast
+MAX_DOUBT = 256  # a forecast whose missing terms cast more doubt than this is not made
+
+ZERO, NAN = np.float32(0), np.float32(np.nan)
+SMALLEST = np.float32(2.0**-20)  # a standardised reading under this is rounding, and counts as 0
+LARGEST = np.float32(2.0**30)  # readings and weights are within this, so that sums stay finite
+
+
+class Past:
+    """NumPy's operations on rows in time order. `ages` counts the rows of its own run before each row."""
+
+    where: Any = staticmethod(np.where)
+    isnan: Any = np.isnan
+    abs: Any = np.abs
+    sqrt: Any = np.sqrt
+    rint: Any = np.rint
+    maximum: Any = np.maximum
+
+    def __init__(self, ages: Any) -> None:
+        self.ages = ages
+
+    def earlier(self, values: Any, lag: int, otherwise: Any) -> Any:
+        """What `values` were `lag` rows before, or `otherwise` where the run had not begun."""
+        shifted = np.empty_like(values)
+        shifted[..., lag:] = values[..., :-lag]
+        shifted[..., np.flatnonzero(self.ages < lag)] = otherwise
+        return shifted
+
+    def filled(self, values: Any) -> Any:
+        """With 0 for NaN."""
+        return self.where(self.isnan(values), values.dtype.type(0), values)
+
+    def clipped(self, values: Any, limit: Any) -> Any:
+        """NaN stays NaN."""
+        return self.where(values > limit, limit, self.where(values < -limit, -limit, values))
+
+
+def ages_of(count: int, starts: np.ndarray | None = None) -> np.ndarray:
+    """(count,) int32: the rows before each in its run, up to HISTORY. Runs begin at row 0 and at `starts`."""
+    if starts is None or not len(starts):
+        ages = np.full(count, HISTORY, np.int32)
+        ages[:HISTORY] = np.arange(min(count, HISTORY))
+        return ages
+    began = np.zeros(count, np.int64)
+    began[starts] = starts
+    return np.minimum(np.arange(count) - np.maximum.accumulate(began), HISTORY).astype(np.int32)
+
+
+def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) -> tuple[slice, Any]:
+    """A chunk with the `history` before it, and the sorted `starts` within that, from its first row."""
+    chunk = slice(max(start - history, 0), start + step)
+    if starts is None:
+        return chunk, None
+    return chunk, starts[slice(*starts.searchsorted([chunk.start, chunk.stop]))] - chunk.start
+
+
+def recent_mean(past: Past, values: Any) -> Any:
+    """The mean of the values read in the RECENT rows that end with each row."""
+    total, count = past.filled(values), (~past.isnan(values)).astype(np.float32)
+    for lag in (1, 2, 4):
+        total, count = total + past.earlier(total, lag, ZERO), count + past.earlier(count, lag, ZERO)
+    return total / past.where(count < np.float32(QUORUM), NAN, count)
+
+
+def tamed(past: Past, standardised: Any, trusted: np.ndarray) -> tuple[Any, Any]:
+    """The readings within bounds, and the same with a gap where one leaps outside `trusted`.
+
+    A lone wild reading alerts on its own row. As a part of the past it would upset the rows after it too.
+    """
+    readings = past.where(past.abs(standardised) < SMALLEST, ZERO, past.clipped(standardised, LARGEST))
+    low, high, before = trusted[0, :, None], trusted[1, :, None], past.earlier(readings, 1, NAN)
+    leaps = ((readings < low) | (readings > high)) & ~((before < low) | (before > high))
+    return readings, past.where(leaps, NAN, readings)
+
+
+def forecast_terms(past: Past, readings: Any) -> list[Any]:
+    """The mean of the rows before, and how far the last two lay from it."""
+    mean = past.earlier(recent_mean(past, readings), 1, NAN)
+    return [mean, *(past.earlier(readings, lag, NAN) - mean for lag in (1, 2))]
+
+
+def movement(past: Past, readings: Any) -> Any:
+    """The root of the recent mean step. The root sets stillness apart from a quiet spell."""
+    return past.sqrt(recent_mean(past, past.abs(readings - past.earlier(readings, 1, NAN))))
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast(Record):
+    """A linear forecast of each standardised reading, from the pasts of the sensors in its block.
+
+    trusted  (2, sensors) float32: a lone reading outside these bounds is no part of any row's past
+    members  (blocks, size) int32: every sensor once; -1 pads a block
+    weights  (blocks, size, TERMS, size) float32: [b, j, t, i] weighs member j's term t for member i
+    doubts   the same shape, whole numbers: the doubt cast on member i's forecast if that term is missing
+    offset   (blocks, size) float32: the forecast when every term is 0, which a missing one counts as
+    reach    (sensors,) float32: one over the forecast's usual error
+    """
+
+    trusted: np.ndarray
+    members: np.ndarray
+    weights: np.ndarray
+    doubts: np.ndarray
+    offset: np.ndarray
+    reach: np.ndarray
+
+    def __post_init__(self) -> None:
+        (sensors,) = self.require_array("reach", np.float32, None)
+        self.require_array("trusted", np.float32, 2, sensors)
+        blocks, size = self.require_array("members", np.int32, None, None)
+        self.require(blocks > 0 and 0 < size <= MAX_BLOCK, f"a block has 1 to {MAX_BLOCK} members")
+        listed = np.sort(self.members[self.members != -1])
+        self.require(np.array_equal(listed, np.arange(sensors)), "each sensor is in one block")
+        self.require_array("offset", np.float32, blocks, size)
+        for name in ("weights", "doubts"):
+            padding = self.members < 0
+            self.require_array(name, np.float32, blocks, size, TERMS, size)
+            self.require(not getattr(self, name)[padding].any(), "padding has no part in a forecast")
+        for name in ("trusted", "weights", "offset", "reach"):
+            self.require_within(name, -float(LARGEST), float(LARGEST))
+        self.require_within("doubts", 0, MAX_DOUBT + 1)
+        self.require(np.array_equal(self.doubts, np.rint(self.doubts)), "doubts are whole numbers")
+
+    @property
+    def sensors(self) -> int:
+        return len(self.reach)
+
+    def expected(self, past: Past, terms: list[Any]) -> Any:
+        """Each reading's forecast, from its block's `forecast_terms`."""
+        members, filled = np.maximum(self.members, 0), [past.filled(term) for term in terms]
+        total = self.offset[..., None]
+        for member in range(members.shape[1]):
+            for kind, term in enumerate(filled):
+                total = term[members[:, member, None]] * self.weights[:, member, kind, :, None] + total
+        return self._by_sensor(total)
+
+    def doubtful(self, past: Past, terms: list[Any]) -> Any:
+        """Where too much of the past is missing for a forecast."""
+        doubt = ZERO
+        for kind, term in enumerate(terms):  # whole numbers, so exact in any order
+            missing = past.isnan(term).astype(np.float32)[np.maximum(self.members, 0)]
+            doubt = self.doubts[:, :, kind].swapaxes(1, 2) @ missing + doubt
+        return (self._by_sensor(doubt) > np.float32(MAX_DOUBT)) | (past.ages < np.int32(RECENT))
+
+    def views(self, past: Past, standardised: Any) -> tuple[Any, Any]:
+        """The surprises, in usual errors, and the movements."""
+        readings, usable = tamed(past, standardised, self.trusted)
+        terms = forecast_terms(past, usable)
+        surprises = (readings - self.expected(past, terms)) * self.reach[:, None]
+        return past.where(self.doubtful(past, terms), NAN, surprises), movement(past, usable)
+
+    def _by_sensor(self, blocks: Any) -> Any:
+        return blocks.reshape(self.members.size, -1)[np.argsort(self.members, axis=None)[-self.sensors :]]
