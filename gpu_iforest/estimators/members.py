@@ -41,10 +41,8 @@ class Member:
         """Fit a copy. Where it has no seed of its own, it gets `seed`."""
         if not hasattr(detector, "fit") or isinstance(detector, type):
             raise InputError(f"detectors must be estimators, such as LocalOutlierFactor(); got {detector!r}")
-        if isinstance(_innermost(detector), SeriesForest):
-            raise InputError(
-                "an ensemble judges each row alone, so use a window or temporal forest beside it"
-            )
+        if isinstance(inner := _innermost(detector), SeriesForest):
+            raise InputError(f"an ensemble judges each row alone, so use a {type(inner).__name__} beside it")
         estimator = clone(detector, safe=False)
         parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
         for name, value in parameters.items():
