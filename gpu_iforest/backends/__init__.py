@@ -2,10 +2,13 @@
 
 A backend is a module with a class such as `CpuScorer(forest)`, whose instances are called as
 `scorer(rows, output, threads)`, from any number of threads at once. Its `CpuSeriesScorer` or the like
-is for a temporal forest, and also takes `starts`.
+is for a temporal forest, and also takes `starts`. So does `CpuWindowsScorer(forest, column_map)`, in
+the module `cpu.windows`, and its like for each other backend and kind of column map.
 """
 
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +17,7 @@ from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import TemporalForest
 
 __all__ = [
@@ -25,9 +29,11 @@ __all__ = [
     "describe",
     "distrust",
     "gpus",
+    "has_kernels",
     "on_device",
     "placed_like",
     "require",
+    "score_mapped",
     "score_rows",
     "score_series",
     "unusable",
@@ -72,6 +78,36 @@ def score_series(
         forest.cache[name] = getattr(module, f"{name.title()}SeriesScorer")(forest)
     found = _scored(name, forest.cache[name], rows, output, threads, starts)
     return score_series(forest, rows, starts, output, backend, threads) if found is None else found
+
+
+def has_kernels(backend: str, column_map: ColumnMap) -> bool:
+    """Whether a backend that `choose` gave runs this kind of map its own way."""
+    return backend != "numpy" and _exists(f"{__name__}.{backend}.{type(column_map).__name__.lower()}")
+
+
+@cache
+def _exists(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def score_mapped(
+    forest: Forest,
+    column_map: ColumnMap,
+    output: Output,
+    backend: str,
+    threads: int | None,
+    rows: Any,
+    starts: np.ndarray | None = None,
+) -> Any:
+    """Scores or paths of float rows through a map and its forest, on a backend that `has_kernels` for it.
+
+    None if "auto" chose a card that has failed its self-check.
+    """
+    kind = type(column_map).__name__
+    if (backend, kind) not in forest.cache:
+        module = import_module(f"{__name__}.{backend}.{kind.lower()}")
+        forest.cache[backend, kind] = getattr(module, f"{backend.title()}{kind}Scorer")(forest, column_map)
+    return _scored(backend, forest.cache[backend, kind], rows, output, threads, starts)
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:

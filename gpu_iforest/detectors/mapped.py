@@ -1,21 +1,16 @@
-"""Forests that split the columns of a map, in place of the readings.
-
-A map runs on NumPy and CuPy alike, and gives the same bits in any batch: every matrix product is of
-whole numbers, so it is exact in any order, and the rest are single operations that IEEE 754 fixes.
-"""
+"""Forests that split the columns of a map, in place of the readings."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gpu_iforest import backends
-from gpu_iforest.arrays import dense
+from gpu_iforest.arrays import CHUNK_CELLS, dense, is_sparse
 from gpu_iforest.backends import Output
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from gpu_iforest.backends.proof import probe_rows, prove
@@ -23,93 +18,12 @@ from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Forest, Record, Scaling
+from gpu_iforest.forest import Forest
+from gpu_iforest.forest.maps import LEAST_ROWS, MAX_INPUTS, ColumnMap, chunks_of
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import Statistics
 
 DEVICE_CELLS = 1 << 24  # of readings and columns in one chunk
-LEAST_ROWS = 16
-CHUNK_CELLS = 1 << 17  # of the readings mapped at once for a fit or an explanation
-MAX_INPUTS = 1 << 16
-Mapper = Callable[[Any], Any]
-
-
-@dataclass(frozen=True, eq=False)
-class ColumnMap(Record):
-    """From rows of `features` readings to rows of `columns` values."""
-
-    @property
-    def features(self) -> int:
-        raise NotImplementedError
-
-    @property
-    def columns(self) -> int:
-        raise NotImplementedError
-
-    @property
-    def history(self) -> int:
-        """How many rows before its own a row's columns depend on."""
-        return 0
-
-    def on(self, xp: Any = np) -> Mapper:
-        """The map in the array library `xp`, for float64 rows. A row with no reading becomes all NaN."""
-        raise NotImplementedError
-
-    def of(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
-        """The columns, on the host, of the rows that `Detector.standalone` would pick."""
-        at = np.arange(rows.shape[0]) if at is None else np.asarray(at)
-        columns, mapper = np.empty((len(at), self.columns), order="F"), self.on()
-        step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
-        for past, start, stop in _chunks(rows.shape[0], step, self.history, starts):
-            places = slice(*at.searchsorted([start, stop]))
-            if len(wanted := at[places]):
-                first = max(past, wanted[0] - self.history)
-                found = _mapped_chunk(mapper, rows[first : wanted[-1] + 1])[wanted[0] - first :]
-                columns[places] = found if len(found) == len(wanted) else found[wanted - wanted[0]]
-        return columns
-
-    def names(self, features: list[str]) -> list[str]:
-        """The columns' names, given the features'."""
-        raise NotImplementedError
-
-    def credited(self, shares: np.ndarray) -> np.ndarray:
-        """(..., columns) shares handed on to the features that make each column: (..., features)."""
-        raise NotImplementedError
-
-
-def standardiser(scaling: Scaling, limit: float, xp: Any) -> Mapper:
-    """Centres and scales float64 rows, and clips them to +-limit. NaN stays NaN."""
-    center, scale = xp.asarray(scaling.center), xp.asarray(scaling.scale)
-    return lambda rows: xp.clip((rows - center) * scale, -limit, limit)
-
-
-def squared_shares(weights: np.ndarray) -> np.ndarray:
-    """Each weight's share of the sum of squares along the last axis."""
-    squares = np.square(weights, dtype=np.float64)
-    return squares / np.maximum(squares.sum(axis=-1, keepdims=True), 1)
-
-
-def _chunks(count: int, step: int, history: int, starts: Any) -> list[tuple[int, int, int]]:
-    """For each chunk of at most `step` rows: the first row of its past, its own first row, and its end."""
-    edges = [0, *(starts if history and starts is not None else ()), count]
-    return [
-        (max(first, start - history), start, min(start + step, end))
-        for first, end in pairwise(map(int, edges))
-        for start in range(first, end, step)
-    ]
-
-
-def _mapped_chunk(mapper: Mapper, rows: Any) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return mapper(dense(rows).astype(np.float64))
-
-
-def mapped(mapper: Mapper, rows: Any) -> np.ndarray:
-    """All the columns of host rows that need no history."""
-    step = max(LEAST_ROWS, CHUNK_CELLS // rows.shape[1])
-    return np.concatenate(
-        [_mapped_chunk(mapper, rows[at : at + step]) for at in range(0, rows.shape[0], step)]
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +63,9 @@ class MappedDetector(Detector):
         column_map, forest = self.column_map, self.forest
         count, resident = rows.shape[0], backends.on_device(rows)
         backend = backends.choose(backend, forest, count * self.effort, resident)
+        if backends.has_kernels(backend, column_map) and output != "trees":
+            found = self._by_kernels(rows, output, backend, threads, starts)
+            return self.evaluate(rows, output, backend, threads, starts) if found is None else found
         if backend == "cuda":
             try:
                 with rows.device if resident else nullcontext():
@@ -160,7 +77,7 @@ class MappedDetector(Detector):
         xp: Any = cupy if backend == "cuda" else np
         cells = self.host_cells if xp is np else DEVICE_CELLS
         step = max(LEAST_ROWS, 4 * column_map.history, cells // (column_map.features + column_map.columns))
-        chunks = _chunks(count, step, column_map.history, starts)
+        chunks = chunks_of(count, step, column_map.history, starts)
         with rows.device if resident else nullcontext():
             home: Any = xp if resident else np
             results = home.empty((count, len(forest.trees)) if output == "trees" else count)
@@ -180,6 +97,23 @@ class MappedDetector(Detector):
             with serial_blas() if workers > 1 and count > step else nullcontext():
                 share(work, range(len(chunks)), workers)
             return cupy.asarray(results) if cupy and resident and xp is np else results
+
+    def _by_kernels(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
+        """Rows that kernels can't read as they are, such as sparse ones, are converted a chunk at a time."""
+        score = partial(backends.score_mapped, self.forest, self.column_map, output, backend, threads)
+        if not is_sparse(rows) and rows.dtype in (np.float32, np.float64):
+            return score(rows, starts)
+        if backends.on_device(rows):
+            return score(rows.astype(np.float64), starts)
+        results, step = (
+            np.empty(rows.shape[0]),
+            max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features),
+        )
+        for past, start, stop in chunks_of(len(results), step, self.history, starts):
+            if (found := score(dense(rows[past:stop]).astype(np.float64))) is None:
+                return None
+            results[start:stop] = found[start - past :]
+        return results
 
     def _prove(self, output: Output) -> None:
         """Have the current device prove the map and the forest together, once."""

@@ -5,10 +5,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpu_iforest.detectors.kinds.functional import oversize
-from gpu_iforest.detectors.mapped import ColumnMap, MappedDetector
+from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.inputs import as_row
+from gpu_iforest.forest.atoms import oversize
+from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.review import importance, tracing
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import gpu_iforest
 import gpu_iforest as gi
-from gpu_iforest.detectors.kinds.window import Windows
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.forest.windows import Windows
 from gpu_iforest.jobs.fit import sample as sampling
 from gpu_iforest.jobs.history import History, Lookback
 from gpu_iforest.tables import Batch

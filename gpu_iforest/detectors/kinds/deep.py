@@ -5,7 +5,7 @@ The networks work in fixed point. A score weighs a row's path by its distance fr
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -15,136 +15,21 @@ from gpu_iforest.arrays import spaced
 from gpu_iforest.backends import Output
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.detectors.kinds.standard import grow_standard
-from gpu_iforest.detectors.mapped import (
-    MAX_INPUTS,
-    ColumnMap,
-    MappedDetector,
-    MappedFit,
-    Mapper,
-    mapped,
-    squared_shares,
-    standardiser,
-)
+from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
 from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import LEAF_ONE, Forest, Record, Scaling
+from gpu_iforest.forest import LEAF_ONE, Forest, Scaling
+from gpu_iforest.forest.maps import mapped
+from gpu_iforest.forest.networks import ONE, Layer, Networks, feeder
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import Statistics
 
-ONE = 2.0**16  # a unit's output is a whole number from -ONE to ONE
-LIMIT = 2.0**12  # of a standardised reading; the first layer's sums stay below 2**53
-MAX_UNITS = 1024
 MAX_NETWORKS = 4096
 UNITS = (32, 16, 8)  # of each layer
 GAINS = (0.3, 0.3, 0.2)  # the spread of a unit's input over the training rows: few of them saturate it
 BIAS = 2.0  # in such spreads
 MEASURED_ROWS = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Layer(Record):
-    """A unit's output is softsign(gain * (weights @ inputs) + offset).
-
-    weights       (networks, units, inputs) int8
-    gain, offset  (networks, units, 1) float64
-    """
-
-    weights: np.ndarray
-    gain: np.ndarray
-    offset: np.ndarray
-
-    def __post_init__(self) -> None:
-        networks, units, _ = self.require_array("weights", np.int8, None, None, None)
-        self.require(0 < units <= MAX_UNITS, f"a layer has 1 to {MAX_UNITS} units")
-        for name in ("gain", "offset"):
-            self.require_array(name, np.float64, networks, units, 1)
-            self.require_within(name, -1e30, 1e30)
-
-    @cached_property
-    def matrix(self) -> np.ndarray:
-        return self.weights.astype(np.float64)
-
-    def on(self, xp: Any = np, networks: slice = slice(None)) -> Callable[[Any], Any]:
-        """From ([networks,] inputs, rows) to (networks, units, rows)."""
-        matrix, gain, offset = (xp.asarray(part[networks]) for part in (self.matrix, self.gain, self.offset))
-
-        def apply(inputs: Any) -> Any:
-            sums = matrix @ inputs
-            sums *= gain
-            sums += offset
-            # Libraries round tanh differently. Softsign has its shape, and the same bits everywhere.
-            size = xp.abs(sums)
-            size += 1
-            sums /= size
-            sums *= ONE
-            return xp.rint(sums, out=sums)
-
-        return apply
-
-
-@dataclass(frozen=True, eq=False)
-class Networks(ColumnMap):
-    """Its columns are each network's outputs in turn. A missing reading counts as the median."""
-
-    scaling: Scaling
-    layers: list[Layer]
-
-    def __post_init__(self) -> None:
-        self.require_kind("scaling", Scaling)
-        self.require_kind("layers", list)
-        self.require(self.features <= MAX_INPUTS, f"there are at most {MAX_INPUTS:,} inputs")
-        self.require(self.layers and all(isinstance(layer, Layer) for layer in self.layers), "no layers")
-        inputs = self.features
-        for layer in self.layers:
-            inputs = layer.require_array("weights", np.int8, len(self), None, inputs)[1]
-
-    def __len__(self) -> int:
-        return len(self.layers[0].weights)
-
-    @property
-    def features(self) -> int:
-        return len(self.scaling.center)
-
-    @property
-    def outputs(self) -> int:
-        return self.layers[-1].weights.shape[1]
-
-    @property
-    def columns(self) -> int:
-        return len(self) * self.outputs
-
-    def on(self, xp: Any = np, networks: slice = slice(None)) -> Mapper:
-        inputs, layers = feeder(self.scaling, xp), [layer.on(xp, networks) for layer in self.layers]
-
-        def apply(rows: Any) -> Any:
-            values = inputs(rows)
-            for layer in layers:
-                values = layer(values)
-            return values.reshape(-1, len(rows)).T
-
-        return apply
-
-    def names(self, features: list[str]) -> list[str]:
-        return [f"network {at // self.outputs} output {at % self.outputs}" for at in range(self.columns)]
-
-    def credited(self, shares: np.ndarray) -> np.ndarray:
-        shares = shares.reshape(*shares.shape[:-1], len(self), 1, self.outputs)
-        for layer in reversed(self.layers):
-            shares = shares @ squared_shares(layer.weights)
-        return shares.sum(axis=(-3, -2))
-
-
-def feeder(scaling: Scaling, xp: Any = np) -> Mapper:
-    """From float64 rows to the first layer's (features, rows) inputs. Only an empty row keeps its NaN."""
-    standardised = standardiser(scaling, LIMIT, xp)
-
-    def apply(rows: Any) -> Any:
-        gaps = xp.isnan(rows)
-        gaps &= ~gaps.all(axis=1, keepdims=True)
-        return xp.ascontiguousarray(xp.where(gaps, 0.0, xp.rint(standardised(rows) * ONE)).T)
-
-    return apply
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,6 @@ Rows are curves. They are projected on the atoms of a dictionary, and each node 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -14,118 +13,21 @@ import numpy as np
 from gpu_iforest.arrays import spaced
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.kinds.standard import grow_standard
-from gpu_iforest.detectors.mapped import (
-    MAX_INPUTS,
-    ColumnMap,
-    MappedDetector,
-    MappedFit,
-    Mapper,
-    mapped,
-    squared_shares,
-    standardiser,
-)
+from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
 from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling
+from gpu_iforest.forest.atoms import GRID, MAX_WEIGHT, Atoms, oversize
+from gpu_iforest.forest.maps import mapped
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.growing.levels import MARGIN
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import USUAL, Statistics
 
-GRID = 2.0**14  # steps to a point's spread
-LIMIT = 2.0**13  # in spreads
-MAX_WEIGHT = 255  # so a product of MAX_INPUTS slopes stays a whole number within 2**53
-SIZE_COPIES = 8  # of each size among the columns, which sets how often nodes test it
 ATOMS = 256
 MEASURED_ROWS = 512
 WIDEST, FURTHEST = 8, 32  # a point's spread and its distance from the origin, in typical spreads
 CYCLES = 10  # the most that a Fourier atom has along a curve
-
-
-@dataclass(frozen=True, eq=False)
-class Atoms(ColumnMap):
-    """An atom's column mixes its product with the curve, by `alpha`, and that of their slopes.
-
-    Each product is over the sizes of its factors, and so sees shape alone. The size of the curve and
-    that of its slope follow as columns of their own, as multiples of the (2,) float64 `usual_sizes`.
-    `weights` is (atoms, points) int16.
-    """
-
-    scaling: Scaling
-    weights: np.ndarray
-    alpha: float
-    usual_sizes: np.ndarray
-
-    def __post_init__(self) -> None:
-        self.require_kind("scaling", Scaling)
-        self.require(self.features <= MAX_INPUTS, f"a curve has at most {MAX_INPUTS:,} points")
-        self.require_array("weights", np.int16, None, self.features)
-        self.require_within("weights", -MAX_WEIGHT, MAX_WEIGHT)
-        self.require_kind("alpha", float)
-        self.require_within("alpha", 0, 1)
-        self.require_array("usual_sizes", np.float64, 2)
-        self.require_within("usual_sizes", 1, 2.0**53)
-
-    @property
-    def features(self) -> int:
-        return len(self.scaling.center)
-
-    @property
-    def columns(self) -> int:
-        return len(self.weights) + 2 * SIZE_COPIES
-
-    @cached_property
-    def _terms(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For values and then slopes: the atoms, and the (atoms, 1) factor of each one's product."""
-        values = self.weights.astype(np.float64)
-        return [
-            (atoms, share / np.sqrt(np.maximum(np.square(atoms).sum(axis=1, keepdims=True), 1)))
-            for atoms, share in ((values, self.alpha), (np.diff(values), 1 - self.alpha))
-        ]
-
-    def on(self, xp: Any = np) -> Mapper:
-        standardised, count = standardiser(self.scaling, LIMIT, xp), len(self.weights)
-        terms = [(xp.asarray(atoms), xp.asarray(factor)) for atoms, factor in self._terms]
-
-        def apply(rows: Any) -> Any:
-            values = xp.rint(bridged(standardised(rows), xp) * GRID)
-            columns = xp.zeros((self.columns, len(rows)))
-            for at, curves in enumerate((values, values[:, 1:] - values[:, :-1])):
-                (atoms, factor), sizes = terms[at], xp.abs(curves).sum(axis=1)
-                if self.alpha != at and curves.shape[1]:  # alpha 0 leaves out values, and 1 slopes
-                    products = atoms @ curves.T
-                    products *= factor
-                    products /= xp.maximum(sizes, 1.0)
-                    columns[:count] += products
-                    columns[count + at :: 2] = sizes / float(self.usual_sizes[at])
-            columns += 0 * values[:, 0]  # NaN for a curve with no point
-            return columns.T
-
-        return apply
-
-    def names(self, features: list[str]) -> list[str]:
-        return [f"atom {at}" for at in range(len(self.weights))] + ["size", "slope size"] * SIZE_COPIES
-
-    def credited(self, shares: np.ndarray) -> np.ndarray:
-        return shares @ squared_shares(np.vstack([self.weights, np.ones((2 * SIZE_COPIES, self.features))]))
-
-
-def bridged(curves: Any, xp: Any = np) -> Any:
-    """Gaps filled by a straight line between their neighbours, and held level at a curve's ends."""
-    gaps = xp.isnan(curves)
-    if not gaps.any() or gaps.all():
-        return curves
-    points, values, gaps = curves.shape[1], curves.flatten(), gaps.flatten()
-    known, missing = xp.flatnonzero(~gaps), xp.flatnonzero(gaps)
-    following = xp.searchsorted(known, missing)
-    before, after = (known[xp.clip(at, 0, len(known) - 1)] for at in (following - 1, following))
-    curve = missing // points
-    before = xp.where(before // points == curve, before, after)
-    after = xp.where(after // points == curve, after, before)
-    along = (missing - before) / xp.maximum(after - before, 1)
-    line = values[before] + (values[after] - values[before]) * along
-    values[missing] = xp.where(before // points == curve, line, np.nan)
-    return values.reshape(curves.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,11 +50,6 @@ class FunctionalDetector(MappedDetector):
             return xp.where(empty, np.nan, half_power(xp.where(empty, 0.0, paths) / self.forest.normaliser))
 
         return trees if output == "trees" else scored
-
-
-def oversize(columns: Any, xp: Any) -> Any:
-    """(rows,): how many times the largest usual size each curve is, and at least 1."""
-    return xp.maximum(xp.maximum(columns[:, -1], columns[:, -2]), 1.0)
 
 
 class FunctionalFit(MappedFit):

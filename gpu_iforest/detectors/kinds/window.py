@@ -1,8 +1,4 @@
-"""The window forest: a robust forest over how each sensor of a time series has lately behaved.
-
-Projections of a window can't show a stuck sensor: a flat line lies in the very middle of them all.
-So a sensor's columns are its reading, its mean, and how far it moves in 1, 2, 4... rows.
-"""
+"""The window forest: a robust forest over how each sensor of a time series has lately behaved."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,92 +11,15 @@ from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Detector, Probe
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.robust import RobustFit
-from gpu_iforest.detectors.mapped import MAX_INPUTS, ColumnMap, MappedDetector, Mapper
+from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.detectors.settings import Settings, require_count
 from gpu_iforest.errors import InputError
+from gpu_iforest.forest.windows import LONGEST, SHORTEST, Windows
 from gpu_iforest.growing.space import MAX_FEATURES
 
-SHORTEST, LONGEST = 4, 1 << 16
-LARGEST = 1e300  # readings are clipped to this, so that no sum overflows
-PRESENT = 0.5  # with less than this share of its readings, a window's columns are NaN
 FEWEST_WINDOWS = 4  # end to end, in the training rows
 KEPT_A_WINDOW = 2  # training rows. Closer ones are near copies, which would set the threshold too low
 SAMPLE_CELLS = 1 << 23
-
-
-@dataclass(frozen=True, eq=False)
-class Windows(ColumnMap):
-    """Each row ends a window of `length` rows. Columns go by kind, and within a kind by sensor.
-
-    The first `length - 1` rows have only their own readings: their other columns are NaN.
-    """
-
-    sensors: int
-    length: int
-
-    def __post_init__(self) -> None:
-        for name, least, most in (("sensors", 1, MAX_INPUTS), ("length", SHORTEST, LONGEST)):
-            self.require_kind(name, int)
-            self.require_within(name, least, most)
-
-    @property
-    def features(self) -> int:
-        return self.sensors
-
-    @property
-    def lags(self) -> list[int]:
-        return [1 << power for power in range(self.length.bit_length() - 1)]
-
-    @property
-    def columns(self) -> int:
-        return self.sensors * (2 + len(self.lags))
-
-    @property
-    def history(self) -> int:
-        return self.length - 1
-
-    def on(self, xp: Any = np) -> Mapper:
-        def apply(rows: Any) -> Any:
-            kinds = xp.full((2 + len(self.lags), self.sensors, len(rows)), np.nan)
-            kinds[0] = rows.T
-            if len(rows) >= self.length:
-                series, whole = xp.clip(kinds[0], -LARGEST, LARGEST), kinds[:, :, self.history :]
-                whole[1] = _means(series, self.length, xp)
-                for kind, lag in enumerate(self.lags, 2):
-                    moves = _means(xp.abs(series[:, lag:] - series[:, :-lag]), self.length - lag, xp)
-                    whole[kind] = xp.sqrt(moves)  # the root widens the gap between stuck and quiet
-            if (empty := xp.isnan(kinds[0]).all(axis=0)).any():
-                kinds = xp.where(empty, np.nan, kinds)
-            return kinds.reshape(self.columns, len(rows)).T
-
-        return apply
-
-    def names(self, features: list[str]) -> list[str]:
-        kinds = ["{}", "mean({})", *(f"move{lag}({{}})" for lag in self.lags)]
-        return [kind.format(name) for kind in kinds for name in features]
-
-    def credited(self, shares: np.ndarray) -> np.ndarray:
-        return shares.reshape(*shares.shape[:-1], 2 + len(self.lags), self.sensors).sum(axis=-2)
-
-
-def _means(series: Any, length: int, xp: Any) -> Any:
-    """The mean of the readings in each run of `length` along (sensors, time)."""
-    gaps = xp.isnan(series)
-    if not gaps.any():
-        return _sums(series, length) / length
-    counts = _sums((~gaps).astype(np.float64), length)
-    totals = _sums(xp.where(gaps, 0.0, series), length)
-    return xp.where(counts >= PRESENT * length, totals / xp.maximum(counts, 1), np.nan)
-
-
-def _sums(series: Any, length: int) -> Any:
-    """Sums by doubling. A running total would be quicker, but its bits would depend on where it began."""
-    total, size = series, 1
-    for bit in f"{length:b}"[1:]:
-        total, size = total[:, :-size] + total[:, size:], 2 * size
-        if bit == "1":
-            total, size = total[:, :-1] + series[:, size:], size + 1
-    return total
 
 
 @dataclass(frozen=True, eq=False)

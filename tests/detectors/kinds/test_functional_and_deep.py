@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import gpu_iforest
 from gpu_iforest import DeepIsolationForest, FunctionalIsolationForest, InputError, WindowIsolationForest
-from gpu_iforest.detectors.kinds.functional import bridged
+from gpu_iforest.forest.atoms import bridged
 
 MAPPED = [FunctionalIsolationForest, DeepIsolationForest, WindowIsolationForest]
 TIME = np.linspace(0, 1, 64)

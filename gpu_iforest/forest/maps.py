@@ -1,0 +1,99 @@
+"""Column maps: what some forests split in place of the readings.
+
+A map runs on NumPy and CuPy alike, and gives the same bits in any batch: every matrix product is of
+whole numbers, so it is exact in any order, and the rest are single operations that IEEE 754 fixes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.arrays import dense
+from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.scaling import Scaling
+
+LEAST_ROWS = 16
+CHUNK_CELLS = 1 << 17  # of the readings mapped at once for a fit or an explanation
+MAX_INPUTS = 1 << 16
+Mapper = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMap(Record):
+    """From rows of `features` readings to rows of `columns` values."""
+
+    @property
+    def features(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def history(self) -> int:
+        """How many rows before its own a row's columns depend on."""
+        return 0
+
+    def on(self, xp: Any = np) -> Mapper:
+        """The map in the array library `xp`, for float64 rows. A row with no reading becomes all NaN."""
+        raise NotImplementedError
+
+    def of(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
+        """The columns, on the host, of the rows that `Detector.standalone` would pick."""
+        at = np.arange(rows.shape[0]) if at is None else np.asarray(at)
+        columns, mapper = np.empty((len(at), self.columns), order="F"), self.on()
+        step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
+        for past, start, stop in chunks_of(rows.shape[0], step, self.history, starts):
+            places = slice(*at.searchsorted([start, stop]))
+            if len(wanted := at[places]):
+                first = max(past, wanted[0] - self.history)
+                found = _mapped_chunk(mapper, rows[first : wanted[-1] + 1])[wanted[0] - first :]
+                columns[places] = found if len(found) == len(wanted) else found[wanted - wanted[0]]
+        return columns
+
+    def names(self, features: list[str]) -> list[str]:
+        """The columns' names, given the features'."""
+        raise NotImplementedError
+
+    def credited(self, shares: np.ndarray) -> np.ndarray:
+        """(..., columns) shares handed on to the features that make each column: (..., features)."""
+        raise NotImplementedError
+
+
+def standardiser(scaling: Scaling, limit: float, xp: Any) -> Mapper:
+    """Centres and scales float64 rows, and clips them to +-limit. NaN stays NaN."""
+    center, scale = xp.asarray(scaling.center), xp.asarray(scaling.scale)
+    return lambda rows: xp.clip((rows - center) * scale, -limit, limit)
+
+
+def squared_shares(weights: np.ndarray) -> np.ndarray:
+    """Each weight's share of the sum of squares along the last axis."""
+    squares = np.square(weights, dtype=np.float64)
+    return squares / np.maximum(squares.sum(axis=-1, keepdims=True), 1)
+
+
+def chunks_of(count: int, step: int, history: int, starts: Any) -> list[tuple[int, int, int]]:
+    """For each chunk of at most `step` rows: the first row of its past, its own first row, and its end."""
+    edges = [0, *(starts if history and starts is not None else ()), count]
+    return [
+        (max(first, start - history), start, min(start + step, end))
+        for first, end in pairwise(map(int, edges))
+        for start in range(first, end, step)
+    ]
+
+
+def _mapped_chunk(mapper: Mapper, rows: Any) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return mapper(dense(rows).astype(np.float64))
+
+
+def mapped(mapper: Mapper, rows: Any) -> np.ndarray:
+    """All the columns of host rows that need no history."""
+    step = max(LEAST_ROWS, CHUNK_CELLS // rows.shape[1])
+    return np.concatenate(
+        [_mapped_chunk(mapper, rows[at : at + step]) for at in range(0, rows.shape[0], step)]
+    )

@@ -1,0 +1,91 @@
+"""The window forest's column map.
+
+Projections of a window can't show a stuck sensor: a flat line lies in the very middle of them all.
+So a sensor's columns are its reading, its mean, and how far it moves in 1, 2, 4... rows.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, Mapper
+
+SHORTEST, LONGEST = 4, 1 << 16
+LARGEST = 1e300  # readings are clipped to this, so that no sum overflows
+PRESENT = 0.5  # with less than this share of its readings, a window's columns are NaN
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(ColumnMap):
+    """Each row ends a window of `length` rows. Columns go by kind, and within a kind by sensor.
+
+    The first `length - 1` rows have only their own readings: their other columns are NaN.
+    """
+
+    sensors: int
+    length: int
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("sensors", 1, MAX_INPUTS), ("length", SHORTEST, LONGEST)):
+            self.require_kind(name, int)
+            self.require_within(name, least, most)
+
+    @property
+    def features(self) -> int:
+        return self.sensors
+
+    @property
+    def lags(self) -> list[int]:
+        return [1 << power for power in range(self.length.bit_length() - 1)]
+
+    @property
+    def columns(self) -> int:
+        return self.sensors * (2 + len(self.lags))
+
+    @property
+    def history(self) -> int:
+        return self.length - 1
+
+    def on(self, xp: Any = np) -> Mapper:
+        def apply(rows: Any) -> Any:
+            kinds = xp.full((2 + len(self.lags), self.sensors, len(rows)), np.nan)
+            kinds[0] = rows.T
+            if len(rows) >= self.length:
+                series, whole = xp.clip(kinds[0], -LARGEST, LARGEST), kinds[:, :, self.history :]
+                whole[1] = _means(series, self.length, xp)
+                for kind, lag in enumerate(self.lags, 2):
+                    moves = _means(xp.abs(series[:, lag:] - series[:, :-lag]), self.length - lag, xp)
+                    whole[kind] = xp.sqrt(moves)  # the root widens the gap between stuck and quiet
+            if (empty := xp.isnan(kinds[0]).all(axis=0)).any():
+                kinds = xp.where(empty, np.nan, kinds)
+            return kinds.reshape(self.columns, len(rows)).T
+
+        return apply
+
+    def names(self, features: list[str]) -> list[str]:
+        kinds = ["{}", "mean({})", *(f"move{lag}({{}})" for lag in self.lags)]
+        return [kind.format(name) for kind in kinds for name in features]
+
+    def credited(self, shares: np.ndarray) -> np.ndarray:
+        return shares.reshape(*shares.shape[:-1], 2 + len(self.lags), self.sensors).sum(axis=-2)
+
+
+def _means(series: Any, length: int, xp: Any) -> Any:
+    """The mean of the readings in each run of `length` along (sensors, time)."""
+    gaps = xp.isnan(series)
+    if not gaps.any():
+        return _sums(series, length) / length
+    counts = _sums((~gaps).astype(np.float64), length)
+    totals = _sums(xp.where(gaps, 0.0, series), length)
+    return xp.where(counts >= PRESENT * length, totals / xp.maximum(counts, 1), np.nan)
+
+
+def _sums(series: Any, length: int) -> Any:
+    """Sums by doubling. A running total would be quicker, but its bits would depend on where it began."""
+    total, size = series, 1
+    for bit in f"{length:b}"[1:]:
+        total, size = total[:, :-size] + total[:, size:], 2 * size
+        if bit == "1":
+            total, size = total[:, :-1] + series[:, size:], size + 1
+    return total
