@@ -1,0 +1,149 @@
+"""A file of periods, such as outages or known faults: a start, an end and perhaps a group in each row."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells.arrays import matches, texts, trimmed
+from gpu_iforest.tables.cells.dates import DATE, Times
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.columns.times import Clock
+from gpu_iforest.tables.inputs import errors_from
+from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
+from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.source import Batch, Source, open_source
+
+_LAST = np.iinfo(np.int64).max
+_DAY = 86_400_000_000  # microseconds
+_NAMES_ALONE = re.compile(rb"(?i)(?=.*start)(?=.*end).*\s*")  # as --events writes when there are none
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The periods on one input's axis, which is its times in microseconds or else its row numbers.
+
+    starts, ends  (periods,) int64, both included. A period of another file ends before it starts.
+    groups        each period's group, or "" for all of them
+    zoned         whether the times are in UTC, and not on the input's own clock
+    """
+
+    starts: np.ndarray
+    ends: np.ndarray
+    groups: np.ndarray
+    timed: bool
+    zoned: bool = False
+
+    def positions(self, batch: Batch) -> np.ndarray:
+        """(rows,) int64: each row's place on the axis. One without a time lies before every period."""
+        if not self.timed:
+            return batch.rows
+        with errors_from(batch.source.name):
+            times = batch.source.clock.read(batch.table)
+        return (times.instants if self.zoned else times.local).view(np.int64)
+
+    def holds(self, batch: Batch) -> np.ndarray:
+        """(rows,) bool: whether each row lies in a period of its group."""
+        if not (len(batch) and len(self.starts)):
+            return np.zeros(len(batch), bool)
+        at = self.positions(batch)
+        inside = self._covered(at, "")
+        if batch.source.by and (named := set(self.groups) - {""}):
+            indices, names = group_codes(batch.table, batch.source.by_columns)
+            order = np.argsort(indices, kind="stable")
+            for name, rows in zip(names, np.split(order, np.cumsum(np.bincount(indices))), strict=False):
+                if name in named:
+                    inside[rows] |= self._covered(at[rows], name)
+        return inside
+
+    def _covered(self, at: np.ndarray, group: str) -> np.ndarray:
+        own = (self.groups == group) & (self.starts <= self.ends)
+        begun = np.searchsorted(np.sort(self.starts[own]), at, side="right")
+        return begun > np.searchsorted(np.sort(self.ends[own]), at, side="left")
+
+
+@dataclass(frozen=True)
+class Periods:
+    """The columns start and end, or an events file's start_time and end_time, or its rows if it has no times.
+
+    Both ends are included, an end that is a bare date takes in its whole day, and an empty end is still open.
+    """
+
+    name: str
+    table: pa.Table
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        if Path(path).is_file() and _NAMES_ALONE.fullmatch(Path(path).read_bytes()):
+            return cls(os.fspath(path), pa.Table.from_arrays([], []))
+        with open_source(path, ReadOptions(header_line=1), Schema(())) as source:
+            periods = cls(source.name, pa.concat_tables([batch.table for batch in source.batches()]))
+        if not (periods._column("start", "start_time") and periods._column("end", "end_time")):
+            found = listing(periods.table.column_names)
+            raise InputError(f"{periods.name}: periods need the columns start and end, and it has {found}")
+        return periods
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def _column(self, *wanted: str) -> str | None:
+        names = Names(self.table.column_names)
+        return next(filter(None, (names.get(n) or names.get(n.replace("_", " ")) for n in wanted)), None)
+
+    def _cells(self, *wanted: str) -> list[str]:
+        if (name := self._column(*wanted)) is None:
+            return [""] * len(self)
+        return [unguarded(cell or "") for cell in trimmed(self.table[name]).to_pylist()]
+
+    def of(self, source: Source) -> Spans:
+        """The periods as they apply to an input. Times are written as its own are, or in a usual way."""
+        groups = self._groups(source)
+        starts, ends = self._cells("start", "start_time"), self._cells("end", "end_time")
+        if not len(self) or (self._column("start_row") and not any(starts)):
+            return self._of_rows(source, groups)
+        if not source.time_columns:
+            raise InputError(f"{source.name}: the periods in {self.name} need times; name them with --time")
+        with errors_from(self.name):
+            if "" in starts:
+                raise InputError(f"period {starts.index('') + 1} has no start")
+            times = _parsed(source.clock, starts + ends)
+            zoned = times.utc is not None
+            first, last = times.instants.view(np.int64).reshape(2, -1).copy()
+            last[matches(texts(ends), DATE)] += _DAY - 1
+            last[np.array(ends) == ""] = _LAST
+            if (backwards := last < first).any():
+                at = int(backwards.argmax())
+                raise InputError(f"period {at + 1} ends at {ends[at]}, before its start at {starts[at]}")
+        return Spans(first, last, groups, timed=True, zoned=zoned)
+
+    def _of_rows(self, source: Source, groups: np.ndarray) -> Spans:
+        try:
+            first, last = (np.array(self._cells(f"{end}_row"), np.int64) for end in ("start", "end"))
+        except (ValueError, OverflowError):
+            raise InputError(f"{self.name}: start_row and end_row must hold row numbers") from None
+        own = [
+            not file or Path(file).resolve() == Path(source.name).resolve() for file in self._cells("file")
+        ]
+        return Spans(first, np.where(own, last, 0), groups, timed=False)
+
+    def _groups(self, source: Source) -> np.ndarray:
+        """From the column group, or those that --by names. Without --by, every period counts."""
+        columns = [self._column(name) or "" for name in source.by_columns]
+        columns = columns if all(columns) else [self._column("group") or ""]
+        if not (columns and all(columns) and len(self)):
+            return np.full(len(self), "", object)
+        indices, names = group_codes(self.table, columns)
+        return np.array([unguarded(name) for name in names], object)[indices]
+
+
+def _parsed(clock: Clock, cells: list[str]) -> Times:
+    own = replace(clock, numbers=NumberFormat())
+    with suppress(InputError):
+        return own.parse(texts(cells))
+    return replace(own, format=None).parse(texts(cells))
