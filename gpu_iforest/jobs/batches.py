@@ -11,6 +11,7 @@ from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model
 from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.history import GroupedBatch, History, Lookback
+from gpu_iforest.jobs.pace import paces_of
 from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.review.shares import explain_standalone
 from gpu_iforest.tables import Batch
@@ -22,10 +23,14 @@ JOINED_CELLS = 3 << 20
 
 @dataclass(frozen=True)
 class ScoredBatch(GroupedBatch):
-    """In the batch's order: (rows,) float64 `scores`, NaN for a row that has none, and bool `alerts`."""
+    """In the batch's order: (rows,) float64 `scores`, NaN for a row that has none, and bool `alerts`.
+
+    `without_past` counts the scored rows that were judged on their own readings alone, for want of a past.
+    """
 
     scores: np.ndarray
     alerts: np.ndarray
+    without_past: int = 0
 
 
 class BatchScorer:
@@ -52,7 +57,10 @@ class BatchScorer:
         """An empty past, for the start of an input."""
         rows = self.detectors[0].history
         lookback = Lookback(
-            rows, self.width, lambda group, *chosen: self.detectors[group].standalone(*chosen)
+            rows,
+            self.width,
+            lambda group, *chosen: self.detectors[group].standalone(*chosen),
+            paces_of(self.model),
         )
         return History(self.groups, self.schema.stepped_features, lookback if rows else None)
 
@@ -74,12 +82,16 @@ class BatchScorer:
     def score(self, rows: GroupedBatch) -> ScoredBatch:
         """Score each group's series, and drop the results of the earlier rows that lead it."""
         scores, runs = np.empty(len(rows.readings)), rows.runs
+        young: list[int] = []
 
         def score_groups(indices: Iterable[int], threads: int | None = 1) -> None:
             for index in indices:
-                group, span, series = rows.series[index]
-                found = self.detectors[group].evaluate(series, "score", self.backend, threads)
-                scores[span] = found[span.start - span.stop :]
+                series = rows.series[index]
+                detector = self.detectors[series.group]
+                found = detector.evaluate(series.rows, "score", self.backend, threads, series.starts)
+                scores[series.span] = series.own(found)
+                if detector.warm_up:
+                    young.append(np.count_nonzero(~np.isnan(found[series.young(detector.warm_up)])))
 
         indices = range(len(rows.series))
         if self.backend == "cpu" and len(indices) > 1 and runs.sizes.max() * cores() <= len(scores):
@@ -90,7 +102,7 @@ class BatchScorer:
             self.choose_backend(len(scores))  # "auto" leaves a card that has failed its self-check
         scores = runs.scattered(scores, len(rows.batch), np.nan)
         alerts = scores > (self.thresholds[rows.groups] if self.model.by else self.thresholds[0])
-        return ScoredBatch(**vars(rows), scores=scores, alerts=alerts)
+        return ScoredBatch(**vars(rows), scores=scores, alerts=alerts, without_past=int(sum(young)))
 
     def shares(self, group: int, rows: np.ndarray) -> np.ndarray:
         """(rows, sensors): each sensor's share in the scores of some of a group's stand-alone rows."""

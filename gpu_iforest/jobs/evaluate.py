@@ -45,7 +45,7 @@ def evaluate_files(
         for path in inputs.paths:
             with inputs.read("Scoring", path, schema) as (source, batches):
                 scorer.choose_backend(inputs.estimated_rows(path, source))
-                for scored in map(scorer.score, map(scorer.history().advance, scorer.joined(batches))):
+                for scored in map(scorer.score, scorer.history().through(scorer.joined(batches))):
                     parts.append((scored.scores, scored.alerts, column.read(scored.batch)))
     scores, alerts, truth = map(np.concatenate, zip(*parts, strict=True))
     shared = None if loaded.by and threshold is None else float(scorer.thresholds[0])

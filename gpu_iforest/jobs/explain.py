@@ -79,14 +79,10 @@ def explain_row(
             raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
         schema, last = schema_of(scorer.model, inputs.options), 0
         with inputs.read("Reading", inputs.paths[0], schema) as (source, batches):
-            history = scorer.history()
-            for batch in batches:
-                if len(places := np.flatnonzero(batch.rows == row)):
-                    history.advance(batch.take(np.arange(places[0])))
-                    return _explained(scorer, scorer.score(history.advance(batch.take(places))), row)
-                if history:
-                    history.advance(batch)
-                last = int(batch.rows.max(initial=last))
+            for rows in scorer.history().through(batches):
+                if len(places := np.flatnonzero(rows.batch.rows == row)):
+                    return _explained(scorer, scorer.score(rows), places, row)
+                last = int(rows.batch.rows.max(initial=last))
             if schema.fill(inputs.options).pivot:
                 raise InputError(
                     f"no pivoted row of {source.name} starts at row {row}; give a source_row or peak_row"
@@ -96,14 +92,14 @@ def explain_row(
             raise InputError(f"--row is {row}, but {source.name} has {has}")
 
 
-def _explained(scorer: BatchScorer, scored: ScoredBatch, row: int) -> Explained:
+def _explained(scorer: BatchScorer, scored: ScoredBatch, places: np.ndarray, row: int) -> Explained:
     batch, model = scored.batch, scorer.model
-    at = int(np.argmax(np.nan_to_num(scored.scores, nan=-1)))  # With --pivot, groups share a row's number.
+    # With --pivot, groups share a row's number.
+    at = int(places[np.argmax(np.nan_to_num(scored.scores[places], nan=-1))])
     group, score = int(scored.groups[at]), float(scored.scores[at])
     if group == UNSEEN:
-        raise InputError(
-            f"row {row} has no score: the model has no forest for {model.by} {min(scored.unseen)!r}"
-        )
+        name = min(scorer.groups.of(batch.take(places))[1])
+        raise InputError(f"row {row} has no score: the model has no forest for {model.by} {name!r}")
     if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
     detector, values = scorer.detectors[group], batch.features[at]

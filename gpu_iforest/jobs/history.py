@@ -1,27 +1,64 @@
 """Sorting an input's rows into groups, and carrying each group's latest rows from one batch to the next."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from gpu_iforest.errors import InputError
-from gpu_iforest.features.steps import Steps
+from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.jobs.groups import Groups, Runs
+from gpu_iforest.jobs.pace import NO_TIME, Pace, ticks_of
+from gpu_iforest.jobs.spool import BatchSpool, Spool, peeked
 from gpu_iforest.tables import Batch
+
+Carried = dict[str, dict[int, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Lookback:
     """What a detector with history needs: `rows` earlier rows, from which it makes `width` columns.
 
-    `standalone(group, series, at)` gives those columns for the rows `at` of a group's consecutive rows.
+    `standalone(group, series, at, starts)` gives those columns for the rows `at` of a group's `Series`.
+    `paces` says for each group which steps in time are gaps. Without it, times are not read.
     """
 
     rows: int
     width: int
-    standalone: Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+    standalone: Callable[[int, np.ndarray, np.ndarray, np.ndarray | None], np.ndarray]
+    paces: Sequence[Pace | None] | None = None
+
+
+class Series(NamedTuple):
+    """A group's rows of a batch in time order, below the earlier ones that they need.
+
+    span    the batch's places that they fill; `way` is -1 where those are newest first
+    starts  the sorted rows, after the first, at which the past begins afresh; None if there is none
+    """
+
+    group: int
+    span: slice
+    rows: np.ndarray
+    starts: np.ndarray | None = None
+    way: int = 1
+
+    def own(self, results: np.ndarray) -> np.ndarray:
+        """From a result for each of the `rows`, those of the `span`."""
+        return results[self.span.start - self.span.stop :][:: self.way]
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """Where some of the span's places lie among the `rows`."""
+        later = self.span.stop - 1 - places if self.way > 0 else places - self.span.start
+        return len(self.rows) - 1 - later
+
+    def young(self, warm_up: int) -> np.ndarray:
+        """The batch's own among the `rows` that follow fewer than `warm_up` others."""
+        firsts = np.r_[0, () if self.starts is None else self.starts].astype(np.intp)
+        sizes = np.minimum(np.diff(firsts, append=len(self.rows)), warm_up)
+        rows = np.repeat(firsts + sizes - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+        return rows[rows >= len(self.rows) + self.span.start - self.span.stop]
 
 
 @dataclass(frozen=True)
@@ -33,7 +70,7 @@ class GroupedBatch:
     groups    (rows,) int16: each row's index among the model's detectors, or UNSEEN
     unseen    the number of rows under each name that the model lacks
     readings  (places, features): the features, laid out as `runs`
-    series    for each group that has rows: its places, and its readings below the earlier ones they need
+    series    one for each group that has rows
     """
 
     batch: Batch
@@ -42,7 +79,7 @@ class GroupedBatch:
     unseen: dict[str, int]
     runs: Runs
     readings: np.ndarray
-    series: list[tuple[int, slice, np.ndarray]]
+    series: list[Series]
     lookback: Lookback | None
 
     @property
@@ -60,19 +97,23 @@ class GroupedBatch:
         order = np.argsort(places, kind="stable")
         cuts = pairwise(np.searchsorted(places[order], self.runs.bounds))
         found = np.full((len(places), self.width), np.nan, order="F")
-        for (group, span, series), (start, stop) in zip(self.series, cuts, strict=True):
+        for series, (start, stop) in zip(self.series, cuts, strict=True):
             if start < stop:
-                at = order[start:stop]
-                part = _with_pasts(series, places[at] + len(series) - span.stop, self.lookback.rows)
-                found[at] = self.lookback.standalone(group, *part)
+                at = order[start:stop][:: series.way]
+                part = _with_pasts(series, series.at(places[at]), self.lookback.rows)
+                found[at] = self.lookback.standalone(series.group, *part)
         return found
 
 
-def _with_pasts(series: np.ndarray, at: np.ndarray, history: int) -> tuple[np.ndarray, np.ndarray]:
-    """Only the sorted rows `at` and the `history` rows before each, and where the former now lie."""
+def _with_pasts(
+    series: Series, at: np.ndarray, history: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The sorted rows `at` with the `history` before each, and where they and the starts now lie."""
     sizes = np.minimum(np.diff(at, prepend=-1), history + 1)
     ends = np.cumsum(sizes)
-    return series[np.repeat(at + 1 - ends, sizes) + np.arange(ends[-1])], ends - 1
+    kept = np.repeat(at + 1 - ends, sizes) + np.arange(ends[-1])
+    starts = None if series.starts is None else np.flatnonzero(np.isin(kept, series.starts))
+    return series.rows[kept], ends - 1, starts
 
 
 class Tails:
@@ -84,58 +125,114 @@ class Tails:
 
     def extended(self, group: int, rows: np.ndarray) -> np.ndarray:
         """A group's next rows below its earlier ones."""
-        series = np.concatenate([self.latest.get(group, rows[:0]), rows])
-        self.latest[group] = series[-self._needed(series) :].copy()
+        series = np.concatenate([self.latest.get(group, rows[:0]).T, rows.T], axis=-1).T
+        self.latest[group] = series[-self._needed(series) :].copy(order="F")
         return series
 
 
 class History:
-    """One input's past, for each group. A model with neither `steps` nor a `lookback` needs none."""
+    """One input's past, for each group. A model with neither `steps` nor a `lookback` needs none.
 
-    def __init__(self, groups: Groups, steps: Steps, lookback: Lookback | None = None) -> None:
-        self._groups, self._steps, self._lookback = groups, steps, lookback
-        self._levels = Tails(steps.needed)
-        self._readings = Tails(lambda _: lookback.rows if lookback else 0)
+    With `in_order`, the caller has already turned a newest-first input round.
+    """
+
+    def __init__(
+        self, groups: Groups, steps: Steps, lookback: Lookback | None = None, in_order: bool = False
+    ) -> None:
+        self._groups, self._steps, self._lookback, self._in_order = groups, steps, lookback, in_order
+        rows, self._paces = (lookback.rows, lookback.paces or ()) if lookback else (0, ())
+        self._levels, self._readings, self._ticks = (
+            Tails(steps.needed),
+            Tails(lambda _: rows),
+            Tails(lambda _: rows),
+        )
+        self._tails = {"levels": self._levels, "readings": self._readings, "ticks": self._ticks}
+        self.reach = rows + (REACH + 1 if steps else 0)
+        """No result depends on more of its group's earlier rows than this."""
 
     def __bool__(self) -> bool:
         """Whether a row's score depends on the rows before it."""
-        return bool(self._steps) or self._lookback is not None
+        return self.reach > 0
+
+    def carried(self) -> Carried:
+        """All that later rows depend on, oldest row first, by kind and then by group.
+
+        "levels" are the stepped features' (rows, len(steps.places)) readings, "readings" the (rows, features)
+        that a detector looks back on, and "ticks" the (rows,) times of those where the model has a pace.
+        """
+        return {name: dict(tails.latest) for name, tails in self._tails.items()}
+
+    def restore(self, carried: Carried) -> None:
+        """Go on from what `carried` gave. Any kind or group may be left out, and then has no past."""
+        for name, tails in self._tails.items():
+            tails.latest = dict(carried.get(name, {}))
+
+    def through(self, batches: Iterable[Batch]) -> Iterator[GroupedBatch]:
+        """`advance` through all of an input's batches, which are given back in their own order.
+
+        A newest-first row's past comes after it. So such an input is gone through from its end, to find the
+        past of each batch, before the first is given back.
+        """
+        backwards, batches = peeked(batches) if self._lookback else (False, batches)
+        if not backwards:
+            yield from map(self.advance, batches)
+            return
+        with closing(BatchSpool(batches)) as spool, closing(Spool()) as pasts:
+            for batch in reversed(spool):
+                pasts.append(self.carried())
+                self.advance(batch)
+            newest = self.carried()
+            for index in range(len(spool)):
+                self.restore(pasts[-1 - index])
+                yield self.advance(spool[index])
+            self.restore(newest)
 
     def advance(self, batch: Batch, faulty: np.ndarray | None = None) -> GroupedBatch:
-        """Take the input's next batch. The rows of the mask `faulty` become gaps, for later rows too."""
+        """Take the next batch: with a lookback, the next in time.
+
+        The rows of the mask `faulty` become gaps, for later rows too.
+        """
         groups, unseen = self._groups.of(batch)
-        runs, levels, backwards = Runs.of(groups), batch.features, bool(self) and batch.source.is_newest_first
-        if self._lookback and backwards:  # A row would be judged by the rows after it, not those before.
-            raise InputError(
-                f"{batch.source.name}: its newest row comes first, and --window needs the oldest first; "
-                "sort it"
-            )
+        runs, levels = Runs.of(groups), batch.features
+        backwards = bool(self) and not self._in_order and batch.source.is_newest_first
+        way = -1 if backwards and self._lookback else 1
         if faulty is not None:
             batch = replace(batch, features=np.where(faulty[:, None], np.nan, batch.features))
         if self._steps:
-            batch = replace(batch, features=self._stepped(batch.features, runs, backwards, faulty))
+            stepped = self._stepped(batch.features, runs, way, backwards and way > 0, faulty)
+            batch = replace(batch, features=stepped)
         readings = runs.gathered(batch.features)
-        series = [
-            (
-                group,
-                span,
-                self._readings.extended(group, readings[span]) if self._lookback else readings[span],
-            )
-            for group, span in runs.slices()
-        ]
+        if self._lookback:
+            ticks = runs.gathered(ticks_of(batch)) if self._paces else None
+            series = [self._series(group, span, way, readings, ticks) for group, span in runs.slices()]
+        else:
+            series = [Series(group, span, readings[span]) for group, span in runs.slices()]
         return GroupedBatch(batch, levels, groups, unseen, runs, readings, series, self._lookback)
 
+    def _series(
+        self, group: int, span: slice, way: int, readings: np.ndarray, ticks: np.ndarray | None
+    ) -> Series:
+        rows = self._readings.extended(group, readings[span][::way])
+        if ticks is None or (pace := self._paces[group]) is None:
+            return Series(group, span, rows, None, way)
+        times = self._ticks.extended(group, ticks[span][::way])[-len(rows) :]
+        if len(times) < len(rows):  # a past that was restored without its times
+            times = np.r_[np.full(len(rows) - len(times), NO_TIME), times]
+        starts = pace.starts(times)
+        return Series(group, span, rows, starts if len(starts) else None, way)
+
     def _stepped(
-        self, readings: np.ndarray, runs: Runs, backwards: bool, faulty: np.ndarray | None
+        self, readings: np.ndarray, runs: Runs, way: int, backwards: bool, faulty: np.ndarray | None
     ) -> np.ndarray:
+        """A `way` of -1 turns each group's rows round. `backwards` is for rows that stay newest first."""
         places, stepped = list(self._steps.places), readings.copy(order="F")
         levels = runs.gathered(readings.T[places].T)
         if faulty is not None:  # An infinite level marks the steps on both sides of it.
             levels[runs.gathered(faulty)] = np.inf
         steps = np.empty(levels.shape, np.float32, order="F")
         for group, span in runs.slices():
-            series = self._levels.extended(group, levels[span])
-            steps[span] = self._steps.of(series, backwards)[span.start - span.stop :]
+            series = self._levels.extended(group, levels[span][::way])
+            steps[span] = self._steps.of(series, backwards)[span.start - span.stop :][::way]
         if faulty is not None:
             steps[np.isinf(steps)] = np.nan
         for place, step in zip(places, steps.T, strict=True):

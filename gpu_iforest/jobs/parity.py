@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,8 +9,8 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import BackendError, InputError
-from gpu_iforest.jobs.groups import Groups
-from gpu_iforest.jobs.history import grouped
+from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.history import Series
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
 from gpu_iforest.jobs.schema import schema_of
 from gpu_iforest.tables import ReadOptions
@@ -44,14 +43,14 @@ class Comparison:
         head = f"{self.backend:<6} {rate}: {'the reference' if self.backend == ORACLE else verdict}"
         return [head, *(f"       {example}" for example in self.examples)]
 
-    def measure(self, detector: Detector, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def measure(self, detector: Detector, series: Series) -> tuple[np.ndarray, np.ndarray]:
         """Path lengths and scores. Only the second call is timed, as the first may start the backend."""
-        paths = detector.evaluate(rows, "path", self.backend)
+        paths = detector.evaluate(series.rows, "path", self.backend, starts=series.starts)
         started = time.perf_counter()
-        scores = detector.evaluate(rows, "score", self.backend)
+        scores = detector.evaluate(series.rows, "score", self.backend, starts=series.starts)
         self.seconds += time.perf_counter() - started
-        self.rows += len(rows)
-        return paths, scores
+        self.rows += len(series.own(paths))
+        return series.own(paths), series.own(scores)
 
 
 def check_parity(
@@ -69,29 +68,28 @@ def check_parity(
             raise BackendError(f"--require {comparison.backend} can't be met: {comparison.unusable}")
     usable = [comparison for comparison in comparisons if not comparison.unusable]
     schema = schema_of(loaded, reading)
-    groups, detectors = Groups(loaded.detectors), list(loaded.detectors.values())
-    with (
-        Inputs(names, reading, monitor) as inputs,
-        closing(inputs.all_batches("Checking", schema)) as batches,
-    ):
-        for rows in grouped(batches, groups):
-            numbers = rows.runs.gathered(rows.batch.rows)
-            for group, span, readings in rows.series:
-                _compare(usable, detectors[group], readings, numbers[span], rows.batch.source.name)
+    scorer = BatchScorer(loaded)
+    with Inputs(names, reading, monitor) as inputs:
+        for path in inputs.paths:
+            with inputs.read("Checking", path, schema) as (source, batches):
+                for rows in scorer.history().through(batches):
+                    numbers = rows.runs.gathered(rows.batch.rows)
+                    for each in rows.series:
+                        _compare(usable, scorer.detectors[each.group], each, numbers[each.span], source.name)
     if not usable[0].rows:
         raise InputError("there is no row to compare the backends on")
     return comparisons
 
 
 def _compare(
-    usable: list[Comparison], detector: Detector, rows: np.ndarray, numbers: np.ndarray, file: str
+    usable: list[Comparison], detector: Detector, rows: Series, numbers: np.ndarray, file: str
 ) -> None:
     true_paths, true_scores = usable[0].measure(detector, rows)
     for comparison in usable[1:]:
         try:
             paths, scores = comparison.measure(detector, rows)
         except backends.WrongCardError as error:  # It gives no results, so none of these rows agrees.
-            comparison.differing += len(rows)
+            comparison.differing += len(numbers)
             comparison.examples = [str(error)]
             continue
         same = np.isclose(paths, true_paths, rtol=0, atol=0, equal_nan=True)

@@ -35,7 +35,7 @@ def test_columns_do_not_depend_on_batches_on_other_groups_or_on_the_rows_chosen(
     x, windows, rng = series(600, 0), Windows(3, 21), np.random.default_rng(0)
     x[rng.random(x.shape) < 0.02] = np.nan
     groups = rng.integers(-1, 2, size=600).astype(np.int16)
-    lookback = Lookback(windows.history, windows.columns, lambda _, rows, at: windows.of(rows, at))
+    lookback = Lookback(windows.history, windows.columns, lambda _, *chosen: windows.of(*chosen))
     history = History(SimpleNamespace(of=lambda batch: (groups[batch.rows], {})), Steps(), lookback)
     expected = np.full((600, windows.columns), np.nan)
     for group in (0, 1):

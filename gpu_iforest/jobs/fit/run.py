@@ -19,6 +19,7 @@ from gpu_iforest.jobs.history import History, Lookback
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName, bad_cell_lines
 from gpu_iforest.jobs.outputs import check_model_path
 from gpu_iforest.jobs.schema import column_facts, schema_of
+from gpu_iforest.jobs.spool import oldest_first
 from gpu_iforest.tables import Batch, ReadOptions, Schema
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
@@ -177,15 +178,18 @@ class TrainingRows:
         self._lookback, width = None, len(schema.features)
         if columns := METHODS[settings.method].sampled_map(settings, width):
             width = columns.columns
-            self._lookback = Lookback(columns.history, width, lambda _, series, at: columns.of(series, at))
+            self._lookback = Lookback(columns.history, width, lambda _, *chosen: columns.of(*chosen))
         shape = (width, settings.random_state, schema.by is not None)
         self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
 
     def _add(self, batches: Iterable[Batch], steer: bool) -> None:
         """Take one input. Rows labelled as anomalies are gaps in it, except for steering."""
-        steps = self.schema.stepped_features
-        history, with_faults = History(self.groups, steps, self._lookback), History(self.groups, steps)
-        for batch in batches:
+        steps, in_order = self.schema.stepped_features, self._lookback is not None
+        history, with_faults = (
+            History(self.groups, steps, self._lookback, in_order),
+            History(self.groups, steps, None, in_order),
+        )
+        for batch in oldest_first(batches) if in_order else batches:
             truth = self.labels.read(batch) if batch.source.label else None
             rows = history.advance(batch, None if truth is None else truth == 1)
             self.sample.add(rows.standalone(), rows.groups)

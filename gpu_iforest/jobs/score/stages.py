@@ -11,6 +11,7 @@ from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.silence import Silences
 from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS, TopSensors
+from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.report import LISTED, InputTimeline
 from gpu_iforest.jobs.score.results import Results
@@ -23,17 +24,17 @@ def score_input(
     results: Results,
     health: "InputHealth",
     timeline: InputTimeline | None = None,
+    history: History | None = None,
 ) -> None:
     """Take an input's rows from batches to results. The reader and the writer have threads of their own."""
-    history = scorer.history()
-    for batch in scorer.joined(batches):
-        rows = history.advance(batch)  # by group, with counters' steps and the earlier rows that they need
+    history = history or scorer.history()
+    for rows in history.through(scorer.joined(batches)):  # by group, with counters' steps and earlier rows
         scored = scorer.score(rows)  # each group by its detector, on the backend
         results.add(scored)  # the output's rows and columns
         health.add(scored)  # counts, silences and events, for the summary and its findings
         if timeline:
             timeline.add(scored)  # for the report
-        del batch, rows, scored  # A fleet's batch is large, so it is freed before the next is made.
+        del rows, scored  # A fleet's batch is large, so it is freed before the next is made.
 
 
 def require_times(source: Source, options: ScoreOptions) -> None:

@@ -119,7 +119,7 @@ class ClockFinder:
         """Whether the first rows run backwards in time."""
         with suppress(InputError):
             if clock := self.clock(()):
-                steps = np.diff(clock.unitless().read(self._reader.head[:500]).instants)
+                steps = np.diff(clock.ticks(self._reader.head[:500]).view("M8[us]"))
                 zero = np.timedelta64(0, "s")
                 return bool((steps < zero).sum() > 10 * (steps > zero).sum())
         return False

@@ -105,8 +105,23 @@ class Clock:
             error.args = (f"column {', '.join(self.columns)}: {error}",)
             raise
 
-    def parse(self, column: pa.Array) -> Times:
-        """Parse a column of times, text or numbers."""
+    def ticks(self, table: pa.Table) -> np.ndarray:
+        """Each row's time as int64 microseconds, to compare with other rows'; NaT's if unreadable.
+
+        What is ambiguous is settled alike for every row, which at worst makes some steps look like gaps.
+        """
+        column = self.written(table)
+        if pa.types.is_timestamp(column.type):
+            return stamps(column).view(np.int64)
+        counts = SECONDS if self.format == DAYS_OR_SECONDS else self.format
+        try:
+            times = replace(self, orders=self.orders[:1], format=counts).parse(column, strict=False).instants
+        except (InputError, pa.ArrowNotImplementedError):
+            times = np.full(len(column), NAT)
+        return times.view(np.int64)
+
+    def parse(self, column: pa.Array, strict: bool = True) -> Times:
+        """Parse a column of times, text or numbers. Unless `strict`, a cell that is no time gives NaT."""
         kind = column.type
         if pa.types.is_timestamp(kind) and kind.tz:
             return Times(stamps(pc.local_timestamp(column)), stamps(column))
@@ -126,7 +141,7 @@ class Clock:
             times = from_text(cells, self.orders)
         else:
             times = self._from_numbers(to_numpy(self.numbers.settled_by([cells]).parse(cells)[0]))
-        if (bad := np.isnat(times.instants) & mask(cells.is_valid())).any():
+        if strict and (bad := np.isnat(times.instants) & mask(cells.is_valid())).any():
             error = TimeError(
                 f"{cells[int(bad.argmax())].as_py()[:60]!r} can't be read as a time; check --time, "
                 "--date-order and --time-format"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from gpu_iforest import DataWarning, InputError
-from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import ScoreOptions, detect_files, fit_files, score_files
 from gpu_iforest.tables import ReadOptions
 from tests.jobs.plant import SETTINGS, frame, load, save
@@ -96,14 +95,6 @@ def test_a_bad_input_leaves_the_earlier_events(job, output):
     assert Path("events.csv").read_bytes() == before
     assert set(load("events.partial.csv").file) == {"in/a.csv", "in/c.parquet"}
     assert Path("report.partial.html").exists() == (output == "all.csv")
-
-
-def test_a_window_refuses_rows_that_run_backwards(job):
-    settings, backwards = Settings("window", n_estimators=5), save(frame(300)[::-1], Path("in/d.csv"))
-    with pytest.raises(InputError, match="newest row comes first"):
-        fit_files([backwards], "model.npz", settings)
-    fit_files(["in/a.csv"], "model.npz", settings)
-    assert statuses(job()) == ["scored", "scored", "scored", "failed"]
 
 
 def test_one_output_is_never_replaced_by_part_of_its_inputs(job):

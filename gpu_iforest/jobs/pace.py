@@ -1,0 +1,60 @@
+"""How far apart in time a reference's rows are, and where other rows break with that."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_iforest.detectors import Model
+from gpu_iforest.errors import ModelFileError
+from gpu_iforest.tables import Batch
+
+NO_TIME = np.iinfo(np.int64).min  # NaT
+USUAL = (0.01, 0.5, 0.99)  # quantiles of the reference's steps
+LEEWAY = 1.5
+
+
+def ticks_of(batch: Batch) -> np.ndarray:
+    """(rows,) int64: each row's time in microseconds, or NO_TIME where none can be read."""
+    if not batch.source.time_columns:
+        return np.full(len(batch), NO_TIME)
+    return batch.source.clock.ticks(batch.table)
+
+
+def steps_of(ticks: np.ndarray) -> np.ndarray:
+    """The time from each row to the next; negative where either has none."""
+    steps = np.diff(ticks)
+    if len(steps) and ticks.min() == NO_TIME:
+        steps[(ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = -1
+    return steps
+
+
+class Pace(NamedTuple):
+    """A row follows the one before if it is from `shortest` to `longest` microseconds later."""
+
+    shortest: int
+    longest: int
+
+    @classmethod
+    def of(cls, steps: np.ndarray) -> "Pace | None":
+        """From a reference's `steps`; None if its clock never advances."""
+        if not (steps > 0).any():
+            return None
+        low, middle = np.quantile(steps[steps >= 0], USUAL[:2])
+        longest = LEEWAY * np.quantile(steps[steps > 0], USUAL[2])
+        # Only where the reference keeps a beat are quicker rows of another kind.
+        return cls(int(low / LEEWAY) if LEEWAY * low >= middle else 0, int(longest))
+
+    def starts(self, ticks: np.ndarray) -> np.ndarray:
+        """The rows, after the first, that don't follow the one before."""
+        steps = steps_of(ticks)
+        return np.flatnonzero((steps < self.shortest) | (steps > self.longest)) + 1
+
+
+def paces_of(model: Model) -> list[Pace | None] | None:
+    """Each group's pace. Where there is none, rows follow one another whatever their times."""
+    try:
+        saved = model.reading.get("pace") or [None] * len(model.detectors)
+        paces = [each and Pace(*map(int, each)) for each, _ in zip(saved, model.detectors, strict=True)]
+    except (TypeError, ValueError, OverflowError):
+        raise ModelFileError("the model's record of its times is damaged; fit it again") from None
+    return paces if any(paces) else None

@@ -1,0 +1,75 @@
+"""Going through an input backwards in bounded memory, by way of a temporary file."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.tables import Batch
+
+HELD_BYTES = 16 << 20  # Less than this never reaches the disk.
+
+
+class Spool:
+    """A list of values that is kept in a nameless file."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self._file = tempfile.SpooledTemporaryFile(HELD_BYTES)  # noqa: SIM115
+        self._places: list[int] = []
+        try:
+            for value in values:
+                self.append(value)
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, value: Any) -> None:
+        self._places.append(self._file.seek(0, 2))
+        pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._places[index])
+        return pickle.load(self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class BatchSpool(Spool):
+    """The batches of one source."""
+
+    def append(self, value: Any) -> None:
+        self._source = value.source
+        super().append(replace(value, source=None))
+
+    def __getitem__(self, index: int) -> Batch:
+        return replace(super().__getitem__(index), source=self._source)
+
+
+def peeked(batches: Iterable[Batch]) -> tuple[bool, Iterator[Batch]]:
+    """Whether an input's newest row comes first, and all of its batches."""
+    rest = iter(batches)
+    first = next(rest, None)
+    if first is None:
+        return False, rest
+    return first.source.is_newest_first, chain(iter([first]), rest)
+
+
+def oldest_first(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """An input's batches, with those of a newest-first one turned round, and the rows in each too."""
+    backwards, batches = peeked(batches)
+    if not backwards:
+        yield from batches
+        return
+    with closing(BatchSpool(batches)) as spool:
+        for batch in reversed(spool):
+            batch = batch.take(np.arange(len(batch))[::-1].copy())
+            yield replace(batch, features=np.asfortranarray(batch.features))
