@@ -17,6 +17,7 @@ from gpu_iforest.growing.forecasting import Series
 from gpu_iforest.growing.sampling import Labelled
 
 PERIODS = 4
+AMPLE_ROWS = 4096  # with so many, half are enough to fit to, so alternate periods are left out together
 COMMON_ROWS = 512  # that show how much longer one forest's paths are than another's
 HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
 LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
@@ -69,8 +70,10 @@ def grow_temporal(
     """
     rows, past, grown = stretches.healthy, stretches.past, stretches.with_past
     series = Series(past, rows, standard := level.scaling, limits)
-    periods = (np.cumsum(grown) - grown) * PERIODS // np.count_nonzero(grown)
-    products = np.stack([series.products(np.flatnonzero(grown & (periods == at))) for at in range(PERIODS)])
+    count = np.count_nonzero(grown)
+    folds = PERIODS if count < AMPLE_ROWS else 2
+    periods = (np.cumsum(grown) - grown) * PERIODS // count % folds
+    products = np.stack([series.products(np.flatnonzero(grown & (periods == at))) for at in range(folds)])
 
     def blurred(view: np.ndarray, step: np.ndarray) -> np.ndarray:
         return view + (rng.random(view.shape, np.float32) - 0.5) * step.astype(np.float32)
@@ -84,7 +87,7 @@ def grow_temporal(
     def fitted(without: int | None, level: Forest) -> tuple[Forecast, list[Forest], list[np.ndarray]]:
         """A forecast and three forests that leave one period out, and every row in each view."""
         seen = grown & (periods != without)
-        forecast, surprises = series.forecast(products[np.arange(PERIODS) != without].sum(axis=0), seen)
+        forecast, surprises = series.forecast(products[np.arange(folds) != without].sum(axis=0), seen)
         views, steps = (
             [rows, surprises.T, series.movements.T],
             (series.step * forecast.reach, series.least_move),
@@ -96,7 +99,7 @@ def grow_temporal(
     common = spaced(np.flatnonzero(grown), COMMON_ROWS)
     finals = [paths(forest, view[common]) for forest, view in zip(forests, views, strict=True)]
     unseen, signs = np.full_like(series.movements, np.nan), np.full((3, len(rows)), np.nan)
-    for period in range(PERIODS):
+    for period in range(folds):
         out, both = periods == period, periods[common] != period
         _, stand_ins, views = fitted(period, grow(rows[~out], labelled))
         unseen[:, out] = views[1][out].T

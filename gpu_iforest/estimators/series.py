@@ -32,7 +32,7 @@ class TemporalIsolationForest(SeriesForest, ObliqueForest):
 
     A small robust forest judges each of the three, and their evidence is pooled over a few rows. So it
     finds a stuck sensor, a changed vibration or a small shift that lasts, as well as a spike. A row's result
-    depends on at most 71 rows before it in the same X, and the first 8 rows are judged on their level alone.
+    depends on at most 135 rows before it in the same X, and the first 8 rows are judged on their level alone.
 
     Parameters
     ----------

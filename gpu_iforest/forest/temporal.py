@@ -13,7 +13,7 @@ import numpy as np
 from gpu_iforest.forest.forest import Forest
 from gpu_iforest.forest.record import Record
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.forest.views import LARGEST, RECENT, ZERO, Forecast, Past
+from gpu_iforest.forest.views import CHART, LARGEST, LONG_CHART, RECENT, ZERO, Forecast, Past
 
 VIEWS = ("level", "surprise", "movement")
 SIGNS = (*VIEWS, "scatter", "chart")
@@ -23,6 +23,7 @@ GRID = np.float32(1024)  # terms are rounded to this fraction, so that their sum
 MAX_SENSORS = 1 << 13  # with that, keeps the scatter within float32's 24 bits
 SOFTNESS = np.float32(24)  # a surprise of its root, about 5, makes half of the scatter that any can
 CHART_CLIP = np.float32(4)  # so that no one row fills a chart
+CHART_LEAD = np.float32(2)  # the long chart counts up to this times the short one, so ends with a fault
 POOLING = tuple((RECENT - lag) / 36 for lag in range(RECENT))  # a row's weight, then those before it
 STEEPNESS = 3.0  # a one-row rule's evidence falls this fast below its limit, leaving the ranking to time
 CHART_MOST = 8.0  # the chart's sign levels off towards this, so that no one sensor rules the evidence
@@ -38,9 +39,12 @@ def scatter_terms(past: Past, surprises: Any) -> Any:
     return past.rint(squares / (squares + SOFTNESS) * GRID)
 
 
-def chart_sums(past: Past, values: Any) -> Any:
-    """The sum of the last CHART standardised `values`, in units of 1 / GRID. A missing one counts as 0."""
-    return _window_sums(past, past.rint(past.clipped(past.filled(values), CHART_CLIP) * GRID))
+def chart_sums(past: Past, values: Any) -> list[Any]:
+    """The sums of the last CHART and LONG_CHART standardised `values`, times GRID. A gap counts as 0."""
+    short = long = _window_sums(past, past.rint(past.clipped(past.filled(values), CHART_CLIP) * GRID))
+    for lag in range(CHART, LONG_CHART, CHART):
+        long = long + past.earlier(short, lag, ZERO)
+    return [short, long]
 
 
 def _window_sums(past: Past, total: Any) -> Any:
@@ -55,7 +59,8 @@ class Charts(Record):
 
     scatter  (sensors,) float32, whole numbers: each sensor's usual part in the scatter
     middle   (sensors,) float32: each sensor's usual movement
-    reach    (3, sensors) float32: one over the spread of its movement, and of each of its two `chart_sums`
+    reach    (5, sensors) float32: one over the spread of its movement, then of the two `chart_sums` of its
+             surprise, then of those of its movement
     """
 
     scatter: np.ndarray
@@ -68,7 +73,7 @@ class Charts(Record):
         self.require_within("scatter", 0, float(GRID))
         self.require(np.array_equal(self.scatter, np.rint(self.scatter)), "scatter is whole numbers")
         self.require_array("middle", np.float32, sensors)
-        self.require_array("reach", np.float32, 3, sensors)
+        self.require_array("reach", np.float32, 5, sensors)
         for name in ("middle", "reach"):
             self.require_within(name, 0, float(LARGEST))
 
@@ -81,8 +86,16 @@ class Charts(Record):
 
     def deviations(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
         """How far each sensor's surprise, and its movement, has lately stayed to one side, in spreads."""
-        pairs = zip((surprises, self.standardised(movements)), self.reach[1:, :, None], strict=True)
-        return [past.abs(chart_sums(past, values)) * reach for values, reach in pairs]
+        found = []
+        for at, values in ((1, surprises), (3, self.standardised(movements))):
+            short, long = chart_sums(past, values)
+            short, long = (
+                past.abs(short) * self.reach[at, :, None],
+                past.abs(long) * self.reach[at + 1, :, None],
+            )
+            most = short * CHART_LEAD
+            found.append(past.maximum(short, past.where(long < most, long, most)))
+        return found
 
     def signs(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
         """The scatter and the chart: (rows,) float64 each."""

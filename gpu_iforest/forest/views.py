@@ -14,7 +14,8 @@ from gpu_iforest.forest.record import Record
 RECENT = 8  # the rows that a forecast and a movement look back on
 QUORUM = 6  # with fewer of those read, they have no mean
 CHART = 32  # the rows that a sensor's chart adds up, and for which an alert can be held
-HISTORY = RECENT + 2 * CHART - 1  # no result depends on rows before these
+LONG_CHART = 3 * CHART  # the rows of a second chart, for smaller faults
+HISTORY = RECENT + LONG_CHART + CHART - 1  # no result depends on rows before these
 MAX_BLOCK = 64  # bounds the work per reading, whatever the width of a row
 TERMS = 3  # that each sensor gives its block's forecast
 MAX_DOUBT = 256  # a forecast whose missing terms cast more doubt than this is not made

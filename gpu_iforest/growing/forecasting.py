@@ -9,6 +9,7 @@ from gpu_iforest.forest.temporal import GRID, Charts, chart_sums, scatter_terms
 from gpu_iforest.forest.views import (
     CHART,
     LARGEST,
+    LONG_CHART,
     MAX_BLOCK,
     MAX_DOUBT,
     NAN,
@@ -28,7 +29,7 @@ AS_READINGS = np.array([[1, -1, -1], [0, 1, 0], [0, 0, 1.0]])  # from the terms'
 ROWS_A_MEMBER = 8  # with fewer, a block's forecast would mostly be overfitting
 DOUBT = 0.25  # of the usual error: how far missing terms may move a forecast that is still made
 LEAST_SPREAD = 2.0**-10  # in standardised units
-NOISE_SUMS = np.sqrt([[CHART], [CHART * RECENT // 2]])  # the spreads of the two chart sums for pure noise
+NOISE_SUMS = np.sqrt(np.outer([1, RECENT // 2], [CHART, LONG_CHART]).reshape(4, 1))  # for pure noise
 
 
 def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +114,10 @@ class Series:
         least = np.maximum(self.least_move, LEAST_SPREAD)
         middle, spread = moments(self.movements[:, seen], least)
         moved = (self.movements - middle[:, None].astype(np.float32)) / spread[:, None].astype(np.float32)
-        sums = np.stack([chart_sums(self.past, view)[:, seen] for view in (surprises, moved)]) / GRID
+        sums = (
+            np.stack([each[:, seen] for view in (surprises, moved) for each in chart_sums(self.past, view)])
+            / GRID
+        )
         spreads = np.maximum(np.hypot(*moments(sums)), NOISE_SUMS) * GRID
         scatter = np.rint(moments(scatter_terms(self.past, surprises[:, seen]))[0])
         return Charts(

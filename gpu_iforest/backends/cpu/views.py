@@ -16,6 +16,7 @@ from gpu_iforest.backends.cpu.vectors import any_true, convert, full, larger, wh
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import (
     CHART_CLIP,
+    CHART_LEAD,
     CHART_MOST,
     DEADBAND,
     GRID,
@@ -25,7 +26,17 @@ from gpu_iforest.forest.temporal import (
     SOFTNESS,
     STEEPNESS,
 )
-from gpu_iforest.forest.views import CHART, LARGEST, MAX_BLOCK, MAX_DOUBT, QUORUM, RECENT, SMALLEST, TERMS
+from gpu_iforest.forest.views import (
+    CHART,
+    LARGEST,
+    LONG_CHART,
+    MAX_BLOCK,
+    MAX_DOUBT,
+    QUORUM,
+    RECENT,
+    SMALLEST,
+    TERMS,
+)
 
 LINE = CHART + TILE  # a sensor's readings in a tile, after those before it
 BLOCK_FLOATS = MAX_BLOCK * TERMS * TILE
@@ -33,7 +44,7 @@ BLOCK_FLOATS = MAX_BLOCK * TERMS * TILE
 # For `pool`: a chart's terms and partial sums, the scatter, the chart, and the float64 sum of the signs.
 SIZES = {
     "tile_rows": TILE,
-    "floats": 2 * BLOCK_FLOATS + TILE + 6 * CHART,
+    "floats": 2 * BLOCK_FLOATS + TILE + 6 * LONG_CHART,
     "a_sensor": TILE + LINE,
     "a_row": 6,
 }
@@ -171,22 +182,31 @@ def _chart_term(values: Any) -> Any:
 
 
 @jit
-def _sum_back(line: Any, at: int, step: int, count: int, ages: Any) -> Any:
-    """The sum of `count` values that lie `step` apart and end at each row, as far back as its age allows."""
-    total = load(line, at, LANES)
-    for lag in range(step, count * step, step):
+def _sum_back(line: Any, at: int, stop: int, step: int, ages: Any) -> Any:
+    """The sum of the values at every `step`th lag under `stop` before each row, as far back as its age allows."""
+    total = full(LANES, 0, np.float32)
+    for lag in range(0, stop, step):
         total += _earlier(line, at, lag, ages, 0.0)
     return total
 
 
 @jit
-def _chart(terms: Any, sums: Any, ages: Any, count: int, reach: Any, chart: Any) -> None:
+def _recent_sums(terms: Any, ages: Any, count: int, sums: Any) -> None:
+    for row in range(0, count, LANES):
+        store(sums, row, _sum_back(terms, row, RECENT, 1, load(ages, row, LANES)))
+
+
+@jit
+def _chart(terms: Any, sums: Any, ages: Any, count: int, reach: Any, long_reach: Any, chart: Any) -> None:
     """Raise `chart` to the deviations of one column's `terms`."""
+    _recent_sums(terms, ages, count, sums)
     for row in range(0, count, LANES):
-        store(sums, row, _sum_back(terms, row, 1, RECENT, load(ages, row, LANES)))
+        store(terms, row, _sum_back(sums, row, CHART, RECENT, load(ages, row, LANES)))
     for row in range(0, count, LANES):
-        total = _sum_back(sums, row, RECENT, CHART // RECENT, load(ages, row, LANES))
-        store(chart, row, larger(abs(total) * reach, load(chart, row, LANES)))
+        short = abs(load(terms, row, LANES)) * reach
+        long = abs(_sum_back(terms, row, LONG_CHART, CHART, load(ages, row, LANES))) * long_reach
+        long = where(long < short * CHART_LEAD, long, short * CHART_LEAD)
+        store(chart, row, larger(larger(short, long), load(chart, row, LANES)))
 
 
 @jit
@@ -212,7 +232,7 @@ def pool(
     """`paths` is (3, rows), from the three forests. The results take the place of the first."""
     forest, ages, reach = unpacked(packed), _cells(row_ages, np.int32), _cells(spreads, np.float32)
     features, found, pitch = forest.features, _cells(views, np.float32), array_layout(views)[1][1]
-    area, line = array_layout(work)[0] + 4 * CHART, 4 * (CHART + pitch)
+    area, line = array_layout(work)[0] + 4 * LONG_CHART, 4 * (LONG_CHART + pitch)
     terms, sums = pointer(area, np.float32), pointer(area + line, np.float32)
     scatter, chart = pointer(area + 2 * line, np.float32), pointer(area + 3 * line, np.float32)
     for row in range(0, count, LANES):
@@ -225,13 +245,13 @@ def pool(
             part = _filled(part - _cells(usual_scatter, np.float32)[feature])
             store(scatter, row, load(scatter, row, LANES) + part)
             store(terms, row, _chart_term(surprise))
-        _chart(terms, sums, ages, count, reach[features + feature], chart)
+        _chart(terms, sums, ages, count, reach[features + feature], reach[2 * features + feature], chart)
         for row in range(0, count, LANES):
             moved = (
                 load(found, (features + feature) * pitch + row, LANES) - _cells(middle, np.float32)[feature]
             )
             store(terms, row, _chart_term(moved * reach[feature]))
-        _chart(terms, sums, ages, count, reach[2 * features + feature], chart)
+        _chart(terms, sums, ages, count, reach[3 * features + feature], reach[4 * features + feature], chart)
 
     nows, results = pointer(area + 4 * line + 4 * CHART, np.float64), _cells(paths, np.float64)
     limits = _cells(rule_limits, np.float64)
@@ -256,11 +276,10 @@ def pool(
         store(results, pitch + row, evidence)
         store(results, 2 * pitch + row, lasting)
         store(terms, row, where(evidence > 1, 1, full(LANES, 0, np.float32)))
-        store(chart, row, full(LANES, 0, np.float32))
-    _chart(terms, sums, ages, count, np.float32(1), chart)  # now the alerts among the last CHART rows
+    _recent_sums(terms, ages, count, sums)
     for row in range(0, count, LANES):
         evidence, lasting = load(results, pitch + row, LANES), load(results, 2 * pitch + row, LANES)
-        held = (load(chart, row, LANES) > 0) & (lasting > DEADBAND)
+        held = (_sum_back(sums, row, CHART, RECENT, load(ages, row, LANES)) > 0) & (lasting > DEADBAND)
         evidence = where(evidence > 1, evidence, where(held, lasting * HELD + 1, evidence))
         relative = 1 - evidence / (abs(evidence) + 1)
         relative = _half_power(relative) if scores else relative * forest.normaliser

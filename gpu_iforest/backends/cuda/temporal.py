@@ -14,34 +14,26 @@ from gpu_iforest.backends.numpy import NumpySeriesScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Record, temporal, views
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import CHART, HISTORY, RECENT, overlapping
+from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, RECENT, overlapping
 
-VIEW_ROWS, POOL_THREADS = 128, 256
+VIEW_ROWS, POOL_THREADS = 128, 512
 PROBE_STARTS = np.array([50])
 CONSTANTS = {
-    views: ("RECENT", "QUORUM", "CHART", "HISTORY", "TERMS", "MAX_DOUBT", "SMALLEST", "LARGEST"),
-    temporal: (
-        "GRID",
-        "SOFTNESS",
-        "CHART_CLIP",
-        "POOLING",
-        "STEEPNESS",
-        "SHORTEST_PATH",
-        "CHART_MOST",
-        "DEADBAND",
-        "HELD",
-    ),
+    views: "RECENT QUORUM CHART LONG_CHART HISTORY TERMS MAX_DOUBT SMALLEST LARGEST",
+    temporal: "GRID SOFTNESS CHART_CLIP CHART_LEAD CHART_MOST POOLING STEEPNESS DEADBAND HELD SHORTEST_PATH",
 }
 
 
 def plans(forest: TemporalForest) -> tuple[Plan, Plan]:
     """The kernel before the walks, and the one after them."""
     blocks, size = forest.forecast.members.shape
-    defines = {name: _literal(getattr(module, name)) for module, names in CONSTANTS.items() for name in names}
+    defines = {
+        name: _literal(getattr(module, name)) for module, names in CONSTANTS.items() for name in names.split()
+    }
     defines |= {"FORECASTS": str(blocks), "MEMBERS": str(size)}
     return (
         Plan("views", VIEW_ROWS, VIEW_ROWS, 4 * size * (VIEW_ROWS + RECENT + 1), defines),
-        Plan("pool", POOL_THREADS, POOL_THREADS - 2 * CHART, (4 * 4 + 8) * POOL_THREADS, defines),
+        Plan("pool", POOL_THREADS, POOL_THREADS - LONG_CHART - CHART, (4 * 4 + 8) * POOL_THREADS, defines),
     )
 
 
@@ -68,7 +60,9 @@ class Temporal(Engine):
         ]
         ours = partial(self, output="score", starts=PROBE_STARTS)
         oracle = partial(Oracle(forest), output="score", threads=1, starts=PROBE_STARTS)
-        prove(self.name, ours, oracle, probe_rows(forest.level.features, forest.level.scaling))
+        prove(
+            self.name, ours, oracle, np.tile(probe_rows(forest.level.features, forest.level.scaling), (2, 1))
+        )
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         results = cupy.empty(len(rows), np.float64)

@@ -53,7 +53,7 @@ def test_a_lasting_fault_is_found_and_named(fault):
     x = readings(500, seed=4)
     x[100:, 2] = change(x[100:, 2], np.arange(400))
     alerts = fitted().predict(x) == -1
-    assert alerts[100 : 100 + delay].any() and alerts[-100:].mean() > 0.5
+    assert alerts[100 : 100 + delay].any() and alerts[-100:].mean() > 0.9
     shares = {name: each[alerts].mean(axis=0) for name, each in fitted().explain_views(x).items()}
     assert max(shares, key=lambda name: shares[name][2]) == view
     assert sum(shares.values()).argmax() == 2

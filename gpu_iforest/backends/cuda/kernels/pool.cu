@@ -2,7 +2,7 @@
 // (rows, 2 * FEATURES) float. A block's first BEFORE threads take the rows before its own, and write nothing.
 // Defines: RECENT, CHART, GRID, SOFTNESS, CHART_CLIP, POOLING, and the other constants there.
 
-constexpr int BEFORE = 2 * CHART;
+constexpr int BEFORE = LONG_CHART + CHART;
 static_assert(THREADS == ROWS + BEFORE && CHART % RECENT == 0, "a chart is whole runs of RECENT rows");
 
 struct Staged {
@@ -60,8 +60,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void pool(
     __syncthreads();
 #pragma unroll
     for (int view = 0; view < 2; ++view) {
-      const float sum = sum_back(&staged.sums[view][thread], RECENT, CHART / RECENT, age);
-      chart = larger(fabsf(sum) * reach[(1 + view) * FEATURES + feature], chart);
+      const float* last = &staged.sums[view][thread];
+      const float sum = sum_back(last, RECENT, CHART / RECENT, age);
+      const float earlier = sum_back(last - min(CHART, age), RECENT, (LONG_CHART - CHART) / RECENT, age - CHART);
+      const float* spreads = reach + (1 + 2 * view) * FEATURES + feature;
+      const float recent = fabsf(sum) * spreads[0], lasting = fabsf(sum + earlier) * spreads[FEATURES];
+      chart = larger(larger(recent, lasting < recent * CHART_LEAD ? lasting : recent * CHART_LEAD), chart);
     }
   }
 
