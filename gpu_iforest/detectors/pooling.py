@@ -22,7 +22,7 @@ COMMON_ROWS = 512  # that show how much longer one forest's paths are than anoth
 HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
 LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
 RISING = np.array([-1, -1, -1, 1, 1])  # a fault shortens paths, and raises the other signs
-RATES = (0.0005, 0.0012, 0.0003, 0.0005)  # at most, of the healthy rows that pass each rule's limit
+RATES = (0.0005, 0.002, 0.0003, 0.0005)  # at most, of the healthy rows that pass each rule's limit
 TAIL = 0.1  # the share of rows from which a rule's limit is extrapolated
 
 Grow = Callable[[np.ndarray, Labelled | None], Forest]

@@ -183,7 +183,7 @@ def _chart_term(values: Any) -> Any:
 
 @jit
 def _sum_back(line: Any, at: int, stop: int, step: int, ages: Any) -> Any:
-    """The sum of the values at every `step`th lag under `stop` before each row, as far back as its age allows."""
+    """The sum of the values at every `step`th lag under `stop`, as far back as a row's age allows."""
     total = full(LANES, 0, np.float32)
     for lag in range(0, stop, step):
         total += _earlier(line, at, lag, ages, 0.0)
