@@ -1,7 +1,8 @@
-"""Going through an input backwards in bounded memory, by way of a temporary file."""
+"""Lists that wait in a temporary file, and going through an input backwards by way of one."""
 
 import pickle
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -16,11 +17,12 @@ HELD_BYTES = 16 << 20  # Less than this never reaches the disk.
 
 
 class Spool:
-    """A list of values that is kept in a nameless file."""
+    """A list of values that is kept in a nameless file, until `close` or until nothing refers to it."""
 
     def __init__(self, values: Iterable[Any] = ()) -> None:
         self._file = tempfile.SpooledTemporaryFile(HELD_BYTES)  # noqa: SIM115
         self._places: list[int] = []
+        weakref.finalize(self, self._file.close)
         try:
             for value in values:
                 self.append(value)
@@ -38,6 +40,9 @@ class Spool:
     def __getitem__(self, index: int) -> Any:
         self._file.seek(self._places[index])
         return pickle.load(self._file)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
 
     def close(self) -> None:
         self._file.close()

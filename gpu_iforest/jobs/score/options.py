@@ -25,6 +25,7 @@ class ScoreOptions:
     min_run: int = 1
     merge_gap: str = "10"
     resume: bool = False
+    severity: bool = False
 
     def __post_init__(self) -> None:
         require_count("--min-run", self.min_run)

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
+from gpu_iforest.jobs.health.causes import SEVERITY, Causes
 from gpu_iforest.jobs.health.top_sensors import TopSensors
 from gpu_iforest.jobs.outputs import is_folder
 from gpu_iforest.jobs.score.options import ScoreOptions
@@ -20,11 +21,15 @@ def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
 
 
 def result_table(
-    scored: ScoredBatch, rows: np.ndarray | None = None, top_sensors: TopSensors | None = None
+    scored: ScoredBatch,
+    rows: np.ndarray | None = None,
+    top_sensors: TopSensors | None = None,
+    causes: Causes | None = None,
 ) -> pa.Table:
     """The result for a whole batch, or for some of its `rows`, which then say where they came from.
 
-    `top_sensors` adds the top sensors of a whole batch's alerts, or of all the `rows`.
+    `top_sensors` adds the top sensors of a whole batch's alerts, or of all the `rows`. `causes` adds
+    each row's severity.
     """
     table, scores, alerts = scored.batch.table, scored.scores, scored.alerts
     columns = {}
@@ -33,6 +38,9 @@ def result_table(
         columns["source_file"] = pa.repeat(texts([scored.batch.source.name])[0], len(rows))
         columns["source_row"] = to_arrow(scored.batch.rows[rows])
     columns |= verdicts(scores, alerts)
+    if causes is not None:
+        severities = causes.severities(scored, np.arange(len(scores)) if rows is None else rows)
+        columns[SEVERITY] = to_arrow(severities, np.isnan(severities))
     if top_sensors is not None:
         at = np.flatnonzero(alerts) if rows is None else rows
         columns |= top_sensors.columns(
@@ -47,6 +55,7 @@ class Results:
     def __init__(self, writer: TableWriter, options: ScoreOptions, scorer: BatchScorer) -> None:
         self._top_sensors = TopSensors(scorer, options.explain) if options.explain else None
         self._writer, self._top, self._only_anomalies = writer, options.top, options.only_anomalies
+        self._causes = Causes(scorer) if options.severity else None
         self._in_folder = is_folder(options.output)
         self._best: list[pa.Table] = []
         self._held, self._floor = 0, -np.inf
@@ -65,7 +74,7 @@ class Results:
 
     def _table(self, scored: ScoredBatch, rows: np.ndarray | None) -> pa.Table:
         """In an output folder, partitions are folders again: readers refuse a column that is both."""
-        table = result_table(scored, rows, self._top_sensors)
+        table = result_table(scored, rows, self._top_sensors, self._causes)
         folders = scored.batch.source.partitions if self._in_folder else ()
         return table.drop_columns([name for name in folders if name in table.column_names])
 

@@ -7,10 +7,11 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
+from gpu_iforest.jobs.health.causes import Causes
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.silence import Silences
-from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS, TopSensors
+from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS
 from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.report import LISTED, InputTimeline
@@ -50,12 +51,12 @@ class InputHealth:
     def __init__(self, scorer: BatchScorer, options: ScoreOptions, part: bool = False) -> None:
         self._scorer, self._listed = scorer, bool(options.events or options.report)
         groups, features, gap = len(scorer.detectors), scorer.model.features, options.gap()
+        causes = Causes(scorer, max(options.explain or 0, EVENT_SENSORS)) if self._listed else None
         if part:
-            events = Events.of_part(groups, gap, features if self._listed else 0)
+            events = Events.of_part(groups, gap, causes)
         else:
-            top = TopSensors(scorer, max(options.explain or 0, EVENT_SENSORS)) if self._listed else None
-            events = Events(groups, gap, options.min_run, top, None if options.events else LISTED)
-        unbroken = Events.of_part(groups, 0, 0) if part else Events(groups, 0)
+            events = Events(groups, gap, options.min_run, causes, None if options.events else LISTED)
+        unbroken = Events.of_part(groups, 0) if part else Events(groups, 0)
         self.tracked = Tracked(Counts.empty(groups, features), events, unbroken)
         self._silences = Silences(groups, features, stepped=scorer.schema.stepped_features.places)
         self.tracked.counts.silence = self._silences.longest
@@ -74,12 +75,11 @@ class InputHealth:
 
     def finish(self, file: str) -> tuple[Counts, pa.Table | None]:
         """The input's counts, and its events if they were asked for."""
-        (counts, events, unbroken), model = self.tracked, self._scorer.model
+        counts, events, unbroken = self.tracked
         events.finish()
         unbroken.finish()
         counts.events, counts.longest = events.count, unbroken.longest
-        groups = list(model.detectors) if model.by else None
-        return counts, events.table(file, groups) if self._listed else None
+        return counts, pa.concat_tables(events.tables()) if self._listed else None
 
 
 class Tracked(NamedTuple):

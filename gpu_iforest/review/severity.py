@@ -1,0 +1,94 @@
+"""How far readings lie from what was expected of them, in standard deviations of healthy readings.
+
+A score saturates, and this does not: a fault twice as large is about twice as severe.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector
+from gpu_iforest.detectors.kinds.temporal import TemporalDetector
+from gpu_iforest.forest.views import Past, ages_of
+from gpu_iforest.review.readings import expected
+
+USUAL_WIDTH = 4.6527  # standard deviations from a Gaussian's 1st percentile to its 99th
+ODD = 4  # standard deviations
+MOST = 1e9  # an infinite reading has this severity, so that a trend can still be drawn
+
+
+def has_forecast(detector: Detector) -> bool:
+    return isinstance(detector, TemporalDetector)
+
+
+def forecast_errors(detector: Detector, rows: np.ndarray, at: np.ndarray, starts: Any = None) -> np.ndarray:
+    """(len(at), features), in the sensors' units, for some consecutive `rows`. NaN where there is none."""
+    assert isinstance(detector, TemporalDetector)
+    surprises, _ = detector.temporal.views(Past(ages_of(len(rows), starts)), np.asarray(rows, np.float64))
+    return surprises[:, at].T * _forecast_deviations(detector)
+
+
+def departures(detector: Detector, rows: np.ndarray, errors: np.ndarray | None = None) -> np.ndarray:
+    """(rows, features): each reading's severity, 0 where it is missing. `errors` are `forecast_errors`."""
+    return np.maximum(*_departures(detector, rows, errors)).clip(max=MOST)
+
+
+def expectations(detector: Detector, rows: np.ndarray, errors: np.ndarray | None = None) -> np.ndarray:
+    """(rows, features): what the other sensors predict or, for a forest that relates none, the median.
+
+    A reading outside the reference's range predicts no other. One that is odd only beside its own past
+    has its forecast.
+    """
+    found = np.broadcast_to(detector.usual[1], rows.shape)
+    if _relates(detector):
+        low, high = reference_range(detector)
+        found = expected(detector.forest, np.where((rows < low) | (rows > high), np.nan, rows))
+    if errors is None:
+        return found
+    in_row, in_time = _departures(detector, rows, errors)
+    with np.errstate(invalid="ignore"):
+        return np.where((in_row < ODD) & (in_time > in_row), rows - errors, found)
+
+
+def reference_range(detector: Detector) -> np.ndarray:
+    """(2, features): the lowest and highest reading, or the usual range where those are not known."""
+    return detector.usual[::2] if detector.limits is None else detector.limits.extremes
+
+
+def _relates(detector: Detector) -> bool:
+    return detector.splits_readings and detector.forest.relations is not None
+
+
+def _departures(
+    detector: Detector, rows: np.ndarray, errors: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """From the median or from what the rest of the row predicts, whichever is more; and from the forecast."""
+    low, median, high = detector.usual
+    with np.errstate(all="ignore"):
+        in_row = _counted(detector, rows - median, (high - low) / USUAL_WIDTH)
+        if _relates(detector):
+            misses = rows - expected(detector.forest, rows)
+            in_row = np.maximum(in_row, _counted(detector, misses, _residual_deviations(detector)))
+        return in_row, 0.0 if errors is None else _counted(detector, errors, _forecast_deviations(detector))
+
+
+def _counted(detector: Detector, differences: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+    """No deviation is finer than the sensor's last digit. One that never moved counts in its own units."""
+    low, high = reference_range(detector)
+    least = 0 if detector.limits is None else detector.limits.resolution
+    units = np.fmax(deviations, least)
+    return np.fmax(np.abs(differences) / np.where((high > low) & (units > 0), units, 1), 0)
+
+
+def _residual_deviations(detector: Detector) -> np.ndarray:
+    forest, relations = detector.forest, detector.forest.relations
+    assert relations is not None
+    deviations = np.empty(forest.features + 1)  # The last takes the blocks' padding.
+    deviations[relations.members] = np.einsum("bii->bi", relations.precision) ** -0.5
+    return deviations[:-1] / forest.scaling.scale
+
+
+def _forecast_deviations(detector: Detector) -> np.ndarray:
+    assert isinstance(detector, TemporalDetector)
+    reach = detector.forecast.reach.astype(np.float64)
+    return 1 / np.where(reach > 0, reach, np.nan) / detector.forest.scaling.scale
