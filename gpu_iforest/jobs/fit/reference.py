@@ -10,16 +10,15 @@ import numpy as np
 from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import METHODS, Detector
 from gpu_iforest.detectors.threshold import FALSE_ALARMS
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import DataWarning
 from gpu_iforest.forest.limits import GROSS
 from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.levels import find_levels
 from gpu_iforest.jobs.health.findings import LONG_RUN
+from gpu_iforest.jobs.health.holes import ReferenceTimes
 from gpu_iforest.jobs.history import GroupedBatch
-from gpu_iforest.tables import Batch
 from gpu_iforest.tables.names import listing
 
-PROBED_TIMES = 64  # of a batch, to see whether its rows are in time order
 PERIODS, PERIOD_ROWS = 5, 512  # at most
 DRIFT = 0.1  # of a sensor's range
 RARE = 0.2  # A one-off level holds less than this share of a sensor's readings.
@@ -32,7 +31,7 @@ class Reference:
 
     def __init__(self) -> None:
         self._extremes: np.ndarray = np.empty(0)  # (groups, 2, features)
-        self._times: list[np.datetime64] = []
+        self.times = ReferenceTimes()
 
     def add(self, rows: GroupedBatch) -> None:
         batch, runs, columns = rows.batch, rows.runs, rows.readings.T
@@ -44,13 +43,11 @@ class Reference:
         for side, end in enumerate((np.fmin, np.fmax)):
             found = end.reduceat(columns, runs.bounds[:-1], axis=1).T
             self._extremes[runs.groups, side] = end(self._extremes[runs.groups, side], found)
-        if batch.source.time_columns:
-            self._times += _first_and_last(batch)
+        self.times.add(batch, runs)
 
     @property
     def period(self) -> list[str] | None:
-        ends = (min(self._times), max(self._times)) if self._times else ()
-        return [str(end.astype("datetime64[s]")).replace("T", " ") for end in ends] or None
+        return self.times.period()
 
     def completed(
         self, detector: Detector, rows: np.ndarray, group: int, seen: int, names: Sequence[str], backend: str
@@ -63,17 +60,6 @@ class Reference:
         detector = replace(detector, limits=limits and replace(limits, rows=seen))
         run = _longest_run(detector, rows, seen, backend)
         return replace(detector, calibration=replace(detector.calibration, run=run))
-
-
-def _first_and_last(batch: Batch) -> list[np.datetime64]:
-    try:
-        times = batch.take(np.linspace(0, len(batch) - 1, PROBED_TIMES).astype(np.intp)).times()
-        if not ((times[1:] >= times[:-1]).all() or (times[1:] <= times[:-1]).all()):
-            times = batch.times()
-    except InputError:  # Fitting needs no times.
-        return []
-    times = times[~np.isnat(times)]
-    return [times.min(), times.max()] if len(times) else []
 
 
 def _longest_run(detector: Detector, rows: np.ndarray, seen: int, backend: str) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.batches import ScoredBatch
+from gpu_iforest.jobs.health.holes import joined_spans, no_spans, spans_of
 from gpu_iforest.jobs.health.out_of_range import out_of_range_scores
 from gpu_iforest.jobs.health.top_sensors import merged_samples, sampled_alerts
 
@@ -20,6 +21,7 @@ _MERGE: dict[str, Any] = {
     "out_of_range": np.fmax,
     "longest": np.maximum,
     "silence": np.maximum,
+    "spans": joined_spans,
     "sample": merged_samples,
 }
 
@@ -34,6 +36,7 @@ class Counts:
     missing                  (groups, features) int64: cells without a reading
     silence                  (groups, features) int64: the most rows on end without a new reading
     low, high                (groups, features) float64: the extreme readings, NaN if there is none
+    spans                    (groups, 4) float64: the first and last time, and the longest hole between
     sample                   a few of the alerts, from which `LeadingSensors` tells which sensors lead them
     """
 
@@ -46,6 +49,7 @@ class Counts:
     silence: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    spans: np.ndarray
     sample: np.ndarray = field(default_factory=lambda: np.empty(0))
     rows: int = 0
     events: int = 0
@@ -57,7 +61,18 @@ class Counts:
         grouped, scored, alerts, longest = np.zeros((4, groups), np.int64)
         low, high = np.full((2, groups, features), np.nan)
         missing, silence = np.zeros((2, groups, features), np.int64)
-        return cls(grouped, scored, alerts, longest, np.full(groups, np.nan), missing, silence, low, high)
+        return cls(
+            grouped,
+            scored,
+            alerts,
+            longest,
+            np.full(groups, np.nan),
+            missing,
+            silence,
+            low,
+            high,
+            no_spans(groups),
+        )
 
     def add(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
         self.rows += len(scored.batch)
@@ -69,6 +84,7 @@ class Counts:
             return
         scores, columns = runs.gathered(scored.scores), scored.readings.T
         self.sample = merged_samples(self.sample, sampled_alerts(scored))
+        self.spans = joined_spans(self.spans, spans_of(scored.batch, runs, len(self.spans)))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)
         self.alerts[at] += _counts(runs.gathered(scored.alerts), runs.bounds)

@@ -8,11 +8,12 @@ import numpy as np
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.health.counts import Counts
+from gpu_iforest.jobs.health.holes import FIRST, FROM, LAST, TO, Rhythm, lags, length_of, moment
 from gpu_iforest.jobs.health.out_of_range import far_sensors
 from gpu_iforest.jobs.health.silence import usual_activity
 from gpu_iforest.jobs.health.top_sensors import LeadingSensors
 from gpu_iforest.jobs.schema import schema_of
-from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.names import fold, listing
 from gpu_iforest.wording import counted, percent
 
 ODDS = 1e4  # to 1 against a healthy job having a finding of too many alerts
@@ -21,6 +22,7 @@ LONG_RUN = 120  # alerts in a row. Healthy readings drift slowly, so their false
 STUCK_READINGS = 60
 SILENT_SHARE, SILENT_ROWS = 0.05, 10_000  # A gap in the readings that is less than both is a dropout.
 SILENT_TIMES = 5  # as long as the longest in training
+HANDFUL = 10  # rows of unseen groups
 
 ANOMALY, BLIND = "anomaly", "blind"
 
@@ -42,6 +44,7 @@ class FindingRules:
         self._groups, self._sensors = list(model.detectors), schema_of(model).features
         self._surprise = np.log(ODDS * (inputs + 1) * (len(self._groups) + 1))
         self._present, self._lively, self._silence = usual_activity(model)
+        self.rhythm = Rhythm(model)
         self.expected = np.array([detector.calibration.expected for detector in self._detectors])
         self._plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
 
@@ -96,10 +99,24 @@ class FindingRules:
     def _blind(self, counts: Counts) -> Iterator[str]:
         scored = int(counts.scored.sum())
         if not scored:
-            yield "no row could be scored" if counts.rows else "there is no row to score"
+            yield (
+                f"no row could be scored{self._misspelt(counts)}"
+                if counts.rows
+                else "there is no row to score"
+            )
             return
-        if (lost := counts.rows - int(counts.grouped.sum())) > counts.rows / 2:
-            yield f"the model has no forest for {counted(lost, 'row')} of {counts.rows:,}"
+        if (lost := counts.rows - int(counts.grouped.sum())) > min(HANDFUL, counts.rows / 2):
+            names = listing([name or "(blank)" for name in counts.unseen], 5)
+            yield (
+                f"the model has no forest for {counted(lost, 'row')} of {counts.rows:,}, "
+                f"in {self._model.by} {names}{self._misspelt(counts)}"
+            )
+        if (holed := self.rhythm.holes(counts.spans)).any():
+            start, end = max(counts.spans[holed][:, [FROM, TO]], key=lambda hole: hole[1] - hole[0])
+            yield (
+                f"there is no row{self._where(holed)} for {'up to ' * (int(holed.sum()) > 1)}"
+                f"{length_of(end - start)}, from {moment(start)} to {moment(end)}"
+            )
         readings, usual = counts.grouped[:, None] - counts.missing, counts.grouped[:, None] * self._present
         if (dead := (readings <= usual / 2) & (usual > 0) & ((usual >= 20) | (self._present > 0.95))).any():
             yield f"at least half the readings of {self._which(dead)} are missing"
@@ -109,6 +126,41 @@ class FindingRules:
         silent = self._lively & (counts.silence > np.maximum(least, SILENT_TIMES * self._silence))
         if (silent := silent & ~dead & ~stuck).any():
             yield f"{self._which(silent)} had no new reading for a long time"
+
+    def _misspelt(self, counts: Counts) -> str:
+        """Names an unseen group that differs from one of the model's only in case, spacing or punctuation."""
+        known = {_bare(name): name for name in self._groups} if counts.unseen else {}
+        for name in counts.unseen:
+            if _bare(name) and (meant := known.get(_bare(name))):
+                return f"; the likely cause is that {meant!r} is written as {name!r}"
+        return ""
+
+    def quiet_groups(self, total: Counts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Masks of the groups that have no row, that start long after the others, and that end long before.
+
+        Each machine may have a file of its own, so this takes the counts of all inputs.
+        """
+        first, last = total.spans[:, FIRST], total.spans[:, LAST]
+        quiet = np.fmax.reduce(last) - np.where(np.isnan(last), np.fmin.reduce(first), last)
+        absent = (total.grouped == 0) & total.grouped.any() & ~(quiet < self.rhythm.idle)
+        late, early = (lags(total.spans) > self.rhythm.lag) & (total.grouped > 0)
+        return absent, late, early
+
+    def of_fleet(self, total: Counts, file: str) -> Iterator[Finding]:
+        """The findings for `quiet_groups`."""
+        absent, late, early = self.quiet_groups(total)
+        if absent.any():
+            yield Finding(BLIND, file, f"there is no row{self._where(absent)}")
+        if late.any():
+            start = moment(total.spans[late, FIRST].min())
+            yield Finding(BLIND, file, f"there is no row{self._where(late)} before {start}")
+        if early.any():
+            end = moment(total.spans[early, LAST].max())
+            yield Finding(BLIND, file, f"there is no row{self._where(early)} after {end}")
+
+
+def _bare(name: str) -> str:
+    return "".join(filter(str.isalnum, fold(name)))
 
 
 def _leeway(detector: Detector) -> float:

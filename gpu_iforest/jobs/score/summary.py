@@ -9,6 +9,7 @@ from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.fit.run import Fitted
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.findings import ANOMALY, Finding, FindingRules, with_leading_sensor
+from gpu_iforest.jobs.health.holes import FROM, TO, length_of
 from gpu_iforest.jobs.inputs import Inputs, bad_cell_lines
 from gpu_iforest.jobs.schema import column_facts
 from gpu_iforest.tables.names import listing
@@ -26,16 +27,26 @@ class Summary:
         self.total = Counts.empty(len(scorer.detectors), scorer.model.features)
         self.files: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
+        self.new_findings: list[Finding] = []
+        """The findings in this run's own rows, and not in inputs that it skipped."""
         self.seconds = 0.0
         # Where --since or --until picks the rows of several inputs, some may well have none.
         self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
+        self._fresh = Counts.empty(len(scorer.detectors), scorer.model.features)  # of this run's own inputs
+        self._longest_hole = 0.0
         self._earlier = 0  # scored rows of skipped inputs
 
     def add(self, path: str, output: str, status: str, counts: Counts) -> None:
         self.total.merge(counts)
-        self._earlier += int(counts.scored.sum()) if status == "skipped" else 0
+        if status == "skipped":
+            self._earlier += int(counts.scored.sum())
+        else:
+            self._fresh.merge(counts)
+        holes = counts.spans[self.rules.rhythm.holes(counts.spans)]
+        self._longest_hole = np.max(holes[:, TO] - holes[:, FROM], initial=self._longest_hole)
         if counts.rows or not self.in_period:
-            self.findings += with_leading_sensor(self.rules.findings(counts, path), counts, self.scorer)
+            found = with_leading_sensor(self.rules.findings(counts, path), counts, self.scorer)
+            self._note(found, new=status != "skipped")
         figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
         self.files.append({"input": path, "output": output, "status": status, **figures})
 
@@ -46,10 +57,22 @@ class Summary:
         """Small inputs can have too many alerts between them, though each alone could be chance."""
         self.seconds = seconds
         if self.in_period and not self.total.rows:
-            self.findings += self.rules.findings(self.total, "all inputs")
-        if len(self.files) > 1 and not self.has(ANOMALY):
-            found = [Finding(ANOMALY, "all inputs", text) for text in self.rules.too_many(self.total)]
-            self.findings += with_leading_sensor(found, self.total, self.scorer)
+            self._note(self.rules.findings(self.total, "all inputs"))
+        if len(self.files) > 1 and not any(finding.kind == ANOMALY for finding in self.new_findings):
+            self._note(self._too_many(self._fresh))
+        if self._earlier and not self.has(ANOMALY):
+            self._note(self._too_many(self.total), new=False)
+        if not self.with_status("failed"):  # A bad input may hold the rows that are lacking.
+            where = self.files[0]["input"] if len(self.files) == 1 else "all inputs"
+            self._note(list(self.rules.of_fleet(self.total, where)), new=bool(self.with_status("scored")))
+
+    def _too_many(self, counts: Counts) -> list[Finding]:
+        found = [Finding(ANOMALY, "all inputs", text) for text in self.rules.too_many(counts)]
+        return with_leading_sensor(found, counts, self.scorer)
+
+    def _note(self, findings: list[Finding], new: bool = True) -> None:
+        self.findings += findings
+        self.new_findings += findings if new else []
 
     def has(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)
@@ -84,6 +107,7 @@ class Summary:
             "seconds": self.seconds,
             "rows_per_second": fresh / max(self.seconds, 1e-9),
             "findings": [asdict(finding) for finding in self.findings],
+            "new_findings": [asdict(finding) for finding in self.new_findings],
             "files": self.files,
             "passed_over": self.passed_over,
             **({"fit": self.fitted.to_dict()} if self.fitted else {}),
@@ -109,9 +133,10 @@ class Summary:
         """What was missing, and what could not be scored."""
         facts, lines = self.to_dict(), []
         gaps = sorted((-share, name) for name, share in facts["missing_share"].items() if share)
-        lines.append(
-            f"Missing: {listing([f'{name} {percent(-share)}' for share, name in gaps], 30) or 'none'}."
-        )
+        missing = [f"{name} {percent(-share)}" for share, name in gaps]
+        if self._longest_hole:
+            missing.insert(0, f"all rows for {length_of(self._longest_hole)}")
+        lines.append(f"Missing: {listing(missing, 30) or 'none'}.")
         lines += bad_cell_lines(facts["bad_cells"])
         if unseen := facts["unseen_rows"]:
             names = listing([name or "(blank)" for name in facts["unseen_groups"]])
@@ -131,4 +156,6 @@ class Summary:
         if len(self.files) > 1 or self.with_status("skipped"):
             counts = ((len(self.with_status(status)), status) for status in ("scored", "skipped", "failed"))
             line += ". Files: " + ", ".join(f"{count:,} {status}" for count, status in counts if count)
+        if old := len(self.findings) - len(self.new_findings):
+            line += f". Raised by an earlier run: {counted(old, 'finding')}"
         return f"{line}."
