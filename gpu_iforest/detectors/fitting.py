@@ -217,6 +217,8 @@ class Fit:
         return replace(self, rows=rows, settings=settings, weights=None, labels=None).forest()
 
     def _warn_of_sentinels(self, sample: Subsamples, stats: Statistics) -> None:
+        if not stats.has_sentinels:
+            return
         rows = dense(spaced(sample.rows, self.measured_rows(self.rows.shape[1])))
         sentinels, found = stats.sentinels(rows), []
         if self.labelled is not None:

@@ -29,13 +29,15 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     weights = (precision / np.einsum("bii->bi", precision)[..., None]).astype(np.float32)
     weights = np.clip(weights, -MAX_FACTOR, MAX_FACTOR)
     rows, filled = spaced(space.gapped, most), spaced(space.filled, most)
-    left = np.vstack(
-        [residuals(weights, relations, filled[at : at + 2048]) for at in range(0, len(filled), 2048)]
-    )
-    gaps = np.isnan(rows)
+    readings, left = np.array(rows.T, order="C"), np.empty((limits.features + 1, len(rows)), np.float32)
+    # Ranges do not need the fixed order of `residuals`, which takes several times as long.
+    series = np.array(filled.T, order="C") if (gaps := np.isnan(readings)).any() else readings
+    for block, members in zip(weights * (relations.members >= 0)[:, None], relations.members, strict=True):
+        left[members] = np.einsum("ij,jr->ir", block, series[members])
+    left = left[:-1]
     left[gaps] = np.nan
-    counts = len(rows) - gaps.sum(axis=0)
-    (own, own_usual), (other, other_usual) = _ranges(rows, counts), _ranges(left, counts)
+    counts = len(rows) - np.count_nonzero(gaps, axis=1)
+    (own, own_usual), (other, other_usual) = _ranges(readings, counts), _ranges(left, counts)
 
     step = limits.resolution * space.scaling.scale
     span = np.maximum(other[-1] - other[0], RESIDUAL_FLOOR)
@@ -62,9 +64,8 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
         return Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
 
 
-def _ranges(rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-    """In float64, each column's values at its `ends`, and its usual range."""
-    ordered = np.array(rows.T, order="C")
+def _ranges(ordered: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    """Sort (features, rows) in place. Returns each one's values at its `ends`, and its usual range."""
     ordered.sort()
     # Leaving out even one row at each end lets training rows stick out as later ones will.
     tail = np.where(counts >= 10, np.maximum(1, np.floor(counts * USUAL_TAIL)), 0)

@@ -95,7 +95,7 @@ def _grow_batch(
     trees, samples = picks.shape
     depth = depth_for(samples)
     shape = (trees, 1 << depth)
-    cuts, columns = np.full(shape, np.inf, np.float32), np.zeros(shape, np.int32)
+    cuts, columns = np.full(shape, np.inf), np.zeros(shape, np.int32)
     missing_left, shared = np.ones(shape, bool), []
     node = np.repeat(np.arange(trees), samples).reshape(picks.shape)
     sizes, stalled, lengths = np.full(trees, samples), np.zeros(trees, bool), np.zeros(trees)
@@ -106,7 +106,7 @@ def _grow_batch(
         node, left_by_lot = _descend(node, split.values, live, cut, len(sizes), rng)
         sizes = np.bincount(node.ravel(), minlength=2 * len(sizes))
 
-        slot = live >> level, (1 << level) + live % (1 << level)
+        slot = live >> level, (1 << level) + (live & (1 << level) - 1)
         if split.normals is not None and split.columns is None:
             shared.append(split.normals)
         elif split.normals is not None and split.columns is not None:
@@ -117,9 +117,9 @@ def _grow_batch(
             columns[slot] = split.columns[live]
             larger_left = sizes[2 * live] >= sizes[2 * live + 1]
             missing_left[slot] = np.where(left_by_lot[live] < 0, larger_left, left_by_lot[live])
-        cuts[slot] = to_cuts(cut if rule.cut_map is None else rule.cut_map(cut, columns[slot]))
+        cuts[slot] = cut if rule.cut_map is None else rule.cut_map(cut, columns[slot])
 
-        children = np.stack([2 * live, 2 * live + 1])
+        children = 2 * live + [[0], [1]]
         lengths, stalled = np.repeat(lengths, 2), np.ones(len(sizes), bool)
         lengths[children] += 1 - rule.density * (1 + np.log([place, 1 - place])) if rule.density else 1
         stalled[children] = False
@@ -127,7 +127,7 @@ def _grow_batch(
     # A lone training row can't be ranked against: it is worth the normaliser, and all rows score 0.5.
     corrections = expected_depth(np.arange(samples + 1)) if samples > 1 else np.ones(2)
     leaves = to_fixed(np.minimum(lengths + corrections[sizes], MAX_LEAF / LEAF_ONE)).reshape(shape)
-    tensors = (cuts, leaves, sizes.astype(np.uint32).reshape(shape))
+    tensors = (to_cuts(cuts), leaves, sizes.astype(np.uint32).reshape(shape))
     if not shared:
         return Trees(*tensors, columns, None if normals else missing_left)
     normals.append(Normals.joined(shared).taken(np.arange(depth * trees).reshape(depth, trees).T.ravel()))
@@ -140,8 +140,9 @@ def _draw_cuts(
     """The nodes whose values differ, a cut for each that parts them, and its place from 0 to 1."""
     low, high = extremes(node, split.values, nodes)
     live = np.flatnonzero(low < high)
-    low, high = np.nan_to_num(low[live]), np.nan_to_num(high[live])
-    place = rng.uniform(1e-12, 1 - 1e-12, (draws, len(live))).mean(axis=0)
+    largest = np.finfo(low.dtype).max
+    low, high = np.maximum(low[live], -largest), np.minimum(high[live], largest)
+    place = rng.uniform(1e-12, 1 - 1e-12, (draws, len(live))).sum(axis=0) / draws
     if split.cuts is not None:
         asked = (split.cuts[live] - low) / np.subtract(high, low, dtype=np.float64)
         place = np.where(np.isnan(asked), place, np.clip(asked, 1e-12, 1 - 1e-12))

@@ -17,7 +17,7 @@ GAP_STEPS = 12  # mean steps between neighbouring readings, which a gap must exc
 
 def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
     """From each sorted row of `ordered`, the value at its entry of `places`, which may stack several."""
-    places = np.clip(places, 0, ordered.shape[1] - 1).astype(np.intp)
+    places = np.minimum(np.maximum(places, 0), ordered.shape[1] - 1).astype(np.intp)
     return ordered[np.arange(len(ordered)), places]
 
 

@@ -23,9 +23,9 @@ TIGHT = 0.99  # a feature this correlated with another stays beside it
 def fit_relations(rows: np.ndarray) -> Relations:
     """Fit to bounded, standardised (rows, features) float32, which may have gaps."""
     rows = spaced(rows, ROWS)
-    far = np.abs(rows) > FAR
+    far = (np.abs(rows) > FAR).any(axis=1)
     # Far rows are dropped only while they are few, as a rare flag is far whenever it is set.
-    rows = _within(rows[~far.any(axis=1)] if far.any(axis=1).mean() < 0.25 else rows)
+    rows = _within(rows[~far] if 0 < far.mean() < 0.25 else rows)
     gaps = np.isnan(rows)
     filled = np.where(gaps, np.float32(0), rows)
     readings = len(rows) - gaps.sum(axis=0)
@@ -34,16 +34,20 @@ def fit_relations(rows: np.ndarray) -> Relations:
     scarce = readings < READINGS_A_MEMBER * min(size, len(readings))
     unrelated = (readings < len(rows)) & (scarce | ~filled.any(axis=0))
     rows[:, unrelated] = filled[:, unrelated] = 0
-    members = related_blocks(on_grid(filled.T), size)
+    members = related_blocks(series := on_grid(filled.T), size)
     gaps = np.isnan(rows)
     if not gaps.any():
-        return _gaussian(members, filled)
+        return _gaussian(members, series)
     # Gaps are drawn, since expected values would overstate every relation, and more so at each turn.
     rng = np.random.default_rng(0)
     spread = np.sqrt((filled * filled).sum(axis=0) / np.maximum(readings, 1))
-    relations = _gaussian(members, np.where(gaps, _within(spread * rng.standard_normal(rows.shape)), rows))
+    drawn = np.where(gaps, _within(spread * rng.standard_normal(rows.shape)), rows)
+    relations = _gaussian(members, on_grid(drawn.T))
     for _ in range(REDRAWS):
-        earlier, relations = relations, _gaussian(members, _within(completed(relations, rows, rng)))
+        earlier, relations = (
+            relations,
+            _gaussian(members, on_grid(_within(completed(relations, rows, rng)).T)),
+        )
         if (
             np.einsum("bii->bi", relations.precision) < SETTLED * np.einsum("bii->bi", earlier.precision)
         ).all():
@@ -53,9 +57,9 @@ def fit_relations(rows: np.ndarray) -> Relations:
 
 def completed(relations: Relations, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Bounded float32 rows, each gap drawn given the rest of its block: they scatter as whole rows do."""
-    gapped = np.flatnonzero(np.isnan(rows).any(axis=1))
-    if not len(gapped):
+    if not (gaps := np.isnan(rows)).any():
         return rows
+    gapped = np.flatnonzero(gaps.any(axis=1))
     members, varies = relations.members, np.fmin.reduce(rows) < np.fmax.reduce(rows)
     mixing = np.linalg.inv(np.linalg.cholesky(relations.precision)).astype(np.float32)
     whole, step = rows.copy(), max(1, CHUNK_CELLS // rows.shape[1])
@@ -74,7 +78,7 @@ def _within(rows: np.ndarray) -> np.ndarray:
 
 
 def on_grid(values: np.ndarray) -> np.ndarray:
-    return np.rint(values * np.float32(GRID)).astype(np.float64) / GRID
+    return (np.rint(values * np.float32(GRID)) / np.float32(GRID)).astype(np.float64)
 
 
 def _moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,8 +93,11 @@ def _moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return mean, inverse, correlation
 
 
-def _gaussian(members: np.ndarray, filled: np.ndarray) -> Relations:
-    mean, inverse, correlation = _moments(on_grid(filled.T)[members] * (members >= 0)[..., None])
+def _gaussian(members: np.ndarray, series: np.ndarray) -> Relations:
+    """Of (features, rows) `on_grid`."""
+    blocks = series[members]
+    blocks[members < 0] = 0
+    mean, inverse, correlation = _moments(blocks)
     precision = np.linalg.inv(correlation + RIDGE * np.eye(members.shape[1]))
     precision *= inverse[:, :, None] * inverse[:, None]
     precision = (precision + precision.swapaxes(1, 2)) / 2

@@ -11,6 +11,8 @@ from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Sca
 from gpu_iforest.forest.limits import STEPS
 from gpu_iforest.forest.normals import snapped
 from gpu_iforest.forest.scaling import bounded
+from gpu_iforest.forest.trees import depth_for
+from gpu_iforest.growing.directions import picked
 from gpu_iforest.growing.grower import Level, Rule, Split, grow
 from gpu_iforest.growing.levels import flags
 from gpu_iforest.growing.relations import completed, fit_relations
@@ -22,6 +24,7 @@ MAX_FEATURES = 16_384
 NODE_ROWS = 64  # rows of a node that a normal is fitted to
 PREDICTED = 4  # a sensor counts as predicted if the others cut its variance this many times
 FINE = 0.25  # in spreads: a smaller step hardly changes a tree
+OUTSIDE = 1 << 30  # in the sort key of a row that is not in the picked node
 CHUNK_CELLS = 1 << 17
 
 
@@ -57,7 +60,7 @@ class Space:
         for chunk in chunks:
             raw = dense(sample.rows[chunk])
             gapped[chunk] = bounded(scaling.apply(raw))
-            if robust:
+            if robust and (stats.has_sentinels or count > stats.limits.rows):
                 gapped[chunk][stats.sentinels(raw)] = np.nan
         relations = fit_relations(gapped)
         filled = gapped
@@ -140,19 +143,21 @@ class Space:
         Returns (trees, rows, features) and the (trees, rows) mask of real rows; the rest repeat the first.
         """
         node, tree = level.node, np.arange(len(level.node))
-        anyone = np.empty(len(level.sizes), np.intp)
-        anyone[node] = level.picks
-        differs = self.fingerprints.take(level.picks) != self.fingerprints.take(anyone.take(node))
-        keys = rng.random(node.shape, np.float32)
-        first = (keys * differs).argmax(axis=1)
+        if "prints" not in level.kept:
+            level.kept["prints"] = self.fingerprints.take(level.picks)
+        anyone, prints = np.zeros(len(level.sizes), np.intp), level.kept["prints"]
+        anyone[node.ravel()] = np.arange(node.size)
+        lots = rng.random(node.shape, np.float32)
+        first = (lots * (prints != prints.take(anyone).take(node))).argmax(axis=1)
+        chosen, slots = node[tree, first], 1 << depth_for(node.shape[1])
+        # A key is a row's lot and then its place, since sorting is far quicker than argsort.
+        keys = (lots * OUTSIDE).astype(np.int32) | (node != chosen[:, None]) * np.int32(OUTSIDE)
         # The picked row and one that differs from it come first, so that something varies.
-        keys[node != node[tree, first, None]] = 2
-        keys[tree, first] = -2
-        keys[level.picks == anyone[node[tree, first], None]] = -1
-        order = np.argsort(keys, axis=1)[:, :NODE_ROWS]
-        real = np.take_along_axis(keys, order, axis=1) < 2
-        picks = np.take_along_axis(level.picks, np.where(real, order, order[:, :1]), axis=1)
-        return self.filled.take(picks, axis=0), real
+        keys[tree, first], keys.ravel()[anyone[chosen]] = -2 * slots, -slots
+        keys = np.sort(keys & -slots | np.arange(node.shape[1], dtype=np.int32))[:, :NODE_ROWS]
+        real = keys < OUTSIDE
+        picks = picked(level.picks, np.where(real, keys, keys[:, :1]) & slots - 1)
+        return self.filled.take(picks.T, axis=0).swapaxes(0, 1), real  # so laid out, rows reduce quickly
 
     @cached_property
     def fingerprints(self) -> np.ndarray:

@@ -26,11 +26,13 @@ class Statistics:
     usual    (3, features): the USUAL quantiles; NaN for a feature with no reading
     spread   (features,): mean distance from the median
     limits   its resolution, levels and margins
+    has_sentinels  whether any of the measured rows holds one
     """
 
     usual: np.ndarray
     spread: np.ndarray
     limits: Limits
+    has_sentinels: bool = True
 
     @staticmethod
     def of(rows: Any, levels: bool = False) -> "Statistics":
@@ -41,14 +43,20 @@ class Statistics:
         stored = np.arange(features) if isinstance(rows, np.ndarray) else np.unique(rows.indices)
         resolution, extremes = np.zeros(features), np.zeros((2, features))
         parts = [np.outer([1, 0, 0, 0, 0], np.setdiff1d(np.arange(features), stored, assume_unique=True))]
-        step = max(1, CHUNK_CELLS // count)
+        step, sentinels = max(1, CHUNK_CELLS // count), 0
         for start in range(0, len(stored), step):
             chunk = stored[start : start + step]
-            columns = np.array(dense(rows[:, chunk]).T, np.float64, order="C")
+            columns = np.array(dense(rows if len(chunk) == features else rows[:, chunk]).T, order="C")
+            if (endless := np.isinf(columns)).any():
+                columns[endless] = np.nan
+            columns.sort()  # before widening, as float32 sorts twice as fast
+            columns = columns.astype(np.float64, copy=False)
+            present = count - np.count_nonzero(np.isnan(columns), axis=1)
             with np.errstate(over="ignore", invalid="ignore"):
-                usual[:, chunk], spread[chunk], trusted[:, chunk] = _column_statistics(columns)
-                counts = _without_sentinels(columns, trusted[:, chunk])
+                usual[:, chunk], spread[chunk], trusted[:, chunk] = _column_statistics(columns, present)
+                counts = _without_sentinels(columns, present.copy(), trusted[:, chunk])
                 resolution[chunk], found = find_levels(columns, counts, levels)
+            sentinels += endless.any() + (present - counts).sum()
             read = counts >= min(FEWEST_READINGS, count)
             extremes[:, chunk] = np.where(read, ranked(columns, np.stack([0 * counts, counts - 1])), np.nan)
             found[0] = chunk[found[0].astype(np.intp)]
@@ -58,7 +66,7 @@ class Statistics:
         limits = Limits(
             resolution, extremes, trusted, found[0].astype(np.int32), found[1:3], found[3:], count
         )
-        return Statistics(usual, spread, limits)
+        return Statistics(usual, spread, limits, bool(sentinels))
 
     @property
     def trusted(self) -> np.ndarray:
@@ -76,9 +84,8 @@ class Statistics:
         return Scaling(center, 1 / np.clip(unit, 1e-307, 1e307))
 
 
-def _without_sentinels(ordered: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+def _without_sentinels(ordered: np.ndarray, counts: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     """Make gaps of the sentinels in sorted columns, which stay sorted. Returns the readings left in each."""
-    counts = ordered.shape[1] - np.count_nonzero(np.isnan(ordered), axis=1)
     for at in np.flatnonzero((ordered[:, 0] < trusted[0]) | (ranked(ordered, counts - 1) > trusted[1])):
         kept = ordered[at, (ordered[at] >= trusted[0, at]) & (ordered[at] <= trusted[1, at])]
         ordered[at], counts[at] = np.nan, len(kept)
@@ -86,10 +93,8 @@ def _without_sentinels(ordered: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _column_statistics(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    columns[np.isinf(columns)] = np.nan
-    columns.sort()
-    counts = columns.shape[1] - np.isnan(columns).sum(axis=1)
+def _column_statistics(columns: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The usual values, spread and trusted bounds of sorted columns that have `counts` readings."""
     tails = np.where(counts >= 10, np.maximum(1, counts * SENTINEL_SHARE), 0).astype(int)
     places = np.minimum(np.arange(tails.max() + 2)[:, None], tails)
     bottom, top = ranked(columns, places), ranked(columns, counts - 1 - places)

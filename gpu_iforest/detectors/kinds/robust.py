@@ -3,11 +3,13 @@
 Anomalies are few and lie off to one side, so they skew the projections that would isolate them.
 """
 
+from typing import Any
+
 import numpy as np
 
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.forest import Forest, Normals
-from gpu_iforest.growing.directions import some_varying, to_integers, trimmed
+from gpu_iforest.growing.directions import picked, some_of, to_integers, trimmed
 from gpu_iforest.growing.envelope import fit_envelope, thorough_rows, widened_for
 from gpu_iforest.growing.grower import Level, Rule, Split
 from gpu_iforest.growing.sampling import Subsamples
@@ -45,24 +47,27 @@ class RobustFit(Fit):
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:
     """A normal for each tree, from `Space.node_rows`."""
     tree, count = np.arange(len(rows)), real.sum(axis=1)
-    features, varies = some_varying(rows, OFFERED, rng)
+    extent = np.subtract(rows.max(axis=1), rows.min(axis=1), dtype=np.float64)
+    features, varies = some_of(extent > 0, OFFERED, rng)
     series = rows.swapaxes(1, 2)[tree[:, None], features].astype(np.float64)
     series -= series[..., :1].copy()  # the padding repeats the first row, so it is now zero
-    extent = np.where(varies, np.ptp(series, axis=2), np.inf)
-    series -= series.sum(axis=2, keepdims=True) / count[:, None, None]
-    series *= real[:, None]
+    real = real[:, None].astype(np.float64)
+
+    def centered(values: np.ndarray, trees: Any) -> np.ndarray:
+        return values - (np.einsum("tfr->tf", values) / count[trees, None])[..., None] @ real[trees]
 
     live = varies.sum(axis=1)
-    directions = _sparse(varies, rng) / extent[:, None]
+    directions = _sparse(varies, rng) / np.where(varies, picked(extent, features), np.inf)[:, None]
     residual = (rng.random(len(rows)) < RESIDUAL_SHARE) & (live > 1)
     residual &= count > 3 * np.minimum(live, RESIDUAL_TERMS)
     directions[residual] = 0
-    directions[residual, :, :RESIDUAL_TERMS] = _residuals(series[residual, :RESIDUAL_TERMS], live[residual])
+    terms = centered(series[residual, :RESIDUAL_TERMS], residual)
+    directions[residual, :, :RESIDUAL_TERMS] = _residuals(terms, live[residual])
     weights = to_integers(directions, rng)
 
-    along = weights @ series
-    squares = along * along
-    skew = np.abs((squares * along).sum(axis=2)) / np.maximum(squares.sum(axis=2) ** 1.5, 1e-300)
+    along = centered(weights.astype(np.float64) @ series, slice(None))
+    squares, cubes = np.einsum("tcr,tcr->tc", along, along), np.einsum("tcr,tcr->tc", along * along, along)
+    skew = np.abs(cubes) / np.maximum(squares**1.5, 1e-300)
     return trimmed(features, weights[tree, skew.argmax(axis=1)], RESIDUAL_TERMS)
 
 
@@ -77,10 +82,10 @@ def _sparse(varies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _residuals(centered: np.ndarray, live: np.ndarray) -> np.ndarray:
     """(trees, CANDIDATES, terms): what is left of a feature once the others have predicted it."""
-    terms = centered.shape[1]
-    norms = np.sqrt((centered * centered).sum(axis=2))
+    terms, products = centered.shape[1], centered @ centered.swapaxes(1, 2)
+    norms = np.sqrt(products.diagonal(axis1=1, axis2=2))
     inverse = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
-    unit = centered * inverse[..., None]
-    residuals = np.linalg.inv(unit @ unit.swapaxes(1, 2) + RIDGE * np.eye(terms)) * inverse[:, None]
+    correlations = products * inverse[..., None] * inverse[:, None]
+    residuals = np.linalg.inv(correlations + RIDGE * np.eye(terms)) * inverse[:, None]
     which = np.arange(CANDIDATES) % np.minimum(live, terms)[:, None]
-    return np.take_along_axis(residuals, which[..., None], axis=1)
+    return residuals[np.arange(len(live))[:, None], which]
