@@ -85,7 +85,7 @@ class Causes:
         """The sensors' columns for events of some `groups`. A cell is null for a share of 0.
 
         `owners` gives the event of each row of `evidence`, and ascends. `roles` has a mask of the rows that
-        stand for each event's "top", its "onset" and its "span".
+        stand for each event's "top", its "worst" alert, its "onset" and its "span".
         """
         sensors = len(self.scorer.schema.sensors)
         shares, severities, expected = np.zeros((3, len(owners), sensors))
@@ -99,6 +99,10 @@ class Causes:
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
         for role, chosen in roles.items():
             means = np.zeros((len(groups), sensors))
+            if role == "worst":
+                means[owners[chosen]] = severities[chosen]
+                columns[f"{SEVERITY}_sensor"] = names.take(to_arrow(means.argmax(axis=1), ~means.any(axis=1)))
+                continue
             np.add.at(means, owners[chosen], shares[chosen])
             means /= np.maximum(np.bincount(owners[chosen], minlength=len(groups)), 1)[:, None]
             ranked = zip(*(each.T for each in leaders(means, min(self.count, sensors))), strict=True)

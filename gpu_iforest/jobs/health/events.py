@@ -16,14 +16,16 @@ from gpu_iforest.tables.cells.arrays import trimmed
 _MARKS = ("start", "end", "peak")
 _EVENT = np.dtype(
     [
-        *((name, np.int64) for name in ("group", "first", "last", "alerts", *_MARKS, "peak_alert", "order")),
+        *((name, np.int64) for name in ("group", "first", "last", "alerts", *_MARKS)),
+        *((name, np.int64) for name in ("peak_alert", "worst_alert", "order")),
         ("score", np.float64),
         (SEVERITY, np.float64),
     ]
 )
 """`first` and `last` are places among the group's rows, or times. The marks are row numbers.
 
-`peak_alert` counts the event's alerts before its peak, and `order` is its place in the events file.
+`peak_alert` and `worst_alert` count the event's alerts before its highest and its most severe one.
+`order` is its place in the events file.
 """
 _KEPT = np.dtype([("event", np.int64), ("alert", np.int64)])
 """An alert whose evidence is kept: its event's place in a list, and how many of its alerts came before."""
@@ -62,7 +64,8 @@ def _roles(events: np.ndarray, kept: np.ndarray, newest_first: bool) -> dict[str
     own, alert = events[kept["event"]], kept["alert"]
     stride = 1 << np.frexp((own["alerts"] - 1) // SAMPLED)[1].astype(np.int64)
     onset = own["alerts"] - 1 if newest_first else 0
-    return {"top": alert == own["peak_alert"], "onset": alert == onset, "span": alert % stride == 0}
+    single = {"top": own["peak_alert"], "worst": own["worst_alert"], "onset": onset}
+    return {role: alert == which for role, which in single.items()} | {"span": alert % stride == 0}
 
 
 class Events:
@@ -182,7 +185,11 @@ class Events:
         events["score"], events["peak"] = parts["score"][peaks], parts["peak"][peaks]
         events["peak_alert"] = parts["peak_alert"][peaks] + before[peaks]
         events["alerts"] = np.add.reduceat(parts["alerts"], starts)
-        events[SEVERITY] = np.fmax.reduceat(parts[SEVERITY], starts)
+        worst = first_highest(parts[SEVERITY], starts)
+        events[SEVERITY], events["worst_alert"] = (
+            parts[SEVERITY][worst],
+            parts["worst_alert"][worst] + before[worst],
+        )
         words = [
             pa.concat_arrays([earlier, later]).take(to_arrow(order[at]))
             for earlier, later, at in zip(opened.words, words, (starts, ends, peaks, starts), strict=True)

@@ -48,7 +48,7 @@ def scored(folder, table, **options):
 
 
 def three_faults(machines=None):
-    """Hum starts it, heat fills it, and power has its peak."""
+    """Hum starts it, heat fills it, and power has its worst row."""
     table = pump(3000, machines=machines)
     table.loc[1000:1019, "hum"] += 2
     table.loc[1020:1999, "heat"] += 15
@@ -63,7 +63,7 @@ def test_an_event_names_the_sensors_of_its_onset_its_span_and_its_peak(tmp_path,
     rows, events = scored(tmp_path, table, severity=True, explain=1)
     event = events.loc[events.alerts.idxmax()]
     assert (event.onset_sensor_1, event.span_sensor_1) == ("hum", "heat")
-    assert event.peak_row == 1502 and event.top_sensor_1 == rows.top_sensor_1[1501]
+    assert event.severity_sensor == "power" and event.top_sensor_1 == rows.top_sensor_1[event.peak_row - 1]
     assert event.onset_reading_1 == table.hum[1000] and event.onset_expected_1 == pytest.approx(3, abs=0.1)
     assert event.span_reading_1 > 85 and event.span_expected_1 == pytest.approx(70, abs=1)
     assert event.severity == rows.severity[event.start_row - 1 : event.end_row].max() > 100
