@@ -102,7 +102,13 @@ contamination = option(
 )
 
 fitting = together(
-    option("--method", None, "The kind of forest.", type=click.Choice(METHOD_NAMES), default=METHOD_NAMES[0]),
+    option(
+        "--method",
+        None,
+        "The kind of forest; auto is temporal for enough rows in time order, and otherwise robust.",
+        type=click.Choice(["auto", *METHOD_NAMES]),
+        default="auto",
+    ),
     option("--trees", "N", "Trees in the forest.", type=COUNT, default=100),
     samples,
     option(
@@ -252,7 +258,7 @@ def settings(flags: dict[str, Any]) -> "Settings":
     from gpu_iforest.detectors import METHODS, Settings
 
     own = dict.fromkeys(name for kind in METHODS.values() for name in kind.options)
-    windowed = flags["window"] is not None and flags["method"] in ("robust", "functional")
+    windowed = flags["window"] is not None and flags["method"] in ("auto", "robust", "functional")
     return Settings(
         "window" if windowed else flags["method"],
         n_estimators=flags["trees"],

@@ -4,23 +4,27 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings, kind_of
 from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.jobs.fit import choice
+from gpu_iforest.jobs.fit.in_time import with_one_off_levels_hidden, with_own_alerts
 from gpu_iforest.jobs.fit.reference import Reference, without_one_off_levels
 from gpu_iforest.jobs.fit.sample import LabelledSample, Sample
+from gpu_iforest.jobs.fit.stretches import StretchSample
 from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.health.silence import activity_of
-from gpu_iforest.jobs.history import History, Lookback
+from gpu_iforest.jobs.history import GroupedBatch, History, Lookback
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName, bad_cell_lines
 from gpu_iforest.jobs.outputs import check_model_path
+from gpu_iforest.jobs.pace import ticks_of
 from gpu_iforest.jobs.schema import column_facts, schema_of
 from gpu_iforest.jobs.spool import oldest_first
-from gpu_iforest.tables import Batch, ReadOptions, Schema
+from gpu_iforest.tables import Batch, ReadOptions, Schema, Source
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
 from gpu_iforest.wording import counted, percent
@@ -30,7 +34,7 @@ FEW_ROWS = 50
 
 @dataclass(frozen=True)
 class Fitted:
-    """A model, and how many rows were read and sampled for it."""
+    """A model, and how many rows were read and sampled for it. `reason` is why "auto" chose its method."""
 
     model: Model
     rows: int
@@ -38,6 +42,7 @@ class Fitted:
     bad_cells: dict[str, int]
     labels: dict[str, int] | None = None
     steered: bool = False
+    reason: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         calibrations = [detector.calibration for detector in self.model.detectors.values()]
@@ -45,6 +50,7 @@ class Fitted:
         weights = [calibration.rows for calibration in calibrations]
         return {
             "method": next(iter(self.model.detectors.values())).settings.method,
+            "method_reason": self.reason,
             "rows": self.rows,
             "sampled_rows": self.sampled,
             "threshold_rows": sum(weights),
@@ -68,8 +74,9 @@ class Fitted:
         part = f"an even sample of {self.sampled:,} of " if self.sampled + aside < self.rows else ""
         without = f", leaving out the {aside:,} labelled anomaly" if aside else ""
         what = "thresholds" if self.model.by else f"threshold, {facts['threshold']:.4f}"
+        why = f" It is {facts['method']} because {self.reason}." if self.reason else ""
         return [
-            f"Fitted {forests}{each} on {part}{counted(self.rows, 'row')}{without}.",
+            f"Fitted {forests}{each} on {part}{counted(self.rows, 'row')}{without}.{why}",
             f"{counted(facts['threshold_rows'], 'row')} set the {what}: {percent(facts['flagged_share'])} "
             f"of them are flagged, and {percent(facts['expected_share'])} of healthy rows should be.",
             *self._choice_lines(facts["extension_levels"]),
@@ -121,24 +128,36 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
     """Fit a forest, or one for each group, to an even sample of all the inputs' rows.
 
     Unless they are known to be `healthy`, a far level that they visit only once is not learnt.
+    The method "auto" is chosen once the rows have been read.
     """
-    kind = kind_of(settings, labelled=inputs.options.steer)
+    automatic = settings.method == "auto"
+    kind_of(replace(settings, method="robust") if automatic else settings, labelled=inputs.options.steer)
     read = TrainingRows(inputs, settings, Reference() if healthy else None)
+    method, reason = read.chosen()
+    settings, kind = replace(settings, method=method), METHODS[method]
     schema, reference, labelled = read.schema, read.reference, read.labelled.take()
     names, features = list(read.groups.numbers), len(schema.features)
-    detectors, activity, sampled = {}, [], 0
+    detectors, activity, paces, sampled = {}, [], [], 0
     notes: dict[str, list[str]] = {}
     for group, sample in read.sample.take():
         seen, rows = int(read.sample.seen[group]), sample
+        stretches, pace = read.stretches.of(group)[:2] if read.stretches else (None, None)
         if not healthy and settings.contamination == "auto":
             rows = without_one_off_levels(sample, features)
+            stretches = stretches and with_one_off_levels_hidden(stretches)
         with _in_group(schema.by, names[group], len(rows), notes):
             how: dict[str, Any] = {"names": schema.features, "backend": backend}
-            detector = kind.fit_sample(rows, settings, features, seen, labelled=labelled.get(group), **how)
+            more: dict[str, Any] = {"stretches": stretches} if stretches else {}
+            detector = kind.fit_sample(
+                rows, settings, features, seen, labelled=labelled.get(group), **how, **more
+            )
             if reference:
                 detector = reference.completed(detector, rows, group, seen, **how)
+            if reference and stretches:
+                detector = with_own_alerts(detector, stretches, rows, seen, backend)
         detectors[names[group]] = detector
         activity.append(activity_of(sample[:, :features], seen))
+        paces.append(pace and list(pace))
         sampled += len(sample)
         if schema.by:
             inputs.monitor.advance("Fitting", sampled, (group + 1) / len(names))
@@ -152,11 +171,12 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
     reading = {
         "schema": schema.to_dict(),
         **{key: [each[key] for each in activity] for key in activity[0]},
+        **({"pace": paces} if any(paces) else {}),
         "period": reference and reference.period,
     }
     model = Model(detectors, list(schema.features) if schema.named else None, schema.by, reading)
     counts = read.labels.counts if inputs.options.label else None
-    return Fitted(model, read.rows, sampled, dict(+read.bad_cells), counts, inputs.options.steer)
+    return Fitted(model, read.rows, sampled, dict(+read.bad_cells), counts, inputs.options.steer, reason)
 
 
 class TrainingRows:
@@ -169,22 +189,39 @@ class TrainingRows:
         for number, path in enumerate(inputs.paths):
             with inputs.read("Reading", path, self.schema if number else None) as (source, batches):
                 if not number:
-                    self._start(source.schema, settings)
-                self._add(batches, inputs.options.steer)
+                    self._start(source, settings)
+                self._add(batches, inputs.options.steer, number)
         self.labels.finish()
 
-    def _start(self, schema: Schema, settings: Settings) -> None:
+    def _start(self, source: Source, settings: Settings) -> None:
+        schema, automatic = source.schema, settings.method == "auto"
         self.schema: Schema = schema
-        self._lookback, width = None, len(schema.features)
-        if columns := METHODS[settings.method].sampled_map(settings, width):
+        self._choice = (
+            choice.at_first_sight(source, self.reference is not None)
+            if automatic
+            else choice.Choice(settings.method)
+        )
+        kind, self._lookback, width = METHODS[self._choice.method], None, len(schema.features)
+        self.stretches = StretchSample(width, most) if (most := kind.stretch_rows(width)) else None
+        if columns := kind.sampled_map(settings, width):
             width = columns.columns
             self._lookback = Lookback(columns.history, width, lambda _, *chosen: columns.of(*chosen))
+        self._in_order = bool(self._lookback or self.stretches)
         shape = (width, settings.random_state, schema.by is not None)
         self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
 
-    def _add(self, batches: Iterable[Batch], steer: bool) -> None:
+    def chosen(self) -> choice.Choice:
+        """The method, once every row is read. `stretches` is None afterwards unless the method takes them."""
+        if self.stretches and self._choice == choice.TEMPORAL:
+            names, seen = list(self.groups.numbers), np.flatnonzero(self.sample.seen).tolist()
+            groups = ((names[group], self.stretches.of(group)) for group in seen)
+            self._choice = choice.from_rows(groups, self.schema.by)
+            self.stretches = self.stretches if self._choice == choice.TEMPORAL else None
+        return self._choice
+
+    def _add(self, batches: Iterable[Batch], steer: bool, number: int) -> None:
         """Take one input. Rows labelled as anomalies are gaps in it, except for steering."""
-        steps, in_order = self.schema.stepped_features, self._lookback is not None
+        steps, in_order = self.schema.stepped_features, self._in_order
         history, with_faults = (
             History(self.groups, steps, self._lookback, in_order),
             History(self.groups, steps, None, in_order),
@@ -194,11 +231,24 @@ class TrainingRows:
             rows = history.advance(batch, None if truth is None else truth == 1)
             self.sample.add(rows.standalone(), rows.groups)
             if steer and truth is not None:
-                self.labelled.add(with_faults.advance(batch).standalone(), rows.groups, truth)
+                faults = with_faults.advance(batch).standalone()
+                self.labelled.add(faults, rows.groups, truth)
+                readings = np.where(truth[:, None] == 1, faults, rows.batch.features)
+                self._stretch(rows, rows.runs.gathered(readings), np.nan_to_num(1 - 2 * truth), number)
+            else:
+                self._stretch(rows, rows.readings, np.zeros(len(batch), np.int8), number)
             if self.reference:
                 self.reference.add(rows)
             self.rows += len(batch)
             self.bad_cells.update(batch.bad_cells)
+
+    def _stretch(self, rows: GroupedBatch, readings: np.ndarray, labels: np.ndarray, number: int) -> None:
+        if self.stretches is None:
+            return
+        ticks, labels = map(rows.runs.gathered, (ticks_of(rows.batch), labels.astype(np.int8)))
+        self.stretches.add(rows.runs, readings, ticks, labels, number)
+        if self.stretches.crowded and self._choice == choice.TEMPORAL:
+            self._choice, self.stretches = choice.CROWDED, None
 
 
 @contextmanager
