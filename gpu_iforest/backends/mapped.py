@@ -1,0 +1,53 @@
+"""The oracle for forests over a column map: plain NumPy, a bounded chunk of rows at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.backends.matmul import MatmulWalk
+from gpu_iforest.backends.numpy import CHUNK_CELLS, NumpyScorer
+from gpu_iforest.forest import LEAF_ONE, Forest
+from gpu_iforest.forest.atoms import Atoms, oversize
+from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap, chunks_of
+from gpu_iforest.forest.networks import ONE, Networks
+from gpu_iforest.forest.score import half_power
+
+
+class NumpyMappedScorer:
+    def __init__(self, forest: Forest, column_map: ColumnMap) -> None:
+        self.column_map, self.mapper, self.trees = column_map, column_map.on(), NumpyScorer(forest)
+
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
+        column_map = self.column_map
+        results = np.empty((len(rows), self.trees.walk.trees) if output == "trees" else len(rows))
+        cells = column_map.features + column_map.columns
+        step = max(LEAST_ROWS, 4 * column_map.history, CHUNK_CELLS // 4 // cells)
+        for past, start, stop in chunks_of(len(rows), step, column_map.history, starts):
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns = self.mapper(rows[past:stop].astype(np.float64))[start - past :]
+                results[start:stop] = self._results(columns, output)
+        return results
+
+    def _results(self, columns: np.ndarray, output: str) -> np.ndarray:
+        if isinstance(self.column_map, Networks):
+            return _by_distance(self.trees.walk, columns.astype(np.float32), output)
+        if isinstance(self.column_map, Atoms):
+            # Trees can't tell a large curve from a huge one: k times the usual size divides the path by k.
+            values, divisors = self.trees.forest.prepare(columns)
+            return self.trees.walk.results(values, divisors * oversize(columns, np), output)
+        return self.trees(columns, output)
+
+
+def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarray:
+    """The usual score times the mean distance from the cuts met, as a share of the outputs' whole range."""
+    if output != "score":
+        return walk.results(columns, np.where(np.isnan(columns[:, 0]), np.nan, 1.0), output)
+    distance, splits = np.zeros((2, walk.trees, len(columns)), np.float32)
+    for values, cuts, node in walk.steps(columns):  # noqa: B007
+        live = cuts < np.inf
+        distance += np.abs(values - np.minimum(cuts, np.float32(ONE))) * live
+        splits += live
+    # Whole numbers sum alike in any order.
+    distances = np.rint(distance / np.maximum(splits, np.float32(1))).sum(axis=0, dtype=np.float64)
+    paths = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64) / np.float64(walk.trees * LEAF_ONE)
+    return half_power(paths / walk.normaliser) * (distances / (2 * ONE * walk.trees))
