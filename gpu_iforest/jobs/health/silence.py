@@ -3,7 +3,7 @@
 Only every PROBE-th row of a group is looked at, so that this costs little beside scoring.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,16 @@ class Silences:
         self._step, self._passed = step, np.zeros(groups, np.int64)
         self._last = np.full((groups, features), np.nan)
         self._current, self.longest = np.zeros((2, groups, features), np.int64)
+
+    def saved(self) -> dict[str, np.ndarray]:
+        return {"passed": self._passed, "last": self._last, "current": self._current}
+
+    def restore(self, saved: Mapping[str, np.ndarray], numbers: np.ndarray, columns: np.ndarray) -> None:
+        """Go on from `saved`. `numbers` has its groups' numbers now, and `columns` our features' in it."""
+        then, known = np.flatnonzero(numbers >= 0), np.flatnonzero(columns >= 0)
+        self._passed[numbers[then]] = saved["passed"][then]
+        for own, name in ((self._last, "last"), (self._current, "current")):
+            own[np.ix_(numbers[then], known)] = saved[name][np.ix_(then, columns[known])]
 
     def add(self, readings: np.ndarray, runs: Runs) -> None:
         """Take the next (places, features) readings, laid out as `runs`."""
