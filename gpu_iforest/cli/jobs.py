@@ -77,5 +77,5 @@ def _conclude(summary: "Summary", flags: dict[str, Any]) -> None:
     console.summary(summary, flags["as_json"], stdout_taken="-" in (flags["output"], flags["events"]))
     if summary.with_status("failed"):
         sys.exit(Exit.FAILED)
-    if flags["fail_on_anomaly"] and summary.findings:
-        sys.exit(Exit.FOUND if summary.has(ANOMALY) else Exit.BLIND)
+    if flags["fail_on_anomaly"] and (kinds := {finding.kind for finding in summary.new_findings}):
+        sys.exit(Exit.FOUND if ANOMALY in kinds else Exit.BLIND)

@@ -173,6 +173,7 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
         **{key: [each[key] for each in activity] for key in activity[0]},
         **({"pace": paces} if any(paces) else {}),
         "period": reference and reference.period,
+        "rhythm": reference and [reference.times.rhythm(read.groups.numbers[name]) for name in detectors],
     }
     model = Model(detectors, list(schema.features) if schema.named else None, schema.by, reading)
     counts = read.labels.counts if inputs.options.label else None
