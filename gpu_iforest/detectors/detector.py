@@ -11,6 +11,7 @@ from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, is_sparse
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.context import Context
 from gpu_iforest.forest import Forest, Limits, Record
 
 Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
@@ -51,6 +52,7 @@ class Detector(Record):
 
     `usual` is (3, features) float64: each feature's 1st, 50th and 99th percentile in training.
     `limits` is None where the reference's readings are not known, as for an imported forest.
+    With a `context`, rows must be its `residuals`, and `usual` and `limits` are those of the residuals.
     """
 
     settings: Settings
@@ -58,6 +60,7 @@ class Detector(Record):
     calibration: Calibration
     usual: np.ndarray
     limits: Limits | None = field(default=None, kw_only=True)
+    context: Context | None = field(default=None, kw_only=True)
 
     splits_readings: ClassVar[bool] = True  # False where the trees split columns made from the readings
     views: ClassVar[tuple[str, ...]] = ()  # the ways of looking at a sensor that `view_shares` tells apart
@@ -69,6 +72,8 @@ class Detector(Record):
         self.require_array("usual", np.float64, 3, self.features)
         self.require_kind("limits", Limits | None)
         self.require(self.limits is None or self.limits.features == self.features, "each feature has limits")
+        self.require_kind("context", Context | None)
+        self.require(not self.context or self.context.features == self.features, "its context is as wide")
 
     @property
     def features(self) -> int:

@@ -1,4 +1,4 @@
-"""Columns that reach a forest as something other than their readings: states, and steps."""
+"""Columns that reach a forest as something other than their readings: states, steps and context."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def coding(estimator: Any) -> "Schema | None":
-    """The estimator's schema, if it has states or steps."""
+    """The estimator's schema, if it has states, steps or context."""
     return getattr(estimator, "_coding", None)
 
 
@@ -50,7 +50,7 @@ def adopt_columns(estimator: Any, names: list[str] | None, features: int, readin
         from gpu_iforest.tables import Schema
 
         schema = Schema.from_dict(reading["schema"])
-    estimator._coding = schema if schema and (schema.states or schema.steps) else None
+    estimator._coding = schema if schema and schema.coded_columns() else None
     estimator.n_features_in_ = len(schema.sensors) if schema and schema.states else features
     if names is not None:
         estimator.feature_names_in_ = np.array(names[: estimator.n_features_in_], object)

@@ -36,6 +36,8 @@ def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
     if steps := schema.stepped_features:
         rows = np.array(dense(rows), np.result_type(rows.dtype, np.float32), order="F")
         rows[:, steps.places] = steps.of(rows[:, steps.places])
+    if schema.context:
+        rows = estimator.detector_.context.residuals(dense(rows))
     return rows
 
 

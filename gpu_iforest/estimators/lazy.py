@@ -37,6 +37,8 @@ def checked(estimator: Any, X: Any, reset: bool) -> Any:
         raise InputError(f"expected a 2-D array of rows by features; got {X.ndim} dimensions")
     if (schema := coding(estimator)) and schema.steps:
         raise InputError("steps would break at the edges of a Dask collection's parts: compute() it first")
+    if schema and schema.context:
+        raise InputError("a model with context takes no Dask collection: compute() it first")
     if _is_frame(X):
         empty = nw.from_native(X._meta, eager_only=True)
         validate_data(estimator, X._meta, reset=reset, skip_check_array=True)

@@ -1,1 +1,1 @@
-"""Columns that are not watched as they are read: a status's states, and a meter's steps."""
+"""Columns that are not watched as they are read: a status's states, a meter's steps, and context."""

@@ -4,12 +4,24 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import STANDARD_STREAM, Batch, ReadOptions, Schema, Source, expand_inputs, open_source
-from gpu_iforest.tables.inputs import FileKind, file_kind
+from gpu_iforest.tables import (
+    STANDARD_STREAM,
+    Batch,
+    ReadOptions,
+    Schema,
+    Source,
+    expand_inputs,
+    open_source,
+    parse_interval,
+)
+from gpu_iforest.tables.inputs import FileKind, errors_from, file_kind
 from gpu_iforest.tables.names import listing
 from gpu_iforest.wording import counted
 
@@ -59,7 +71,7 @@ class Inputs(ExitStack):
     ) -> None:
         super().__init__()
         self.options, self.monitor = options or ReadOptions(), monitor
-        self.twice, self._described = twice, False
+        self.twice, self._described = twice or bool(self.options.context), False
         self._held: dict[str, Source] = {}
         self.passed_over: list[str] = []
         """The files in the folders that are not read."""
@@ -68,6 +80,29 @@ class Inputs(ExitStack):
         self.start(expand_inputs(names, partial(_is_earlier_result, results), self.passed_over.append))
         if self.passed_over:
             monitor.say(f"Passed over {counted(len(self.passed_over), 'file')}: {listing(self.passed_over)}.")
+        if self.options.last:
+            self.options = replace(self.options, last=None, since=self._start_of_last(self.options.last))
+
+    def _start_of_last(self, interval: str) -> str | None:
+        """The --since that --last stands for. Finding the latest row takes a reading of the times alone."""
+        if self.options.since:
+            raise InputError("--last and --since both say where to start; give one of them")
+        if any(map(is_stream, self.paths)):
+            raise InputError("--last needs files, as the latest row of a stream is unknown; give --since")
+        plain = replace(self.options, where=(), settle=None, mute=(), pivot=None, every=None)
+        latest: list[tuple[np.datetime64, bool, bool]] = []
+        for path in self.paths:
+            with open_source(path, plain, Schema(())) as source:
+                for batch in self._batches("Finding the latest row", path, source):
+                    with errors_from(source.name):
+                        times = source.clock.read(batch.table)
+                    if len(known := times.instants[~np.isnat(times.instants)]):
+                        latest = [max([*latest, (known.max(), times.dated, times.utc is not None)])]
+        if not latest:
+            raise InputError("--last finds no row with a time")
+        end, dated, zoned = latest[0]
+        start = end - parse_interval(interval, "--last") + np.timedelta64(1, "us")
+        return f"{start}{'Z' * zoned}" if dated else f"{start.astype(np.int64) / 1e6:.6f}"
 
     def start(self, paths: list[str]) -> None:
         """Begin, or begin again, with these files."""

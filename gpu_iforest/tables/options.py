@@ -1,6 +1,7 @@
 """What the user says about an input, and what a model remembers of it."""
 
 import codecs
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -11,6 +12,8 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.tables.columns.times import parse_interval
+from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import placeholder_name
 
 _CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
@@ -64,12 +67,37 @@ class ReadOptions:
     """Keep rows at or after this time."""
     until: str | None = None
     """Keep rows before this time."""
+    last: str | None = None
+    """Keep the rows within this interval, such as "30d", of the latest one."""
+    where: tuple[str, ...] = ()
+    """Conditions such as "power > 0". A row that fails one is left out: it is neither learnt nor scored."""
+    skip_periods: tuple[str, ...] = ()
+    """Files of periods whose rows are left out."""
+    settle: str | None = None
+    """An interval such as "10min", for which rows are still left out after others were."""
+    context: tuple[str, ...] = ()
+    """Columns that help to predict the sensors but never alert, split like `columns`."""
+    mute: tuple[str, ...] = ()
+    """A model's sensors that are not read, split like `columns`."""
     pivot: str | None = None
     """The "TAG,VALUE" columns of a file in long layout."""
     every: str | None = None
     """With `pivot`: one row per interval, such as "10s", with last values carried forward."""
 
     def __post_init__(self) -> None:
+        for name in ("where", "skip_periods", "context", "mute"):
+            given = getattr(self, name)
+            given = [given] if isinstance(given, str | os.PathLike) else given
+            object.__setattr__(self, name, tuple(map(os.fspath, given)))
+        for text in self.where:
+            Condition.of(text)
+        for flag, interval in (("--last", self.last), ("--settle", self.settle)):
+            if interval is not None:
+                parse_interval(interval, flag)
+                if not interval.strip()[-1].isalpha():
+                    raise InputError(f"{flag} needs a unit, such as {interval}min or {interval}d")
+        if self.settle and not self.leaves_out:
+            raise InputError("--settle follows the rows that --where or --skip-periods leave out; give one")
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in (None, *allowed):
                 flag, choices = name.replace("_", "-"), " or ".join(map(repr, allowed))
@@ -94,6 +122,10 @@ class ReadOptions:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
+
+    @property
+    def leaves_out(self) -> bool:
+        return bool(self.where or self.skip_periods)
 
     @property
     def separator_mark(self) -> str | None:
@@ -138,6 +170,8 @@ class Schema:
     """The known states of each sensor that holds text."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Why each other column of the first input is no sensor."""
+    context: tuple[str, ...] = ()
+    """Those of the `sensors` that only help to predict the others."""
 
     @cached_property
     def sensors(self) -> tuple[str, ...]:
@@ -154,7 +188,7 @@ class Schema:
 
     def coded_columns(self) -> str:
         """For a message, the sensors that reach the forest as something other than their readings."""
-        kinds = {"steps": self.steps, "states": self.states}
+        kinds = {"steps": self.steps, "states": self.states, "context": self.context}
         return " and ".join(f"the {kind} of {', '.join(names)}" for kind, names in kinds.items() if names)
 
     @classmethod
@@ -188,7 +222,7 @@ class Schema:
             and self.features == (*self.sensors, *indicator_names(self.states))
             and all(len(ends) == 3 and ends[0] <= ends[1] for ends in self.ranges.values())
             and {*self.restarts, *self.paces, *self.ranges} <= {*self.steps}
-            and {*self.steps, *self.states} <= {*self.sensors}
+            and {*self.steps, *self.states, *self.context} <= {*self.sensors}
         )
 
     def fill(self, options: ReadOptions) -> ReadOptions:
@@ -203,6 +237,7 @@ class Schema:
             columns=() if self.named else options.columns,
             exclude=() if self.named else options.exclude,
             include=(),
+            context=(),
         )
 
 

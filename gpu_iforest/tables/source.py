@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.context import MAX_CONTEXT
 from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.cells.arrays import to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
@@ -20,6 +21,7 @@ from gpu_iforest.tables.columns.profiling import Opener, Profiler, state_cells
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.selection import Selector
 from gpu_iforest.tables.columns.times import Clock, Period
+from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import (
     STANDARD_STREAM,
     STDIN_NAME,
@@ -28,7 +30,7 @@ from gpu_iforest.tables.inputs import (
     open_input,
     scratch_file,
 )
-from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
@@ -55,6 +57,8 @@ class Batch:
     """By column, the cells that --bad-cells missing let through."""
     progress: float | None
     """The share of the input that has been read, where its size is known."""
+    left_out: np.ndarray | None = None
+    """bool (rows,): those that are neither learnt nor scored, as by --where. None if no option asks that."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,18 +68,23 @@ class Batch:
         """Consecutive batches of one source as one."""
         if len(batches) == 1:
             return batches[0]
+        masks = [batch.left_out for batch in batches if batch.left_out is not None]
         return replace(
             batches[-1],
             features=np.concatenate([batch.features.T for batch in batches], axis=1).T,
             table=pa.concat_tables([batch.table for batch in batches]),
             rows=np.concatenate([batch.rows for batch in batches]),
             bad_cells=sum((Counter(batch.bad_cells) for batch in batches), Counter()),
+            left_out=np.concatenate(masks) if masks else None,
         )
 
     def take(self, places: np.ndarray) -> "Batch":
         """The rows at some places, from 0."""
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
-        return replace(self, features=self.features[places], table=table, rows=self.rows[places])
+        left_out = None if self.left_out is None else self.left_out[places]
+        return replace(
+            self, features=self.features[places], table=table, rows=self.rows[places], left_out=left_out
+        )
 
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""
@@ -110,6 +119,9 @@ class Source:
     """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
+    options: ReadOptions
+    muted: list[int]
+    """The places of the sensors that --mute names. They are not read, and have no reading in any row."""
 
     def __init__(
         self,
@@ -125,7 +137,7 @@ class Source:
             options = reader.options
         elif options.every:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
-        self.name, self._reader = name, reader
+        self.name, self._reader, self.options = name, reader, given
         self.row_group_rows = list(reader.group_rows)
         self.partitions = reader.partitions
         self._selector = Selector(reader, options, schema, others)
@@ -136,6 +148,13 @@ class Source:
             {} if schema else self._selector.profiler.steps_and_states(self._sensors, self._selector.included)
         )
         self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
+        if schema is None:
+            watching["context"] = _checked_context(self._selector.context, self._sensors)
+        self.muted = _muted(given, schema)
+        self._conditions = [
+            replace(each, column=self._selector.names.find(each.column, "--where"))
+            for each in map(Condition.of, given.where)
+        ]
         reader.find_units(self._sensors, schema.units if schema else ())
         units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
         self._period = (
@@ -195,6 +214,8 @@ class Source:
             f"Using {count:,} column{'s' * (count != 1)}": listing(self._sensors),
             "Watched by their steps, as they never fall": listing(schema.steps),
             "Watched by their states": listing(states),
+            "Context, which never alerts": listing(schema.context),
+            "Muted": listing([self._sensors[place] for place in self.muted]),
             "Left out": "; ".join(f"{listing(names)} ({role})" for role, names in others.items()),
         }
         return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
@@ -203,23 +224,37 @@ class Source:
         """Every row in order, in at least one batch, while later ones are parsed in the background."""
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
         states = self.schema.state_features
-        numeric = [name for place, name in enumerate(self._sensors) if place not in states.known]
+        numeric = [
+            name for place, name in enumerate(self._sensors) if place not in (*states.known, *self.muted)
+        ]
         with errors_from(self.name), closing(self._reader.chunks(numeric)) as chunks:
             for chunk in map(self._in_period, chunks):
                 yield Batch(
                     self,
-                    self._with_states(chunk) if states else chunk.features,
+                    self._completed(chunk, numeric) if states or self.muted else chunk.features,
                     chunk.table.select(kept),
                     chunk.rows,
                     chunk.bad_cells,
                     chunk.progress,
+                    self._failing(chunk, numeric) if self.options.leaves_out else None,
                 )
 
-    def _with_states(self, chunk: Chunk) -> np.ndarray:
+    def _failing(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
+        """(rows,) bool: those that fail a condition of --where."""
+        met = np.ones(len(chunk.rows), bool)
+        for each in self._conditions if len(met) else ():
+            if each.column in numeric:
+                met &= each.met_by_readings(chunk.features[:, numeric.index(each.column)])
+            else:
+                met &= each.met_by(chunk.table[each.column], self._reader.numbers)
+        return ~met
+
+    def _completed(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
+        """All the features, from a chunk that has the `numeric` ones."""
         states = self.schema.state_features
-        sensors = np.empty((len(chunk.rows), states.sensors), chunk.features.dtype, order="F")
-        sensors[:, [place for place in range(states.sensors) if place not in states.known]] = chunk.features
-        for place in states.known:
+        sensors = np.full((len(chunk.rows), states.sensors), np.nan, chunk.features.dtype, order="F")
+        sensors[:, np.isin(self._sensors, numeric)] = chunk.features
+        for place in states.known.keys() - self.muted:
             indices, written = state_cells(chunk.table, self._sensors[place], self._missing)
             sensors[:, place] = states.numbers(place, written)[indices]
         return states.widened(sensors)
@@ -231,6 +266,25 @@ class Source:
         return replace(
             chunk, table=chunk.table.filter(to_arrow(inside)), features=features, rows=chunk.rows[inside]
         )
+
+
+def _checked_context(context: list[str], sensors: list[str]) -> tuple[str, ...]:
+    if len(context) > MAX_CONTEXT:
+        raise InputError(f"--context names {len(context)} columns, more than the limit of {MAX_CONTEXT}")
+    if len(context) == len(sensors):
+        raise InputError("--context leaves no sensor to watch")
+    return tuple(context)
+
+
+def _muted(options: ReadOptions, schema: Schema | None) -> list[int]:
+    if not options.mute:
+        return []
+    if schema is None:
+        raise InputError("--mute is for a model that is already fitted; leave a sensor out with --exclude")
+    muted = Names(schema.sensors).find_all(options.mute, "--mute")
+    if {*muted, *schema.context} == {*schema.sensors}:
+        raise InputError("--mute leaves no sensor to watch")
+    return sorted(map(schema.sensors.index, muted))
 
 
 @contextmanager
@@ -272,7 +326,10 @@ def open_source(
 @contextmanager
 def _profiler(path: str, options: ReadOptions) -> Iterator[Profiler]:
     """Open an input only to sample it. The empty schema keeps it from choosing sensors."""
-    with open_source(path, options, Schema(())) as source, errors_from(source.name):
+    with (
+        open_source(path, replace(options, where=(), settle=None), Schema(())) as source,
+        errors_from(source.name),
+    ):
         yield source._selector.profiler
 
 

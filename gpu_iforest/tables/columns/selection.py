@@ -31,7 +31,11 @@ class Selector:
 
     @cached_property
     def included(self) -> list[str]:
-        return self.names.find_all(self._options.include, "--include")
+        return list(dict.fromkeys(self.names.find_all(self._options.include, "--include") + self.context))
+
+    @cached_property
+    def context(self) -> list[str]:
+        return self.names.find_all(self._options.context, "--context")
 
     def _given_roles(self) -> dict[str, Role]:
         given = dict.fromkeys(self._reader.partitions, Role.PARTITION) | dict.fromkeys(
@@ -48,7 +52,8 @@ class Selector:
         if self._schema:
             features = self._match(self._schema)
         elif clash := [name for name in self.included if name in given]:
-            raise InputError(f"--include {clash[0]!r} contradicts another flag: it is the {given[clash[0]]}")
+            flag = "--context" if clash[0] in self.context else "--include"
+            raise InputError(f"{flag} {clash[0]!r} contradicts another flag: it is the {given[clash[0]]}")
         elif self._options.columns:
             features = [*self.names.find_all(self._options.columns, "--columns"), *self.included]
             features = [name for name in dict.fromkeys(features) if given.get(name) is not Role.EXCLUDED]

@@ -1,0 +1,80 @@
+"""The conditions of --where, such as "power > 0" or "mode == run"."""
+
+import operator
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells.arrays import codes, flat, texts
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.names import fold
+
+_COMPARISONS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<>": operator.ne,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_CONDITION = re.compile(
+    rf"""\s*("[^"]+"|'[^']+'|[^<>=]+?)\s*({"|".join(_COMPARISONS)})\s*([^<>=\s][^<>=]*)"""
+)
+_TRUTH = {"true": "1", "false": "0"}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A number is compared with readings, and a row with none fails. A word is matched in any case."""
+
+    column: str
+    sign: str
+    value: str
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        if not (match := _CONDITION.fullmatch(text)):
+            raise InputError(
+                f'--where takes a column, a comparison and a value, such as "power > 0", not {text!r}; '
+                "repeat the flag for each condition"
+            )
+        condition = cls(_unquoted(match[1]), match[2], _unquoted(match[3]))
+        if condition.number is None and _COMPARISONS[condition.sign] not in (operator.eq, operator.ne):
+            raise InputError(f"--where {text!r}: {condition.sign} needs a number, such as 1200 or 0.5")
+        return condition
+
+    @property
+    def number(self) -> float | None:
+        value = _TRUTH.get(fold(self.value), self.value)
+        return float(value) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value) else None
+
+    def met_by_readings(self, readings: np.ndarray) -> np.ndarray:
+        if self.number is None:
+            raise InputError(f"--where compares {self.column!r}, which holds numbers, with {self.value!r}")
+        with np.errstate(over="ignore"):  # As the readings' own type, so that 0.1 equals float32's 0.1.
+            return _COMPARISONS[self.sign](readings, readings.dtype.type(self.number)) & ~np.isnan(readings)
+
+    def met_by(self, column: pa.ChunkedArray, numbers: NumberFormat) -> np.ndarray:
+        """(rows,) bool, for a column as it is written."""
+        if self.number is not None and flat(column[:0]).type != pa.string() and column.type != pa.bool_():
+            readings = numbers.sampled(column)
+            return self.met_by_readings(
+                readings.astype(np.float32) if column.type == pa.float32() else readings
+            )
+        indices, written = codes(column)
+        if self.number is None:
+            met = [_COMPARISONS[self.sign](fold(cell), fold(self.value)) for cell in written]
+            return np.array(met, bool)[indices]
+        cells = texts(_TRUTH.get(cell.lower(), cell) for cell in written)
+        numbers = numbers.settled_by([cells])
+        return self.met_by_readings(numbers.sampled(cells, numbers.unit_of(cells)))[indices]
+
+
+def _unquoted(text: str) -> str:
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", text.strip())
