@@ -104,6 +104,12 @@ class BatchScorer:
         alerts = scores > (self.thresholds[rows.groups] if self.model.by else self.thresholds[0])
         return ScoredBatch(**vars(rows), scores=scores, alerts=alerts, without_past=int(sum(young)))
 
+    def shares_and_views(self, group: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`shares`, and for each the index of the one of the detector's `views` that gives most of it."""
+        parts = explain_standalone(self.detectors[group], rows, self.backend, by_view=True)
+        parts = self.schema.state_features.credited(parts)
+        return parts.sum(axis=1), parts.argmax(axis=1)
+
     def shares(self, group: int, rows: np.ndarray) -> np.ndarray:
         """(rows, sensors): each sensor's share in the scores of some of a group's stand-alone rows."""
         return self.schema.state_features.credited(

@@ -43,7 +43,8 @@ class Explained:
             f"the threshold of {self.threshold:.3f}."
         )
         top = [each for each in self.sensors if each.share >= NOTABLE_SHARE] or self.sensors[:1]
-        yield f"Top sensors: {', '.join(f'{each.sensor} {each.share:.0%}' for each in top)}."
+        named = (f"{each.sensor} {each.share:.0%}{f' ({each.view})' * bool(each.view)}" for each in top)
+        yield f"Top sensors: {', '.join(named)}."
         yield ""
         table = [("Sensor", "Share", "Reading", "Usual range", "")]
         table += [
@@ -53,7 +54,8 @@ class Explained:
         for cells in table:
             yield "  ".join(map("{:{}{}}".format, cells, "<>><<", widths)).rstrip()
         if self.path is not None:
-            yield from ("", f"Shortest path, in tree {self.path.tree}:", *str(self.path).split("\n"))
+            whose = " of the level's forest" * any(each.view for each in self.sensors)
+            yield from ("", f"Shortest path, in tree {self.path.tree}{whose}:", *str(self.path).split("\n"))
             if self.path.divisor > 1:
                 yield f"Lying outside the usual ranges divides the mean path by {self.path.divisor:.3g}."
 
@@ -103,9 +105,8 @@ def _explained(scorer: BatchScorer, scored: ScoredBatch, places: np.ndarray, row
     if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
     detector, values = scorer.detectors[group], batch.features[at]
-    sensors = described(
-        scorer.schema, detector, values, scorer.shares(group, scored.standalone(np.array([at])))[0]
-    )
+    shares, views = scorer.shares_and_views(group, scored.standalone(np.array([at])))
+    sensors = described(scorer.schema, detector, values, shares[0], views[0])
     return Explained(
         row,
         trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,
@@ -114,5 +115,5 @@ def _explained(scorer: BatchScorer, scored: ScoredBatch, places: np.ndarray, row
         detector.threshold,
         bool(scored.alerts[at]),
         sorted(sensors, key=lambda each: -each.share),
-        trace(detector, values, names=scorer.schema.features) if detector.splits_readings else None,
+        trace(detector.alone, values, names=scorer.schema.features) if detector.splits_readings else None,
     )

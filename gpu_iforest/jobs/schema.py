@@ -47,14 +47,22 @@ def column_facts(schema: Schema) -> dict[str, Any]:
     return {"steps": list(schema.steps), "states": dict(schema.states), "left_out": dict(schema.left_out)}
 
 
-def described(schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray) -> list[Reading]:
-    """Each sensor's reading in a (features,) row, with its share of (sensors,) `shares`."""
+def described(
+    schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray, views: np.ndarray | None = None
+) -> list[Reading]:
+    """Each sensor's reading in a (features,) row, with its share of (sensors,) `shares`.
+
+    `views` index the detector's, as `BatchScorer.shares_and_views` gives them.
+    """
     states = schema.state_features
     return [
         replace(
             each,
             step=each.sensor in schema.steps,
             state=states.name(place, each.value) if place in states.known else None,
+            view=detector.views[views[place]]
+            if views is not None and detector.views and each.share
+            else None,
         )
         for place, each in enumerate(readings(detector, schema.sensors, row, shares))
     ]

@@ -12,6 +12,7 @@ from gpu_iforest.forest import Forest, Relations
 from gpu_iforest.forest.scaling import bounded
 
 NOTABLE_SHARE = 0.1
+IN_TIME = {"surprise": "not as forecast", "movement": "moving more or less than usual"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Reading:
     """`low` and `high` are the sensor's 1st and 99th percentile in training. What is unknown is NaN.
 
     With `step`, all three figures are changes per row. A column of states has the row's `state`.
+    For a forest that sees time, `view` is whether its level, surprise or movement gives most of its share.
     """
 
     sensor: str
@@ -28,9 +30,15 @@ class Reading:
     high: float
     step: bool = False
     state: str | None = None
+    view: str | None = None
 
     @property
     def verdict(self) -> str:
+        odd = IN_TIME.get(self.view or "") if self.share >= NOTABLE_SHARE else None
+        return f"{self._level}, {odd}" if odd else self._level
+
+    @property
+    def _level(self) -> str:
         if math.isnan(self.value):
             return "missing"
         if self.state is not None:

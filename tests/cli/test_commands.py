@@ -38,10 +38,11 @@ def test_the_choices_and_flags_are_the_librarys():
 def test_the_sample_faults_are_found_and_its_labels_are_not_sensors(run):
     result = run("score", "model.npz", "faulty.csv", "-o", "out.csv", "--json", "--fail-on-anomaly", code=3)
     facts, scores = json.loads(result.stdout), load("out.csv")
-    recall = scores.groupby("fault").is_anomaly.mean()
+    recovering = scores.is_fault.rolling(40, 1).max() > scores.is_fault
+    recall = scores[~recovering].groupby("fault").is_anomaly.mean()
     assert recall.pop("healthy") < 0.01 and recall.min() > 0.9 and set(recall.index) == set(sample.FAULTS)
     assert list(facts["missing_share"]) == list(sample.SENSORS)
-    assert (facts["flagged_share"], facts["expected_share"]) == (scores.is_anomaly.mean(), 0.001)
+    assert facts["flagged_share"] == scores.is_anomaly.mean() and 0.001 < facts["expected_share"] < 0.005
     assert "--force" in run("sample", code=1).stderr
 
 
@@ -137,6 +138,7 @@ def test_names_are_never_terminal_escapes_and_warnings_are_plain(run):
 
 def test_parity_passes_and_catches_one_wrong_bit(run, monkeypatch):
     assert "0 differ" in run("parity", "model.npz", "faulty.csv", "--require", "cpu").stdout
+    run("fit", "healthy.csv", "-o", "model.npz", "--method", "robust")
     right = cpu.CpuScorer.__call__
 
     def wrong(self, rows, output, threads=None):

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.detectors import Detector
+from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.groups import Runs
 from gpu_iforest.review.readings import expected
@@ -13,7 +14,7 @@ from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import texts, to_arrow
 
 EVENT_SENSORS = 3  # without --explain
-SENSOR, SHARE = "top_sensor_{}", "top_share_{}"
+SENSOR, SHARE, VIEW = "top_sensor_{}", "top_share_{}", "top_view_{}"
 SAMPLED_ALERTS = 128
 EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
@@ -40,26 +41,32 @@ class TopSensors:
         places = np.arange(len(rows)) if among is None else np.flatnonzero(among)
         shape = (count, len(rows if among is None else among))
         sensors, shares, runs = np.zeros(shape, np.int32), np.zeros(shape), Runs.of(groups)
-        order = runs.gathered(np.arange(len(rows)))
+        order, views = runs.gathered(np.arange(len(rows))), np.zeros(shape, np.int32)
         for group, span in runs.slices():
-            found, at = self.scorer.shares(group, rows[order[span]]), places[order[span]]
+            (found, ways), at = self.scorer.shares_and_views(group, rows[order[span]]), places[order[span]]
             sensors[:, at], shares[:, at] = (array.T for array in leaders(found, count))
+            views[:, at] = np.take_along_axis(ways.T, sensors[:, at], axis=0)
         names, columns = texts(self.scorer.schema.sensors), {}
         for rank, (sensor, share) in enumerate(zip(sensors, shares.round(4), strict=True), 1):
             columns[SENSOR.format(rank)] = names.take(to_arrow(sensor, share == 0))
             columns[SHARE.format(rank)] = to_arrow(share, share == 0)
+            if known := self.scorer.detectors[0].views:
+                columns[VIEW.format(rank)] = texts(known).take(to_arrow(views[rank - 1], share == 0))
         return columns
 
 
-def sampled_alerts(scored: ScoredBatch) -> np.ndarray:
+def sampled_alerts(scored: ScoredBatch, earlier: np.ndarray | None = None) -> np.ndarray:
     """(alerts, 2 + width) float64: a few of a batch's alerts, each as its key, group and stand-alone row.
 
     A key follows from the row's number and the lowest are kept, so batches and workers change no sample.
+    Those that could not enter the `earlier` sample are left out.
     """
     rows = np.flatnonzero(scored.alerts)
     keys = scored.batch.rows[rows] * GOLDEN
     keys -= np.floor(keys)
     kept = _lowest(keys, scored.width)
+    if earlier is not None and len(earlier) >= max(_room(scored.width), 1):
+        kept = kept[keys[kept] < earlier[-1, 0]]
     return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.standalone(rows[kept])])
 
 
@@ -70,8 +77,12 @@ def merged_samples(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
     return both[_lowest(both[:, 0], both.shape[1] - 2)]
 
 
+def _room(width: int) -> int:
+    return min(SAMPLED_ALERTS, EXPLAINED_CELLS // width**2)
+
+
 def _lowest(keys: np.ndarray, width: int) -> np.ndarray:
-    count = min(SAMPLED_ALERTS, EXPLAINED_CELLS // width**2)
+    count = _room(width)
     near = np.flatnonzero(keys <= (np.partition(keys, count)[count] if len(keys) > count else 1))
     return near[np.argsort(keys[near], kind="stable")[:count]]
 
@@ -102,28 +113,33 @@ class LeadingSensors:
         """The step that a sensor is rounded to, if that is why it leads its alerts.
 
         It is why if the reference was finer, and most of those alerts would be ordinary rows for some
-        reading that rounds to the same.
+        reading that rounds to the same. To a forest that sees time, a step that is larger than the sensor's
+        usual surprise makes an ordinary row odd.
         """
         led, readings = self.sensors == sensor, self.columns[:, : len(self.shares)]
         steps = np.array([_last_digit(column) for column in readings[led].T])
         varies = np.fmin.reduce(readings[led]) < np.fmax.reduce(readings[led])
         cleared = 0
         for group in np.unique(self.groups[led]):
-            detector = self.scorer.detectors[group].alone
+            whole = self.scorer.detectors[group]
+            detector = whole.alone
             if detector.limits is None:
                 continue
             coarser = steps > 2 * detector.limits.resolution[: len(steps)]
             # A sensor that has dropped to a round number shows no step. One that varies does.
             if not (coarser[sensor] and (coarser & varies & (steps == steps[sensor])).any()):
                 continue
-            rows = self.columns[led & (self.groups == group)]
+            rows = self.columns[led & (self.groups == group), : detector.features]
             slack = np.zeros(rows.shape[1])
             slack[: len(steps)] = np.where(coarser & (steps <= steps[sensor]), steps / 2, 0)
-            cleared += self._cleared(detector, rows, slack, sensor)
+            could_be, already = self._ordinary(detector, rows, slack, sensor)
+            cleared += int(np.sum(could_be & (~already | _surprises(whole, sensor, steps[sensor]))))
         return float(steps[sensor]) if 2 * cleared > led.sum() else None
 
-    def _cleared(self, detector: Detector, rows: np.ndarray, slack: np.ndarray, sensor: int) -> int:
-        """How many rows become ordinary as their readings move within `slack`, but only if `sensor` does."""
+    def _ordinary(
+        self, detector: Detector, rows: np.ndarray, slack: np.ndarray, sensor: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows become ordinary as their readings move within `slack`, and which if `sensor` stays."""
         usual = np.clip(detector.usual[1], rows - slack, rows + slack)
         readings = [rows[:, sensor] + part * slack[sensor] for part in np.linspace(-1, 1, TRIED_READINGS)]
         readings.append(usual[:, sensor])
@@ -134,7 +150,14 @@ class LeadingSensors:
         tried[:, sensor] = np.concatenate(readings)
         scores = detector.evaluate(tried, "score", self.scorer.backend).reshape(len(readings), -1)
         ordinary = scores <= min(detector.threshold, np.quantile(detector.calibration.scores, ORDINARY))
-        return int(np.sum(ordinary.any(axis=0) & ~ordinary[TRIED_READINGS // 2]))
+        return ordinary.any(axis=0), ordinary[TRIED_READINGS // 2]
+
+
+def _surprises(detector: Detector, sensor: int, step: float) -> bool:
+    """Whether a step is more than the usual error of the detector's forecast for a sensor."""
+    if not isinstance(detector, TemporalDetector):
+        return False
+    return bool(step * detector.forest.scaling.scale[sensor] * detector.forecast.reach[sensor] > 1)
 
 
 def _last_digit(readings: np.ndarray) -> float:
