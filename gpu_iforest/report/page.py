@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
@@ -33,6 +33,11 @@ class Entry:
         time = re.sub(r"(?<=:\d\d)\.0+(?!\d)", "", self.cells[f"{mark}_time"] or "")  # Parquet's empty digits
         return time or f"row {self.cells[f'{mark}_row']:,}"
 
+    def expected(self, rank: int) -> str | None:
+        """What was expected in place of the worst reading of the sensor of some rank, from 1."""
+        value = self.cells[f"span_expected_{rank}"]
+        return None if value is None else replace(self.readings[rank - 1], value=value).shown
+
     @property
     def headline(self) -> str:
         wording = {"in range": "in range, but unusual beside the others"}
@@ -56,6 +61,7 @@ def write_page(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined, finalize=_shortened
     )
     environment.filters |= {"count": "{:,}".format, "percent": percent, "whole": "{:.0%}".format}
+    environment.filters["figure"] = _figure
     template = resources.files("gpu_iforest.report").joinpath("template.html").read_text("utf-8")
     with charts.styled():
         entries = [_entry(event, detectors[event.group]) for event in events]
@@ -73,6 +79,10 @@ def write_page(
         draft.write_text(page, "utf-8", "backslashreplace")
 
 
+def _figure(value: float | None, digits: int = 5) -> str:
+    return "-" if value is None else f"{float(f'{value:.{digits}g}'):.15g}"
+
+
 def _shortened(value: Any) -> Any:
     """The page's size must not depend on what an input holds. Charts and markup are not text."""
     long = type(value) is str and len(value) > TEXT_LIMIT
@@ -85,7 +95,11 @@ def _overview(
     if not len(timeline.points):
         return {"scores": None, "distribution": None}
     thresholds = np.array([detector.threshold for detector in detectors])[scored > 0]
-    marks = [(rank, event.place, event.cells["peak_score"]) for rank, event in enumerate(marked, 1)]
+    marks = [
+        (rank, event.place, event.cells["peak_score"])
+        for rank, event in enumerate(marked, 1)
+        if event.place is not None
+    ]
     reference = scored @ np.array([score_counts(each.calibration.scores) for each in detectors])
     return {
         "scores": charts.score_chart(timeline, thresholds, marks),

@@ -140,15 +140,15 @@ class Event:
     causes   its top sensors' names and shares; `sensors` are their places among the features
     group    its group's number among the model's detectors
     place    its peak's place in the job's timeline
-    span     the first and last row to draw
+    span     the first and last row to draw. Both are None if it began in an earlier input
     """
 
     path: str
     cells: dict[str, Any]
     causes: list[tuple[str, float]]
     group: int
-    place: int
-    span: tuple[int, int]
+    place: int | None = None
+    span: tuple[int, int] | None = None
     excerpt: Excerpt | None = None
     sensors: list[int] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)

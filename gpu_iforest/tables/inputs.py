@@ -187,7 +187,9 @@ def errors_from(name: str) -> Iterator[None]:
 
 
 _START_BYTES = 1 << 20
-_RESULT_NAMES = re.compile(rb"(^|,)(anomaly_score,is_anomaly|alerts,peak_score)(,|\r?$)", re.MULTILINE)
+_RESULT_NAMES = re.compile(
+    rb"(^|,)(anomaly_score,is_anomaly|alerts,peak_score|missing_share,alert_share)(,|\r?$)", re.MULTILINE
+)
 
 
 class FileKind(Enum):

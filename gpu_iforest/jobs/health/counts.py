@@ -21,6 +21,7 @@ _MERGE: dict[str, Any] = {
     "out_of_range": np.fmax,
     "longest": np.maximum,
     "silence": np.maximum,
+    "spell": lambda _, later: later,
     "spans": joined_spans,
     "sample": merged_samples,
 }
@@ -37,6 +38,9 @@ class Counts:
     silence                  (groups, features) int64: the most rows on end without a new reading
     low, high                (groups, features) float64: the extreme readings, NaN if there is none
     spans                    (groups, 4) float64: the first and last time, and the longest hole between
+    spell                    (2, groups) int64: the rows and alerts of a run of alerts that has not ended
+    tally                    (3, groups, features) float64, or one 0 unless a `Tally` was kept: the readings,
+                             those outside the reference's range, and the alerts that each sensor leads
     sample                   a few of the alerts, from which `LeadingSensors` tells which sensors lead them
     """
 
@@ -51,8 +55,11 @@ class Counts:
     high: np.ndarray
     spans: np.ndarray
     sample: np.ndarray = field(default_factory=lambda: np.empty(0))
+    spell: np.ndarray = field(default_factory=lambda: np.zeros((2, 1), np.int64))
+    tally: np.ndarray = field(default_factory=lambda: np.zeros(1))
     rows: int = 0
     events: int = 0
+    without_past: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
     bad_cells: Counter[str] = field(default_factory=Counter)
 
@@ -76,6 +83,7 @@ class Counts:
 
     def add(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
         self.rows += len(scored.batch)
+        self.without_past += scored.without_past
         self.bad_cells += Counter(scored.batch.bad_cells)
         self._name_unseen(scored.unseen)
         runs = scored.runs

@@ -124,6 +124,7 @@ class Events:
             self._latest[runs.groups] = batch.take(ends).times().view(np.int64)
         if not len(places):
             return
+        self._newest_first = batch.source.is_newest_first
         rows = places if runs.order is None else runs.order[places]
         new["score"] = scored.scores[rows]
         for mark in _MARKS:
@@ -137,7 +138,6 @@ class Events:
             return
         if batch.source.time_columns:
             words[:3] = [trimmed(batch.take(rows).written_times())] * 3
-            self._newest_first = batch.source.is_newest_first
         words[3] = pa.repeat(texts([batch.source.name])[0], len(rows))
         new[SEVERITY] = causes.severities(scored, rows)
         if self._undecided is None:

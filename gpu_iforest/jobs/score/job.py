@@ -10,6 +10,7 @@ from gpu_iforest.detectors import Model
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.fit.run import Fitted
+from gpu_iforest.jobs.health.sensors import sensor_table
 from gpu_iforest.jobs.inputs import Inputs
 from gpu_iforest.jobs.outputs import (
     Task,
@@ -53,11 +54,15 @@ class Job:
                     receipt.save(outcome)
                 for path, counts in zip(task.inputs, outcome.counts, strict=True):
                     summary.add(path, task.output, "skipped" if earlier else "scored", counts)
-                if self.options.events and outcome.events is not None:
+                if self.options.events and outcome.events:
                     place = partial(self._place_of, self.options.events, summary)
                     events = events or stack.enter_context(open_writer(self.options.events, instead=place))
-                    events.write(outcome.events)
+                    for table in outcome.events:
+                        events.write(table)
         summary.finish(time.perf_counter() - started)
+        if self.options.sensors and len(summary.with_status("failed")) < len(summary.files):
+            with open_writer(self._place_of(self.options.sensors, summary)) as writer:
+                writer.write(sensor_table(summary.total, self.scorer))
         if self.report and (page := self.options.report):
             self.report.read_excerpts(self.inputs)
             # A page names the tasks that failed, but not the inputs that were left out beforehand.
@@ -66,7 +71,7 @@ class Job:
 
     def score_task(self, task: Task) -> Outcome:
         """Score a task's inputs into its output."""
-        inputs, options, scorer, finished = self.inputs, self.options, self.scorer, []
+        inputs, options, scorer, outcome = self.inputs, self.options, self.scorer, Outcome()
         with open_writer(task.output, task.inputs) as writer:
             results = Results(writer, options, scorer)
             for path in task.inputs:
@@ -76,12 +81,11 @@ class Job:
                     require_times(source, options)
                     scorer.choose_backend(inputs.estimated_rows(path, source))
                     score_input(batches, scorer, results, health, timeline)
-                counts, events = health.finish(source.name)
-                finished.append((counts, events))
-                if self.report and timeline and events is not None:
+                events = outcome.add(*health.finish())
+                if self.report and timeline:
                     self.report.add(path, timeline, events)
             results.finish()
-        return Outcome.of(finished)
+        return outcome
 
     def earlier(self, task: Task) -> Outcome | None:
         """What lets --resume skip a task. Ask before any of its inputs is read."""
@@ -92,7 +96,7 @@ class Job:
         return self._receipts[task].earlier if self.options.resume else None
 
     def _place_of(self, output: str, summary: Summary) -> str:
-        """Where the events or the report go. If they lack an input, an earlier file is kept."""
+        """Where the events, the sensors or the report go. If they lack an input, an earlier file is kept."""
         spare = spare_name(output) if self.inputs.left_out or summary.with_status("failed") else output
         if spare != output:
             refuse_overwriting([spare], self.inputs.paths + self.inputs.left_out)

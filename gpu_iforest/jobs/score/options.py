@@ -26,6 +26,7 @@ class ScoreOptions:
     merge_gap: str = "10"
     resume: bool = False
     severity: bool = False
+    sensors: str | None = None
 
     def __post_init__(self) -> None:
         require_count("--min-run", self.min_run)
@@ -35,6 +36,8 @@ class ScoreOptions:
             require_count("--explain", self.explain)
         if self.output == self.events == STANDARD_STREAM:
             raise InputError("results and events can't share standard output; give -o or --events a file")
+        if self.sensors == STANDARD_STREAM:
+            raise InputError("--sensors names the file to write, such as sensors.csv")
         self.gap()
 
     def gap(self) -> int | np.timedelta64:

@@ -1,5 +1,6 @@
 """What a job puts in its report: gathered while it scores, and completed by a second read."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.health.events import notable
 from gpu_iforest.jobs.health.findings import SensorFinding
-from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS, SENSOR, SHARE
-from gpu_iforest.jobs.history import GroupedBatch
+from gpu_iforest.jobs.health.sensors import sensor_table
+from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS
 from gpu_iforest.jobs.inputs import Inputs
 from gpu_iforest.jobs.schema import described
 from gpu_iforest.jobs.score.summary import SHOWN_FINDINGS, Summary
@@ -25,7 +26,7 @@ from gpu_iforest.wording import counted
 LISTED, DRAWN = 20, 8  # events with the highest peaks; the longest ones are added to these
 STALE_SHARE = 0.1  # flagged beyond what was expected, from which the reference is in doubt
 STALE_ALERTS = 10
-TABLE_ROWS = 25  # groups or inputs
+TABLE_ROWS = 25  # groups, inputs or sensors
 CONTEXT_ROWS = 100  # of an event's own group, at least, on each side
 
 
@@ -43,14 +44,33 @@ class InputTimeline:
     def __init__(self, groups: int) -> None:
         self.scores = Timeline()
         self._first, self._last, self._rows = np.zeros((3, groups), np.int64)
+        self._name = ""
 
     def add(self, scored: ScoredBatch) -> None:
         self.scores.add(scored.batch, scored.scores, scored.alerts)
-        runs = scored.runs
+        runs, self._name = scored.runs, scored.batch.source.name
         rows, at = runs.gathered(scored.batch.rows), runs.groups
         self._first[at] = np.where(self._rows[at], self._first[at], rows[runs.bounds[:-1]])
         self._last[at] = rows[runs.bounds[1:] - 1]
         self._rows[at] += runs.sizes
+
+    def extend(self, later: "InputTimeline") -> None:
+        """Add the part of the input that comes next."""
+        self.scores.extend(later.scores)
+        self._first = np.where(self._rows, self._first, later._first)
+        self._last = np.where(later._rows, later._last, self._last)
+        self._rows, self._name = self._rows + later._rows, later._name or self._name
+
+    def holds(self, group: int, event: dict[str, Any]) -> bool:
+        """Whether a row of the events table lies in this input, and didn't begin in an earlier one."""
+        rows = [
+            self._first[group],
+            event["start_row"],
+            event["peak_row"],
+            event["end_row"],
+            self._last[group],
+        ]
+        return event["file"] == self._name and rows == sorted(rows) and len(self.scores.points) > 0
 
     def around(self, group: int, start: int, end: int) -> tuple[int, int]:
         """The first and last row to draw for an event. A fleet's groups may take turns, row by row."""
@@ -67,14 +87,18 @@ class Report:
         self.timeline, self.inputs = Timeline(), 0
         self.events: list[Event] = []
 
-    def add(self, path: str, timeline: InputTimeline, events: pa.Table) -> None:
-        kept = notable(to_numpy(events["peak_score"]), to_numpy(events["alerts"]), LISTED)
-        for cells in events.filter(to_arrow(kept)).to_pylist():
-            group = self.scorer.groups.numbers[cells.get("group", "")]
-            span = timeline.around(group, cells["start_row"], cells["end_row"])
-            place = self.timeline.rows + timeline.scores.place(cells["peak_row"])
-            self.events.append(Event(path, cells, _causes(cells), group, place, span))
-        self.events = self._notable(LISTED)
+    def add(self, path: str, timeline: InputTimeline, tables: Iterable[pa.Table]) -> None:
+        """An input's `tables` of events. One that began in an earlier input is listed, but not drawn."""
+        for events in tables:
+            kept = notable(to_numpy(events["peak_score"]), to_numpy(events["alerts"]), LISTED)
+            for cells in events.filter(to_arrow(kept)).to_pylist():
+                group = self.scorer.groups.numbers[cells.get("group", "")]
+                event = Event(path, cells, _causes(cells), group)
+                if timeline.holds(group, cells):
+                    event.span = timeline.around(group, cells["start_row"], cells["end_row"])
+                    event.place = self.timeline.rows + timeline.scores.place(cells["peak_row"])
+                self.events.append(event)
+            self.events = self._notable(LISTED)
         self.timeline.extend(timeline.scores)
         self.inputs += 1
 
@@ -85,31 +109,37 @@ class Report:
 
     def read_excerpts(self, inputs: Inputs) -> None:
         """Read the rows around the leading events. Only now is it known which those are."""
-        drawn = self._notable(DRAWN)
-        for path in dict.fromkeys(event.path for event in drawn):
-            events = [event for event in drawn if event.path == path]
-            for event in events:
-                event.excerpt = Excerpt(*event.span, len(event.causes) + 1, self.scorer.model.features)
+        drawn = [(event, event.span) for event in self._notable(DRAWN) if event.span and event.causes]
+        for path in dict.fromkeys(event.path for event, _ in drawn):
+            events = [(event, span) for event, span in drawn if event.path == path]
+            for event, span in events:
+                event.excerpt = Excerpt(*span, len(event.causes) + 1, self.scorer.model.features)
             with inputs.read("Reporting", path, self.schema) as (_, batches):
-                for rows in map(self.scorer.history().advance, batches):
-                    for event in events:
-                        self._copy(rows, event)
-                    if len(rows.batch) and rows.batch.rows[-1] >= max(event.span[1] for event in events):
+                for rows in self.scorer.history().through(batches):
+                    first, last = rows.batch.rows[[0, -1]] if len(rows.batch) else (0, 0)
+                    if met := [event for event, span in events if span[0] <= last and first <= span[1]]:
+                        scored = self.scorer.score(rows)
+                        for event in met:
+                            self._copy(scored, event)
+                    if last >= max(span[1] for _, span in events):
                         break
 
-    def _copy(self, rows: GroupedBatch, event: Event) -> None:
-        start, stop = np.searchsorted(rows.batch.rows, [event.span[0], event.span[1] + 1])
-        places = start + np.flatnonzero(rows.groups[start:stop] == event.group)
-        if not len(places) or event.excerpt is None:
+    def _copy(self, scored: ScoredBatch, event: Event) -> None:
+        assert event.excerpt is not None
+        start, stop = np.searchsorted(scored.batch.rows, [event.excerpt.first, event.excerpt.last + 1])
+        places = start + np.flatnonzero(scored.groups[start:stop] == event.group)
+        if not len(places):
             return
-        batch, detector = rows.batch.take(places), self.scorer.detectors[event.group]
+        batch, detector = scored.batch.take(places), self.scorer.detectors[event.group]
         sensors = event.sensors = [self.schema.features.index(name) for name, _ in event.causes]
-        scores = detector.alone.evaluate(rows.standalone(places), "score", self.scorer.backend)
-        event.excerpt.add(batch, np.column_stack([batch.features[:, sensors], scores]))
-        for peak in batch.features[batch.rows == event.cells["peak_row"]]:
+        event.excerpt.add(batch, np.column_stack([batch.features[:, sensors], scored.scores[places]]))
+        for row in batch.features[batch.rows == event.cells["peak_row"]].astype(np.float64):
             shares = np.zeros(len(self.schema.sensors))
             shares[sensors] = [share for _, share in event.causes]
-            every = described(self.schema, detector, peak, shares)
+            for rank, sensor in enumerate(sensors, 1):  # A state has no worst reading, so the peak's stays.
+                if (worst := event.cells[f"span_reading_{rank}"]) is not None:
+                    row[sensor] = worst
+            every = described(self.schema, detector, row, shares)
             event.readings = [every[sensor] for sensor in sensors]
 
     def write(self, path: str, summary: Summary) -> None:
@@ -122,9 +152,9 @@ class Report:
 
 
 def _causes(cells: dict[str, Any]) -> list[tuple[str, float]]:
-    """An event's top sensor, and the others that have a notable share."""
+    """The sensor that leads an event's whole span, and the others that have a notable share."""
     named = [
-        (cells.get(SENSOR.format(at)), cells.get(SHARE.format(at))) for at in range(1, EVENT_SENSORS + 1)
+        (cells.get(f"span_sensor_{at}"), cells.get(f"span_share_{at}")) for at in range(1, EVENT_SENSORS + 1)
     ]
     found = [(name, share) for name, share in named if name is not None and share is not None]
     return found[:1] + [(name, share) for name, share in found[1:] if share >= NOTABLE_SHARE]
@@ -183,4 +213,10 @@ def _tables(summary: Summary) -> dict[str, Any]:
     total, done = summary.total, [file for file in summary.files if file["status"] != "failed"]
     groups = zip(summary.scorer.model.detectors, total.scored.tolist(), total.alerts.tolist(), strict=True)
     inputs = ((file["input"], file["rows"], file["alerts"]) for file in done)
-    return {"groups": worst_first(groups), "inputs": worst_first(inputs), "listed": TABLE_ROWS}
+    sensors = sensor_table(total, summary.scorer)
+    alert, missing, outside = (
+        np.nan_to_num(to_numpy(sensors[f"{name}_share"])) for name in ("alert", "missing", "outside")
+    )
+    first = np.lexsort((-alert, -np.maximum(outside, missing).round(2)))[:TABLE_ROWS]
+    tables = {"sensors": sensors.take(to_arrow(first)).to_pylist(), "more_sensors": len(sensors) - len(first)}
+    return tables | {"groups": worst_first(groups), "inputs": worst_first(inputs), "listed": TABLE_ROWS}

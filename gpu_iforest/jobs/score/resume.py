@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,24 @@ from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.inputs import PathName, is_stream
 from gpu_iforest.jobs.outputs import Task, receipt_path
 from gpu_iforest.jobs.score.options import ScoreOptions
+from gpu_iforest.jobs.spool import Spool
 from gpu_iforest.tables import ReadOptions
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a task adds to the summary and the events file: counts for each input, and their events."""
+    """What a task adds to the summary and the events file: counts for each input, and tables of events."""
 
-    counts: list[Counts]
-    events: pa.Table | None
+    counts: list[Counts] = field(default_factory=list)
+    events: Spool = field(default_factory=Spool)
 
-    @staticmethod
-    def of(inputs: list[tuple[Counts, pa.Table | None]]) -> "Outcome":
-        events = [table for _, table in inputs if table is not None]
-        return Outcome([counts for counts, _ in inputs], pa.concat_tables(events) if events else None)
+    def add(self, counts: Counts, events: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Take an input's results, and return its events again."""
+        self.counts.append(counts)
+        first = len(self.events)
+        for table in events:
+            self.events.append(table)
+        return map(self.events.__getitem__, range(first, len(self.events)))
 
 
 def job_key(model: PathName, reading: ReadOptions, options: ScoreOptions) -> str:
@@ -39,6 +44,7 @@ def job_key(model: PathName, reading: ReadOptions, options: ScoreOptions) -> str
     relevant = replace(
         options, output="", backend="", resume=False, report=None, events=options.events and "kept"
     )
+    relevant = replace(relevant, sensors=options.sensors and "kept")
     return hashlib.sha256(ascii((__version__, digest, reading, relevant)).encode()).hexdigest()
 
 
@@ -62,25 +68,31 @@ class Receipt:
     @cached_property
     def earlier(self) -> Outcome | None:
         """The earlier outcome, if neither it nor what it came from has changed."""
-        with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
-            events = pa.ipc.open_stream(self._path.read_bytes()).read_all()
-            events.validate(full=True)
-            saved = json.loads(events.schema.metadata[b"receipt"])
+        faults = (OSError, ValueError, LookupError, TypeError, pa.ArrowException)
+        with suppress(*faults), self._path.open("rb") as file, pa.ipc.open_stream(file) as stream:
+            saved = json.loads(stream.schema.metadata[b"receipt"])
             if self._made_from is not None and saved["stamp"] == self._stamp():
-                counts = [Counts.from_dict(counts) for counts in saved["counts"]]
-                return Outcome(counts, events if events.num_columns else None)
+                outcome = Outcome([Counts.from_dict(counts) for counts in saved["counts"]])
+                if len(stream.schema):
+                    outcome.events.append(pa.Table.from_batches([], stream.schema))
+                for events in stream:
+                    events.validate(full=True)
+                    outcome.events.append(pa.Table.from_batches([events]))
+                return outcome
         return None
 
     def save(self, outcome: Outcome) -> None:
         if self._made_from is None or is_stream(str(self._output)):
             return
         text = json.dumps({"stamp": self._stamp(), "counts": [counts.to_dict() for counts in outcome.counts]})
-        events = pa.Table.from_arrays([], []) if outcome.events is None else outcome.events
         self._path.parent.mkdir(exist_ok=True)
-        schema = events.schema.with_metadata({"receipt": text})
+        schema = (outcome.events[0].schema if outcome.events else pa.schema([])).with_metadata(
+            {"receipt": text}
+        )
         with (
             replacing(self._path) as draft,
             draft.open("wb") as file,
             pa.ipc.new_stream(file, schema) as writer,
         ):
-            writer.write_table(events)
+            for events in outcome.events:
+                writer.write_table(events)

@@ -116,7 +116,7 @@ def _run_without(
 
 def _checked_tasks(inputs: Inputs, options: ScoreOptions, model: str | None) -> list[Task]:
     tasks = plan(inputs.paths, options.output)
-    outputs = [task.output for task in tasks] + ([options.events] if options.events else [])
+    outputs = [task.output for task in tasks] + [*filter(None, (options.events, options.sensors))]
     refuse_overwriting(outputs + ([options.report] if options.report else []), inputs.paths, model)
     if options.report is not None:
         require_report(options.report)

@@ -1,6 +1,6 @@
 """The stages that one input's rows go through, here or on a worker."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -10,6 +10,8 @@ from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.health.causes import Causes
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.events import Events
+from gpu_iforest.jobs.health.moved import PAUSE, Spells
+from gpu_iforest.jobs.health.sensors import Tally
 from gpu_iforest.jobs.health.silence import Silences
 from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS
 from gpu_iforest.jobs.history import History
@@ -57,7 +59,9 @@ class InputHealth:
         else:
             events = Events(groups, gap, options.min_run, causes, None if options.events else LISTED)
         unbroken = Events.of_part(groups, 0) if part else Events(groups, 0)
-        self.tracked = Tracked(Counts.empty(groups, features), events, unbroken)
+        spells = Events.of_part(groups, PAUSE) if part else Spells(groups)
+        tally = Tally(scorer) if options.sensors or options.report else None
+        self.tracked = Tracked(Counts.empty(groups, features), events, unbroken, spells, tally)
         self._silences = Silences(groups, features, stepped=scorer.schema.stepped_features.places)
         self.tracked.counts.silence = self._silences.longest
 
@@ -66,20 +70,30 @@ class InputHealth:
         self._silences.add(scored.readings, scored.runs)
         self.tracked.events.add(scored)
         self.tracked.unbroken.add(scored)
+        self.tracked.spells.add(scored)
+        if self.tracked.tally:
+            self.tracked.tally.add(scored)
 
     def absorb(self, part: "Tracked") -> None:
         """Add the part of the input that comes next."""
         self.tracked.counts.merge(part.counts)
         self.tracked.events.absorb(part.events)
         self.tracked.unbroken.absorb(part.unbroken)
+        self.tracked.spells.absorb(part.spells)
+        if self.tracked.tally and part.tally:
+            self.tracked.tally.merge(part.tally)
 
-    def finish(self, file: str) -> tuple[Counts, pa.Table | None]:
+    def finish(self) -> tuple[Counts, Iterator[pa.Table]]:
         """The input's counts, and its events if they were asked for."""
-        counts, events, unbroken = self.tracked
+        counts, events, unbroken, spells, tally = self.tracked
+        assert isinstance(spells, Spells)
+        counts.spell = spells.ongoing()
+        if tally:
+            counts.tally = tally.finish(counts, self._scorer)
         events.finish()
         unbroken.finish()
         counts.events, counts.longest = events.count, unbroken.longest
-        return counts, pa.concat_tables(events.tables()) if self._listed else None
+        return counts, events.tables() if self._listed else iter(())
 
 
 class Tracked(NamedTuple):
@@ -88,3 +102,5 @@ class Tracked(NamedTuple):
     counts: Counts
     events: Events
     unbroken: Events
+    spells: Events
+    tally: Tally | None

@@ -10,6 +10,7 @@ from gpu_iforest.jobs.fit.run import Fitted
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.findings import ANOMALY, Finding, FindingRules, with_leading_sensor
 from gpu_iforest.jobs.health.holes import FROM, TO, length_of
+from gpu_iforest.jobs.health.moved import moved_sensors, unexplained
 from gpu_iforest.jobs.inputs import Inputs, bad_cell_lines
 from gpu_iforest.jobs.schema import column_facts
 from gpu_iforest.tables.names import listing
@@ -34,6 +35,7 @@ class Summary:
         self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
         self._fresh = Counts.empty(len(scorer.detectors), scorer.model.features)  # of this run's own inputs
         self._longest_hole = 0.0
+        self._moved: set[tuple[str, str, str]] = set()
         self._earlier = 0  # scored rows of skipped inputs
 
     def add(self, path: str, output: str, status: str, counts: Counts) -> None:
@@ -45,10 +47,17 @@ class Summary:
         holes = counts.spans[self.rules.rhythm.holes(counts.spans)]
         self._longest_hole = np.max(holes[:, TO] - holes[:, FROM], initial=self._longest_hole)
         if counts.rows or not self.in_period:
-            found = with_leading_sensor(self.rules.findings(counts, path), counts, self.scorer)
-            self._note(found, new=status != "skipped")
+            self._note(self._findings(counts, path, status), new=status != "skipped")
         figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
         self.files.append({"input": path, "output": output, "status": status, **figures})
+
+    def _findings(self, counts: Counts, path: str, status: str) -> list[Finding]:
+        """A sensor that has moved is one finding for all inputs, in place of those that it causes."""
+        moved = moved_sensors(counts, self.scorer, path)
+        left = unexplained(counts, moved, self.scorer)
+        first = [each for each in moved if (status, each.group, each.sensor) not in self._moved]
+        self._moved |= {(status, each.group, each.sensor) for each in moved}
+        return [*first, *with_leading_sensor(self.rules.findings(left, path), left, self.scorer)]
 
     def fail(self, path: str, output: str, error: str) -> None:
         self.files.append({"input": path, "output": output, "status": "failed", "error": error})
@@ -91,6 +100,7 @@ class Summary:
             "rows": total.rows,
             "scored_rows": scored,
             "unscored_rows": total.rows - scored,
+            "rows_without_past": total.without_past,
             "alerts": alerts,
             "events": total.events,
             "flagged_share": alerts / scored if scored else None,
@@ -143,6 +153,11 @@ class Summary:
             lines.append(f"Not scored: {counted(unseen, 'row')} of groups unseen in training: {names}.")
         if empty := facts["unscored_rows"] - unseen:
             lines.append(f"Not scored: {counted(empty, 'row')} without any reading.")
+        if young := facts["rows_without_past"]:
+            lines.append(
+                f"Judged on their level alone: {counted(young, 'row')} with no usable past "
+                "(the first of a file, or after a gap in time)."
+            )
         if self.in_period and (outside := [file["input"] for file in self.files if file.get("rows") == 0]):
             lines.append(f"No row in the period: {listing(outside, 5)}.")
         return lines

@@ -69,7 +69,7 @@ def test_nearby_alerts_merge_into_events(score, tmp_path, options, spans, any_ba
 
 def test_no_alert_gives_files_with_only_their_names(score, tmp_path):
     score(frame(100, 1), threshold=1.0, only_anomalies=True, events=str(tmp_path / "events.csv"))
-    assert load(tmp_path / "out.parquet").shape == (0, 5) and load(tmp_path / "events.csv").shape == (0, 15)
+    assert load(tmp_path / "out.parquet").shape == (0, 5) and load(tmp_path / "events.csv").shape == (0, 41)
 
 
 def test_a_fleet_scores_each_row_with_its_own_forest(score, fleet, tmp_path, any_batches):

@@ -20,7 +20,7 @@ from gpu_iforest.jobs.score.options import ScoreOptions
 LOOPBACK = "127.0.0.1"
 DISTRIBUTED_OPTIONS = {
     *("output", "backend", "threshold", "keep_features", "only_anomalies", "top"),
-    *("explain", "events", "min_run", "merge_gap", "resume", "severity"),
+    *("explain", "events", "min_run", "merge_gap", "resume", "severity", "sensors", "report"),
 }
 """The fields of `ScoreOptions` whose results can be joined from pieces. Any other is refused."""
 

@@ -14,18 +14,21 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from distributed import Client, Future, KilledWorker
 
 from gpu_iforest.atomic import replacing
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import BackendError, InputError
 from gpu_iforest.jobs.fit.run import Fitted
+from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.inputs import Inputs
 from gpu_iforest.jobs.outputs import Task, is_device
 from gpu_iforest.jobs.score.cluster import Cluster
-from gpu_iforest.jobs.score.cluster.worker import Assignment, Done, Piece, score_piece, spooled
+from gpu_iforest.jobs.score.cluster.worker import EVENTS_SUFFIX, Assignment, Done, Piece, score_piece, spooled
 from gpu_iforest.jobs.score.job import Job
 from gpu_iforest.jobs.score.options import ScoreOptions
+from gpu_iforest.jobs.score.report import InputTimeline
 from gpu_iforest.jobs.score.results import Results
 from gpu_iforest.jobs.score.resume import Outcome
 from gpu_iforest.jobs.score.stages import InputHealth
@@ -126,25 +129,44 @@ class ClusterJob(Job):
         with replacing(task.output) as draft:
             shutil.copymode(draft, self._scratch / done.file)
             shutil.move(self._scratch / done.file, draft)
-        return Outcome.of([done.health])
+        outcome = Outcome()
+        self._add(outcome, task.inputs[0], self._whole(done), done.timeline)
+        return outcome
 
     def _join(self, task: Task, finished: Iterator[tuple[Piece, Done]]) -> Outcome:
-        inputs = []
+        outcome = Outcome()
         with open_writer(task.output, task.inputs) as writer:
             results = Results(writer, self.options, self.scorer)
             for name, pieces in groupby(finished, lambda pair: pair[0].name):
                 health, whole = InputHealth(self.scorer, self.options), None
-                for piece, done in pieces:
+                timeline = InputTimeline(len(self.scorer.detectors))
+                for _, done in pieces:
                     for table in spooled(self._scratch / done.file):
                         results.absorb(table)
                     (self._scratch / done.file).unlink()
-                    if piece.row_groups is None:
-                        whole = done.health
+                    if done.part is None:
+                        whole = self._whole(done)
                     else:
-                        health.absorb(done.health)
-                inputs.append(whole or health.finish(name))
+                        health.absorb(done.part)
+                    if done.timeline:
+                        timeline.extend(done.timeline)
+                self._add(outcome, name, whole or health.finish(), timeline)
             results.finish()
-        return Outcome.of(inputs)
+        return outcome
+
+    def _whole(self, done: Done) -> tuple[Counts, Iterator[pa.Table]]:
+        return done.counts, spooled((self._scratch / done.file).with_suffix(EVENTS_SUFFIX))
+
+    def _add(
+        self,
+        outcome: Outcome,
+        path: str,
+        health: tuple[Counts, Iterator[pa.Table]],
+        timeline: InputTimeline | None,
+    ) -> None:
+        events = outcome.add(*health)
+        if self.report and timeline:
+            self.report.add(path, timeline, events)
 
     def _finished_pieces(self, task: Task) -> Iterator[tuple[Piece, Done]]:
         """Wait for each in turn, and let go of its future, or a worker's death would have it scored again."""
@@ -174,5 +196,5 @@ class ClusterJob(Job):
         for message, category in done.warnings:
             warnings.warn(message, category, stacklevel=1)
         self._backends.add(done.backend)
-        self._rows, self._finished = self._rows + done.health[0].rows, self._finished + 1
+        self._rows, self._finished = self._rows + done.counts.rows, self._finished + 1
         self.inputs.monitor.advance("Scoring", self._rows, self._finished / self._pieces)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,16 @@ from gpu_iforest import __version__
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import BackendError
 from gpu_iforest.jobs.batches import BatchScorer
+from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.score.options import ScoreOptions
+from gpu_iforest.jobs.score.report import InputTimeline
 from gpu_iforest.jobs.score.results import Results
-from gpu_iforest.jobs.score.stages import InputHealth, require_times, score_input
+from gpu_iforest.jobs.score.stages import InputHealth, Tracked, require_times, score_input
 from gpu_iforest.tables import ReadOptions, Schema, open_source, open_writer
 
 # A piece keeps all of a worker's threads busy, and catching warnings is not safe in two at once.
 _ONE_PIECE = threading.Lock()
+EVENTS_SUFFIX = ".events"
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,16 @@ class Piece:
 class Done:
     """A scored piece. `file` is the name of its results in the job's scratch folder.
 
-    `health` is from `InputHealth.finish` for a whole input, or else `Tracked`. Both start with the counts.
+    A whole input's events are spooled beside that file. For a part of one, `part` is what is to be joined.
     """
 
     file: str
-    health: Any
+    counts: Counts
+    part: Tracked | None
+    timeline: InputTimeline | None
     backend: str
     description: str
-    warnings: list[tuple[str, type[Warning]]]
+    warnings: list[tuple[str, type[Warning]]] = field(default_factory=list)
 
 
 @dataclass
@@ -84,8 +89,8 @@ class Assignment(WorkerPlugin):
                 "and see the inputs and the output's folder at the same paths"
             )
 
-    def score(self, piece: Piece, file: Path) -> tuple[Any, str]:
-        """Write the piece's results. The text says which columns were used."""
+    def score(self, piece: Piece, file: Path) -> Done:
+        """Write the piece's results."""
         with ExitStack() as stack:
             source = stack.enter_context(
                 open_source(
@@ -98,11 +103,17 @@ class Assignment(WorkerPlugin):
             results = Results(writer, self.options, self.scorer)
             batches = stack.enter_context(closing(source.batches(self.options.keep_features)))
             health = InputHealth(self.scorer, self.options, part=piece.row_groups is not None)
-            score_input(batches, self.scorer, results, health)
+            timeline = InputTimeline(len(self.scorer.detectors)) if self.options.report else None
+            score_input(batches, self.scorer, results, health, timeline)
             results.finish()
-            return health.finish(
-                piece.name
-            ) if piece.row_groups is None else health.tracked, source.describe()
+            if piece.row_groups is None:
+                events = stack.enter_context(_spool(file.with_suffix(EVENTS_SUFFIX)))
+                for table in health.finish()[1]:
+                    events.write(table)
+            part = None if piece.row_groups is None else health.tracked
+            return Done(
+                file.name, health.tracked.counts, part, timeline, self.scorer.backend, source.describe()
+            )
 
 
 def score_piece(assignment_name: str, piece: Piece) -> Done:
@@ -112,9 +123,9 @@ def score_piece(assignment_name: str, piece: Piece) -> Done:
     assignment.check(worker.address)
     file = secrets.token_hex(8) + (piece.suffix or "")
     with _ONE_PIECE, _arrow_threads(worker.state.nthreads), warnings.catch_warnings(record=True) as caught:
-        health, description = assignment.score(piece, assignment.scratch / file)
+        done = assignment.score(piece, assignment.scratch / file)
     raised = [(str(warning.message), warning.category) for warning in caught]
-    return Done(file, health, assignment.scorer.backend, description, raised)
+    return replace(done, warnings=raised)
 
 
 @contextmanager
