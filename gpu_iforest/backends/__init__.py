@@ -82,7 +82,7 @@ def score_series(
 
 def has_kernels(backend: str, column_map: ColumnMap) -> bool:
     """Whether a backend that `choose` gave runs this kind of map its own way."""
-    return backend != "numpy" and _exists(f"{__name__}.{backend}.{type(column_map).__name__.lower()}")
+    return backend != "cuda" or _exists(f"{__name__}.{backend}.{type(column_map).__name__.lower()}")
 
 
 @cache
@@ -104,10 +104,13 @@ def score_mapped(
     None if "auto" chose a card that has failed its self-check.
     """
     kind = type(column_map).__name__
-    if (backend, kind) not in forest.cache:
-        module = import_module(f"{__name__}.{backend}.{kind.lower()}")
-        forest.cache[backend, kind] = getattr(module, f"{backend.title()}{kind}Scorer")(forest, column_map)
-    return _scored(backend, forest.cache[backend, kind], rows, output, threads, starts)
+    if (backend, column_map) not in forest.cache:
+        place = {"numpy": "mapped", "cpu": "cpu.mapped", "cuda": f"cuda.{kind.lower()}"}[backend]
+        name = "NumpyMappedScorer" if backend == "numpy" else f"{backend.title()}{kind}Scorer"
+        forest.cache[backend, column_map] = getattr(import_module(f"{__name__}.{place}"), name)(
+            forest, column_map
+        )
+    return _scored(backend, forest.cache[backend, column_map], rows, output, threads, starts)
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:

@@ -32,7 +32,7 @@ class Atoms(ColumnMap):
     def __post_init__(self) -> None:
         self.require_kind("scaling", Scaling)
         self.require(self.features <= MAX_INPUTS, f"a curve has at most {MAX_INPUTS:,} points")
-        self.require_array("weights", np.int16, None, self.features)
+        self.require(self.require_array("weights", np.int16, None, self.features)[0], "there must be an atom")
         self.require_within("weights", -MAX_WEIGHT, MAX_WEIGHT)
         self.require_kind("alpha", float)
         self.require_within("alpha", 0, 1)
@@ -48,7 +48,7 @@ class Atoms(ColumnMap):
         return len(self.weights) + 2 * SIZE_COPIES
 
     @cached_property
-    def _terms(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def terms(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For values and then slopes: the atoms, and the (atoms, 1) factor of each one's product."""
         values = self.weights.astype(np.float64)
         return [
@@ -58,7 +58,7 @@ class Atoms(ColumnMap):
 
     def on(self, xp: Any = np) -> Mapper:
         standardised, count = standardiser(self.scaling, LIMIT, xp), len(self.weights)
-        terms = [(xp.asarray(atoms), xp.asarray(factor)) for atoms, factor in self._terms]
+        terms = [(xp.asarray(atoms), xp.asarray(factor)) for atoms, factor in self.terms]
 
         def apply(rows: Any) -> Any:
             values = xp.rint(bridged(standardised(rows), xp) * GRID)

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from gpu_iforest.backends.cpu import loading
-from gpu_iforest.backends.cpu.packing import Packed
+from gpu_iforest.backends.cpu.packing import Packed, heaps
 from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
@@ -21,11 +21,20 @@ __all__ = ["CpuScorer", "startup_seconds"]
 
 LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
+MOST_DENSE = 1 << 24  # cells of the normals that `nodewise` keeps dense
 ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4]  # as `kernels` lists them
 
 
 def _kernel_name(forest: Forest) -> str:
-    return "kernels.axis" if forest.normals is None else "kernels.oblique"
+    if forest.normals is None:
+        return "kernels.axis"
+    if forest.level_shared or forest.columns * forest.features > MOST_DENSE:
+        return "kernels.oblique"
+    # Roughly the cycles of a register of rows, through the normals on their paths or through them all.
+    on_paths = len(forest.trees) * forest.trees.depth * (2 * forest.features + 16)
+    return (
+        "nodewise.oblique" if on_paths < forest.columns * (forest.extension_level + 5) else "kernels.oblique"
+    )
 
 
 def startup_seconds(forest: Forest) -> float:
@@ -35,9 +44,13 @@ def startup_seconds(forest: Forest) -> float:
 
 class CpuScorer:
     def __init__(self, forest: Forest) -> None:
-        packed = Packed(forest)
-        self.kernel, self.packed = loading.kernel(_kernel_name(forest), *ARGUMENTS), ctypes.byref(packed)
-        terms = packed.step_terms[packed.tree_steps[packed.trees]]
+        packed, name = Packed(forest), _kernel_name(forest)
+        terms, self.tensors = packed.step_terms[packed.tree_steps[packed.trees]], []
+        extra = [ctypes.py_object] * 2 * (name == "nodewise.oblique")
+        self.kernel, self.packed = loading.kernel(name, *ARGUMENTS, *extra), ctypes.byref(packed)
+        if extra and forest.normals is not None:
+            width = forest.features + -forest.features % self.kernel.sizes["lanes"]
+            self.tensors = [heaps(forest.trees, width), forest.normals.dense(width)]
         self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features + terms // 8
         sizes = self.kernel.sizes
         self.tile_rows = sizes["tile_rows"]
@@ -63,4 +76,6 @@ class CpuScorer:
         """Write the results of up to `step` rows from each of `starts`."""
         work, scores = np.empty(self.work_bytes, np.uint8), output == "score"
         for start in starts:
-            self.kernel.run(self.packed, rows, results, work, rows.itemsize, start, step, scores)
+            self.kernel.run(
+                self.packed, rows, results, work, rows.itemsize, start, step, scores, *self.tensors
+            )

@@ -70,26 +70,33 @@ def axis(
         _finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
 
 
+@jit
+def prepare_oblique(forest: Any, cells: Any, used: int, work: int) -> Any:
+    """Fill the tile and the divisors, as `Forest.prepare` does. Returns each row's largest magnitude."""
+    tile = pointer(work + TILE_START, np.float32)
+    divisors, marks = pointer(work + DIVISORS, np.float64), pointer(work + MARKS, np.float32)
+    read_tile(forest, cells, used, MAX_VALUE, tile)
+    has_gaps = find_gaps(forest, tile, divisors)
+    if forest.has_envelope:
+        judge_readings(forest, tile, marks)
+    if has_gaps:
+        gaps.fill_gaps(forest, tile, work + GAPS)
+    if forest.has_envelope:
+        judge_residuals(forest, tile, marks, divisors)
+    return snap(forest, tile)
+
+
 def oblique(
     packed: int, rows: int, results: int, area: int, item_size: int, start: int, most: int, scores: int
 ) -> None:
     forest = unpacked(packed)
     address, count, row_stride, column_stride, target, work = _opened(rows, results, area)
     tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
-    divisors, marks = pointer(work + DIVISORS, np.float64), pointer(work + MARKS, np.float32)
     for first in range(start, stop, TILE):
         cells = (address + first * row_stride, row_stride, column_stride, item_size)
         used = min(TILE, stop - first)
-        read_tile(forest, cells, used, MAX_VALUE, tile)
-        has_gaps = find_gaps(forest, tile, divisors)
-        if forest.has_envelope:
-            judge_readings(forest, tile, marks)
-        if has_gaps:
-            gaps.fill_gaps(forest, tile, work + GAPS)
-        if forest.has_envelope:
-            judge_residuals(forest, tile, marks, divisors)
-        peak = snap(forest, tile)
+        peak = prepare_oblique(forest, cells, used, work)
         if VNNI:
             estimates.coarsen(forest, tile, peak)
-        walk_oblique(forest, tile, used, has_gaps, work + SPILL, work + TOTALS)
+        walk_oblique(forest, tile, used, False, work + SPILL, work + TOTALS)
         _finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))

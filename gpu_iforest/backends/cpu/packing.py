@@ -80,6 +80,18 @@ class Packed(ctypes.Structure):
 FIELD_TYPES: dict[str, Any] = {name: kind for name, kind, *_ in Packed._fields_}
 
 
+def heaps(trees: Trees, step: int = 1) -> np.ndarray:
+    """(trees, 3, slots) int32, for walks that follow the padded heaps: cuts, `step` x columns, and leaves.
+
+    So a walk that ends past the last node finds its leaf where the node's column would be.
+    """
+    return np.stack(
+        [trees.cuts.view(np.int32), trees.node_columns() * np.int32(step), trees.leaves.view(np.int32)],
+        axis=1,
+        dtype=np.int32,
+    )
+
+
 def _live_nodes(trees: Trees) -> np.ndarray:
     """Flat indices, in order, of the nodes that split and that some row can reach."""
     splits = trees.splits()

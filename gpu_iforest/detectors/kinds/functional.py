@@ -36,7 +36,7 @@ class FunctionalDetector(MappedDetector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.forest.envelope is None, "it has no envelope")
+        self.require(self.forest.normals is None, "each node must test one projection")
 
     def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
         """Trees can't tell a large curve from a huge one: k times the usual size divides the path by k."""
