@@ -38,20 +38,34 @@ def explain(model: str, name: str, row: int, as_json: bool, **flags: Any) -> Non
     "--false-alarm-cost", "COST", "The cost of a false alarm. If one is given, the other is 1.", type=float
 )
 @option("--threshold", "SCORE", "Judge alerts above this score, not the model's own threshold.", type=float)
+@option(
+    "--faults",
+    "FILE",
+    "Known faults as periods: start, end and perhaps group.",
+    type=click.Path(readable=False),
+)
+@option("--min-run", "N", "The fewest alerts that make an event.", type=COUNT, default=1)
+@option(
+    "--merge-gap", "GAP", "The most rows, or a time such as 5min, between an event's alerts.", default="10"
+)
 @options.common
 def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     """Judge a model's scores and alerts against known anomalies.
 
     --label names their column, in which 1 or true marks an anomaly unless you say otherwise.
+    Or --faults lists their periods. Figures are by row, and by fault and event.
     """
-    if not flags["label"]:
-        raise click.UsageError("Missing option '--label': the column of known anomalies.")
+    if not (flags["label"] or flags["faults"]):
+        raise click.UsageError("Missing option '--label': the column of known anomalies, or give --faults.")
     from gpu_iforest.jobs.evaluate import evaluate_files
     from gpu_iforest.review.metrics import Goals
 
     goals = Goals(flags["k"], flags["miss_cost"], flags["false_alarm_cost"])
     reading = options.read_options(flags)
-    found = evaluate_files(model, inputs, reading, goals, flags["threshold"], flags["backend"], console)
+    how = {name: flags[name] for name in ("faults", "min_run", "merge_gap")}
+    found = evaluate_files(
+        model, inputs, reading, goals, flags["threshold"], flags["backend"], console, **how
+    )
     console.result(found, flags["as_json"])
 
 

@@ -1,6 +1,7 @@
 """What a job puts in its report: gathered while it scores, and completed by a second read."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +141,10 @@ class Report:
                 if (worst := event.cells[f"span_reading_{rank}"]) is not None:
                     row[sensor] = worst
             every = described(self.schema, detector, row, shares)
-            event.readings = [every[sensor] for sensor in sensors]
+            event.readings = [
+                replace(every[sensor], view=event.cells.get(f"span_view_{rank}"))
+                for rank, sensor in enumerate(sensors, 1)
+            ]
 
     def write(self, path: str, summary: Summary) -> None:
         from gpu_iforest.report.page import write_page  # needs the `report` extra
