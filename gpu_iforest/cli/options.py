@@ -148,6 +148,12 @@ fitting = together(
     option(
         "--networks n_networks", "N", "With --method deep, the random networks.  [default: 50]", type=COUNT
     ),
+    option(
+        "--context",
+        "COLUMN",
+        "A column, such as the weather, that helps to predict but never alerts. Repeatable.",
+        multiple=True,
+    ),
     contamination,
     seed,
 )
@@ -174,6 +180,27 @@ reading = together(
     ),
     option("--since", "TIME", "Use rows at or after this time."),
     option("--until", "TIME", "Use rows before this time."),
+    option("--last", "INTERVAL", "Use the rows within this time, such as 30d, of the latest one."),
+    option(
+        "--where",
+        "CONDITION",
+        'Leave out the rows that fail this, such as "power > 0". Repeatable.',
+        multiple=True,
+    ),
+    option(
+        "--skip-periods",
+        "FILE",
+        "Leave out the periods in this file: start, end and perhaps group. Repeatable.",
+        type=click.Path(exists=True, dir_okay=False),
+        multiple=True,
+    ),
+    option("--settle", "INTERVAL", "Also leave out the rows for this long, such as 10min, after those."),
+    option(
+        "--mute",
+        "SENSOR",
+        "Silence a fitted model's sensor that is known to be broken. Repeatable.",
+        multiple=True,
+    ),
     option(
         "--date-order",
         None,
@@ -211,6 +238,13 @@ results = together(
     option("--only-anomalies", None, "Write only alerts, with their file and row."),
     option("--top", "K", "Write only the K highest scores, with their file and row.", type=COUNT),
     option("--explain", "K", "Add each alert's top K sensors, with their shares.", type=COUNT),
+    option("--severity", None, "Add each row's severity, in standard deviations from what was expected."),
+    option(
+        "--sensors",
+        "FILE",
+        "Write each sensor's range now beside its reference.",
+        type=click.Path(readable=False),
+    ),
     option("--events", "FILE", "Write each event's times and top sensors.", type=click.Path(readable=False)),
     option(
         "--report", "FILE", "Write a page of charts, such as report.html.", type=click.Path(readable=False)

@@ -62,7 +62,10 @@ class BatchScorer:
             lambda group, *chosen: self.detectors[group].standalone(*chosen),
             paces_of(self.model),
         )
-        return History(self.groups, self.schema.stepped_features, lookback if rows else None)
+        contexts = {group: each.context for group, each in enumerate(self.detectors) if each.context}
+        return History(
+            self.groups, self.schema.stepped_features, lookback if rows else None, contexts=contexts
+        )
 
     def joined(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The batches, which for a fleet are joined until each group has a fair number of rows."""

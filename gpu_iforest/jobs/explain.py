@@ -11,6 +11,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.batches import BatchScorer, ScoredBatch
 from gpu_iforest.jobs.groups import UNSEEN
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName
+from gpu_iforest.jobs.left_out import LEFT_OUT_BY
 from gpu_iforest.jobs.schema import described, schema_of
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
 from gpu_iforest.review.tracing import Trace, trace
@@ -102,11 +103,18 @@ def _explained(scorer: BatchScorer, scored: ScoredBatch, places: np.ndarray, row
     if group == UNSEEN:
         name = min(scorer.groups.of(batch.take(places))[1])
         raise InputError(f"row {row} has no score: the model has no forest for {model.by} {name!r}")
+    if batch.left_out is not None and batch.left_out[at]:
+        raise InputError(f"row {row} has no score: {LEFT_OUT_BY} leaves it out")
     if np.isnan(score):
         raise InputError(f"row {row} has no score: every reading is missing")
     detector, values = scorer.detectors[group], batch.features[at]
     shares, views = scorer.shares_and_views(group, scored.standalone(np.array([at])))
-    sensors = described(scorer.schema, detector, values, shares[0], views[0])
+    sensors = described(scorer.schema, detector, scored.measured[at], shares[0], views[0])
+    followers = detector.context.followers if detector.context else ()
+    names = [
+        name + " (spreads from expected)" * (at in followers)
+        for at, name in enumerate(scorer.schema.features)
+    ]
     return Explained(
         row,
         trimmed(batch.written_times())[at].as_py() if batch.source.time_columns else None,
@@ -115,5 +123,5 @@ def _explained(scorer: BatchScorer, scored: ScoredBatch, places: np.ndarray, row
         detector.threshold,
         bool(scored.alerts[at]),
         sorted(sensors, key=lambda each: -each.share),
-        trace(detector.alone, values, names=scorer.schema.features) if detector.splits_readings else None,
+        trace(detector.alone, values, names=names) if detector.splits_readings else None,
     )

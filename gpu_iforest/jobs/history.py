@@ -1,18 +1,21 @@
 """Sorting an input's rows into groups, and carrying each group's latest rows from one batch to the next."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from gpu_iforest.errors import InputError
+from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
-from gpu_iforest.jobs.groups import Groups, Runs
+from gpu_iforest.jobs.groups import UNSEEN, Groups, Runs
+from gpu_iforest.jobs.left_out import LeftOut
 from gpu_iforest.jobs.pace import NO_TIME, Pace, ticks_of
 from gpu_iforest.jobs.spool import BatchSpool, Spool, peeked
-from gpu_iforest.tables import Batch
+from gpu_iforest.tables import Batch, Source
 
 Carried = dict[str, dict[int, np.ndarray]]
 
@@ -65,8 +68,9 @@ class Series(NamedTuple):
 class GroupedBatch:
     """A batch that is ready for the detectors.
 
-    batch     its features are as a detector takes them, with steps in place of counters' levels
+    batch     its features are as a detector takes them, with steps for counters and residuals for context
     levels    (rows, features): the features as they were read
+    measured  (rows, features): as in `batch`, but in the sensors' own units whatever the context
     groups    (rows,) int16: each row's index among the model's detectors, or UNSEEN
     unseen    the number of rows under each name that the model lacks
     readings  (places, features): the features, laid out as `runs`
@@ -75,6 +79,7 @@ class GroupedBatch:
 
     batch: Batch
     levels: np.ndarray
+    measured: np.ndarray
     groups: np.ndarray
     unseen: dict[str, int]
     runs: Runs
@@ -85,6 +90,15 @@ class GroupedBatch:
     @property
     def width(self) -> int:
         return self.lookback.width if self.lookback else self.readings.shape[1]
+
+    @property
+    def watched(self) -> tuple[Runs, np.ndarray]:
+        """The rows that are not left out: their runs, and their (places, features) `measured`."""
+        if (left_out := self.batch.left_out) is None or not left_out.any():
+            plain = self.measured is self.batch.features
+            return self.runs, self.readings if plain else self.runs.gathered(self.measured)
+        runs = Runs.of(np.where(left_out, UNSEEN, self.groups).astype(np.int16))
+        return runs, runs.gathered(self.measured)
 
     def standalone(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """(rows, width): some rows in a form that can be sampled or explained without the rows before.
@@ -133,11 +147,16 @@ class Tails:
 class History:
     """One input's past, for each group. A model with neither `steps` nor a `lookback` needs none.
 
-    With `in_order`, the caller has already turned a newest-first input round.
+    With `in_order`, the caller has already turned a newest-first input round. `contexts` are by group.
     """
 
     def __init__(
-        self, groups: Groups, steps: Steps, lookback: Lookback | None = None, in_order: bool = False
+        self,
+        groups: Groups,
+        steps: Steps,
+        lookback: Lookback | None = None,
+        in_order: bool = False,
+        contexts: Mapping[int, Context] | None = None,
     ) -> None:
         self._groups, self._steps, self._lookback, self._in_order = groups, steps, lookback, in_order
         rows, self._paces = (lookback.rows, lookback.paces or ()) if lookback else (0, ())
@@ -146,7 +165,14 @@ class History:
             Tails(lambda _: rows),
             Tails(lambda _: rows),
         )
-        self._tails = {"levels": self._levels, "readings": self._readings, "ticks": self._ticks}
+        self._contexts, self._left_out, self._gaps = contexts, LeftOut(), Tails(lambda _: rows)
+        self._tails: dict[str, Tails | LeftOut] = {
+            "levels": self._levels,
+            "readings": self._readings,
+            "ticks": self._ticks,
+            "gaps": self._gaps,
+            "settle": self._left_out,
+        }
         self.reach = rows + (REACH + 1 if steps else 0)
         """No result depends on more of its group's earlier rows than this."""
 
@@ -159,6 +185,7 @@ class History:
 
         "levels" are the stepped features' (rows, len(steps.places)) readings, "readings" the (rows, features)
         that a detector looks back on, and "ticks" the (rows,) times of those where the model has a pace.
+        Where rows are left out, "gaps" is a (rows,) mask of those, and "settle" is `LeftOut.latest`.
         """
         return {name: dict(tails.latest) for name, tails in self._tails.items()}
 
@@ -173,8 +200,8 @@ class History:
         A newest-first row's past comes after it. So such an input is gone through from its end, to find the
         past of each batch, before the first is given back.
         """
-        backwards, batches = peeked(batches) if self._lookback else (False, batches)
-        if not backwards:
+        source, batches = peeked(batches)
+        if not (source and self._turns(source)):
             yield from map(self.advance, batches)
             return
         with closing(BatchSpool(batches)) as spool, closing(Spool()) as pasts:
@@ -187,27 +214,41 @@ class History:
                 yield self.advance(spool[index])
             self.restore(newest)
 
+    def _turns(self, source: Source) -> bool:
+        """Whether an input is gone through from its last row to its first."""
+        return bool(self._lookback or source.options.settle) and not self._in_order and source.is_newest_first
+
     def advance(self, batch: Batch, faulty: np.ndarray | None = None) -> GroupedBatch:
         """Take the next batch: with a lookback, the next in time.
 
-        The rows of the mask `faulty` become gaps, for later rows too.
+        The rows of the mask `faulty` become gaps, for later rows too. So do those that are left out, after
+        which the past begins afresh.
         """
         groups, unseen = self._groups.of(batch)
         runs, levels = Runs.of(groups), batch.features
         backwards = bool(self) and not self._in_order and batch.source.is_newest_first
-        way = -1 if backwards and self._lookback else 1
+        way = -1 if self._turns(batch.source) else 1
+        batch = self._left_out.marked(batch, runs, way)
+        if batch.left_out is not None and batch.left_out.any():
+            faulty = batch.left_out if faulty is None else faulty | batch.left_out
         if faulty is not None:
             batch = replace(batch, features=np.where(faulty[:, None], np.nan, batch.features))
         if self._steps:
             stepped = self._stepped(batch.features, runs, way, backwards and way > 0, faulty)
             batch = replace(batch, features=stepped)
+        measured = batch.features
+        if self._contexts:
+            batch = replace(batch, features=_residuals(self._contexts, measured, runs))
         readings = runs.gathered(batch.features)
         if self._lookback:
             ticks = runs.gathered(ticks_of(batch)) if self._paces else None
             series = [self._series(group, span, way, readings, ticks) for group, span in runs.slices()]
+            if batch.left_out is not None:
+                gaps = runs.gathered(batch.left_out)
+                series = [self._parted(each, gaps[each.span][::way]) for each in series]
         else:
             series = [Series(group, span, readings[span]) for group, span in runs.slices()]
-        return GroupedBatch(batch, levels, groups, unseen, runs, readings, series, self._lookback)
+        return GroupedBatch(batch, levels, measured, groups, unseen, runs, readings, series, self._lookback)
 
     def _series(
         self, group: int, span: slice, way: int, readings: np.ndarray, ticks: np.ndarray | None
@@ -220,6 +261,14 @@ class History:
             times = np.r_[np.full(len(rows) - len(times), NO_TIME), times]
         starts = pace.starts(times)
         return Series(group, span, rows, starts if len(starts) else None, way)
+
+    def _parted(self, series: Series, left_out: np.ndarray) -> Series:
+        """With a start at each row that follows one that is left out."""
+        gaps = self._gaps.extended(series.group, left_out)[-len(series.rows) :]
+        starts = np.flatnonzero(gaps[:-1] > gaps[1:]) + 1 + len(series.rows) - len(gaps)
+        if not len(starts):
+            return series
+        return series._replace(starts=starts if series.starts is None else np.union1d(series.starts, starts))
 
     def _stepped(
         self, readings: np.ndarray, runs: Runs, way: int, backwards: bool, faulty: np.ndarray | None
@@ -240,10 +289,18 @@ class History:
         return stepped
 
 
+def _residuals(contexts: Mapping[int, Context], measured: np.ndarray, runs: Runs) -> np.ndarray:
+    found = np.full(measured.shape, np.nan, order="F")
+    for group, span in runs.slices():
+        at = span if runs.order is None else runs.order[span]
+        if group in contexts:
+            found[at] = contexts[group].residuals(measured[at])
+    return found
+
+
 def grouped(batches: Iterable[Batch], groups: Groups) -> Iterator[GroupedBatch]:
     """The batches of one input after another, with steps but no lookback."""
-    source = None
-    for batch in batches:
-        if batch.source is not source:
-            source, history = batch.source, History(groups, batch.source.schema.stepped_features)
-        yield history.advance(batch)
+    for source, own in groupby(batches, lambda batch: batch.source):
+        if source.schema.context:
+            raise InputError("--context is for fit and detect")
+        yield from History(groups, source.schema.stepped_features).through(own)

@@ -108,6 +108,17 @@ def _sensor_line(sensor: dict[str, Any]) -> str:
         parts.append("and inside " + ", ".join(map(shown, sensor["alert_between"])))
     if len(sensor["levels"] or ()) > 1:
         parts.append("levels " + ", ".join(map(shown, sensor["levels"])))
+    if sensor.get("context"):
+        parts.append("context, which never alerts")
+    for column, curve in sensor.get("expected", {}).items():
+        last, points = len(curve["at"]) - 1, []
+        for at in dict.fromkeys(last * quarter // 4 for quarter in range(5)):
+            value, spread = curve["reading"][at], curve["spread"][at]
+            point = f"{shown([value])} at {curve['at'][at]:.4g}"
+            if spreads := sensor["alert_spreads"]:
+                point += f" (alerts outside {shown([value + count * spread for count in spreads])})"
+            points.append(point)
+        parts.append(f"expected by {column}: {', '.join(points)}")
     return "; ".join(parts)
 
 

@@ -21,6 +21,8 @@ def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
         schema = Schema(names, named=model.names is not None, by=model.by)
     if len(schema.features) != model.features or schema.by != model.by:
         raise ModelFileError("the model's record of its columns doesn't match its forests; fit it again")
+    if any(bool(each.context) != bool(schema.context) for each in model.detectors.values()):
+        raise ModelFileError("the model's record of its context doesn't match its forests; fit it again")
     if options is not None:
         _refuse_contradiction(schema, options)
     return schema
@@ -29,6 +31,8 @@ def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
 def _refuse_contradiction(schema: Schema, options: ReadOptions) -> None:
     if options.by and not schema.by:
         raise InputError("the model is a single forest; give --by to fit for one forest a group")
+    if options.context:
+        raise InputError("a model keeps the context that it was fitted with; give --context to fit")
     if not schema.named:
         return
     sensors = Names(schema.sensors)
@@ -43,8 +47,13 @@ def _refuse_contradiction(schema: Schema, options: ReadOptions) -> None:
 
 
 def column_facts(schema: Schema) -> dict[str, Any]:
-    """Which columns are watched by their steps or their states, and why each of the others was left out."""
-    return {"steps": list(schema.steps), "states": dict(schema.states), "left_out": dict(schema.left_out)}
+    """Which columns are watched by their steps or states, which are context, and why others were left out."""
+    return {
+        "steps": list(schema.steps),
+        "states": dict(schema.states),
+        "context": list(schema.context),
+        "left_out": dict(schema.left_out),
+    }
 
 
 def described(

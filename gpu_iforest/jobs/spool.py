@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.tables import Batch
+from gpu_iforest.tables import Batch, Source
 
 HELD_BYTES = 16 << 20  # Less than this never reaches the disk.
 
@@ -59,19 +59,19 @@ class BatchSpool(Spool):
         return replace(super().__getitem__(index), source=self._source)
 
 
-def peeked(batches: Iterable[Batch]) -> tuple[bool, Iterator[Batch]]:
-    """Whether an input's newest row comes first, and all of its batches."""
+def peeked(batches: Iterable[Batch]) -> tuple[Source | None, Iterator[Batch]]:
+    """An input's source, unless it has no batch, and all of its batches."""
     rest = iter(batches)
     first = next(rest, None)
     if first is None:
-        return False, rest
-    return first.source.is_newest_first, chain(iter([first]), rest)
+        return None, rest
+    return first.source, chain(iter([first]), rest)
 
 
 def oldest_first(batches: Iterable[Batch]) -> Iterator[Batch]:
     """An input's batches, with those of a newest-first one turned round, and the rows in each too."""
-    backwards, batches = peeked(batches)
-    if not backwards:
+    source, batches = peeked(batches)
+    if not (source and source.is_newest_first):
         yield from batches
         return
     with closing(BatchSpool(batches)) as spool:

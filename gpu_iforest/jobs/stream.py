@@ -107,6 +107,8 @@ class StreamJob:
         schema = None if saved is None else schema_of(saved, reading)
         if schema and schema.pivot:
             raise InputError("stream needs a column for each sensor, and the model was fitted with --pivot")
+        if reading.last or reading.context or (schema and schema.context):
+            raise InputError("--last and --context need the whole reference, and a stream has none")
         if saved is None:
             self._monitor.say(f"Warming up: the first {self._warm_up:,} rows with a reading get no score.")
         try:

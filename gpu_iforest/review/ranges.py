@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.detectors import Detector
+from gpu_iforest.features.context import Context
 from gpu_iforest.forest.limits import Bounds
 
 
@@ -18,6 +19,10 @@ def sensor_limits(detector: Detector, names: Sequence[Any]) -> dict[Any, dict[st
     alert_between  and so is one inside any of these pairs
     levels         the range of each operating level, which only robust forests tell apart
     resolution     the smallest step between two readings
+
+    With a context, its own columns have no limits, and nor has a sensor that follows it. That has instead:
+    alert_spreads  a reading that lies outside these many spreads from what is expected is an alert
+    expected       the expected reading and its spread, as each column of the context varies about its median
     """
     limits, bounds, found = detector.limits, _alert_bounds(detector), {}
     for at, name in enumerate(names):
@@ -30,7 +35,26 @@ def sensor_limits(detector: Detector, names: Sequence[Any]) -> dict[Any, dict[st
             "levels": limits and _levels(limits.levels, limits.sensors, at),
             "resolution": limits and float(limits.resolution[at]),
         }
+        if context := detector.context:
+            found[name] |= _in_context(context, at, found[name]["alert_limits"], names)
     return found
+
+
+def _in_context(context: Context, at: int, alert_limits: Any, names: Sequence[Any]) -> dict[str, Any]:
+    """What differs for the feature `at`, in the sensor's own units."""
+    if at not in context.hidden and at not in context.followers:
+        return {}
+    found: dict[str, Any] = dict.fromkeys(("alert_limits", "alert_between", "levels", "resolution"))
+    found |= {"usual": _pair(context.usual[::2, at]), "range": _pair(context.extremes[:, at])}
+    if at in context.hidden:
+        return found | {"context": True}
+    follower, expected = context.followers.tolist().index(at), {}
+    for curves in context.curves:
+        rows = np.tile(context.usual[1], (len(curves.knots), 1))
+        rows[:, curves.place] = curves.knots
+        value, spread = (each[follower].tolist() for each in context.expectation(rows)[:2])
+        expected[names[curves.place]] = {"at": curves.knots.tolist(), "reading": value, "spread": spread}
+    return found | {"alert_spreads": alert_limits, "expected": expected}
 
 
 def reference_facts(detector: Detector, reading: dict[str, Any]) -> dict[str, Any]:

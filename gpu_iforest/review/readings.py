@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Reading:
 
     With `step`, all three figures are changes per row. A column of states has the row's `state`.
     For a forest that sees time, `view` is whether its level, surprise or movement gives most of its share.
+    A sensor that follows the context has an `expected` reading, and its usual range is that in this context.
     """
 
     sensor: str
@@ -31,9 +32,13 @@ class Reading:
     step: bool = False
     state: str | None = None
     view: str | None = None
+    expected: float | None = None
+    context: bool = False
 
     @property
     def verdict(self) -> str:
+        if self.context:
+            return "context" if self._level == "in range" else f"context, {self._level}"
         odd = IN_TIME.get(self.view or "") if self.share >= NOTABLE_SHARE else None
         return f"{self._level}, {odd}" if odd else self._level
 
@@ -56,7 +61,8 @@ class Reading:
         if self.state is not None:
             return "-"
         low, high = self._figure(self.low), self._figure(self.high)
-        return (low if low == high else f"{low} to {high}") + " a row" * self.step
+        expected = "" if self.expected is None else f", expected {self._figure(self.expected)}"
+        return (low if low == high else f"{low} to {high}") + " a row" * self.step + expected
 
     def _figure(self, value: float) -> str:
         """Digits enough to tell the usual range's ends apart, however far from 0 they lie."""
@@ -69,9 +75,21 @@ class Reading:
 
 
 def readings(detector: Detector, names: Sequence[str], row: np.ndarray, shares: np.ndarray) -> list[Reading]:
-    """One for each of the `names`, which are those of a (features,) row's first features."""
-    columns = (each[: len(names)].tolist() for each in (row, shares, detector.usual[0], detector.usual[2]))
-    return [Reading(*cells) for cells in zip(names, *columns, strict=True)]
+    """One for each of the `names`, which are those of the first features of a row in its own units."""
+    usual, context = detector.usual[::2].copy(), detector.context
+    more: dict[int, dict[str, Any]] = {}
+    if context:
+        with np.errstate(all="ignore"):
+            value, spread, *ends = (each[:, 0] for each in context.expectation(row[None]))
+            usual[:, context.followers] = ends + usual[:, context.followers] * spread
+        usual[:, context.hidden] = context.usual[::2, context.hidden]
+        more = {
+            at: {"expected": each}
+            for at, each in zip(context.followers.tolist(), value.tolist(), strict=True)
+        }
+        more |= {at: {"context": True} for at in context.hidden.tolist()}
+    columns = (each[: len(names)].tolist() for each in (row, shares, *usual))
+    return [Reading(*cells, **more.get(at, {})) for at, cells in enumerate(zip(names, *columns, strict=True))]
 
 
 def predicted(detector: Detector, rows: np.ndarray, features: Sequence[int]) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import numpy as np
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings, kind_of
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs.fit import choice
+from gpu_iforest.jobs.fit.context import learn_contexts
 from gpu_iforest.jobs.fit.in_time import with_one_off_levels_hidden, with_own_alerts
 from gpu_iforest.jobs.fit.reference import Reference, without_one_off_levels
 from gpu_iforest.jobs.fit.sample import LabelledSample, Sample
@@ -20,6 +21,7 @@ from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.health.silence import activity_of
 from gpu_iforest.jobs.history import GroupedBatch, History, Lookback
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName, bad_cell_lines
+from gpu_iforest.jobs.left_out import LEFT_OUT_BY
 from gpu_iforest.jobs.outputs import check_model_path
 from gpu_iforest.jobs.pace import ticks_of
 from gpu_iforest.jobs.schema import column_facts, schema_of
@@ -43,6 +45,7 @@ class Fitted:
     labels: dict[str, int] | None = None
     steered: bool = False
     reason: str | None = None
+    left_out: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         calibrations = [detector.calibration for detector in self.model.detectors.values()]
@@ -52,6 +55,7 @@ class Fitted:
             "method": next(iter(self.model.detectors.values())).settings.method,
             "method_reason": self.reason,
             "rows": self.rows,
+            "left_out_rows": self.left_out,
             "sampled_rows": self.sampled,
             "threshold_rows": sum(weights),
             "threshold": None if self.model.by else calibrations[0].threshold,
@@ -70,19 +74,29 @@ class Fitted:
         facts, settings = self.to_dict(), next(iter(self.model.detectors.values())).settings
         forests = counted(len(self.model.detectors), f"{facts['method']} forest")
         each = f", one for each {self.model.by}," if self.model.by else ""
-        aside = self.labels["anomalies"] if self.labels else 0
-        part = f"an even sample of {self.sampled:,} of " if self.sampled + aside < self.rows else ""
+        aside, rows = self.labels["anomalies"] if self.labels else 0, self.rows - self.left_out
+        part = f"an even sample of {self.sampled:,} of " if self.sampled + aside < rows else ""
         without = f", leaving out the {aside:,} labelled anomaly" if aside else ""
         what = "thresholds" if self.model.by else f"threshold, {facts['threshold']:.4f}"
         why = f" It is {facts['method']} because {self.reason}." if self.reason else ""
         return [
-            f"Fitted {forests}{each} on {part}{counted(self.rows, 'row')}{without}.{why}",
+            f"Fitted {forests}{each} on {part}{counted(rows, 'row')}{without}.{why}",
             f"{counted(facts['threshold_rows'], 'row')} set the {what}: {percent(facts['flagged_share'])} "
             f"of them are flagged, and {percent(facts['expected_share'])} of healthy rows should be.",
+            *self._context_lines(),
             *self._choice_lines(facts["extension_levels"]),
             *METHODS[settings.method].describe(settings),
             *bad_cell_lines(self.bad_cells),
         ]
+
+    def _context_lines(self) -> Iterator[str]:
+        if self.left_out:
+            yield f"Not learnt: {counted(self.left_out, 'row')} left out by {LEFT_OUT_BY}."
+        if contexts := [each.context for each in self.model.detectors.values() if each.context]:
+            names = schema_of(self.model).features
+            followers = sorted({place for each in contexts for place in each.followers.tolist()})
+            judged = listing([names[at] for at in followers]) or "no sensor, as none follows it"
+            yield f"Judged against the context: {judged}."
 
     def _choice_lines(self, levels: list[int]) -> Iterator[str]:
         if levels:
@@ -155,8 +169,10 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
                 detector = reference.completed(detector, rows, group, seen, **how)
             if reference and stretches:
                 detector = with_own_alerts(detector, stretches, rows, seen, backend)
+        if context := read.learnt.contexts.get(group):
+            detector = replace(detector, context=context)
         detectors[names[group]] = detector
-        activity.append(activity_of(sample[:, :features], seen))
+        activity.append(read.learnt.activity.get(group) or activity_of(sample[:, :features], seen))
         paces.append(pace and list(pace))
         sampled += len(sample)
         if schema.by:
@@ -164,9 +180,9 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
     if not detectors:
         period = " between --since and --until" if inputs.options.since or inputs.options.until else ""
         faulty = ", except those that --label calls anomalies" * bool(read.labels.counts["anomalies"])
-        raise InputError(
-            f"there is no row{period} with a reading{' and a group' * bool(schema.by)} to fit to{faulty}"
-        )
+        left = f"; {LEFT_OUT_BY} left out {read.left_out:,}" * bool(read.left_out)
+        grouped = " and a group" * bool(schema.by)
+        raise InputError(f"there is no row{period} with a reading{grouped} to fit to{faulty}{left}")
     _warn_of(notes)
     reading = {
         "schema": schema.to_dict(),
@@ -177,7 +193,9 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
     }
     model = Model(detectors, list(schema.features) if schema.named else None, schema.by, reading)
     counts = read.labels.counts if inputs.options.label else None
-    return Fitted(model, read.rows, sampled, dict(+read.bad_cells), counts, inputs.options.steer, reason)
+    return Fitted(
+        model, read.rows, sampled, dict(+read.bad_cells), counts, inputs.options.steer, reason, read.left_out
+    )
 
 
 class TrainingRows:
@@ -186,7 +204,8 @@ class TrainingRows:
     def __init__(self, inputs: Inputs, settings: Settings, reference: Reference | None) -> None:
         self.groups = Groups([] if inputs.options.by else [""], learning=True)
         self.labels, self.reference = LabelReader.of(inputs.options), reference
-        self.rows, self.bad_cells = 0, Counter[str]()
+        self.rows, self.left_out, self.bad_cells = 0, 0, Counter[str]()
+        self.learnt = learn_contexts(inputs, self.groups, settings.random_state)
         for number, path in enumerate(inputs.paths):
             with inputs.read("Reading", path, self.schema if number else None) as (source, batches):
                 if not number:
@@ -207,7 +226,7 @@ class TrainingRows:
         if columns := kind.sampled_map(settings, width):
             width = columns.columns
             self._lookback = Lookback(columns.history, width, lambda _, *chosen: columns.of(*chosen))
-        self._in_order = bool(self._lookback or self.stretches)
+        self._in_order = bool(self._lookback or self.stretches or source.options.settle or schema.context)
         shape = (width, settings.random_state, schema.by is not None)
         self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
 
@@ -224,8 +243,8 @@ class TrainingRows:
         """Take one input. Rows labelled as anomalies are gaps in it, except for steering."""
         steps, in_order = self.schema.stepped_features, self._in_order
         history, with_faults = (
-            History(self.groups, steps, self._lookback, in_order),
-            History(self.groups, steps, None, in_order),
+            History(self.groups, steps, self._lookback, in_order, self.learnt.contexts),
+            History(self.groups, steps, None, in_order, self.learnt.contexts),
         )
         for batch in oldest_first(batches) if in_order else batches:
             truth = self.labels.read(batch) if batch.source.label else None
@@ -241,13 +260,15 @@ class TrainingRows:
             if self.reference:
                 self.reference.add(rows)
             self.rows += len(batch)
+            self.left_out += 0 if rows.batch.left_out is None else int(rows.batch.left_out.sum())
             self.bad_cells.update(batch.bad_cells)
 
     def _stretch(self, rows: GroupedBatch, readings: np.ndarray, labels: np.ndarray, number: int) -> None:
         if self.stretches is None:
             return
         ticks, labels = map(rows.runs.gathered, (ticks_of(rows.batch), labels.astype(np.int8)))
-        self.stretches.add(rows.runs, readings, ticks, labels, number)
+        left_out = None if rows.batch.left_out is None else rows.runs.gathered(rows.batch.left_out)
+        self.stretches.add(rows.runs, readings, ticks, labels, number, left_out)
         if self.stretches.crowded and self._choice == choice.TEMPORAL:
             self._choice, self.stretches = choice.CROWDED, None
 

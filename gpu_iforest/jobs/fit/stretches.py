@@ -19,7 +19,7 @@ LEAST_ROOM = 1024  # rows for a group, of which it fills at least half
 
 
 class _Rows(NamedTuple):
-    """`places` rise by 1 from a group's row to its next in the same input, and by more between inputs."""
+    """`places` rise by 1 from a group's row to its next that follows it, and by more at a break."""
 
     readings: np.ndarray
     ticks: np.ndarray
@@ -41,7 +41,7 @@ class StretchSample:
 
     def __init__(self, features: int, most: int) -> None:
         self._features, self._length = features, max(most // STRETCHES, 1)
-        self._passed = Counter[int]()
+        self._passed, self._left_out = Counter[int](), Counter[int]()
         self._blocks: dict[int, dict[int, list[_Rows]]] = {}
         self._room = 2 * STRETCHES  # blocks for a group, so that enough are left when every other one goes
 
@@ -51,9 +51,22 @@ class StretchSample:
         return len(self._passed) * LEAST_ROOM * self._features > CELLS
 
     def add(
-        self, runs: Runs, readings: np.ndarray, ticks: np.ndarray, labels: np.ndarray, source: int
+        self,
+        runs: Runs,
+        readings: np.ndarray,
+        ticks: np.ndarray,
+        labels: np.ndarray,
+        source: int,
+        left_out: np.ndarray | None = None,
     ) -> None:
-        """Offer the next rows of input number `source`, laid out as `runs`."""
+        """Offer the next rows of input number `source`, laid out as `runs`. Those `left_out` are breaks."""
+        breaks = np.full(len(ticks), source)
+        if left_out is not None:
+            for group, span in runs.slices():
+                breaks[span] += self._left_out[group] + np.cumsum(left_out[span])
+                self._left_out[group] += int(left_out[span].sum())
+            runs = Runs.of(np.repeat(runs.groups, runs.sizes)[~left_out])
+            readings, ticks, labels, breaks = (each[~left_out] for each in (readings, ticks, labels, breaks))
         self._passed.update(dict(zip(runs.groups.tolist(), runs.sizes.tolist(), strict=True)))
         each = max(CELLS // (self._features * max(len(self._passed), 1)), LEAST_ROOM)
         if (room := max(each // self._length, 2)) < self._room:
@@ -68,7 +81,7 @@ class StretchSample:
                 if start < stop:
                     at = slice(start + span.stop - end, stop + span.stop - end)
                     kept = readings[at].copy(), ticks[at].copy(), labels[at].copy()
-                    part = _Rows(*kept, np.arange(start, stop) + source)
+                    part = _Rows(*kept, np.arange(start, stop) + breaks[at])
                     self._blocks[group].setdefault(block, []).append(part)
 
     def _thin(self, group: int) -> int:

@@ -24,7 +24,8 @@ class Causes:
     """Names up to `count` sensors for each part of an event.
 
     A row's evidence is all that explains it later: its readings, its forecast's errors and its stand-alone
-    form. The last two are left out where the detector needs no past.
+    form. The last two are left out where the detector needs no past. With a context those are all
+    of residuals, and the readings in their own units stand before the stand-alone form.
     """
 
     scorer: BatchScorer
@@ -33,11 +34,14 @@ class Causes:
     @property
     def width(self) -> int:
         detector = self.scorer.detectors[0]
-        return detector.features * (1 + has_forecast(detector)) + self.scorer.width * bool(detector.history)
+        parts = 1 + has_forecast(detector) + bool(detector.context)
+        return detector.features * parts + self.scorer.width * bool(detector.history or detector.context)
 
     def evidence(self, scored: ScoredBatch, rows: np.ndarray) -> np.ndarray:
         """(rows, width) float64."""
         readings = self._readings(scored, rows)
+        if self.scorer.schema.context:
+            return np.hstack([readings, scored.measured[rows], scored.standalone(rows)])
         return np.hstack([readings, scored.standalone(rows)]) if scored.lookback else readings
 
     def severities(self, scored: ScoredBatch, rows: np.ndarray) -> np.ndarray:
@@ -89,11 +93,16 @@ class Causes:
         """
         sensors = len(self.scorer.schema.sensors)
         shares, severities, expected = np.zeros((3, len(owners), sensors))
+        measured = evidence[:, -self.scorer.width - self.scorer.model.features : -self.scorer.width]
         for group, at in self._chunks(groups[owners]):
             shares[at] = self.scorer.shares(group, evidence[at, -self.scorer.width :])
             severities[at] = self._departures(group, evidence[at])
-            expected[at] = _significant(expectations(*self._parts(group, evidence[at]))[:, :sensors])
-        readings, names, columns = evidence[:, :sensors].copy(), texts(self.scorer.schema.sensors), {}
+            found = expectations(*self._parts(group, evidence[at]))
+            if context := self.scorer.detectors[group].context:
+                found = context.readings(measured[at], found)
+            expected[at] = _significant(found[:, :sensors])
+        readings = (measured if self.scorer.schema.context else evidence)[:, :sensors].copy()
+        names, columns = texts(self.scorer.schema.sensors), {}
         for figures in (readings, expected):
             figures[:, list(self.scorer.schema.state_features.known)] = np.nan
         starts = np.flatnonzero(np.diff(owners, prepend=-1))

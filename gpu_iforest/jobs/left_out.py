@@ -1,0 +1,59 @@
+"""The rows that are neither learnt nor scored: by --where, by --skip-periods, and by --settle."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.jobs.pace import NO_TIME, ticks_of
+from gpu_iforest.tables import Batch, Source, parse_interval
+from gpu_iforest.tables.periods import Periods, Spans
+
+LEFT_OUT_BY = "--where, --skip-periods or --settle"
+
+
+class LeftOut:
+    """`latest` has, for each group, the (1,) int64 time of its latest row that failed --where."""
+
+    def __init__(self) -> None:
+        self.latest: dict[int, np.ndarray] = {}
+        self._periods: dict[str, list[Spans]] = {}
+
+    def marked(self, batch: Batch, runs: Runs, way: int) -> Batch:
+        """The next batch in time, with all its rows that are left out. `way` is -1 if it is newest first."""
+        if batch.left_out is None:
+            return batch
+        source, left_out = batch.source, batch.left_out.copy()
+        if settle := _settle(source):
+            if not source.time_columns:
+                raise InputError(f"{source.name}: --settle needs times; name their column with --time")
+            left_out |= self._settling(batch, runs.gathered(left_out), runs, way, settle)
+        if source.name not in self._periods:
+            self._periods = {source.name: skipped_periods(source)}
+        for spans in self._periods[source.name]:
+            left_out |= spans.holds(batch)
+        return replace(batch, left_out=left_out)
+
+    def _settling(self, batch: Batch, failed: np.ndarray, runs: Runs, way: int, settle: int) -> np.ndarray:
+        ticks, settling = runs.gathered(ticks_of(batch)), np.zeros(len(failed), bool)
+        for group, span in runs.slices():
+            times = np.r_[self.latest.get(group, NO_TIME), ticks[span][::way]]
+            last = np.maximum.accumulate(np.where(np.r_[True, failed[span][::way]], np.arange(len(times)), 0))
+            since = times[last]
+            settling[span] = ((since != NO_TIME) & (times >= since) & (times <= since + settle))[1:][::way]
+            self.latest[group] = since[-1:].copy()
+        return runs.scattered(settling, len(batch), False)
+
+
+def _settle(source: Source) -> int:
+    """In microseconds."""
+    interval = source.options.settle
+    return int(parse_interval(interval, "--settle").astype(np.int64)) if interval else 0
+
+
+def skipped_periods(source: Source) -> list[Spans]:
+    """The periods of --skip-periods, each prolonged by --settle."""
+    found = [Periods.read(path).of(source) for path in source.options.skip_periods]
+    settle, most = _settle(source), np.iinfo(np.int64).max
+    return [replace(each, ends=np.minimum(each.ends, most - settle) + settle * each.timed) for each in found]
