@@ -39,6 +39,12 @@ def fit(inputs: tuple[str, ...], **flags: Any) -> None:
 @options.results
 @option("--threshold", "SCORE", "Alert above this score, not the model's own threshold.", type=float)
 @option("--resume", None, "Skip inputs that were already scored with this model and these options.")
+@option(
+    "--state",
+    "FILE",
+    "Go on from the runs before, which this file remembers, and score only the rows that are new.",
+    type=click.Path(readable=False),
+)
 @options.spreading
 @options.common
 def score(model: str, inputs: tuple[str, ...], **flags: Any) -> None:

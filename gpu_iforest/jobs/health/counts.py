@@ -59,6 +59,7 @@ class Counts:
     tally: np.ndarray = field(default_factory=lambda: np.zeros(1))
     rows: int = 0
     events: int = 0
+    seen: int = 0  # rows that a state has had before, which are not among `rows`
     without_past: int = 0
     unseen: Counter[str] = field(default_factory=Counter)
     bad_cells: Counter[str] = field(default_factory=Counter)

@@ -46,7 +46,7 @@ class FindingRules:
         self._present, self._lively, self._silence = usual_activity(model)
         self.rhythm = Rhythm(model)
         self.expected = np.array([detector.calibration.expected for detector in self._detectors])
-        self._plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
+        self.plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
 
     def findings(self, counts: Counts, file: str) -> list[Finding]:
         """Everything that is wrong with one input."""
@@ -66,7 +66,7 @@ class FindingRules:
 
     def too_many(self, counts: Counts) -> Iterator[str]:
         """More alerts than the highest plausible false-alarm rate gives, in a group or overall."""
-        means = self._plausible * counts.scored
+        means = self.plausible * counts.scored
         over = self._unlikely(counts.alerts, means)
         if over.any() or self._unlikely(counts.alerts.sum(), means.sum()):
             at = over if over.any() else counts.scored > 0
@@ -142,7 +142,9 @@ class FindingRules:
         """
         first, last = total.spans[:, FIRST], total.spans[:, LAST]
         quiet = np.fmax.reduce(last) - np.where(np.isnan(last), np.fmin.reduce(first), last)
-        absent = (total.grouped == 0) & total.grouped.any() & ~(quiet < self.rhythm.idle)
+        # With a state, a group that has no row now may have had its own in a run before.
+        least = np.maximum(self.rhythm.idle, (np.fmax.reduce(last) - np.fmin.reduce(first)) / 2)
+        absent = (total.grouped == 0) & total.grouped.any() & ~(quiet < least)
         late, early = (lags(total.spans) > self.rhythm.lag) & (total.grouped > 0)
         return absent, late, early
 

@@ -27,6 +27,7 @@ class ScoreOptions:
     resume: bool = False
     severity: bool = False
     sensors: str | None = None
+    state: str | None = None
 
     def __post_init__(self) -> None:
         require_count("--min-run", self.min_run)
@@ -36,6 +37,8 @@ class ScoreOptions:
             require_count("--explain", self.explain)
         if self.output == self.events == STANDARD_STREAM:
             raise InputError("results and events can't share standard output; give -o or --events a file")
+        if self.state in ("", STANDARD_STREAM):
+            raise InputError("--state names the file to keep between runs, such as state.npz")
         if self.sensors == STANDARD_STREAM:
             raise InputError("--sensors names the file to write, such as sensors.csv")
         self.gap()

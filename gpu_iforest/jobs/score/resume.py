@@ -48,7 +48,7 @@ def job_key(model: PathName, reading: ReadOptions, options: ScoreOptions) -> str
     return hashlib.sha256(ascii((__version__, digest, reading, relevant)).encode()).hexdigest()
 
 
-def _state(path: str) -> list[Any]:
+def file_stamp(path: str) -> list[Any]:
     """Changes with any write. Tools can put a file's modification time back, but not its change time."""
     status = Path(path).stat()
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
@@ -60,10 +60,10 @@ class Receipt:
     def __init__(self, task: Task, key: str) -> None:
         self._output = Path(task.output)
         self._path = receipt_path(self._output)
-        self._made_from = None if any(map(is_stream, task.inputs)) else [key, *map(_state, task.inputs)]
+        self._made_from = None if any(map(is_stream, task.inputs)) else [key, *map(file_stamp, task.inputs)]
 
     def _stamp(self) -> list[Any]:
-        return [self._made_from, _state(str(self._output))[1:]]
+        return [self._made_from, file_stamp(str(self._output))[1:]]
 
     @cached_property
     def earlier(self) -> Outcome | None:

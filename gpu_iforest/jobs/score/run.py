@@ -25,6 +25,8 @@ from gpu_iforest.jobs.score.job import Job
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.report import require_report
 from gpu_iforest.jobs.score.resume import job_key
+from gpu_iforest.jobs.score.state.file import locked
+from gpu_iforest.jobs.score.state.job import CarryingJob
 from gpu_iforest.jobs.score.summary import Summary
 from gpu_iforest.tables import STANDARD_STREAM, ReadOptions, Schema
 from gpu_iforest.tables.writers import check_result_name
@@ -43,16 +45,21 @@ def score_files(
         if cluster is not None:
             cluster.check(inputs.paths, options)
         tasks = _checked_tasks(inputs, options, str(model))
-        key = job_key(model, inputs.options, options) if options.resume or is_folder(options.output) else None
+        receipts = (options.resume or is_folder(options.output)) and not options.state  # A state has its own.
+        key = job_key(model, inputs.options, options) if receipts else None
         loaded = Model.load(model)
         schema = schema_of(loaded, inputs.options)  # refuses options that contradict the model
         job: Callable[[], Job] = partial(Job, loaded, inputs, options, key)
+        if options.state:
+            inputs.enter_context(locked(options.state))
+            job = partial(CarryingJob, loaded, inputs, options, options.state)
         if cluster is not None:
             from gpu_iforest.jobs.score.cluster.job import ClusterJob  # needs Dask
 
             job = partial(ClusterJob, loaded, inputs, options, key, cluster)
+        first = job()
         try:
-            return job().run(tasks)
+            return first.run(tasks)
         except InputError:
             if not (faults := _bad_inputs(inputs, options, schema)):
                 raise
@@ -67,6 +74,8 @@ def detect_files(
     monitor: Monitor = SILENT,
 ) -> Summary:
     """Fit to files and score the same files, which ranks their rows against one another."""
+    if options.state:
+        raise InputError("--state needs a model that stays the same: use fit, and then score")
     with Inputs(names, reading, monitor, twice=True, results=options.output) as inputs:
 
         def run(tasks: list[Task]) -> Summary:
@@ -117,7 +126,8 @@ def _run_without(
 def _checked_tasks(inputs: Inputs, options: ScoreOptions, model: str | None) -> list[Task]:
     tasks = plan(inputs.paths, options.output)
     outputs = [task.output for task in tasks] + [*filter(None, (options.events, options.sensors))]
-    refuse_overwriting(outputs + ([options.report] if options.report else []), inputs.paths, model)
+    read = [*inputs.paths, options.state] if options.state else inputs.paths
+    refuse_overwriting(outputs + ([options.report] if options.report else []), read, model)
     if options.report is not None:
         require_report(options.report)
     if options.resume and options.output == STANDARD_STREAM:
@@ -128,6 +138,6 @@ def _checked_tasks(inputs: Inputs, options: ScoreOptions, model: str | None) -> 
     for output in outputs:
         require_place(output)
         check_result_name(output)
-    if options.report:
-        require_place(options.report)
+    for path in filter(None, (options.report, options.state)):
+        require_place(path)
     return tasks

@@ -83,14 +83,14 @@ class InputHealth:
         if self.tracked.tally and part.tally:
             self.tracked.tally.merge(part.tally)
 
-    def finish(self) -> tuple[Counts, Iterator[pa.Table]]:
-        """The input's counts, and its events if they were asked for."""
+    def finish(self, hold: bool = False) -> tuple[Counts, Iterator[pa.Table]]:
+        """The input's counts, and its events if asked for. With `hold`, those that may go on stay open."""
         counts, events, unbroken, spells, tally = self.tracked
         assert isinstance(spells, Spells)
         counts.spell = spells.ongoing()
         if tally:
             counts.tally = tally.finish(counts, self._scorer)
-        events.finish()
+        events.finish(hold)
         unbroken.finish()
         counts.events, counts.longest = events.count, unbroken.longest
         return counts, events.tables() if self._listed else iter(())

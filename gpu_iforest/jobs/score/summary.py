@@ -30,6 +30,10 @@ class Summary:
         self.findings: list[Finding] = []
         self.new_findings: list[Finding] = []
         """The findings in this run's own rows, and not in inputs that it skipped."""
+        self.seen_files = 0
+        """Files that a state has had before, and that were not opened."""
+        self.open_events: list[dict[str, Any]] = []
+        """Those that a state keeps for the next run."""
         self.seconds = 0.0
         # Where --since or --until picks the rows of several inputs, some may well have none.
         self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
@@ -46,8 +50,8 @@ class Summary:
             self._fresh.merge(counts)
         holes = counts.spans[self.rules.rhythm.holes(counts.spans)]
         self._longest_hole = np.max(holes[:, TO] - holes[:, FROM], initial=self._longest_hole)
-        if counts.rows or not self.in_period:
-            self._note(self._findings(counts, path, status), new=status != "skipped")
+        if counts.rows or not (self.in_period or counts.seen):
+            self.note(self._findings(counts, path, status), new=status != "skipped")
         figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
         self.files.append({"input": path, "output": output, "status": status, **figures})
 
@@ -65,21 +69,21 @@ class Summary:
     def finish(self, seconds: float) -> None:
         """Small inputs can have too many alerts between them, though each alone could be chance."""
         self.seconds = seconds
-        if self.in_period and not self.total.rows:
-            self._note(self.rules.findings(self.total, "all inputs"))
+        if self.in_period and not (self.total.rows or self.total.seen):
+            self.note(self.rules.findings(self.total, "all inputs"))
         if len(self.files) > 1 and not any(finding.kind == ANOMALY for finding in self.new_findings):
-            self._note(self._too_many(self._fresh))
+            self.note(self.too_many(self._fresh))
         if self._earlier and not self.has(ANOMALY):
-            self._note(self._too_many(self.total), new=False)
+            self.note(self.too_many(self.total), new=False)
         if not self.with_status("failed"):  # A bad input may hold the rows that are lacking.
             where = self.files[0]["input"] if len(self.files) == 1 else "all inputs"
-            self._note(list(self.rules.of_fleet(self.total, where)), new=bool(self.with_status("scored")))
+            self.note(list(self.rules.of_fleet(self.total, where)), new=bool(self.with_status("scored")))
 
-    def _too_many(self, counts: Counts) -> list[Finding]:
-        found = [Finding(ANOMALY, "all inputs", text) for text in self.rules.too_many(counts)]
+    def too_many(self, counts: Counts, where: str = "all inputs") -> list[Finding]:
+        found = [Finding(ANOMALY, where, text) for text in self.rules.too_many(counts)]
         return with_leading_sensor(found, counts, self.scorer)
 
-    def _note(self, findings: list[Finding], new: bool = True) -> None:
+    def note(self, findings: list[Finding], new: bool = True) -> None:
         self.findings += findings
         self.new_findings += findings if new else []
 
@@ -101,8 +105,11 @@ class Summary:
             "scored_rows": scored,
             "unscored_rows": total.rows - scored,
             "rows_without_past": total.without_past,
+            "seen_rows": total.seen,
+            "seen_files": self.seen_files,
             "alerts": alerts,
             "events": total.events,
+            "open_events": self.open_events,
             "flagged_share": alerts / scored if scored else None,
             "expected_share": float(
                 np.average(self.rules.expected, weights=total.scored if scored else None)
@@ -158,9 +165,27 @@ class Summary:
                 f"Judged on their level alone: {counted(young, 'row')} with no usable past "
                 "(the first of a file, or after a gap in time)."
             )
-        if self.in_period and (outside := [file["input"] for file in self.files if file.get("rows") == 0]):
+        old = [counted(facts[f"seen_{noun}s"], noun) for noun in ("file", "row") if facts[f"seen_{noun}s"]]
+        if old:
+            lines.append(f"Left out, as the state is already past them: {' and '.join(old)}.")
+        if self.open_events:
+            lines.append(f"Still open: {listing([*map(self._open_event, self.open_events)], 5)}.")
+        if (
+            self.in_period
+            and not old
+            and (outside := [file["input"] for file in self.files if file.get("rows") == 0])
+        ):
             lines.append(f"No row in the period: {listing(outside, 5)}.")
         return lines
+
+    def _open_event(self, event: dict[str, Any]) -> str:
+        words = {
+            "group": f"in {self.scorer.model.by}",
+            "start_time": "since",
+            "span_sensor_1": "led by",
+        }
+        known = (f" {word} {event[column]}" for column, word in words.items() if event.get(column))
+        return f"an event of {counted(event['alerts'], 'alert')}{''.join(known)}"
 
     def _work_line(self, facts: dict[str, Any]) -> str:
         line = f"Scored {counted(facts['scored_rows'] - self._earlier, 'row')}"

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gpu_iforest.jobs.health.holes import dated_times
 from gpu_iforest.jobs.inputs import Inputs, is_stream
 from gpu_iforest.jobs.score.resume import file_stamp
 from gpu_iforest.jobs.spool import oldest_first
-from gpu_iforest.tables import Batch, ReadOptions, Schema, open_source
+from gpu_iforest.tables import Batch, ReadOptions, Schema, Source, open_source
 
 
 def fingerprint(path: str, reading: ReadOptions) -> str | None:
@@ -44,28 +44,43 @@ def in_time_order(paths: list[str], inputs: Inputs, schema: Schema) -> list[str]
     return sorted(paths, key=starts.__getitem__)
 
 
+class _Forwards:
+    """A newest-first source whose rows have been turned round."""
+
+    is_newest_first = False
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+
 class NewRows:
     """Lets through the rows of one input that are later than their group's `last` time.
 
     `last` has one more time at its end, for rows of no group. `dropped` counts the others.
+    Of a `known` file, which was scored before, no row is new.
     """
 
-    def __init__(self, groups: Groups, last: np.ndarray) -> None:
-        self._groups, self._last = groups, last
+    def __init__(self, groups: Groups, last: np.ndarray, known: bool) -> None:
+        self._groups, self._last, self._known = groups, last, known
         self._newest = np.fmax.reduce(last)
         self.dropped = 0
 
     def of(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The new rows, oldest first whichever way the input runs."""
-        forwards = None
+        forwards: Any = None
         for batch in oldest_first(batches):
             if batch.source.is_newest_first:
-                forwards = forwards or copy(batch.source)
-                forwards.is_newest_first = False
+                forwards = forwards or _Forwards(batch.source)
                 batch = replace(batch, source=forwards)
             yield self._new(batch)
 
     def _new(self, batch: Batch) -> Batch:
+        if self._known:
+            self.dropped += len(batch)
+            return batch.take(np.arange(0))
         if np.isnan(self._newest) or not (len(batch) and batch.source.time_columns):
             return batch
         times = dated_times(batch)

@@ -1,0 +1,84 @@
+"""What `score --state` costs, in CPU time and in memory, as whole processes. Prints Markdown tables.
+
+    python benchmarks/state.py
+
+Needs Linux or macOS. Each timed run goes on from a state that holds the rows before its own.
+"""
+
+import argparse
+import resource
+import shutil
+import tempfile
+from pathlib import Path
+
+from files import CLI, made, row, run, table
+
+EARLIER = 20_000  # rows
+NIGHTS = """
+import sys, numpy as np, pyarrow.parquet as pq
+from gpu_iforest.jobs import ScoreOptions, score_files
+model, source, folder, nights = sys.argv[1:]
+day = next(pq.ParquetFile(source).iter_batches(1440))
+options = ScoreOptions(f"{folder}/o.parquet", events=f"{folder}/e.csv", state=f"{folder}/nights{nights}.npz")
+for night in range(int(nights)):
+    times = np.datetime64("2025-01-01T00:00:00") + np.arange(1440 * night, 1440 * (night + 1))
+    with pq.ParquetWriter(f"{folder}/day.parquet", day.schema) as writer:
+        writer.write_batch(day.set_column(0, "time", times.astype("M8[ms]")))
+    score_files(model, [f"{folder}/day.parquet"], options)
+"""
+
+
+def cpu_seconds(*arguments: object) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    run(*arguments)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def scoring(model: Path, source: Path, since: str = "--since") -> tuple[object, ...]:
+    """A job on the rows after the EARLIER ones, or with "--until" on those."""
+    cut = f"2025-01-01 {EARLIER // 3600:02}:{EARLIER // 60 % 60:02}:{EARLIER % 60:02}"
+    output, events = source.with_name(f"out{source.suffix}"), source.with_name("events.csv")
+    return (*CLI, "score", model, source, "-o", output, "--events", events, since, cut)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--nights", type=int, default=365)
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model, earlier, state = (folder / f"{each}.npz" for each in ("model", "earlier", "state"))
+        run(*CLI, "fit", made(folder, 100_000, "parquet"), "-o", model)
+        run(*scoring(model, made(folder, EARLIER, "parquet"), "--until"), "--state", earlier)
+
+        table(
+            f"Least CPU seconds of {asked.repeats} runs, {asked.rows:,} rows",
+            "Format",
+            "Alone",
+            "With --state",
+            "Added",
+        )
+        for suffix in ("parquet", "csv"):
+            job, times = scoring(model, made(folder, EARLIER + asked.rows, suffix)), []
+            for _ in range(asked.repeats):
+                shutil.copy(earlier, state)
+                times.append((cpu_seconds(*job), cpu_seconds(*job, "--state", state)))
+            alone, carried = map(min, zip(*times, strict=True))
+            row(suffix, f"{alone:.2f}", f"{carried:.2f}", f"{carried / alone - 1:+.0%}")
+
+        table("Memory", "Job", "Peak, MB", "State, kB")
+        for rows in (asked.rows, 4 * asked.rows):
+            shutil.copy(earlier, state)
+            cost = run(*scoring(model, made(folder, EARLIER + rows, "parquet")), "--state", state)
+            row(f"{rows:,} rows", f"{cost.megabytes:.0f}", f"{state.stat().st_size / 1e3:.0f}")
+        for nights in (asked.nights // 10, asked.nights):
+            cost = run("-c", NIGHTS, model, made(folder, EARLIER, "parquet"), folder, nights)
+            size = (folder / f"nights{nights}.npz").stat().st_size
+            row(f"{nights} nights in one process", f"{cost.megabytes:.0f}", f"{size / 1e3:.0f}")
+
+
+if __name__ == "__main__":
+    main()

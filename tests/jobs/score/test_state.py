@@ -1,0 +1,235 @@
+"""With a state, many runs give what one would."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gpu_iforest.detectors import METHODS, Settings
+from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
+from gpu_iforest.jobs.score.state import file
+from gpu_iforest.tables import ReadOptions
+from tests.jobs.plant import SETTINGS, frame, load, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too short")
+
+
+class Nights:
+    """Scores one table after another, each into outputs of its own."""
+
+    def __init__(self, folder, model, **options):
+        self.folder, self.model, self.options, self.count = folder, model, options, 0
+        folder.mkdir(exist_ok=True)
+        self.state = folder / "state.npz"
+
+    def __call__(self, *tables, reading=None, **options):
+        self.count += 1
+        paths = [
+            each if isinstance(each, str | Path) else save(each, self.folder / f"in{self.count}-{at}.csv")
+            for at, each in enumerate(tables)
+        ]
+        names = {name: str(self.folder / f"{name}{self.count:03}.csv") for name in ("output", "events")}
+        options = ScoreOptions(**names | {"state": str(self.state)} | self.options | options)
+        return score_files(self.model, paths, options, reading)
+
+    def written(self, name):
+        tables = [load(path) for path in sorted(self.folder.glob(f"{name}*.csv"))]
+        table = pd.concat([each for each in tables if len(each)], ignore_index=True)
+        if name == "events":  # Files and rows are each night's own.
+            table = table.drop(columns=["file", "start_row", "end_row", "peak_row"])
+            table = table.sort_values("start_time", ignore_index=True)
+        return table
+
+
+def messages(summary):
+    return [finding.message for finding in summary.new_findings]
+
+
+def fitted(path, table, settings=SETTINGS, **reading):
+    fit_files([save(table, path.with_suffix(".csv"))], path, settings, ReadOptions(**reading))
+    return path
+
+
+def metered(rows, seed, machines=None):
+    table = frame(rows, seed, machines)
+    return table.assign(energy=np.random.default_rng(seed).uniform(1, 2, rows).cumsum().round(3))
+
+
+def assert_alike(nights, whole):
+    for name in ("output", "events"):
+        pd.testing.assert_frame_equal(nights.written(name), whole.written(name), check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("method", "machines"),
+    [*((method, None) for method in METHODS), ("temporal", [7, 8]), ("robust", [7, 8])],
+)
+def test_five_files_give_the_scores_and_events_of_one(tmp_path, method, machines):
+    settings = Settings(method, 12, random_state=0, options={"window": 8} if method == "window" else {})
+    reading = {"by": "machine"} if machines else {}
+    model = fitted(tmp_path / "model.npz", metered(6000, 0, machines), settings, **reading)
+    table = metered(1500, 1, machines)
+    table.loc[280:640, ["flow", "heat"]] += 9  # through all of the second file
+    table.loc[[897, 903], "pressure"] += 12
+    whole, nights, folder = (Nights(tmp_path / name, model) for name in ("whole", "nights", "folder"))
+    whole(table, state=None)
+    days = [table[start : start + 300] for start in range(0, 1500, 300)]
+    for day in days:
+        last = nights(day)
+    assert not last.open_events and len(whole.written("events"))
+    assert_alike(nights, whole)
+    folder(days[3], days[0][::-1], days[4], days[2][::-1], days[1])
+    assert_alike(folder, whole)
+
+
+def test_rows_already_seen_raise_nothing_twice(tmp_path, fleet, any_batches):
+    table, nights, whole = frame(1200, 1, [7, 8, 9]), Nights(tmp_path, fleet), Nights(tmp_path / "one", fleet)
+    table.loc[300, "flow"] = 1e4
+    assert messages(nights(table[:600]))
+    again, overlapping = nights(table[:600]), nights(table[200:])
+    assert not messages(again) and not messages(overlapping)
+    assert (again.total.rows, overlapping.to_dict()["seen_rows"], overlapping.total.rows) == (0, 400, 600)
+    whole(table)
+    assert_alike(nights, whole)
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_folder_that_grows_is_read_once_and_keeps_its_outputs(tmp_path, model, timed):
+    table = frame(900, 1) if timed else frame(900, 1).drop(columns="time")
+    table.loc[100, "flow"] = 1e4
+    nights = Nights(tmp_path, model, output=f"{tmp_path}/out/", events=str(tmp_path / "events.csv"))
+    for day in range(3):
+        save(table[300 * day :][:300], tmp_path / "in" / f"{day}.csv")
+        summary = nights(tmp_path / "in")
+        assert (summary.total.rows, summary.seen_files, bool(messages(summary))) == (300, day, day == 0)
+    if timed:
+        os.utime(tmp_path / "in" / "0.csv")
+    events = (tmp_path / "events.csv").stat().st_mtime_ns
+    assert not messages(nights(tmp_path / "in"))
+    assert [len(load(path)) for path in (tmp_path / "out").glob("*.csv")] == [300] * 3
+    assert (tmp_path / "events.csv").stat().st_mtime_ns == events
+
+
+def test_days_of_24_rows_complete_findings(tmp_path, model):
+    def findings(name, table):
+        nights = Nights(tmp_path / name, model)
+        return ["; ".join(messages(nights(table[start : start + 24]))) for start in range(0, 24 * 8, 24)]
+
+    assert not any(findings("healthy", frame(192, 1)))
+    frozen = findings("frozen", frame(192, 1).assign(flow=10.0))
+    assert not frozen[0] and "flow had no new reading" in frozen[-1]
+    spiky = frame(192, 1)
+    spiky.loc[::12, "flow"] = 15.5
+    spiky = findings("spiky", spiky)
+    assert not spiky[0] and any("of rows are alerts" in each for each in spiky)
+    swinging = frame(192, 1)
+    swinging.loc[:143, "flow"] = 10 + 6.0 * (-1) ** np.arange(144)
+    swinging = findings("swinging", swinging)
+    assert "120 rows in a row" in swinging[4] and "in a row" not in swinging[3] and not any(swinging[6:])
+
+
+def test_an_open_event_is_in_the_summary_until_it_closes(tmp_path, model):
+    table, nights = frame(600, 1), Nights(tmp_path, model, min_run=5)
+    table.loc[280:319, "flow"] += 20
+    first = nights(table[:300], report=str(tmp_path / "first.html"))
+    (event,) = json.loads(json.dumps(first.to_dict()))["open_events"]
+    assert (event["start_time"], event["alerts"]) == (str(table.time[280]), 20)
+    assert any(line.startswith("Still open: ") and "flow" in line for line in first.lines())
+    assert not nights(table[300:], report=str(tmp_path / "second.html")).open_events
+    assert nights.written("events").alerts.tolist() == [40]
+    assert all(
+        str(table.time[280]) in (tmp_path / f"{name}.html").read_text() for name in ("first", "second")
+    )
+
+
+def test_a_hole_between_runs_and_a_silent_machine_are_findings_once(tmp_path, fleet):
+    table, nights = frame(4200, 1, [7, 8, 9]), Nights(tmp_path, fleet)
+    days = [table[start : start + 600] for start in range(0, 4200, 600)]
+    assert not messages(nights(days[0]))
+    assert "for up to 10.1 minutes, from 2025-01-01 00:09:58" in messages(nights(days[2]))[0]
+    assert messages(nights(days[3].query("machine != 8"))) == ["there is no row in machine 8"]
+    assert not messages(nights(days[4]))
+    assert messages(nights(days[5].query("machine != 8"))) == ["there is no row in machine 8"]
+    late = nights(days[5].query("machine == 8"))
+    assert late.total.rows and not messages(late) and not messages(nights(days[6]))
+
+
+def test_an_export_that_has_stopped_is_a_finding_the_next_night(tmp_path, model, monkeypatch):
+    nights, path = Nights(tmp_path, model), save(frame(300, 1), tmp_path / "tonight.csv")
+    assert not messages(nights(path)) and not messages(nights(path))
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert messages(nights(path)) == ["there is still no new row after 2025-01-01 00:04:59"]
+
+
+def test_one_wrong_time_does_not_make_later_rows_old(tmp_path, model):
+    table, nights = frame(600, 1), Nights(tmp_path, model)
+    table.loc[299, "time"] = pd.Timestamp("2099-01-01")
+    assert messages(nights(table[:300])) and nights(table[300:]).total.rows == 300
+
+
+def test_a_run_that_is_killed_or_has_a_bad_input_can_be_repeated(tmp_path, model, monkeypatch):
+    table, nights = frame(900, 1), Nights(tmp_path, model)
+    table.loc[400, "flow"] = 1e4
+    nights(table[:300])
+    before = nights.state.read_bytes()
+
+    def killed(*_, **__):
+        assert len(load(tmp_path / "output002.csv")) == 300 and len(load(tmp_path / "events002.csv"))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(np, "savez", killed)
+        nights(table[300:600])
+    for output in (str(tmp_path / "all.csv"), f"{tmp_path}/out/"):
+        with pytest.warns(DataWarning, match="stays as it was"):
+            nights(table[300:600].drop(columns="heat"), table[600:], output=output)
+    assert nights.state.read_bytes() == before and not list(tmp_path.glob(".*.tmp"))
+    repeated = nights(table[300:600], table[600:])
+    assert repeated.total.rows == 600 and repeated.has("anomaly")
+
+
+def test_a_second_run_at_once_is_refused(tmp_path, model):
+    nights = Nights(tmp_path, model)
+    with file.locked(str(nights.state)), pytest.raises(InputError, match="another run is using"):
+        nights(frame(100, 1))
+    assert not list(tmp_path.glob("output*")) and nights(frame(100, 1)).total.rows == 100
+
+
+def test_a_new_model_keeps_what_still_applies(tmp_path):
+    healthy, table = metered(9000, 0, [7, 8, 9]), metered(1200, 1, [7, 8, 9])
+    settings = Settings("temporal", 12, random_state=0)
+    old = fitted(tmp_path / "old.npz", healthy.query("machine != 9"), settings, by="machine")
+    columns = ["time", "machine", "energy", "heat", "flow"]
+    new = fitted(tmp_path / "new.npz", healthy.query("machine != 7")[columns], settings, by="machine")
+    table.loc[table.index[550:650][table.machine[550:650] == 8], "flow"] += 30
+    nights, whole = Nights(tmp_path / "nights", old, min_run=10), Nights(tmp_path / "whole", new)
+    nights(table[:600])
+    nights.model = new
+    nights(table[500:].query("machine == 8"))
+    whole(table.query("machine == 8"))
+    later = load(tmp_path / "nights" / "output002.csv").anomaly_score.tolist()
+    assert later == whole.written("output").anomaly_score.tolist()[-(table.machine[600:] == 8).sum() :]
+    (start,) = nights.written("events").start_time
+    assert start < str(table.time[600])
+
+
+def test_a_file_that_is_no_state_is_left_alone(tmp_path, model):
+    nights = Nights(tmp_path, model)
+    nights(frame(100, 1))
+    good, other = nights.state.read_bytes(), Path(save(frame(9), tmp_path / "other.csv"))
+    for content in (good[:-40], good[:90] + b"??" + good[92:], model.read_bytes(), other.read_bytes()):
+        nights.state.write_bytes(content)
+        with pytest.raises(InputError, match="is damaged, or is no state"):
+            nights(frame(100, 1))
+        assert nights.state.read_bytes() == content
+    file.write(str(nights.state), {"version": file.VERSION + 1}, {})
+    with pytest.raises(InputError, match="newer release"):
+        nights(frame(100, 1))
+    with pytest.raises(InputError, match="would replace"):
+        nights(frame(100, 1), state=str(tmp_path / "same.csv"), output=str(tmp_path / "same.csv"))
