@@ -31,9 +31,9 @@ def folder(tmp_path, monkeypatch):
 def score(folder):
     """Fit to `healthy` and score `table`, which are left in m.npz and in.parquet."""
 
-    def score(table, *words, healthy=None, fitting=(), **how):
+    def score(table, *words, healthy=None, fitting=(), method="robust", **how):
         healthy = save(frame(3000) if healthy is None else healthy, folder / "healthy.parquet")
-        invoke("fit", healthy, "-o", "m.npz", "--trees", 20, *fitting)
+        invoke("fit", healthy, "-o", "m.npz", "--trees", 20, "--method", method, *fitting)
         return invoke("score", "m.npz", save(table, folder / "in.parquet"), "-o", "out.csv", *words, **how)
 
     return score
@@ -89,6 +89,21 @@ def test_the_explain_command_shows_a_row(score):
     assert facts["sensors"][0]["value"] == table.flow[2000]
     assert "has 3,000 rows" in invoke(*command, 3001, code=1).stderr
     assert "every reading is missing" in invoke(*command, 6, code=1).stderr
+
+
+def test_the_page_of_a_temporal_forest_has_its_real_scores_and_the_sensors_table(score, page, monkeypatch):
+    drawn, table = [], faulty()
+    table.loc[2500:2700, "pressure"] = 10  # stuck, which the level alone finds ordinary
+    monkeypatch.setattr(reporting, "DRAWN", 3)
+    monkeypatch.setattr(
+        "gpu_iforest.report.charts.event_chart", lambda excerpt, *_: drawn.append(excerpt) or "x"
+    )
+    score(table, "--report", "r.html", method="temporal")
+    text, scores = text_of(page()), load("out.csv").anomaly_score
+    assert len(drawn) >= 3 and "at its worst, expected" in text
+    for excerpt in drawn:
+        assert np.nanmax(excerpt.high[:, -1]) == pytest.approx(scores[excerpt.first - 1 : excerpt.last].max())
+    assert re.search(r"Alerts led heat [\d.]+ to [\d.]+ [\d.]+ to 2[\d.]+ 1\.\d+% 0% ", text)
 
 
 def test_the_page_ranks_events_and_stands_alone(score, page):
