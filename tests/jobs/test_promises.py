@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ from gpu_iforest.jobs.info import fact_lines, model_facts
 from tests.estimators.test_promises import SIGNALS, Plant
 from tests.jobs.plant import SETTINGS, save
 
+AUTO = replace(SETTINGS, method="auto")
+
 
 @pytest.fixture(params=range(3))
 def plant(request):
@@ -25,6 +28,11 @@ def plant(request):
 def table(plant, first):
     x = plant.read(np.c_[first, plant.rng.normal(size=(len(first), 2))])
     return pd.DataFrame(x, columns=["heat", "flow", "load"])
+
+
+def timed(rows, method="auto"):
+    """For "auto", with the times that make it the temporal forest."""
+    return rows.assign(time=pd.date_range("2026", periods=len(rows), freq="s")) if method == "auto" else rows
 
 
 def ordered(plant, rows):
@@ -49,19 +57,22 @@ def anomalies(summary):
     return [finding.message for finding in summary.findings if finding.kind == "anomaly"]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["auto", *METHODS])
 def test_no_method_passes_a_reading_a_whole_range_out(fit, score, method):
     for seed, signal in enumerate(["cycle", "long tail", "coarse"]):
         plant = Plant(seed)
         heat = SIGNALS[signal](plant.rng, 600)
-        model, _ = fit(ordered(plant, table(plant, heat)), Settings(method, n_estimators=8, random_state=0))
+        model, _ = fit(
+            timed(ordered(plant, table(plant, heat)), method),
+            Settings(method, n_estimators=8, random_state=0),
+        )
         heat[300] = heat.max() + np.ptp(heat) if seed % 2 else heat.min() - np.ptp(heat)
-        summary = score(table(plant, heat), model)
+        summary = score(timed(table(plant, heat), method), model)
         alerts = pd.read_parquet(model.with_name("out.parquet")).is_anomaly
         assert alerts[300] or any("heat is far outside" in message for message in anomalies(summary))
 
 
-@pytest.mark.parametrize("method", ["robust", "standard"])
+@pytest.mark.parametrize("method", ["robust", "standard", "auto"])
 @pytest.mark.parametrize("rare", ["flag", "spikes", "between levels", "slow swing"])
 def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, rare, monkeypatch):
     rng, count = plant.rng, 200_000
@@ -75,7 +86,7 @@ def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, r
     else:
         monkeypatch.setattr(sampling, "MOST_ROWS", 10_000)  # extremes are kept from every row that is read
     heat[few] = {"flag": 1, "spikes": 25}.get(rare, 400)
-    rows = ordered(plant, table(plant, heat))
+    rows = timed(ordered(plant, table(plant, heat)), method)
     model, _ = fit(rows, Settings(method, n_estimators=25, random_state=0))
     assert not anomalies(score(rows, model, backend="cpu"))
 
@@ -83,7 +94,8 @@ def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, r
 @pytest.mark.parametrize(
     "share, visits, ramp", [(0.04, 1, 0), (0.19, 1, 0), (0.04, 1, 5), (0.04, 3, 0), (0.3, 1, 0)]
 )
-def test_detect_flags_a_far_level_that_is_visited_once(plant, tmp_path, share, visits, ramp):
+@pytest.mark.parametrize("method", ["auto", "temporal"])
+def test_detect_flags_a_far_level_that_is_visited_once(plant, tmp_path, share, visits, ramp, method):
     away, length = np.zeros(6000), round(6000 * share / visits)
     for visit in range(visits):
         start = (
@@ -92,12 +104,17 @@ def test_detect_flags_a_far_level_that_is_visited_once(plant, tmp_path, share, v
             else (10, 3000, 6000 - length)[plant.order]
         )
         away[start - ramp : start], away[start : start + length] = np.arange(ramp) / max(ramp, 1), 1
-    path = save(table(plant, plant.rng.normal(size=6000) + 100 * away), tmp_path / "in.parquet")
-    summary = detect_files([path], SETTINGS, ScoreOptions(str(tmp_path / "out.parquet")))
+    path = save(timed(table(plant, plant.rng.normal(size=6000) + 100 * away)), tmp_path / "in.parquet")
+    summary = detect_files(
+        [path], replace(SETTINGS, method=method), ScoreOptions(str(tmp_path / "out.parquet"))
+    )
     alerts = pd.read_parquet(tmp_path / "out.parquet").is_anomaly
     fault = visits == 1 and share < 0.2
-    assert bool(anomalies(summary)) == fault and alerts[away == 0].mean() < 0.01
-    assert alerts[away == 1].all() if fault else alerts[away == 1].mean() < 0.05
+    assert bool(anomalies(summary)) == fault and alerts[away == 0].mean() < (
+        0.01 if method == "auto" else 0.03
+    )
+    mode = 0.05 if method == "auto" else 0.5  # In time, the jump to a mode is a surprise.
+    assert alerts[away == 1].all() if fault else alerts[away == 1].mean() < mode
 
 
 def test_info_shows_the_limits_that_the_model_keeps(fit):
@@ -128,11 +145,14 @@ def test_info_shows_the_limits_that_the_model_keeps(fit):
             "too short for a window of 32",
         ),
         ("ramp", 2000, SETTINGS, "heat was still drifting"),
+        ("bell", 500, AUTO, "too short for its threshold"),
+        ("ramp", 2000, AUTO, "heat was still drifting"),
+        ("cycle", 2000, AUTO, ""),
         ("cycle", 2000, SETTINGS, ""),
         ("on and off", 2000, SETTINGS, ""),
     ],
 )
 def test_fit_warns_of_a_poor_reference(fit, signal, rows, settings, warning):
     plant = Plant(0)
-    _, said = fit(table(plant, SIGNALS[signal](plant.rng, rows)), settings)
+    _, said = fit(timed(table(plant, SIGNALS[signal](plant.rng, rows)), settings.method), settings)
     assert warning in said and bool(said) == bool(warning)

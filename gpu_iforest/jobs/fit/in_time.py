@@ -30,8 +30,27 @@ def with_own_alerts(
     alerts = scores > detector.threshold
     if detector.limits:  # a spell of sentinels is a fault
         alerts[alerts] = ~detector.limits.gross.outside(rows[alerts]).any(axis=1)
-    longest = int(np.diff(np.flatnonzero(np.r_[True, ~alerts, True])).max()) - 1
+    longest = _longest(alerts)
     run = (longest + detector.history) * max(seen // len(rows), 1) if longest > LONG_RUN // 2 else 0
+    if len(rows) < seen:
+        run = max(run, _odd_spell(detector, sample, seen))
     own = detector.calibration
     flagged = float(alerts.sum() / max(np.count_nonzero(~np.isnan(scores)), 1))
     return replace(detector, calibration=replace(own, flagged=flagged, run=max(own.run, run)))
+
+
+def _odd_spell(detector: Detector, sample: np.ndarray, seen: int) -> int:
+    """The most rows on end in which a sensor is outside its usual range, by an even sample.
+
+    Such a spell adds up to a run of alerts, and the stretches may all have missed it.
+    """
+    probes = sample[:: max(1, LONG_RUN // 4 * len(sample) // seen)]
+    odd = (probes < detector.usual[0]) | (probes > detector.usual[2])
+    if detector.limits:
+        odd &= ~detector.limits.gross.outside(probes)
+    longest = max(map(_longest, odd.T))
+    return (longest + 1) * seen // len(probes) if longest >= 4 else 0
+
+
+def _longest(mask: np.ndarray) -> int:
+    return int(np.diff(np.flatnonzero(np.r_[True, ~mask, True])).max()) - 1

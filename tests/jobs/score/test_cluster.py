@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.jobs.score import cluster as clusters
 from gpu_iforest.jobs.score.cluster import Cluster, job, worker
 from gpu_iforest.tables import ReadOptions, writers
+from tests.jobs.test_in_time import steady
 
 ROWS = 6000
 
@@ -189,3 +191,18 @@ def test_every_gpu_gives_the_references_results(folder, tmp_path):
         options = ScoreOptions(str(tmp_path / name), backend)
         score_files(folder / "model.npz", [folder / "in"], options, cluster=cluster)
     assert (tmp_path / "gpus").read_bytes() == (tmp_path / "numpy").read_bytes()
+
+
+@pytest.mark.parametrize("machines, way", [(0, 1), (2, 1), (0, -1)])
+def test_a_cut_among_workers_keeps_the_past(score, client, tmp_path, monkeypatch, machines, way):
+    old, new = (str(tmp_path / f"{name}.parquet") for name in ("old", "new"))
+    steady(1000, 0, machines).to_parquet(old)
+    rows = steady(7000, 1, machines).drop(index=range(2990, 3000))
+    rows[::way].to_parquet(new, index=False, row_group_size=100 * max(machines, 1))
+    fit_files([old], tmp_path / "m.npz", Settings("auto", 9), ReadOptions(by="pump" if machines else None))
+    monkeypatch.setattr(job, "PIECE_BYTES", Path(new).stat().st_size // 4)
+    cuts, runs = [], job.ClusterJob._runs
+    monkeypatch.setattr(job.ClusterJob, "_runs", lambda *given: cuts.extend(runs(*given)) or cuts)
+    how = {"inputs": [new], "model": tmp_path / "m"}
+    assert score(Cluster(client), **how) == score(None, **how)
+    assert len(cuts) == (4 if way > 0 else 1)

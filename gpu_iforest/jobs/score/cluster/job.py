@@ -8,7 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -33,7 +33,7 @@ from gpu_iforest.jobs.score.results import Results
 from gpu_iforest.jobs.score.resume import Outcome
 from gpu_iforest.jobs.score.stages import InputHealth
 from gpu_iforest.jobs.score.summary import Summary
-from gpu_iforest.tables import open_source, open_writer
+from gpu_iforest.tables import Source, open_source, open_writer
 from gpu_iforest.tables.inputs import PARQUET_SUFFIXES
 
 PIECE_BYTES = 64 << 20  # of Parquet; enough to dwarf the cost of opening the file and of a Dask task
@@ -82,7 +82,7 @@ class ClusterJob(Job):
             self.inputs.monitor.say("Waiting for a worker to join the cluster.")
             client.wait_for_workers(1)
         workers, name = max(1, len(client.nthreads())), f"gpu-iforest-{secrets.token_hex(8)}"
-        split = len(tasks) < OUTPUTS_EACH * workers and not self.scorer.history()  # A cut loses the past.
+        split = len(tasks) < OUTPUTS_EACH * workers
         pieces = [(task, piece) for task in tasks for piece in self._pieces_of(task, split)]
         self._pieces = len(pieces)
         shared = (self.scorer.model, self.scorer.schema, self.inputs.options, self._asked, self._scratch)
@@ -115,11 +115,21 @@ class ClusterJob(Job):
             count = Path(path).stat().st_size // PIECE_BYTES
             if count > 1 and Path(path).suffix.lower() in PARQUET_SUFFIXES:
                 with open_source(path, self.inputs.options, self.scorer.schema) as source:
-                    rows = source.row_group_rows
+                    rows = source.row_group_rows if self._has_near_pasts(source) else []
         if len(rows) < 2:
             return [None]
         cuts = np.searchsorted(np.cumsum(rows), sum(rows) * np.arange(1, count) / count) + 1
         return [range(*ends) for ends in pairwise(sorted({0, *cuts.tolist(), len(rows)}))]
+
+    def _has_near_pasts(self, source: Source) -> bool:
+        """Whether a piece's past lies just before it: not after it, nor beyond other groups' rows."""
+        if not self.scorer.history():
+            return True
+        if source.is_newest_first or not source.by:
+            return not source.is_newest_first
+        with closing(source.batches()) as batches:
+            groups = self.scorer.groups.of(next(batches))[0]
+        return len(np.unique(groups[groups >= 0])) == len(self.scorer.detectors)
 
     def score_task(self, task: Task) -> Outcome:
         finished = self._finished_pieces(task)

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from distributed import WorkerPlugin, get_worker
 
@@ -19,6 +20,7 @@ from gpu_iforest.detectors import Model
 from gpu_iforest.errors import BackendError
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.health.counts import Counts
+from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.report import InputTimeline
 from gpu_iforest.jobs.score.results import Results
@@ -89,6 +91,25 @@ class Assignment(WorkerPlugin):
                 "and see the inputs and the output's folder at the same paths"
             )
 
+    def _past_of(self, piece: Piece) -> History:
+        """Read twice as many of the row groups before a piece each time, until every group has its past."""
+        start, history, count = piece.row_groups.start if piece.row_groups else 0, self.scorer.history(), 1
+        while history and start:
+            history, rows = self.scorer.history(), np.zeros(len(self.scorer.detectors), np.int64)
+            before = range(max(start - count, 0), start)
+            with (
+                open_source(
+                    piece.path, self.reading, self.schema, row_groups=before, name=piece.name
+                ) as source,
+                closing(source.batches()) as batches,
+            ):
+                for grouped in history.through(self.scorer.joined(batches)):
+                    rows[grouped.runs.groups] += grouped.runs.sizes
+            if not before.start or rows.min() >= history.reach:
+                break
+            count *= 2
+        return history
+
     def score(self, piece: Piece, file: Path) -> Done:
         """Write the piece's results."""
         with ExitStack() as stack:
@@ -104,7 +125,7 @@ class Assignment(WorkerPlugin):
             batches = stack.enter_context(closing(source.batches(self.options.keep_features)))
             health = InputHealth(self.scorer, self.options, part=piece.row_groups is not None)
             timeline = InputTimeline(len(self.scorer.detectors)) if self.options.report else None
-            score_input(batches, self.scorer, results, health, timeline)
+            score_input(batches, self.scorer, results, health, timeline, self._past_of(piece))
             results.finish()
             if piece.row_groups is None:
                 events = stack.enter_context(_spool(file.with_suffix(EVENTS_SUFFIX)))
