@@ -92,7 +92,7 @@ class Counts:
         if not len(at):
             return
         scores, columns = runs.gathered(scored.scores), scored.readings.T
-        self.sample = merged_samples(self.sample, sampled_alerts(scored))
+        self.sample = merged_samples(self.sample, sampled_alerts(scored, self.sample))
         self.spans = joined_spans(self.spans, spans_of(scored.batch, runs, len(self.spans)))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)

@@ -19,6 +19,7 @@ from gpu_iforest.wording import counted, percent
 ODDS = 1e4  # to 1 against a healthy job having a finding of too many alerts
 MOST_LEEWAY, ESTIMATE_LEEWAY = 0.05, 0.15
 LONG_RUN = 120  # alerts in a row. Healthy readings drift slowly, so their false alarms come in long runs.
+CLUMP = 8  # A forest that pools evidence over rows raises its false alerts about this many at a time.
 STUCK_READINGS = 60
 SILENT_SHARE, SILENT_ROWS = 0.05, 10_000  # A gap in the readings that is less than both is a dropout.
 SILENT_TIMES = 5  # as long as the longest in training
@@ -75,7 +76,8 @@ class FindingRules:
             yield f"{percent(flagged)} of rows are alerts{self._where(at)}, where {percent(due)} should be"
 
     def _unlikely(self, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
-        """By Chernoff's bound on a Poisson count."""
+        """By Chernoff's bound on a Poisson count, of alerts or of their clumps."""
+        counts, means = counts / (clump := _clump(self._detectors[0])), means / clump
         with np.errstate(divide="ignore", invalid="ignore"):
             return (counts > means) & (counts * np.log(counts / means) - counts + means > self._surprise)
 
@@ -165,13 +167,19 @@ def _bare(name: str) -> str:
     return "".join(filter(str.isalnum, fold(name)))
 
 
+def _clump(detector: Detector) -> int:
+    return CLUMP if detector.views else 1
+
+
 def _leeway(detector: Detector) -> float:
     """How far a healthy share of alerts may lie above the expected one."""
-    expected, rows = detector.calibration.expected, detector.calibration.rows
+    expected, rows = detector.calibration.expected, detector.calibration.rows / _clump(detector)
     if not rows:  # imported: its share is estimated from its trees, unless a contamination set it
         return ESTIMATE_LEEWAY if detector.settings.contamination == "auto" else MOST_LEEWAY
     # A threshold set where k reference rows lie beyond it is only as sure as a count of k.
-    return min((5 * np.sqrt(expected * rows) + 6) / rows, MOST_LEEWAY)
+    leeway = min((5 * np.sqrt(expected * rows) + 6) / rows, MOST_LEEWAY)
+    # Such a forest's threshold is no quantile of its reference, which may have more alerts than expected.
+    return leeway + max(detector.calibration.flagged - expected, 0) * bool(detector.views)
 
 
 @dataclass(frozen=True)
