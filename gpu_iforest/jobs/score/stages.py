@@ -30,7 +30,7 @@ def score_input(
     history: History | None = None,
 ) -> None:
     """Take an input's rows from batches to results. The reader and the writer have threads of their own."""
-    history = history or scorer.history()
+    history = scorer.history() if history is None else history
     for rows in history.through(scorer.joined(batches)):  # by group, with counters' steps and earlier rows
         scored = scorer.score(rows)  # each group by its detector, on the backend
         results.add(scored)  # the output's rows and columns

@@ -87,6 +87,20 @@ def test_five_files_give_the_scores_and_events_of_one(tmp_path, method, machines
     assert_alike(folder, whole)
 
 
+@pytest.mark.parametrize("method", ["robust", "temporal"])
+def test_settling_and_context_go_on_into_the_next_run(tmp_path, method):
+    settings, reading = Settings(method, 12, random_state=0), ReadOptions(where="flow > 0", settle="40s")
+    model, table = fitted(tmp_path / "model.npz", frame(4000), settings, context="heat"), frame(900, 1)
+    table.loc[[*range(270, 290), 597], "flow"] = 0
+    table.loc[700, "pressure"] = 99
+    whole, nights = Nights(tmp_path / "whole", model), Nights(tmp_path / "nights", model)
+    whole(table, reading=reading, state=None)
+    for start in range(0, 900, 300):
+        nights(table[start : start + 300], reading=reading)
+    assert nights.written("output").anomaly_score[300:329].isna().all()
+    assert_alike(nights, whole)
+
+
 def test_rows_already_seen_raise_nothing_twice(tmp_path, fleet, any_batches):
     table, nights, whole = frame(1200, 1, [7, 8, 9]), Nights(tmp_path, fleet), Nights(tmp_path / "one", fleet)
     table.loc[300, "flow"] = 1e4

@@ -48,9 +48,10 @@ class Past:
         if not same_fleet:
             self.groups["last"][:] = self.newest
         self.history, tails = scorer.history(), parts.pop("history", {})
-        wanted: dict[str, np.ndarray | None] = {"levels": _places(now["steps"], before["steps"])}
-        if scorer.detectors[0].history:
-            wanted |= {"readings": self.columns, "ticks": None}
+        wanted = {"levels": _places(now["steps"], before["steps"]), "settle": None}
+        # With context, the rows are what one model's curves left over, which means nothing to another.
+        if scorer.detectors[0].history and (self.alike or not (before["context"] or now["context"])):
+            wanted |= {"readings": self.columns, "ticks": None, "gaps": None}
         self.history.restore({kind: self._tails(tails, kind, columns) for kind, columns in wanted.items()})
         self.trackers: dict[str, Arrays] = parts
 
@@ -87,6 +88,7 @@ def _layout(scorer: BatchScorer) -> dict[str, Any]:
         "by": schema.by,
         "groups": list(scorer.model.detectors),
         "features": [f"{'step' if name in schema.steps else 'level'} {name}" for name in schema.features],
+        "context": list(schema.context),
         "steps": list(schema.steps),
     }
 
