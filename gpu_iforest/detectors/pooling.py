@@ -10,20 +10,26 @@ from gpu_iforest.arrays import empty_rows, spaced
 from gpu_iforest.detectors.labels import labelled_rows
 from gpu_iforest.forest import LEAF_ONE, Forest, Limits
 from gpu_iforest.forest.envelope import MAX_FACTOR
+from gpu_iforest.forest.limits import GROSS, STEPS
 from gpu_iforest.forest.temporal import GRID, SHORTEST_PATH, Pooling, TemporalForest
+from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.forest.views import LARGEST, RECENT, Forecast, Past, ages_of
 from gpu_iforest.growing.envelope import BREACH, standardised_fences
-from gpu_iforest.growing.forecasting import Series
+from gpu_iforest.growing.forecasting import Series, as_if_whole, without_scarce
 from gpu_iforest.growing.sampling import Labelled
 
 PERIODS = 4
 AMPLE_ROWS = 4096  # with so many, half are enough to fit to, so alternate periods are left out together
 COMMON_ROWS = 512  # that show how much longer one forest's paths are than another's
+MARGINS = 0.95 * GROSS  # just inside the gross limits, which leave no room between exact set points
 HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
 LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
 RISING = np.array([-1, -1, -1, 1, 1])  # a fault shortens paths, and raises the other signs
-RATES = (0.0005, 0.002, 0.0003, 0.0005)  # at most, of the healthy rows that pass each rule's limit
-TAIL = 0.1  # the share of rows from which a rule's limit is extrapolated
+# A rule's limit is where an exponential tail, fitted to the top TAIL of its values, has this share left.
+RATES = (0.0005, 0.002, 0.0003, 0.0005)
+TAIL = 0.1
+EVENT_ROWS = 32  # alerts this close together are one event
+EVENT_SHARE = 0.5  # of a rule's rate may be separate events
 
 Grow = Callable[[np.ndarray, Labelled | None], Forest]
 Paths = Callable[[Forest, np.ndarray], np.ndarray]
@@ -68,8 +74,10 @@ def grow_temporal(
     `grow(rows, labelled)` makes a small robust forest, and `paths(forest, rows)` scores with one.
     Also returns the rows' signs, each from forests that had not seen its period.
     """
-    rows, past, grown = stretches.healthy, stretches.past, stretches.with_past
-    series = Series(past, rows, standard := level.scaling, limits)
+    past, grown, standard, (low, high) = stretches.past, stretches.with_past, level.scaling, limits.trusted
+    rows = stretches.healthy
+    rows = np.where((rows < low) | (rows > high), np.nan, rows)  # Sentinels are gaps.
+    series = Series(past, rows, standard, limits)
     count = np.count_nonzero(grown)
     folds = PERIODS if count < AMPLE_ROWS else 2
     periods = (np.cumsum(grown) - grown) * PERIODS // count % folds
@@ -88,10 +96,8 @@ def grow_temporal(
         """A forecast and three forests that leave one period out, and every row in each view."""
         seen = grown & (periods != without)
         forecast, surprises = series.forecast(products[np.arange(folds) != without].sum(axis=0), seen)
-        views, steps = (
-            [rows, surprises.T, series.movements.T],
-            (series.step * forecast.reach, series.least_move),
-        )
+        views = [rows, surprises.T, series.movements.T]
+        steps = STEPS * series.step * forecast.reach, STEPS * series.move / np.sqrt(RECENT)
         others = map(grow, map(blurred, (view[seen] for view in views[1:]), steps), labelled_views(forecast))
         return forecast, [_fenced(level, limits, 1.0), *others], views
 
@@ -107,19 +113,22 @@ def grow_temporal(
             # By chance, one small forest's paths are all a little longer than another's.
             own, found = np.split(paths(forest, np.vstack([view[common[both]], view[out]])), [both.sum()])
             sign[out] = found * (np.nansum(final[both]) + 1) / (np.nansum(own) + 1)
-    charts = series.charts(unseen, grown)
-    every = [*signs, *charts.signs(past, unseen, series.movements)]
+    signs[[np.isnan(view).all() for view in views]] = np.nan
+    forecast = replace(forecast, reach=forecast.reach * ~np.isnan(without_scarce(unseen)).all(axis=1))
+    whole = as_if_whole(unseen, grown), as_if_whole(series.movements, grown)
+    charts = series.charts(forecast, *whole, grown)
+    every = [*signs, *charts.signs(past, *whole)]
     pooling = _pooling(past, every, grown)
     # Whatever the level's limit, a row outside a fence must pass it.
     longest = level.trees.leaves.max(axis=1).mean() / LEAF_ONE
-    breach = min(max(BREACH, float(2 * longest / pooling.limits[2])), MAX_FACTOR)
+    breach = max(BREACH, float(2 * longest / pooling.limits[2]))
     return TemporalForest([_fenced(level, limits, breach), *forests[1:]], forecast, charts, pooling), every
 
 
 def _fenced(forest: Forest, limits: Limits, breach: float) -> Forest:
-    """With fences only at the gross limits. A smaller fault is for the pooled evidence to find."""
+    """With fences only for readings that are far from every level. The other rules find smaller faults."""
     assert forest.envelope is not None
-    low, high, void = standardised_fences(replace(limits, margins=2 * limits.margins), forest.scaling)
+    low, high, void = standardised_fences(replace(limits, margins=MARGINS * limits.margins), forest.scaling)
     low, high = np.stack([low, np.full_like(low, -np.inf)]), np.stack([high, np.full_like(high, np.inf)])
     with np.errstate(over="ignore"):
         low, high, void = (each.astype(np.float32) for each in (low, high, void))
@@ -129,21 +138,26 @@ def _fenced(forest: Forest, limits: Limits, breach: float) -> Forest:
 def _pooling(past: Past, signs: list[np.ndarray], grown: np.ndarray) -> Pooling:
     read = [sign[grown & ~np.isnan(sign)] * rising for sign, rising in zip(signs, RISING, strict=True)]
     usual, high = np.transpose([np.quantile(sign, [0.5, HIGH]) if len(sign) else (0, 0) for sign in read])
-    draft = Pooling(usual * RISING, RISING / np.maximum(high - usual, LEAST_UNITS), np.ones(4))
+    unit = RISING * [len(sign) > 0 for sign in read] / np.maximum(high - usual, LEAST_UNITS)
+    draft = Pooling(usual * RISING, unit, np.ones(len(RATES)))
     lasting, sudden = (rule[grown] for rule in draft.rules(past, signs)[:2])
     # In logs, so that a limit is never a path under 0, which no row could pass.
     tails = lasting, sudden, *(-np.log(SHORTEST_PATH - sign) for sign in read[:2])
     lasting, sudden, level, surprise = map(_passed, tails, RATES)
     surprise = (np.exp(-surprise) - draft.usual[1]) * draft.unit[1]
-    level = max(min(np.exp(-level), draft.usual[0] - LEAST_UNITS[0] / 8), 1 / float(MAX_FACTOR))
+    level = max(
+        min(np.exp(-level), draft.usual[0] - LEAST_UNITS[0] / 8), 2 * MAX_LEAF / LEAF_ONE / MAX_FACTOR
+    )
     limits = max(lasting, 1), max(sudden, 1), level, max(surprise, 1)
     return replace(draft, limits=np.minimum(limits, float(LARGEST)))
 
 
 def _passed(values: np.ndarray, rate: float) -> float:
-    """What `rate` of such values pass: their quantile, or an exponential tail's if that is higher."""
+    """A rule's limit, from its healthy values in time order. It is never under what they show."""
     if len(values) < 2:
         return 0.0
     tail = np.sort(values)[-max(2, int(TAIL * len(values))) :]
     extrapolated = tail[0] + np.mean(tail[1:] - tail[0]) * np.log(TAIL / rate)
-    return float(max(extrapolated, np.quantile(values, 1 - rate)))
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), EVENT_ROWS))
+    seen = np.quantile(values, 1 - rate), np.quantile(peaks, 1 - rate * EVENT_SHARE * EVENT_ROWS)
+    return float(max(extrapolated, *seen))

@@ -28,8 +28,12 @@ RIDGE = 0.01
 AS_READINGS = np.array([[1, -1, -1], [0, 1, 0], [0, 0, 1.0]])  # from the terms' weights to the readings'
 ROWS_A_MEMBER = 8  # with fewer, a block's forecast would mostly be overfitting
 DOUBT = 0.25  # of the usual error: how far missing terms may move a forecast that is still made
+SCARCE = 0.5  # a sensor that shows a view in fewer of the reference rows is never judged by that view
+FLICKER = 2.5  # last digits
+DIGIT = 2 / 3  # of a last digit: a chart that has stayed so far off throughout is one spread out
 LEAST_SPREAD = 2.0**-10  # in standardised units
-NOISE_SUMS = np.sqrt(np.outer([1, RECENT // 2], [CHART, LONG_CHART]).reshape(4, 1))  # for pure noise
+LENGTHS = np.array([[CHART], [LONG_CHART]])
+NOISE_SUMS = np.sqrt(np.vstack([LENGTHS, LENGTHS * RECENT / 2]))  # the spreads of the charts for pure noise
 
 
 def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tuple[np.ndarray, np.ndarray]:
@@ -42,10 +46,26 @@ def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tup
     return mean, np.maximum(np.sqrt(np.square(known).sum(axis=-1, dtype=np.float64) / counts), least)
 
 
+def without_scarce(view: np.ndarray) -> np.ndarray:
+    view[np.count_nonzero(~np.isnan(view), axis=1) < SCARCE * view.shape[1]] = NAN
+    return view
+
+
+def as_if_whole(view: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """With a sensor's own values in turn where `wanted` rows have gaps, since those rows look too tame."""
+    view = view.copy()
+    for values in view:
+        gaps = np.isnan(values)
+        if not gaps.all() and (holes := np.count_nonzero(gaps & wanted)):
+            values[gaps & wanted] = np.resize(values[~gaps][::-1], holes)
+    return view
+
+
 class Series:
     """Reference rows in time order, and what every forecast fitted to some of them shares.
 
-    step  each sensor's last digit, standardised: no surprise or movement that small is evidence
+    step, move  each sensor's last digit, standardised, and what that adds to its usual movement.
+                No surprise or movement so small is evidence
     """
 
     def __init__(self, past: Past, rows: np.ndarray, scaling: Scaling, limits: Limits) -> None:
@@ -54,10 +74,15 @@ class Series:
         self.past, self.trusted = past, np.clip(scaling.apply(bounds), -LARGEST, LARGEST)
         readings = tamed(past, np.ascontiguousarray(scaling.apply(rows).T), self.trusted)[0]
         wild = (readings < self.trusted[0, :, None]) | (readings > self.trusted[1, :, None])
-        self.readings = np.where(wild, NAN, readings)
-        self.terms, self.movements = forecast_terms(past, self.readings), movement(past, self.readings)
-        self.step = np.minimum(np.where(flags(limits), 0, limits.resolution) * scaling.scale, LARGEST)
-        self.least_move = np.sqrt(self.step / RECENT)
+        digit = np.where(flags(limits), 0, limits.resolution)
+        # A sensor that has only flickered in its last digit is judged on its level alone.
+        flickers = (digit > 0) & (limits.extremes[1] - limits.extremes[0] < FLICKER * digit)
+        self.readings = without_scarce(np.where(wild | flickers[:, None], NAN, readings))
+        self.terms = [without_scarce(term) for term in forecast_terms(past, self.readings)]
+        self.movements = without_scarce(movement(past, self.readings))
+        self.step = np.minimum(digit * scaling.scale, LARGEST)
+        usual = moments(self.movements)[0]
+        self.move = np.sqrt(usual**2 + self.step) - usual
 
         columns = np.stack([*self.terms, self.readings], axis=1)
         self.mean, self.spread = moments(columns)
@@ -102,24 +127,27 @@ class Series:
         weights, offset = (np.clip(each, -LARGEST, LARGEST).astype(np.float32) for each in (weights, offset))
         draft = Forecast(self.trusted, self.members, weights, 0 * weights, offset, 0 * self.trusted[0])
         errors = self.readings - draft.expected(self.past, self.terms)
-        own_past = seen & ~np.isnan(self.terms[1])
+        own_past = ~np.isnan(self.terms[1])
+        own_past = seen & (own_past | ~own_past.any(axis=1, keepdims=True))
         error = moments(np.where(own_past, errors, NAN), np.maximum(self.step / 2, LEAST_SPREAD))[1]
         shifts = weights * np.hypot(mean, spread)[..., :TERMS, None] / error[members][:, None, None]
         doubts = np.minimum(np.rint((shifts / DOUBT) ** 2 * MAX_DOUBT), MAX_DOUBT + 1)
         fitted = replace(draft, doubts=doubts.astype(np.float32), reach=(1 / error).astype(np.float32))
-        return fitted, np.where(fitted.doubtful(self.past, self.terms), NAN, errors * fitted.reach[:, None])
+        surprises = np.where(fitted.doubtful(self.past, self.terms), NAN, errors * fitted.reach[:, None])
+        watched = ~np.isnan(without_scarce(surprises)).all(axis=1)
+        return replace(fitted, reach=fitted.reach * watched), surprises
 
-    def charts(self, surprises: np.ndarray, seen: np.ndarray) -> Charts:
+    def charts(
+        self, forecast: Forecast, surprises: np.ndarray, movements: np.ndarray, seen: np.ndarray
+    ) -> Charts:
         """Fit to the rows marked `seen`, whose `surprises` are from forecasts that had not seen them."""
-        least = np.maximum(self.least_move, LEAST_SPREAD)
-        middle, spread = moments(self.movements[:, seen], least)
-        moved = (self.movements - middle[:, None].astype(np.float32)) / spread[:, None].astype(np.float32)
-        sums = (
-            np.stack([each[:, seen] for view in (surprises, moved) for each in chart_sums(self.past, view)])
-            / GRID
+        middle, spread = moments(movements[:, seen], np.maximum(self.move / np.sqrt(RECENT), LEAST_SPREAD))
+        moved = (movements - middle[:, None].astype(np.float32)) / spread[:, None].astype(np.float32)
+        sums = np.stack(
+            [each[:, seen] for view in (surprises, moved) for each in chart_sums(self.past, view)]
         )
-        spreads = np.maximum(np.hypot(*moments(sums)), NOISE_SUMS) * GRID
+        digits = DIGIT * np.vstack([LENGTHS * self.step * forecast.reach, LENGTHS * self.move / spread])
+        spreads = np.maximum(np.hypot(*moments(sums / GRID)), np.maximum(NOISE_SUMS, digits)) * GRID
+        reach = np.vstack([~np.isnan(movements).all(axis=1) / spread, 1 / spreads])
         scatter = np.rint(moments(scatter_terms(self.past, surprises[:, seen]))[0])
-        return Charts(
-            *(each.astype(np.float32) for each in (scatter, middle, 1 / np.vstack([spread, spreads])))
-        )
+        return Charts(*(each.astype(np.float32) for each in (scatter, middle, reach)))

@@ -35,8 +35,11 @@ class Statistics:
     has_sentinels: bool = True
 
     @staticmethod
-    def of(rows: Any, levels: bool = False) -> "Statistics":
-        """Of dense or CSR rows, a bounded number of columns at a time. `levels` tells those apart."""
+    def of(rows: Any, levels: bool = False, tail: float = SENTINEL_SHARE) -> "Statistics":
+        """Of dense or CSR rows, a bounded number of columns at a time.
+
+        `levels` tells those apart, and `tail` is the share at each end that may be sentinels.
+        """
         count, features = rows.shape
         usual, spread = np.zeros((3, features)), np.zeros(features)
         trusted = np.outer([-1, 1], np.full(features, np.finfo(np.float64).max))
@@ -53,7 +56,7 @@ class Statistics:
             columns = columns.astype(np.float64, copy=False)
             present = count - np.count_nonzero(np.isnan(columns), axis=1)
             with np.errstate(over="ignore", invalid="ignore"):
-                usual[:, chunk], spread[chunk], trusted[:, chunk] = _column_statistics(columns, present)
+                usual[:, chunk], spread[chunk], trusted[:, chunk] = _column_statistics(columns, present, tail)
                 counts = _without_sentinels(columns, present.copy(), trusted[:, chunk])
                 resolution[chunk], found = find_levels(columns, counts, levels)
             sentinels += endless.any() + (present - counts).sum()
@@ -93,9 +96,9 @@ def _without_sentinels(ordered: np.ndarray, counts: np.ndarray, trusted: np.ndar
     return counts
 
 
-def _column_statistics(columns: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+def _column_statistics(columns: np.ndarray, counts: np.ndarray, tail: float) -> tuple[np.ndarray, ...]:
     """The usual values, spread and trusted bounds of sorted columns that have `counts` readings."""
-    tails = np.where(counts >= 10, np.maximum(1, counts * SENTINEL_SHARE), 0).astype(int)
+    tails = np.where(counts >= 10, np.maximum(tail > 0, counts * tail), 0).astype(int)
     places = np.minimum(np.arange(tails.max() + 2)[:, None], tails)
     bottom, top = ranked(columns, places), ranked(columns, counts - 1 - places)
     continuous = (columns[:, 1:] > columns[:, :-1]).sum(axis=1) >= MODE_ROWS

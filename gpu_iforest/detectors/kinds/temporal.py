@@ -4,13 +4,13 @@
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest import backends
-from gpu_iforest.arrays import CHUNK_CELLS, dense
+from gpu_iforest.arrays import CHUNK_CELLS, dense, spaced
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.detector import Calibration, Detector, Probe, score_any_rows
@@ -23,7 +23,8 @@ from gpu_iforest.forest import Forest
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import MAX_SENSORS, THRESHOLD, VIEWS, Charts, Pooling, TemporalForest
 from gpu_iforest.forest.views import HISTORY, RECENT, Forecast, Past, ages_of, overlapping
-from gpu_iforest.growing.sampling import Labelled
+from gpu_iforest.growing.sampling import Labelled, Subsamples
+from gpu_iforest.growing.statistics import Statistics
 
 FEWEST_ROWS, ENOUGH_ROWS = 64, 300  # that have a past: to fit at all, and for a threshold worth having
 STRETCHES = 32  # of a long reference, evenly spread
@@ -141,6 +142,13 @@ class TemporalDetector(Detector):
         return self.view_shares(standalone, probe).sum(axis=1)
 
 
+class ViewFit(RobustFit):
+    """For a view whose sentinels are already gaps, and which needs no fences between levels."""
+
+    def statistics(self, sample: Subsamples) -> Statistics:
+        return Statistics.of(spaced(sample.rows, self.measured_rows(sample.rows.shape[1])), tail=0)
+
+
 @dataclass
 class TemporalFit(RobustFit):
     """`rows` are consecutive, unless they are an even sample of a reference whose `stretches` are given."""
@@ -164,10 +172,10 @@ class TemporalFit(RobustFit):
                 rows = np.zeros_like(rows[:1])
             small = replace(settings, n_estimators=trees, max_samples=min(self.samples, len(rows)))
             how: dict[str, Any] = {"backend": self.backend, "threads": self.threads, "rng": self.rng}
-            return RobustFit(rows, small, labelled=labelled, **how).forest()
+            return ViewFit(rows, small, labelled=labelled, **how).forest()
 
         def paths(forest: Forest, rows: np.ndarray) -> np.ndarray:
-            return self.score(forest, rows, "path")
+            return thresholds.with_gaps_drawn(partial(self.score, output="path"), forest, rows)
 
         forest, signs = grow_temporal(stretches, level, limits, self.labelled, grow, paths, self.rng)
         usable, normaliser = stretches.with_past, forest.level.normaliser

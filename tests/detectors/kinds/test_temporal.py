@@ -169,3 +169,77 @@ def test_what_it_cannot_fit():
         TemporalIsolationForest().fit(readings(50))
     with pytest.raises(InputError, match="sample_weight"):
         TemporalIsolationForest().fit(readings(500), sample_weight=np.arange(500))
+
+
+def flagged(model, x):
+    return np.mean(model.predict(x) == -1)
+
+
+@pytest.mark.parametrize("rows, share", [(600, 0.3), (1000, 0.6), (5000, 0.15), (5000, 0.3)])
+def test_whole_rows_after_a_reference_full_of_gaps_raise_no_flood(rows, share):
+    x = readings(rows + 4000, 8, memory=0.5)
+    x[:rows][np.random.default_rng(0).random((rows, 8)) < share] = np.nan
+    assert flagged(TemporalIsolationForest(random_state=0).fit(x[:rows]), x[rows:]) < 0.01
+
+
+@pytest.mark.parametrize("rows, read", [(500, 100), (5000, 150), (5000, 2000)])
+def test_a_sensor_that_starts_late_raises_no_flood(rows, read):
+    x = readings(rows + 4000, memory=0.5)
+    x[: rows - read, 0] = np.nan
+    assert flagged(TemporalIsolationForest(random_state=0).fit(x[:rows]), x[rows:]) < 0.01
+
+
+@pytest.mark.parametrize("flicker", [0.002, 0.02, 0.3])
+def test_a_last_digit_is_no_evidence(flicker):
+    x = readings(6000)
+    x[:, 0] = 21.61 - 0.01 * (np.random.default_rng(0).random(6000) < flicker)
+    model, later = TemporalIsolationForest(random_state=0).fit(x[:4000]), x[4000:]
+    for reading in (21.60, 21.61, 21.62, 21.60 + 0.01 * (np.arange(2000) % 2)):
+        later[:, 0] = reading
+        assert flagged(model, later) < 0.05
+    later[:, 0] = 21.70
+    assert flagged(model, later) == 1
+
+
+@pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
+@pytest.mark.parametrize("sentinel", [-9999, 1e30])
+def test_sentinels_in_the_reference_hide_no_fault(sentinel):
+    x = readings(5000)
+    x[:3000:100, 1] = sentinel
+    model = TemporalIsolationForest(random_state=0).fit(x[:3000])
+    assert (model.predict(x[:3000])[::100] == -1).all() and flagged(model, x[3000:]) < 0.01
+    assert flagged(model, x[3000:] + 20 * (np.arange(6) == 1)) == 1
+
+
+@pytest.mark.parametrize("unit, zero", [(1, 0), (-1e-9, 0), (1e6, 1e12)])
+def test_a_reading_a_range_out_or_between_levels_alerts_on_its_row(unit, zero):
+    x = readings(4000, memory=0.9)
+    x[:, 0] = np.array([0, 900, 1500, 3000])[np.arange(4000) // 100 % 4] + x[:, 0]
+    x[:, 1] += np.linspace(0, 30, 4000)
+    model = TemporalIsolationForest(random_state=0).fit(x * unit + zero)
+    beyond = x[:, 1].max() + np.ptp(x[:, 1]) * np.array([1, 2, 30, 1e6])
+    for sensor, values in ((0, [450, 1200, 2000]), (1, beyond)):
+        scores = []
+        for value in values:
+            probe = x[:250].copy()
+            probe[[0, -1], sensor] = value
+            scores.append(model.anomaly_score(probe * unit + zero)[[0, -1]])
+        assert np.min(scores) > model.threshold_
+    assert np.diff(scores, axis=0).min() > -0.005
+
+
+@pytest.mark.parametrize("tail", ["student", "lognormal", "mostly zero"])
+def test_long_tails_do_not_flood(tail):
+    rng, shape = np.random.default_rng(0), (25_000, 64)
+    x = {
+        "student": lambda: rng.standard_t(3, shape),
+        "lognormal": lambda: rng.lognormal(size=shape),
+        "mostly zero": lambda: (rng.random(shape) < 0.05) * rng.exponential(size=shape),
+    }[tail]()
+    assert flagged(TemporalIsolationForest(random_state=0).fit(x[:5000]), x[5000:]) <= 0.003
+
+
+def test_a_flag_that_is_seldom_set_is_no_more_than_chance():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.random(25_000) < 0.003, rng.normal(size=(25_000, 5))]
+    assert events(TemporalIsolationForest(random_state=0).fit(x[:5000]).predict(x[5000:]) == -1) / 20 <= 1.5
