@@ -31,7 +31,10 @@ from gpu_iforest.backends import cores
 
 CLI = (sys.executable, "-m", "gpu_iforest")
 LIBRARIES = ("cupy", "nvforest", "treelite", "nvidia-cuda-nvrtc", "numpy", "numba", "scikit-learn", "pyarrow")
-FEW_TESTS = "(test_every_output_matches and float32) or equals_its_cut"  # these launch every kernel
+FEW_TESTS = (  # these launch every kernel
+    "(test_every_output_matches and float32) or equals_its_cut"
+    " or (a_mapped_forest_matches and float64) or (give_the_oracles_bits and not 70)"
+)
 MINUTES, QUICK_MINUTES = 9.5, 30
 START_SECONDS = 60  # for installing the wheels, and again for finding the GPU
 KEPT_CHARACTERS, SHOWN_LINES = 50_000, 20  # of a stage's output, in the JSON and in the Markdown

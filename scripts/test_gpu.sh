@@ -29,6 +29,8 @@ if ! command -v compute-sanitizer > /dev/null; then
 fi
 # CuPy handles failed API calls itself, so they are not errors here.
 for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name 'regex=_walk|prepare' \
-        "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py "$@"
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+        --kernel-name 'regex=_walk|prepare|feed|layers|mix|windows|views|pool' \
+        "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py \
+        tests/backends/cuda/test_kinds.py tests/backends/cuda/test_temporal.py "$@"
 done

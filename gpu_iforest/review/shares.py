@@ -10,11 +10,11 @@ import numpy as np
 
 from gpu_iforest.arrays import dense
 from gpu_iforest.backends import placed_like
+from gpu_iforest.backends.probes import score_altered
 from gpu_iforest.detectors import Detector
 from gpu_iforest.review.readings import expected
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once
-PROBE_CELLS = 1 << 20  # of the altered rows scored at once
 # A reading is glaring if, alone, it scores above the RARE quantile of the reference; or above the ODD one, if
 # it also causes a WEIGHTY share of the row's shortening. The bar is high because glaring readings are hidden:
 # with every reading that a heavy load raises hidden, a broken relation between them could not be seen.
@@ -152,13 +152,11 @@ class _Probe:
         self, rows: np.ndarray, row: np.ndarray, feature: np.ndarray, values: np.ndarray
     ) -> np.ndarray:
         """For each i, the log path of `rows[row[i]]` once its `feature[i]` reads `values[i]`."""
-        results, step = np.empty(len(row)), max(1, PROBE_CELLS // rows.shape[1])
-        for start in range(0, len(row), step):
-            at = slice(start, start + step)
-            probes = rows.take(row[at], axis=0)
-            probes[np.arange(len(probes)), feature[at]] = values[at]
-            results[at] = self._scored(probes)
-        return results
+        changes = row, feature, values
+        return _log_path(score_altered(self._evaluated, self.backend, self.detector.forest, rows, changes))
 
     def _scored(self, rows: np.ndarray) -> np.ndarray:
-        return _log_path(self.detector.evaluate(rows, "score", self.backend, self.threads))
+        return _log_path(self._evaluated(rows, self.backend))
+
+    def _evaluated(self, rows: Any, backend: str) -> Any:
+        return self.detector.evaluate(rows, "score", backend, self.threads)

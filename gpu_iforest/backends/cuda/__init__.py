@@ -16,7 +16,7 @@ from gpu_iforest.forest import Forest
 
 
 def is_fused(forest: Forest) -> bool:
-    """Whether one kernel covers this forest on the current device. The matmul is many times slower."""
+    """Whether one kernel covers this forest on the current device. Any other way is many times slower."""
     return fused_walk(forest, devices.gpu(cupy.cuda.runtime.getDevice())) is not None
 
 

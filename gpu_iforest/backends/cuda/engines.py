@@ -9,13 +9,14 @@ import numpy as np
 from gpu_iforest.backends.cuda.heaps import GROUP
 from gpu_iforest.backends.cuda.memory import offer_to_streams, shrinking
 from gpu_iforest.backends.cuda.packing import pack_model
-from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk
-from gpu_iforest.backends.matmul import MatmulWalk
+from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk, gather_walk
 from gpu_iforest.backends.numpy import NumpyScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.views import overlapping
 
-CHUNK_CELLS = 1 << 26  # keeps the matmul's temporaries to about a gigabyte
+CHUNK_CELLS = 1 << 26  # keeps a chunk's temporaries under a gigabyte
+OUTPUTS = ("path", "score", "trees")  # as gather_walk.cu numbers them
 
 
 class Engine:
@@ -24,6 +25,7 @@ class Engine:
     name: str  # for messages
     workers: int  # how many host threads are worth feeding it from
     history = 0  # the rows before its own that a result depends on
+    cells_a_row = 1  # of the temporaries that `write` needs
 
     def __init__(self, forest: Forest, plan: Plan, tensors: Any) -> None:
         self.plan, self.trees, self.tensors = plan, len(forest.trees), tensors
@@ -34,6 +36,19 @@ class Engine:
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         """Float64 results on the device, for at least one row there. `starts` cut the rows' `history`."""
+        results = cupy.empty(self.shape(len(rows), output), np.float64)
+
+        def in_chunks(step: int) -> None:
+            for start in range(0, len(rows), step):
+                chunk, within = overlapping(start, step, self.history, starts)
+                self.write(rows[chunk], output, results[start : start + step], within)
+
+        step = max(PREPARE.rows, 4 * self.history, CHUNK_CELLS // self.cells_a_row)
+        shrinking(in_chunks, min(len(rows), step))
+        return results
+
+    def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
+        """Score one chunk. `results` are for its last rows, and any before those are their history."""
         raise NotImplementedError
 
     def prove(self, forest: Forest, output: str) -> None:
@@ -66,31 +81,46 @@ class Fused(Engine):
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         results = cupy.empty(len(rows), np.float64)
-        self.launch(rows, self.tensors, self.groups, np.int32(output == "score"), results, *self.passed)
+        self.write(rows, output, results)
         return results
+
+    def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
+        self.launch(rows, self.tensors, self.groups, np.int32(output == "score"), results, *self.passed)
+
+
+class Gather(Engine):
+    """The walk that ends every engine but `Fused`, over a table that earlier launches left in memory."""
+
+    def __init__(self, forest: Forest, distance_unit: int = 0) -> None:
+        walk = gather_walk(forest, distance_unit)
+        super().__init__(forest, walk.plan, cupy.asarray(walk.pack()))
+
+    def finish(self, table: Any, divisors: Any, output: str, results: Any) -> None:
+        kind = np.int32(OUTPUTS.index(output))
+        self.launch(table[: len(results)], self.tensors, np.int32(self.trees), kind, divisors, results)
 
 
 class Unfused(Engine):
-    """A kernel prepares the rows, and the oracle's own matmul and gather do the rest."""
+    """A kernel prepares the rows, a matmul projects them if each node has a normal, and a kernel walks.
 
-    name = f"the kernel {PREPARE.name}, with the matmul and gathers after it,"
+    The matmul is float64, since CuPy lets cuBLAS round the operands of a float32 product to fewer bits.
+    """
+
     workers = 2
 
     def __init__(self, forest: Forest) -> None:
-        super().__init__(forest, PREPARE, MatmulWalk(forest, cupy))
+        self.name, self.cells_a_row, matrix = "the kernel prepare or gather_walk", forest.features, None
+        if forest.normals is not None and not forest.level_shared:
+            self.name += ", or the matmul between them,"
+            self.cells_a_row += forest.features + forest.columns
+            matrix = cupy.asarray(forest.normals.dense(forest.features).astype(np.float64))
+        super().__init__(forest, PREPARE, matrix)
+        self.walk = Gather(forest)
 
-    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
-        results = cupy.empty(self.shape(len(rows), output), np.float64)
-
-        def in_chunks(step: int) -> None:
-            for start in range(0, len(rows), step):
-                results[start : start + step] = self._evaluate(rows[start : start + step], output)
-
-        shrinking(in_chunks, min(len(rows), max(PREPARE.rows, CHUNK_CELLS // self.tensors.cells_a_row)))
-        return results
-
-    def _evaluate(self, rows: Any, output: str) -> Any:
+    def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
         padded = self.blocks(rows) * PREPARE.rows
         table, divisors = cupy.empty((rows.shape[1], padded), np.float32), cupy.empty(padded, np.float64)
         self.launch(rows, table, divisors)
-        return self.tensors.results(table.T, divisors, output)[: len(rows)]
+        if self.tensors is not None:
+            table = self.tensors @ table.astype(np.float64)
+        self.walk.finish(table.T, divisors, output, results)

@@ -1,4 +1,4 @@
-"""A forest's trees as the flat uint32 arrays that the three walks read, group after group."""
+"""A forest's trees as the flat uint32 arrays that the walks read."""
 
 import numpy as np
 
@@ -52,6 +52,19 @@ def for_sparse_walk(forest: Forest, normals: Normals) -> np.ndarray:
     terms = padded(used_first, CHUNK)[:, : chunks(normals) * CHUNK]
     terms = _in_groups(terms.reshape(len(forest.trees), forest.trees.depth, -1, CHUNK))
     return _joined(*_levels(forest.trees.cuts, forest.trees.leaves), normals=terms.transpose(0, 2, 3, 1, 4))
+
+
+def for_gather_walk(forest: Forest, normals: Normals | None) -> np.ndarray:
+    """Every node's cut and column, every leaf, and the terms of any `normals` that the walk applies."""
+    trees = forest.trees
+    tests = trees.node_columns().astype(np.uint32) << 1
+    if trees.missing_left is not None:
+        tests |= ~trees.missing_left
+    parts = [np.dstack([trees.cuts.view(np.uint32), tests]), trees.leaves]
+    if normals is not None:
+        weights = normals.weights.astype(np.float32)
+        parts.append(np.dstack([weights.view(np.uint32), normals.features.view(np.uint32)]))
+    return np.concatenate(parts, axis=None)
 
 
 def chunks(normals: Normals) -> int:

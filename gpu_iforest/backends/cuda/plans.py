@@ -77,6 +77,14 @@ class Walk:
 PREPARE = Plan("prepare", threads=128, rows=32, shared_bytes=32 * SURVEY_BYTES)
 
 
+def gather_walk(forest: Forest, distance_unit: int = 0) -> Walk:
+    """It applies a level's normal itself: a row meets each one, so a matmul would only add the zeros."""
+    normals = forest.normals if forest.level_shared else None
+    defines = {"TERMS": 0 if normals is None else normals.weights.shape[1], "DISTANCE_UNIT": distance_unit}
+    plan = Plan("gather_walk", 512, 32, 32 * 2 * TOTAL_BYTES, defines)
+    return Walk(plan, partial(heaps.for_gather_walk, forest, normals))
+
+
 def fused_walk(forest: Forest, gpu: Gpu) -> Walk | None:
     """The best walk that covers this forest on this device, if any does."""
     if forest.trees.depth > MAX_DEPTH:

@@ -45,7 +45,7 @@ def score_from_host(
 
         share(score, range(0, len(rows), step), workers)
 
-    shrinking(in_chunks, min(len(rows), math.ceil(chunk_bytes / row_bytes)))
+    shrinking(in_chunks, min(len(rows), max(engine.history, math.ceil(chunk_bytes / row_bytes))))
     return results
 
 

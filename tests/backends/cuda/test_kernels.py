@@ -87,12 +87,12 @@ def test_ranks_keep_the_order_of_equal_cuts_and_values(cupy, features, count):
     assert_matches_oracle(replace(forest, trees=trees), rows)
 
 
-@pytest.mark.parametrize(("trees", "kernel"), [(127, "axis_walk"), (128, "prepare")])
+@pytest.mark.parametrize(("trees", "kernel"), [(127, "axis_walk"), (128, "gather_walk")])
 def test_a_feature_may_have_more_cuts_than_a_node_can_rank(host, trees, kernel):
     forest = random_forest("axis", features=1, trees=trees, depth=12)
     cuts = np.random.default_rng(6).normal(size=forest.trees.cuts.shape).astype(np.float32)
     assert_matches_oracle(replace(forest, trees=replace(forest.trees, cuts=cuts)), awkward_rows(forest, 40))
-    assert launched(host) == {kernel}
+    assert launched(host) - {"prepare"} == {kernel}
 
 
 @pytest.mark.parametrize("kind", ["axis", "level", "envelope"])
@@ -167,23 +167,23 @@ def test_device_arrays_of_any_strides_match(cupy, kind, order):
     ("capability", "shared_memory", "kind", "features", "kernel"),
     [
         (90, 232_448, "envelope", 16, "project_walk"),
-        (90, 232_448, "node", 16, "prepare"),
+        (90, 232_448, "node", 16, "gather_walk"),
         (90, 232_448, "level", 300, "sparse_walk"),
         (86, 101_376, "envelope", 200, "project_walk"),
         (86, 101_376, "level", 700, "sparse_walk"),
-        (86, 101_376, "level", 800, "prepare"),
+        (86, 101_376, "level", 800, "gather_walk"),
         (86, 101_376, "axis", 64, "axis_walk"),
         (75, 65_536, "envelope", 16, "sparse_walk"),
         (75, 65_536, "axis", 16, "axis_walk"),
         (75, 65_536, "axis", 500, "axis_walk"),
-        (75, 65_536, "axis", 512, "prepare"),
+        (75, 65_536, "axis", 512, "gather_walk"),
     ],
 )
 def test_each_device_gets_a_kernel_that_fits(host, capability, shared_memory, kind, features, kernel):
     host.capability, host.shared_memory = capability, shared_memory
     forest = random_forest(kind, features)
     assert_matches_oracle(forest, awkward_rows(forest, 70))
-    assert launched(host) == {kernel}
+    assert launched(host) - {"prepare"} == {kernel}
 
 
 def test_the_matmul_is_exact_though_cublas_may_round_float32(host):

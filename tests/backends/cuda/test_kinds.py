@@ -1,13 +1,18 @@
 """Fitted forests, with labels or without, give the oracle's bits."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.detectors import Settings, fit
+from gpu_iforest.detectors.kinds import deep
+from gpu_iforest.review.shares import explain
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
-from tests.detectors.kinds.test_functional_and_deep import MAPPED, curves, gapped
+from tests.detectors.kinds.test_functional_and_deep import MAPPED, gapped
 from tests.forests import awkward_rows
 
 
@@ -43,10 +48,71 @@ def test_a_mapped_forest_matches(cupy, forest, x):
     assert_array_equal(model.anomaly_score(cupy.asarray(x)).get(), expected)
 
 
-def test_the_deep_forests_uploads_finish_before_another_stream_can_find_them(host, monkeypatch):
-    detector, cached = fit(curves(100), Settings("deep", n_estimators=4, random_state=0), backend="numpy"), []
-    cache = detector.forest.cache
+def awkward_series(count, features):
+    """Gaps at either end of a row and in its midst, empty rows, a long outage, and extremes."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(count, features))
+    x[rng.random(x.shape) < rng.choice([0, 0, 0.1, 0.7], (count, 1))] = np.nan
+    x[60:85, 0], x[90] = np.nan, np.nan
+    x[[100, 110, 120], -1] = np.inf, -1e30, 1e-40
+    return x
+
+
+def mapped(method, features, **options):
+    x = np.random.default_rng(0).normal(size=(max(300, 5 * options.get("window", 0)), features))
+    return fit(x, Settings(method, n_estimators=19, random_state=0, options=options), backend="numpy")
+
+
+def assert_detector_matches(cupy, detector, x, starts=None):
+    single = np.asfortranarray(x, np.float32)
+    for output, given, rows in (("score", x, x), ("path", cupy.asarray(single)[:, ::-1], single[:, ::-1])):
+        found = dense(detector.evaluate(given, output, "cuda", starts=starts))
+        assert_array_equal(found, detector.evaluate(rows, output, "numpy", starts=starts))
+
+
+@pytest.mark.parametrize(
+    ("method", "features", "options"),
+    [
+        ("deep", 1, {"n_networks": 1}),
+        ("deep", 40, {}),
+        ("functional", 1, {}),
+        ("functional", 40, {"alpha": 0}),
+        ("functional", 40, {"alpha": 1}),
+        ("functional", 7, {"alpha": 0.3, "dictionary": "brownian"}),
+    ],
+)
+def test_maps_of_any_shape_match(cupy, method, features, options):
+    assert_detector_matches(cupy, mapped(method, features, **options), awkward_series(150, features))
+
+
+@pytest.mark.parametrize("units", [(8,), (70, 8), (3, 260, 5, 8)])
+def test_networks_of_any_layers_match(cupy, monkeypatch, units):
+    monkeypatch.setattr(deep, "UNITS", units)
+    monkeypatch.setattr(deep, "GAINS", (0.3,) * len(units))
+    assert_detector_matches(cupy, mapped("deep", 3, n_networks=2), awkward_series(130, 3))
+
+
+@pytest.mark.parametrize(("sensors", "window"), [(1, 4), (3, 7), (2, 45), (1, 1100)])
+def test_windows_of_any_length_match_across_runs_and_chunks(cupy, monkeypatch, sensors, window):
+    detector, x = mapped("window", sensors, window=window), awkward_series(1300 + window, sensors)
+    assert_detector_matches(cupy, detector, x, np.array([2, 130, 131]))
+    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.transfer"), "MAX_CHUNK_BYTES", 2000)
+    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "CHUNK_CELLS", 1)
+    assert_detector_matches(cupy, detector, x[:300], np.array([2, 130, 131]))
+
+
+@pytest.mark.parametrize("method", ["robust", "generalized", "deep", "window", "streaming"])
+def test_explanations_match(cupy, method):
+    detector, x = mapped(method, 3), awkward_series(130, 3)[85:]
+    assert_array_equal(explain(detector, x, "cuda"), explain(detector, x, "numpy"))
+
+
+@pytest.mark.parametrize("method", ["deep", "functional", "window"])
+def test_a_maps_uploads_finish_before_another_stream_can_find_them(host, monkeypatch, method):
+    detector, pending = mapped(method, 3), []
     with stand_in.Stream() as stream:
-        monkeypatch.setattr(stream, "synchronize", lambda: cached.append(("walk", 0) in cache))
-        detector.evaluate(stand_in.asarray(curves(9)))
-    assert cached == [False] and ("walk", 0) in cache
+        monkeypatch.setattr(stream, "synchronize", lambda: pending.append(host.uploaded))
+        monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.mapped"), "prove", lambda *_: None)
+        monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "prove", lambda *_: None)
+        detector.evaluate(stand_in.empty((0, 3)))
+    assert pending[-1] == host.uploaded

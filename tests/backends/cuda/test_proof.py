@@ -11,6 +11,7 @@ from gpu_iforest.backends import choice, choose, score_rows
 from gpu_iforest.backends.proof import ORDINARY_ROWS, probe_rows, prove
 from gpu_iforest.detectors import Settings, fit
 from gpu_iforest.errors import BackendWarning
+from gpu_iforest.review.shares import explain
 from gpu_iforest.sample import write_sample
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle
@@ -24,6 +25,7 @@ FAULTS = [
     ("level", 100, "sparse_walk"),
     ("node", 16, "prepare"),
     ("node", 16, "matmul"),
+    ("node", 16, "gather_walk"),
 ]
 
 
@@ -85,14 +87,30 @@ def test_a_choice_made_for_one_forest_gives_way_when_another_fails(eager):
     assert (chosen, choose(chosen, sound, 1)) == ("cuda", "cpu")
 
 
-@pytest.mark.parametrize("method", ["deep", "functional"])
-def test_a_maps_matmul_is_proved_too(eager, method):
-    x, eager.faults = curves(100), ("matmul",)
+@pytest.mark.parametrize(
+    ("method", "fault"),
+    [
+        *[("deep", fault) for fault in ("feed", "matmul", "layers", "gather_walk")],
+        *[("functional", fault) for fault in ("feed", "matmul", "mix", "gather_walk")],
+        ("window", "windows"),
+    ],
+)
+def test_every_launch_of_a_map_is_proved(eager, method, fault):
+    x, eager.faults = curves(200)[:, ::11], (fault,)
     detector = fit(x, Settings(method, n_estimators=8, random_state=0), backend="numpy")
-    with pytest.raises(BackendError, match=r"Stand-in.*map"):
+    with pytest.raises(BackendError, match=f"Stand-in.*map.*{fault}"):
         detector.evaluate(x, backend="cuda")
     with pytest.warns(BackendWarning, match="map"):
         assert_array_equal(detector.evaluate(x), detector.evaluate(x, backend="numpy"))
+
+
+def test_an_explanations_copies_are_proved(eager):
+    x, eager.faults = curves(100)[:, ::11], ("take",)
+    detector = fit(x, Settings("standard", n_estimators=8, random_state=0), backend="numpy")
+    with pytest.raises(BackendError, match="explanation"):
+        explain(detector, x[:5], "cuda")
+    with pytest.warns(BackendWarning, match="explanation"):
+        assert_array_equal(explain(detector, x[:5]), explain(detector, x[:5], "numpy"))
 
 
 def test_a_job_writes_nothing_on_cuda_and_the_right_file_on_auto(eager, tmp_path):

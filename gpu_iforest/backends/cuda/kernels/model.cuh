@@ -47,10 +47,11 @@ __device__ inline double half_power(double exponent) {
   return total * __longlong_as_double((long long)(1023 - (int)whole) << 52);
 }
 
-// A row's anomaly score or mean path. `divisor` is NaN for an empty row, and else 1 without an envelope.
+// A row's anomaly score or mean path. `divisor` is NaN for an empty row, and else 1 unless DIVIDED.
+template <bool DIVIDED = ENVELOPE>
 __device__ inline double result(const Model* model, unsigned long long leaves, double divisor, bool score) {
   if (divisor != divisor) return not_a_number();
   double path = (double)leaves / model->leaf_units;
-  if (ENVELOPE) path /= divisor;
+  if (DIVIDED) path /= divisor;
   return score ? half_power(path / model->normaliser) : path;
 }

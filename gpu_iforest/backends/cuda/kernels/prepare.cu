@@ -1,4 +1,4 @@
-// Forest.prepare, for the matmul and gather. `table` is (features, padded) and `divisors` is
+// Forest.prepare, for gather_walk and any matmul before it. `table` is (features, padded) and `divisors` is
 // (padded,), where padded is the rows in the whole grid.
 
 static_assert(sizeof(Survey) == SHARED_BYTES, "shared memory differs from plans.py");

@@ -10,11 +10,21 @@ constexpr unsigned HAS_READING = 1, HAS_GAP = 2, BREACHED = 4;  // what is known
 
 constexpr float MAX_VALUE = 0x1p60f;
 
+__device__ inline double widened(double value) { return value; }
+
 // The caller's array, of float or double. Strides are in bytes, and may be zero or negative.
 struct Input {
   const char* data;
   long long rows, row_stride, feature_stride;
   bool doubles;
+
+  template <class Reading>
+  __device__ const Reading* cell(long long row, long long feature) const {
+    return (const Reading*)(data + row * row_stride + feature * feature_stride);
+  }
+  __device__ double at(long long row, long long feature) const {
+    return doubles ? __ldg(cell<double>(row, feature)) : widened(__ldg(cell<float>(row, feature)));
+  }
 };
 
 // A thread block's standardised rows, feature by feature, in shared or global memory. Each feature has
@@ -31,13 +41,26 @@ struct Tile {
 
 __device__ inline long long first_row() { return (long long)blockIdx.x * ROWS; }
 
-__device__ inline double widened(double value) { return value; }
-
 __device__ inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0.f : value; }
 
 // NaN stays NaN.
 __device__ inline float bounded(float value) {
   return fabsf(value) > MAX_VALUE ? copysignf(MAX_VALUE, value) : value;
+}
+
+__device__ inline double clipped(double value, double limit) {
+  return value > limit ? limit : value < -limit ? -limit : value;
+}
+
+// How many rows of its own run lie before a row. `starts` are in order, and the first is 0.
+__device__ inline long long rows_into_run(long long row, const int* starts, int runs) {
+  int low = 0;
+  for (int high = runs; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (starts[middle] <= row) low = middle;
+    else high = middle;
+  }
+  return row - starts[low];
 }
 
 // A warp reads ACROSS features of a few rows at once, and its neighbours use the rest of each memory

@@ -7,8 +7,8 @@ import numpy as np
 from tests.backends.cuda.stand_in.state import CUDARuntimeError, Device, OutOfMemoryError, guarded, machine
 
 
-def on_host(function):
-    """`function` of NumPy arrays, as a function of device arrays."""
+def on_host(function, name=None):
+    """`function` of NumPy arrays, as a function of device arrays. All but a view counts as a launch."""
 
     def unwrapped(value):
         assert not isinstance(value, np.ndarray), "a host array was given to a device operation"
@@ -19,9 +19,19 @@ def on_host(function):
     def call(*arguments, **options):
         with np.errstate(all="ignore"):
             result = function(*unwrapped(arguments), **{key: unwrapped(options[key]) for key in options})
+        if result is None or not _is_view(result, arguments[0]):
+            machine.work.append(name or function.__name__)
         return None if result is None else ndarray(np.asarray(result))
 
     return call
+
+
+def _is_view(result, source):
+    return isinstance(source, ndarray) and np.may_share_memory(result, source.values)
+
+
+def _taken(values, at, axis=None):
+    return values.take(at, axis) * (-1 if "take" in machine.faults else 1)
 
 
 def _converted(values, dtype, copy=True):
@@ -64,17 +74,18 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         assert method == "__call__"
-        return on_host(_product if ufunc is np.matmul else ufunc)(*inputs, **options)
+        return on_host(_product if ufunc is np.matmul else ufunc, ufunc.__name__)(*inputs, **options)
 
     def __getitem__(self, at):
         """CuPy uploads an index that is on the host."""
         return on_host(np.ndarray.__getitem__)(self, ndarray(at) if isinstance(at, np.ndarray) else at)
 
     __setitem__ = on_host(np.ndarray.__setitem__)
-    astype, view = on_host(_converted), on_host(np.ndarray.view)
+    astype, view = on_host(_converted, "astype"), on_host(np.ndarray.view)
     all, flatten = on_host(np.all), on_host(np.ndarray.flatten)
     T = property(on_host(np.transpose))
-    any, sum, take, reshape = map(on_host, (np.any, np.sum, np.take, np.ndarray.reshape))
+    any, sum, put, reshape = map(on_host, (np.any, np.sum, np.put, np.ndarray.reshape))
+    take = on_host(_taken, "take")
 
     def get(self, stream=None, out=None):
         if out is None:
@@ -88,6 +99,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         layouts = [(array.flags.c_contiguous, array.flags.f_contiguous) for array in (values, self.values)]
         assert layouts[0] == layouts[1] != (False, False), "CuPy would copy through pageable memory"
         self.values[...] = values
+        machine.uploaded += values.nbytes
 
 
 def empty(shape, dtype=float, order="C"):
@@ -102,6 +114,7 @@ def asarray(values, dtype=None, order="K"):
         return values.__cuda_array_interface__
     array = empty(values.shape, dtype or values.dtype, "F" if values.flags.fnc or order == "F" else "C")
     array.values[...] = values
+    machine.uploaded += values.nbytes
     return array
 
 

@@ -189,6 +189,8 @@ T __ldg(const T* at) { return *at; }
 #define __ffs __builtin_ffs
 #define __clz __builtin_clz
 #define __popc __builtin_popcount
+#define fabs __builtin_fabs
+#define fmax __builtin_fmax
 #define fabsf __builtin_fabsf
 #define fmaxf __builtin_fmaxf
 #define copysignf __builtin_copysignf

@@ -20,6 +20,7 @@ COMPILE = (
 FAILURES = (None, "an access out of bounds", "a stuck barrier", "a diverged warp", "an unfinished copy")
 SCALARS = {"int": np.int32, "long long int": np.int64}
 POINTEES = {"char": "fd", "Model": "B", "int": "i", "unsigned int": "I", "float": "f", "double": "d"}
+ROUNDED_LATER = ("feed", "windows")  # a slight fault in these would change no score
 
 _one_at_a_time = threading.Lock()
 
@@ -75,6 +76,7 @@ class RawKernel:
         assert self._define("SHARED_BYTES") == shared_mem <= self._shared_limits.get(Device().id, 48 << 10)
         with _one_at_a_time:
             machine.launches.append((self.name, Device().id, get_current_stream()))
+            machine.work.append(self.name)
             library = _library(self.code, self.name)
             parameters = re.search(r"\{(.*)\}", library.parameters().decode())[1].split(", ")
             pairs = enumerate(zip(args, parameters, strict=True))
@@ -85,4 +87,4 @@ class RawKernel:
         assert not failure, f"{self.name} met {FAILURES[failure]}"
         if self.name in machine.faults:
             results = [array for array in args if isinstance(array, ndarray) and array.dtype == float][-1]
-            results.values[::4] *= 1 + 2**-40
+            results.values[::4] *= -1 if self.name in ROUNDED_LATER else 1 + 2**-40

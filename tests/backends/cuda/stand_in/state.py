@@ -14,9 +14,11 @@ class Machine:
     shared_memory: int = 232_448
     largest_allocation: float = np.inf
     largest_pinned: float = np.inf
-    faults: tuple = ()  # kernels, or "matmul", whose results are wrong
+    faults: tuple = ()  # kernels, "matmul" or "take", whose results are wrong
     kernels: list = field(default_factory=list)
     launches: list = field(default_factory=list)
+    work: list = field(default_factory=list)  # the names of those, and of CuPy's operations that launch
+    uploaded: int = 0  # bytes
 
 
 class Current(threading.local):
