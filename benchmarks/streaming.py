@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import machine, markdown, seconds, tables
+import series
+from common import Case, machine, markdown, seconds, tables
 from river import anomaly, preprocessing
 from sklearn.metrics import roc_auc_score
 
@@ -20,7 +21,7 @@ from gpu_iforest import RobustIsolationForest, StreamingIsolationForest
 from gpu_iforest.detectors.kinds.streaming import WARM_UP, WINDOW
 
 BATCH = 100
-SHORT_WINDOW = 3000
+LONG_WINDOWS = (30_000, 100_000)
 STREAMS = ("shuttle", "satellite", "pendigits", "magic.gamma")
 SEEDS = (0, 1, 2)
 
@@ -52,7 +53,7 @@ def half_space_trees(rows: np.ndarray, seed: int) -> np.ndarray:
 
 DETECTORS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "Streaming": streaming,
-    f"Streaming, window {SHORT_WINDOW:,}": partial(streaming, window=SHORT_WINDOW),
+    f"Streaming, window {LONG_WINDOWS[-1]:,}": partial(streaming, window=LONG_WINDOWS[-1]),
     "Robust, fitted once": fitted_once,
     "HalfSpaceTrees": half_space_trees,
 }
@@ -85,18 +86,31 @@ def detection_table(streams: dict[str, tuple[np.ndarray, np.ndarray]]) -> str:
     return markdown(["ROC-AUC", *DETECTORS], lines)
 
 
+def series_table(data: Path) -> str:
+    """The public time series that outlast the default window. The healthy period is only learnt."""
+
+    def verdicts(window: int, case: Case) -> series.Verdicts:
+        forest = StreamingIsolationForest(window=window, random_state=0)
+        return forest.partial_fit(case.train).score_and_learn(case.test)
+
+    cases, lines = [(name, case) for name, case in series.cases(data) if len(case.train) > WINDOW], []
+    for window in (WINDOW, *LONG_WINDOWS):
+        figures = np.mean([*series.measure(partial(verdicts, window), cases).values()], axis=0)
+        lines.append([f"{window:,}", *map(str.format, series.FORMATS, figures)])
+    return markdown(["Window", *series.FIGURES], lines)
+
+
 def speed_table(rows: np.ndarray) -> str:
-    """One pass from a cold start, and then the rate once the warm-up's extra fits are over."""
+    """The rates once the warm-up's extra fits are over."""
     start = time.perf_counter()
     half_space_trees(rows, 0)
     peer = len(rows) / (time.perf_counter() - start)
     rates = {"HalfSpaceTrees": peer}
-    rates["Streaming, from a cold start"] = len(rows) / seconds(partial(streaming, rows, 0), 3)
-    for window in (WINDOW, 15_000, SHORT_WINDOW):
+    for window in (100_000, 15_000, WINDOW, 3000):
         forest = StreamingIsolationForest(window=window, random_state=0)
         whole_windows = np.resize(rows, (-(-len(rows) // window) * window, rows.shape[1]))
         rate = len(whole_windows) / seconds(partial(feed, forest, whole_windows), 3)
-        rates[f"Streaming, running, window {window:,}"] = rate
+        rates[f"Streaming, window {window:,}"] = rate
     rates["Robust, fitted once"] = len(rows) / seconds(partial(fitted_once, rows, 0))
     lines = [[name, f"{rate:,.0f}", f"{rate / peer:.1f}x"] for name, rate in rates.items()]
     return markdown([f"Shuttle, in batches of {BATCH}", "Rows a second", "Against River"], lines)
@@ -110,7 +124,11 @@ def main() -> None:
     streams = shuffled(arguments.data)
     print(machine(), speed_table(streams["shuttle"][0]), sep="\n\n")
     if not arguments.speed:
-        print(detection_table(streams | {"Level steps (made)": shifting()}))
+        print(
+            detection_table(streams | {"Level steps (made)": shifting()}),
+            series_table(arguments.data),
+            sep="\n\n",
+        )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ _NEED_FILES = ("sheet", "by", "pivot", "every", "since", "until")
 @option(
     "--state", "FILE", "Resume from this file if it exists, and save to it on stopping.", type=click.Path()
 )
-@option("--window", "N", "The rows after which the past is forgotten.", type=COUNT, default=100_000)
+@option("--window", "N", "The rows after which the past is forgotten.", type=COUNT, default=4500)
 @option("--trees", "N", "Trees in the forest.", type=COUNT, default=50)
 @options.samples
 @options.contamination

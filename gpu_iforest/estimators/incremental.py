@@ -25,7 +25,7 @@ class StreamingIsolationForest(BaseForest):
 
     Parameters
     ----------
-    window : int, default=100_000
+    window : int, default=4500
         The rows after which the past is forgotten. A third of it should span a whole cycle of normal work.
     n_estimators : int, default=50
         The number of trees. Started by `partial_fit`, it has half until two thirds of a window have passed.

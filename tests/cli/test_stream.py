@@ -170,3 +170,8 @@ def test_limits_are_checked_before_any_row_is_answered_or_fitted(flags, message,
 
 def test_only_the_chosen_columns_count_towards_the_limit():
     assert run(HEADER + "".join(LINES[:3]), "--window", 500_000_000, "--columns", "flow").exit_code == 0
+
+
+def test_the_default_window_is_the_estimators(tmp_path):
+    CliRunner().invoke(cli, ["stream", "--state", str(tmp_path / "state.npz")], input=HEADER + "".join(LINES))
+    assert load(tmp_path / "state.npz").window == StreamingIsolationForest().window

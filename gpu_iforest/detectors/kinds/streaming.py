@@ -23,7 +23,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.trees import check_size
 
-WINDOW = 100_000
+WINDOW = 4500  # short, to follow a level that moves, yet a block holds a day of one-minute readings
 LEAST_WINDOW = 96
 GENERATIONS = 2  # each costs a call per batch, and a fit per window
 WARM_UP = 512  # rows before the first trees are trusted

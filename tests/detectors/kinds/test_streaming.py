@@ -148,3 +148,14 @@ def test_a_state_that_contradicts_itself_is_refused():
     for damage in ({"held": noise(1000)}, {"held": np.zeros((1, 3))}, {"generations": []}, {"grown": -1}):
         with pytest.raises(ModelFileError):
             replace(detector, **damage)
+
+
+def test_the_default_window_holds_a_daily_cycle_and_follows_a_step():
+    minutes = np.arange(16_000)[:, None]
+    rows = (
+        0.3 * noise(len(minutes))
+        + np.sin(2 * np.pi * minutes / 1440 + np.arange(4))
+        + SHIFT * (minutes >= 8000)
+    )
+    _, alerts = StreamingIsolationForest(random_state=0).score_and_learn(rows)
+    assert alerts[4500:8000].mean() < 0.01 and alerts[8000:8700].all() and alerts[12_500:].mean() < 0.01
