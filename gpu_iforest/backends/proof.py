@@ -3,7 +3,8 @@
 Call `prove` once for each kernel or matmul on each device, before its first real rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +20,7 @@ EXTREMES = (np.inf, -np.inf, 3e38, -3e38, 1e6, -1e6, 1e-40, -1e-40, 0.0, -0.0)
 
 
 class WrongCardError(BackendError):
-    """A GPU's results are not NumPy's."""
+    """A GPU's results are not NumPy's, or it could give none."""
 
 
 def probe_rows(features: int, scaling: Scaling | None = None) -> np.ndarray:
@@ -47,8 +48,24 @@ def prove(what: str, on_card: Callable[[Any], Any], oracle: Callable[[Any], Any]
             probe = rows.astype(dtype)
             same = np.array_equal(on_card(cupy.asarray(probe)).get(), oracle(probe), equal_nan=True)
         if not same:
-            card = devices.gpu(cupy.cuda.runtime.getDevice())
-            raise WrongCardError(
-                f"GPU {card.index} ({card.name}) failed its self-check: {what} does not give NumPy's "
-                'results. Check the card and its driver; backend "cpu" gives the right results meanwhile'
-            )
+            raise _failure(f"{what} does not give NumPy's results")
+
+
+@contextmanager
+def on_trial() -> Iterator[None]:
+    """A kernel that won't compile or launch, or a library that won't load, fails the self-check too."""
+    try:
+        yield
+    except (BackendError, MemoryError):
+        raise
+    except Exception as error:  # CuPy, NVRTC, cuBLAS and the driver each fail with classes of their own.
+        cause = " ".join(str(error).split())[:300]
+        raise _failure(f"it could not run the forest ({type(error).__name__}: {cause})") from error
+
+
+def _failure(reason: str) -> WrongCardError:
+    card = devices.gpu(import_module("cupy").cuda.runtime.getDevice())
+    return WrongCardError(
+        f"GPU {card.index} ({card.name}) failed its self-check: {reason}. "
+        'Check the card, its driver and CUDA\'s libraries; backend "cpu" gives the right results meanwhile'
+    )

@@ -12,6 +12,7 @@ from gpu_iforest.backends.cuda.memory import DeviceFullError
 from gpu_iforest.backends.cuda.plans import fused_walk
 from gpu_iforest.backends.cuda.transfer import score_from_host
 from gpu_iforest.backends.devices import on_device
+from gpu_iforest.backends.proof import on_trial
 from gpu_iforest.forest import Forest
 
 
@@ -45,7 +46,8 @@ class CudaScorer:
         device = cupy.cuda.runtime.getDevice()
         with self._building:
             if (device, per_tree) not in self._engines:
-                self._engines[device, per_tree] = self._built(device, per_tree)
+                with on_trial():
+                    self._engines[device, per_tree] = self._built(device, per_tree)
             return self._engines[device, per_tree]
 
     def _built(self, device: int, per_tree: bool) -> Engine:

@@ -59,6 +59,19 @@ def test_cuda_refuses_a_wrong_card_every_time(host, kind, features, fault):
             score_rows(forest, awkward_rows(forest), backend="cuda")
 
 
+def test_a_card_that_cannot_run_a_forest_fails_too(eager, monkeypatch):
+    def missing(*_):
+        raise ImportError("libcublas.so.13: cannot open shared object file")
+
+    monkeypatch.setattr(stand_in.ndarray, "__matmul__", missing)
+    forest = random_forest("node", 16, terms=4)
+    rows = awkward_rows(forest)
+    with pytest.raises(BackendError, match=r"Stand-in.*libcublas"):
+        score_rows(forest, rows, backend="cuda")
+    with pytest.warns(BackendWarning, match="libcublas"):
+        assert_array_equal(score_rows(forest, rows), score_rows(forest, rows, backend="numpy"))
+
+
 def test_each_device_proves_a_forest_once(host):
     forest = random_forest("axis", 16)
     for device in (0, 1, 0, 1):
