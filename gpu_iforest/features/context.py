@@ -14,6 +14,7 @@ from gpu_iforest.forest import Record
 MAX_CONTEXT = 16  # columns
 SURE = 4.0  # spreads. With the context unknown, a reading is judged once it is this far from all it might be.
 STEEPER = 2.0  # Beyond the reference, a curve may level off, or go on up to this many times as steeply.
+FAR = 2.0  # times the range of the reference
 _LARGEST = 1e300
 _CHUNK_CELLS = 1 << 16
 
@@ -116,16 +117,17 @@ class Context(Record):
             inside = np.clip(np.where(known, read, self.usual[1, each.place]), each.knots[0], each.knots[-1])
             segment, part = placed(each.knots, inside)
             height, factor = along(each.heights, segment, part), along(each.spreads, segment, part)
-            if len(at := np.flatnonzero(known & (read != inside))):
-                beyond = read[at] - inside[at]
+            if len(at := np.flatnonzero(read != inside)):
+                beyond = np.where(known[at], read[at] - inside[at], 0)
                 change = each.slopes[(beyond > 0).astype(np.intp)].T * beyond
                 height[:, at] += change
-                below[:, at] += np.minimum(-change, (STEEPER - 1) * change)
-                above[:, at] += np.maximum(-change, (STEEPER - 1) * change)
-            if len(at := np.flatnonzero(~known)):
-                below[:, at] += each.heights.min(axis=1, keepdims=True) - height[:, at]
-                above[:, at] += each.heights.max(axis=1, keepdims=True) - height[:, at]
-                factor[:, at] = each.spreads.max(axis=1, keepdims=True)
+                low, high = np.sort([-change, (STEEPER - 1) * change], axis=0)
+                # A missing reading could have been any, and one that is very far out may be a sentinel.
+                lost = ~known[at] | (np.abs(beyond) > FAR * (each.knots[-1] - each.knots[0]))
+                least, most = (end(each.heights, axis=1)[:, None] - height[:, at] for end in (np.min, np.max))
+                below[:, at] += np.where(lost, np.minimum(low, least), low)
+                above[:, at] += np.where(lost, np.maximum(high, most), high)
+                factor[:, at[lost]] = each.spreads.max(axis=1, keepdims=True)
             value += height
             spread *= factor
         return Expectation(value, spread, value + below, value + above)

@@ -18,7 +18,8 @@ FOLDS, ROUNDS = 5, 3
 GAIN = 0.02  # The share of the error that a finer line must remove.
 WILD = 20  # times the span from the 10th to the 90th percentile, from the median: a sentinel
 OUTLIER = 4.0  # spreads
-LEAST_SPREAD = 0.05  # of a sensor's overall spread about its line, for where it rests at one value
+LEAST_SPREAD = 0.01  # of a sensor's overall spread about its line, for where it rests at one value
+LEAST_FACTOR = 0.25  # by which each further column can narrow that
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _fit_sensor(
         errors = readings - design @ np.concatenate(heights)
         spreads, spread = _spreads(errors, lines, weights, max(step / 2, 1e-6 * np.ptp(readings)))
         trust = np.where(np.abs(errors) > OUTLIER * spread, 1e-6, 1) / np.square(
-            np.maximum(spread, np.median(spread) / 3)
+            np.maximum(spread, np.median(spread) / 10)
         )
     if not any(np.ptp(each) for each in heights):
         return None
@@ -160,7 +161,7 @@ def _spreads(
     spread, factors, folds = np.full(len(errors), overall), [], _folds(len(errors))
     for column, at_knots in enumerate(weights):
         squares = np.square(errors / spread)
-        floor = max(LEAST_SPREAD if not column else np.sqrt(LEAST_SPREAD), least / overall) ** 2
+        floor = max(LEAST_SPREAD if not column else LEAST_FACTOR, least / overall) ** 2
         factor, best = np.ones(at_knots.shape[1]), np.inf
         shares = np.stack([at_knots[fold].sum(axis=0) for fold in folds])
         for _ in range(2):  # The second time, what is an outlier goes by the spread there.
@@ -173,7 +174,10 @@ def _spreads(
                 lay = lines.coarser(column, count)
                 # The last is fitted to every fold, and each of the others to all but one.
                 total, rows = (np.vstack([x.sum(axis=0) - x, x.sum(axis=0)]) @ lay for x in (sums, shares))
-                found = np.sqrt(np.maximum((total + 1) / (rows + 1), floor)) @ lay.T
+                prior = FEWEST_ROWS / (
+                    FEWEST_ROWS + rows
+                )  # A knot with few rows leans to the overall spread.
+                found = np.sqrt(np.maximum((total + prior) / (rows + prior), floor)) @ lay.T
                 loss = np.sum(sums / found[:-1] ** 2 + 2 * shares * np.log(found[:-1])) / len(errors)
                 if loss < best - GAIN:
                     factor, best = found[-1], loss

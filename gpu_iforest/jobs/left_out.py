@@ -1,16 +1,19 @@
 """The rows that are neither learnt nor scored: by --where, by --skip-periods, and by --settle."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.jobs.groups import Groups, Runs
 from gpu_iforest.jobs.pace import NO_TIME, ticks_of
 from gpu_iforest.tables import Batch, Source, parse_interval
 from gpu_iforest.tables.periods import Periods, Spans
 
 LEFT_OUT_BY = "--where, --skip-periods or --settle"
+EVERY_GROUP = -1
+_PERIODS: WeakKeyDictionary[Source, list[Spans]] = WeakKeyDictionary()
 
 
 class LeftOut:
@@ -18,7 +21,6 @@ class LeftOut:
 
     def __init__(self) -> None:
         self.latest: dict[int, np.ndarray] = {}
-        self._periods: dict[str, list[Spans]] = {}
 
     def marked(self, batch: Batch, runs: Runs, way: int) -> Batch:
         """The next batch in time, with all its rows that are left out. `way` is -1 if it is newest first."""
@@ -29,9 +31,7 @@ class LeftOut:
             if not source.time_columns:
                 raise InputError(f"{source.name}: --settle needs times; name their column with --time")
             left_out |= self._settling(batch, runs.gathered(left_out), runs, way, settle)
-        if source.name not in self._periods:
-            self._periods = {source.name: skipped_periods(source)}
-        for spans in self._periods[source.name]:
+        for spans in skipped_periods(source):
             left_out |= spans.holds(batch)
         return replace(batch, left_out=left_out)
 
@@ -54,6 +54,28 @@ def _settle(source: Source) -> int:
 
 def skipped_periods(source: Source) -> list[Spans]:
     """The periods of --skip-periods, each prolonged by --settle."""
-    found = [Periods.read(path).of(source) for path in source.options.skip_periods]
-    settle, most = _settle(source), np.iinfo(np.int64).max
-    return [replace(each, ends=np.minimum(each.ends, most - settle) + settle * each.timed) for each in found]
+    if source not in _PERIODS:
+        found = [Periods.read(path).of(source) for path in source.options.skip_periods]
+        settle, most = _settle(source), np.iinfo(np.int64).max
+        _PERIODS[source] = [
+            replace(each, ends=np.minimum(each.ends, most - settle) + settle * each.timed) for each in found
+        ]
+    return _PERIODS[source]
+
+
+def timed_periods(batch: Batch, groups: Groups) -> np.ndarray:
+    """(periods, 3) float64: each one's group or EVERY_GROUP, and its ends among the `Batch.times`."""
+    found, numbers = [np.empty((0, 3))], groups.numbers | {"": EVERY_GROUP}
+    for spans in (each for each in skipped_periods(batch.source) if each.timed):
+        first = batch.take(np.zeros(1, np.intp))
+        ends = np.column_stack([spans.starts, spans.ends]).astype(float)
+        ends += float((first.times().view(np.int64) - spans.positions(first))[0])  # its time zone
+        owners = [numbers.get(name, np.nan) if batch.source.by else EVERY_GROUP for name in spans.groups]
+        found.append(np.column_stack([owners, ends]))
+    return np.concatenate(found)
+
+
+def skipped_time(batch: Batch) -> np.ndarray:
+    """(rows,) float64: the microseconds of --skip-periods that lie before each row."""
+    timed = (spans for spans in skipped_periods(batch.source) if spans.timed)
+    return sum((spans.covered_before(batch) for spans in timed), np.zeros(len(batch)))

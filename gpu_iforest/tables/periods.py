@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -50,22 +51,34 @@ class Spans:
 
     def holds(self, batch: Batch) -> np.ndarray:
         """(rows,) bool: whether each row lies in a period of its group."""
-        if not (len(batch) and len(self.starts)):
-            return np.zeros(len(batch), bool)
-        at = self.positions(batch)
-        inside = self._covered(at, "")
-        if batch.source.by and (named := set(self.groups) - {""}):
-            indices, names = group_codes(batch.table, batch.source.by_columns)
-            order = np.argsort(indices, kind="stable")
-            for name, rows in zip(names, np.split(order, np.cumsum(np.bincount(indices))), strict=False):
-                if name in named:
-                    inside[rows] |= self._covered(at[rows], name)
+        inside = np.zeros(len(batch), bool)
+        for rows, at, starts, ends in self._by_group(batch):
+            inside[rows] = np.searchsorted(starts, at, side="right") > np.searchsorted(ends, at)
         return inside
 
-    def _covered(self, at: np.ndarray, group: str) -> np.ndarray:
-        own = (self.groups == group) & (self.starts <= self.ends)
-        begun = np.searchsorted(np.sort(self.starts[own]), at, side="right")
-        return begun > np.searchsorted(np.sort(self.ends[own]), at, side="left")
+    def covered_before(self, batch: Batch) -> np.ndarray:
+        """(rows,) float64: how much of the axis before each row lies in periods of its group."""
+        covered = np.zeros(len(batch))
+        for rows, at, starts, ends in self._by_group(batch):
+            starts, ends = np.maximum(starts, np.r_[starts[0], ends[:-1]]).astype(float), ends.astype(float)
+            before = np.r_[0, np.cumsum(ends - starts)[:-1]]
+            last = np.maximum(np.searchsorted(starts, at, side="right") - 1, 0)
+            covered[rows] = before[last] + np.clip(at - starts[last], 0, (ends - starts)[last])
+        return covered
+
+    def _by_group(self, batch: Batch) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
+        """For each group that has periods: its rows, their positions, and its sorted starts and ends."""
+        if not (len(batch) and len(self.starts)):
+            return
+        at, real = self.positions(batch), self.starts <= self.ends
+        parts: Iterable[tuple[str, Any]] = [("", slice(None))]
+        if batch.source.by and any(self.groups):
+            indices, names = group_codes(batch.table, batch.source.by_columns)
+            order = np.argsort(indices, kind="stable")
+            parts = zip(names, np.split(order, np.cumsum(np.bincount(indices))), strict=False)
+        for name, rows in parts:
+            if (own := real & ((self.groups == name) | (self.groups == ""))).any():
+                yield rows, at[rows], np.sort(self.starts[own]), np.sort(self.ends[own])
 
 
 @dataclass(frozen=True)

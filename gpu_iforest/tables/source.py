@@ -121,7 +121,7 @@ class Source:
     """The columns that come from the names of folders, such as machine=7/."""
     options: ReadOptions
     muted: list[int]
-    """The places of the sensors that --mute names. They are not read, and have no reading in any row."""
+    """The places of the sensors that --mute names, and of their indicators. No row has a reading there."""
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class Source:
             "Watched by their steps, as they never fall": listing(schema.steps),
             "Watched by their states": listing(states),
             "Context, which never alerts": listing(schema.context),
-            "Muted": listing([self._sensors[place] for place in self.muted]),
+            "Muted": listing([name for place, name in enumerate(self._sensors) if place in self.muted]),
             "Left out": "; ".join(f"{listing(names)} ({role})" for role, names in others.items()),
         }
         return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
@@ -284,7 +284,8 @@ def _muted(options: ReadOptions, schema: Schema | None) -> list[int]:
     muted = Names(schema.sensors).find_all(options.mute, "--mute")
     if {*muted, *schema.context} == {*schema.sensors}:
         raise InputError("--mute leaves no sensor to watch")
-    return sorted(map(schema.sensors.index, muted))
+    muted += indicator_names({name: each for name, each in schema.states.items() if name in muted})
+    return sorted(map(schema.features.index, muted))
 
 
 @contextmanager

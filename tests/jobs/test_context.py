@@ -102,6 +102,7 @@ def test_missing_or_wild_context_raises_no_alert(method):
     rows = turbine(2)
     rows.loc[rows.index % 500 < 60, "wind"] = np.nan
     rows.loc[rows.index % 700 == 90, "wind"] = np.inf
+    rows.loc[rows.index % 700 == 95, "wind"] = -999
     rows.loc[10, "power"] = 9000
     results, summary = score(rows)
     assert results.is_anomaly.mean() <= 0.005 and results.is_anomaly[10]

@@ -131,3 +131,23 @@ def test_refusals(options, message):
     pump(1, 500).to_csv("rows.csv", index=False)
     with pytest.raises(InputError, match=message), open_source("rows.csv", ReadOptions(**options)):
         pass
+
+
+def test_a_skipped_outage_does_not_make_later_holes_usual():
+    Path("outage.csv").write_text("start,end\n2024-01-02,2024-01-02\n")
+    reference = pump(1).drop(index=range(1440, 2880), columns="energy")
+    later = pump(2).drop(range(100, 700))
+    fit(reference, *RUNNING)
+    assert not score(later, *RUNNING)[1]["findings"]
+    fit(reference, *RUNNING, "--skip-periods", "outage.csv")
+    assert "there is no row for 10 hours" in score(later, *RUNNING)[1]["findings"][0]["message"]
+
+
+@BOTH
+def test_a_state_carries_settling_from_one_run_to_the_next(method):
+    rows = pump(2, 2000).drop(columns="energy")
+    fit(pump(1).drop(columns="energy"), *RUNNING, "--method", method)
+    parts = [
+        score(part, *RUNNING, "--state", "state")[0] for part in (rows[:1003], rows[1003:1012], rows[1012:])
+    ]
+    np.testing.assert_array_equal(pd.concat(parts).anomaly_score, score(rows, *RUNNING)[0].anomaly_score)

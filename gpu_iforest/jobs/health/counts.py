@@ -9,9 +9,10 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.batches import ScoredBatch
-from gpu_iforest.jobs.health.holes import joined_spans, no_spans, spans_of
-from gpu_iforest.jobs.health.out_of_range import out_of_range_scores
+from gpu_iforest.jobs.health.holes import FROM, TO, joined_spans, no_spans, spans_of
+from gpu_iforest.jobs.health.out_of_range import far_sensors, out_of_range_scores
 from gpu_iforest.jobs.health.top_sensors import merged_samples, sampled_alerts
+from gpu_iforest.jobs.left_out import EVERY_GROUP
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 
@@ -23,6 +24,7 @@ _MERGE: dict[str, Any] = {
     "silence": np.maximum,
     "spell": lambda _, later: later,
     "spans": joined_spans,
+    "skipped": lambda earlier, later: later if len(later) else earlier,
     "sample": merged_samples,
 }
 
@@ -32,15 +34,18 @@ class Counts:
     """Counts for an input, or part of one, that `merge` adds up.
 
     grouped, scored, alerts  (groups,) int64: rows of each group, those with a score, and those flagged
+    left_out                 (groups,) int64: those of `grouped` that are left out, with all their readings
     longest                  (groups,) int64: the longest unbroken run of alerts
     out_of_range             (groups,) float64: the highest score of a row far out of range, or NaN
-    missing                  (groups, features) int64: cells without a reading
+    far                      (groups, features) bool: the sensors that were far out in its batch
+    missing                  (groups, features) int64: cells without a reading, unless the sensor is muted
     silence                  (groups, features) int64: the most rows on end without a new reading
-    low, high                (groups, features) float64: the extreme readings, NaN if there is none
+    low, high                (groups, features) float64: the extreme readings in their own units, NaN if there is none
     spans                    (groups, 4) float64: the first and last time, and the longest hole between
     spell                    (2, groups) int64: the rows and alerts of a run of alerts that has not ended
     tally                    (3, groups, features) float64, or one 0 unless a `Tally` was kept: the readings,
                              those outside the reference's range, and the alerts that each sensor leads
+    skipped                  (periods, 3) float64: the `timed_periods` of --skip-periods
     sample                   a few of the alerts, from which `LeadingSensors` tells which sensors lead them
     """
 
@@ -54,13 +59,17 @@ class Counts:
     low: np.ndarray
     high: np.ndarray
     spans: np.ndarray
+    left_out: np.ndarray
+    far: np.ndarray
     sample: np.ndarray = field(default_factory=lambda: np.empty(0))
     spell: np.ndarray = field(default_factory=lambda: np.zeros((2, 1), np.int64))
     tally: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    skipped: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     rows: int = 0
     events: int = 0
     seen: int = 0  # rows that a state has had before, which are not among `rows`
     without_past: int = 0
+    unknown_context: int = 0  # rows whose context is missing, or beyond the reference's
     unseen: Counter[str] = field(default_factory=Counter)
     bad_cells: Counter[str] = field(default_factory=Counter)
 
@@ -80,7 +89,24 @@ class Counts:
             low,
             high,
             no_spans(groups),
+            np.zeros(groups, np.int64),
+            np.zeros((groups, features), bool),
         )
+
+    @property
+    def watched(self) -> np.ndarray:
+        """(groups,): the rows that were not left out."""
+        return self.grouped - self.left_out
+
+    @property
+    def unplanned(self) -> np.ndarray:
+        """The `spans`, with each hole shortened by the part of it that is skipped."""
+        spans = self.spans.copy()
+        for group in np.flatnonzero(spans[:, TO] > spans[:, FROM]) if len(self.skipped) else ():
+            own = self.skipped[np.isin(self.skipped[:, 0], (EVERY_GROUP, group)), 1:]
+            starts, ends = np.sort(np.clip(own, *spans[group, FROM:]), axis=0).T
+            spans[group, TO] -= np.sum(ends - np.maximum(starts, np.r_[starts[:1], ends[:-1]]))
+        return spans
 
     def add(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
         self.rows += len(scored.batch)
@@ -88,19 +114,36 @@ class Counts:
         self.bad_cells += Counter(scored.batch.bad_cells)
         self._name_unseen(scored.unseen)
         runs = scored.runs
-        at, starts = runs.groups, runs.bounds[:-1]
+        at = runs.groups
         if not len(at):
             return
-        scores, columns = runs.gathered(scored.scores), scored.readings.T
+        scores = runs.gathered(scored.scores)
         self.sample = merged_samples(self.sample, sampled_alerts(scored, self.sample))
         self.spans = joined_spans(self.spans, spans_of(scored.batch, runs, len(self.spans)))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)
         self.alerts[at] += _counts(runs.gathered(scored.alerts), runs.bounds)
-        self.out_of_range = np.fmax(self.out_of_range, out_of_range_scores(scored, detectors))
+        highest = out_of_range_scores(scored, detectors)
+        self.out_of_range = np.fmax(self.out_of_range, highest)
+        for group, span in runs.slices() if not np.isnan(highest).all() else ():
+            if not np.isnan(highest[group]):
+                ends = [end.reduce(scored.readings[span]) for end in (np.fmin, np.fmax)]
+                self.far[group] |= far_sensors(detectors[group], np.stack(ends))
+        self.left_out[at] += runs.sizes
+        self._add_readings(scored, detectors)
+
+    def _add_readings(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
+        runs, readings = scored.watched
+        at, starts, columns = runs.groups, runs.bounds[:-1], readings.T
+        if not len(at):
+            return
+        self.left_out[at] -= runs.sizes
+        for group, span in runs.slices() if detectors[0].context else ():
+            if context := detectors[group].context:
+                self.unknown_context += int(context.unknown(readings[span]).sum())
         # A minimum is NaN only where there is a gap, which spares whole columns the search for one.
         low = np.minimum.reduceat(columns, starts, axis=1)
-        for column in np.flatnonzero(np.isnan(low).any(axis=1)):
+        for column in {*np.flatnonzero(np.isnan(low).any(axis=1)).tolist()} - {*scored.batch.source.muted}:
             gaps = np.isnan(runs.gathered(scored.levels[:, column]))  # A first reading has no step.
             self.missing[at, column] += _counts(gaps, runs.bounds)
             low[column] = np.fmin.reduceat(columns[column], starts)

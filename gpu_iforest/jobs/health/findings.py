@@ -9,7 +9,6 @@ from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.jobs.batches import BatchScorer
 from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.holes import FIRST, FROM, LAST, TO, Rhythm, lags, length_of, moment
-from gpu_iforest.jobs.health.out_of_range import far_sensors
 from gpu_iforest.jobs.health.silence import usual_activity
 from gpu_iforest.jobs.health.top_sensors import LeadingSensors
 from gpu_iforest.jobs.schema import schema_of
@@ -87,11 +86,7 @@ class FindingRules:
             yield f"{counts.longest[lasting].max():,} rows in a row are alerts{self._where(lasting)}"
 
     def _out_of_range(self, counts: Counts) -> Iterator[str]:
-        breached, far = ~np.isnan(counts.out_of_range), np.zeros(counts.low.shape, bool)
-        for group in np.flatnonzero(breached):
-            far[group] = far_sensors(
-                self._detectors[group], np.stack([counts.low[group], counts.high[group]])
-            )
+        breached, far = ~np.isnan(counts.out_of_range), counts.far
         if far.any():
             yield f"a reading of {self._which(far)} is far outside its usual range"
         if (others := breached & ~far.any(axis=1)).any():
@@ -99,8 +94,8 @@ class FindingRules:
             yield f"a row{self._where(others)} scores {score:.3f}, far outside the training readings"
 
     def _blind(self, counts: Counts) -> Iterator[str]:
-        scored = int(counts.scored.sum())
-        if not scored:
+        watched = counts.watched[:, None]
+        if not counts.scored.any() and (watched.any() or not counts.left_out.any()):
             yield (
                 f"no row could be scored{self._misspelt(counts)}"
                 if counts.rows
@@ -113,18 +108,18 @@ class FindingRules:
                 f"the model has no forest for {counted(lost, 'row')} of {counts.rows:,}, "
                 f"in {self._model.by} {names}{self._misspelt(counts)}"
             )
-        if (holed := self.rhythm.holes(counts.spans)).any():
+        if (holed := self.rhythm.holes(counts.unplanned)).any():
             start, end = max(counts.spans[holed][:, [FROM, TO]], key=lambda hole: hole[1] - hole[0])
             yield (
                 f"there is no row{self._where(holed)} for {'up to ' * (int(holed.sum()) > 1)}"
                 f"{length_of(end - start)}, from {moment(start)} to {moment(end)}"
             )
-        readings, usual = counts.grouped[:, None] - counts.missing, counts.grouped[:, None] * self._present
+        readings, usual = watched - counts.missing, watched * self._present
         if (dead := (readings <= usual / 2) & (usual > 0) & ((usual >= 20) | (self._present > 0.95))).any():
             yield f"at least half the readings of {self._which(dead)} are missing"
         if (stuck := self._lively & (counts.low == counts.high) & (readings >= STUCK_READINGS)).any():
             yield f"the reading of {self._which(stuck)} never changes"
-        least = np.clip(SILENT_SHARE * counts.grouped[:, None], STUCK_READINGS, SILENT_ROWS)
+        least = np.clip(SILENT_SHARE * watched, STUCK_READINGS, SILENT_ROWS)
         silent = self._lively & (counts.silence > np.maximum(least, SILENT_TIMES * self._silence))
         if (silent := silent & ~dead & ~stuck).any():
             yield f"{self._which(silent)} had no new reading for a long time"

@@ -14,6 +14,7 @@ import pyarrow as pa
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.jobs.groups import Runs
+from gpu_iforest.jobs.left_out import skipped_time
 from gpu_iforest.report.timeline import first_highest
 from gpu_iforest.tables import Batch
 
@@ -34,22 +35,28 @@ def dated_times(batch: Batch) -> np.ndarray:
     return np.where(np.isnat(times.instants) | (not times.dated), np.nan, times.instants.view(np.int64))
 
 
-def _times_at(batch: Batch, runs: Runs, places: np.ndarray) -> np.ndarray:
-    return dated_times(batch.take(places if runs.order is None else runs.order[places]))
+def _times_at(batch: Batch, runs: Runs, places: np.ndarray, skipping: bool = False) -> np.ndarray:
+    batch = batch.take(places if runs.order is None else runs.order[places])
+    return dated_times(batch) - skipped_time(batch) if skipping else dated_times(batch)
 
 
 def no_spans(groups: int) -> np.ndarray:
     return np.full((groups, 4), np.nan)
 
 
-def spans_of(batch: Batch, runs: Runs, groups: int) -> np.ndarray:
-    """(groups, 4) spans of a batch. If its rows are in order, only the widest stride is read row by row."""
+def spans_of(batch: Batch, runs: Runs, groups: int, skipping: bool = False) -> np.ndarray:
+    """(groups, 4) spans of a batch. If its rows are in order, only the widest stride is read row by row.
+
+    With `skipping`, the clock stands still during --skip-periods, so that a hole in one has no length.
+    """
     spans, count = no_spans(groups), int(runs.bounds[-1])
     if not (count and batch.source.time_columns):
         return spans
 
     def read(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _times_at(batch, runs, places), np.searchsorted(runs.bounds, places, side="right") - 1
+        return _times_at(batch, runs, places, skipping), np.searchsorted(
+            runs.bounds, places, side="right"
+        ) - 1
 
     places = np.unique(np.r_[np.arange(0, count, STRIDE), runs.bounds[:-1], runs.bounds[1:] - 1])
     times, run = read(places)
@@ -98,9 +105,11 @@ def lags(spans: np.ndarray) -> np.ndarray:
 
 
 class ReferenceTimes:
-    """The times of a reference, whose inputs may come in any order."""
+    """The times of a reference, whose inputs may come in any order. A skipped outage is no hole."""
 
-    def __init__(self) -> None:
+    def __init__(self, skipping: bool = False) -> None:
+        self._skipping = skipping
+        self._skipped: ReferenceTimes | None = None  # the same times, `skipping`
         self._inputs: dict[str, np.ndarray] = {}
         self._rows = Counter[int]()
         self._steps: dict[int, float] = {}  # between a group's first rows
@@ -108,10 +117,13 @@ class ReferenceTimes:
     def add(self, batch: Batch, runs: Runs) -> None:
         if not (len(runs.groups) and batch.source.time_columns):
             return
+        if batch.source.options.skip_periods and not self._skipping:
+            self._skipped = self._skipped or ReferenceTimes(skipping=True)
+            self._skipped.add(batch, runs)
         earlier = self._inputs.get(batch.source.name, no_spans(0))
         groups = max(len(earlier), int(runs.groups[-1]) + 1)
         self._inputs[batch.source.name] = joined_spans(
-            _padded(earlier, groups), spans_of(batch, runs, groups)
+            _padded(earlier, groups), spans_of(batch, runs, groups, self._skipping)
         )
         self._rows.update(dict(zip(runs.groups.tolist(), runs.sizes.tolist(), strict=True)))
         new = {
@@ -129,7 +141,7 @@ class ReferenceTimes:
         spans, lag = self._whole
         if group >= len(spans) or not spans[group, LAST] > spans[group, FIRST]:
             return None
-        first, last, start, end = spans[group].tolist()
+        first, last, start, end = (self._skipped or self)._whole[0][group].tolist()
         step = (last - first) / (self._rows[group] - 1)
         lengths = [step / SECOND, float(np.fmax(end - start, step)) / SECOND, float(lag[group]) / SECOND]
         return [*lengths, float(self._steps.get(group, step) < STEADY * step)]

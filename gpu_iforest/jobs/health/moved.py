@@ -10,7 +10,6 @@ from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.findings import ANOMALY, LONG_RUN, SensorFinding
 from gpu_iforest.jobs.health.holes import FIRST, LAST
-from gpu_iforest.jobs.health.out_of_range import far_sensors
 from gpu_iforest.jobs.health.top_sensors import LeadingSensors
 from gpu_iforest.review.severity import expectations
 
@@ -98,15 +97,13 @@ def unexplained(counts: Counts, moved: list[MovedFinding], scorer: BatchScorer) 
     """The counts without the alerts that `moved` accounts for. Other sensors' wild readings stay."""
     if not moved:
         return counts
-    names = ("alerts", "longest", "out_of_range", "low", "high")
+    names = ("alerts", "longest", "out_of_range", "far")
     left = replace(counts, **{name: getattr(counts, name).copy() for name in names})
     for finding in moved:
         group, sensor = scorer.groups.numbers[finding.group], scorer.schema.sensors.index(finding.sensor)
         left.alerts[group] = left.longest[group] = 0
-        if left.low[group, sensor] < left.high[group, sensor]:  # One that never changes is stuck as well.
-            left.low[group, sensor] = left.high[group, sensor] = np.nan
-        far = far_sensors(scorer.detectors[group], np.stack([left.low[group], left.high[group]]))
-        if not np.delete(far, sensor).any():
+        left.far[group, sensor] = False
+        if not left.far[group].any():
             left.out_of_range[group] = np.nan
         left.sample = left.sample[left.sample[:, 1] != group]
     return left

@@ -41,6 +41,7 @@ def job_key(model: PathName, reading: ReadOptions, options: ScoreOptions) -> str
     """A digest of all that shapes an output but its inputs. Backends give the same results."""
     with Path(model).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
+    digest += b"".join(hashlib.sha256(Path(path).read_bytes()).digest() for path in reading.skip_periods)
     relevant = replace(
         options, output="", backend="", resume=False, report=None, events=options.events and "kept"
     )

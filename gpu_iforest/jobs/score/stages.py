@@ -15,6 +15,7 @@ from gpu_iforest.jobs.health.sensors import Tally
 from gpu_iforest.jobs.health.silence import Silences
 from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS
 from gpu_iforest.jobs.history import History
+from gpu_iforest.jobs.left_out import timed_periods
 from gpu_iforest.jobs.score.options import ScoreOptions
 from gpu_iforest.jobs.score.report import LISTED, InputTimeline
 from gpu_iforest.jobs.score.results import Results
@@ -67,7 +68,11 @@ class InputHealth:
 
     def add(self, scored: ScoredBatch) -> None:
         self.tracked.counts.add(scored, self._scorer.detectors)
-        self._silences.add(scored.readings, scored.runs)
+        if scored.batch.source.options.skip_periods and len(scored.batch):
+            self.tracked.counts.skipped = timed_periods(scored.batch, self._scorer.groups)
+        runs, readings = scored.watched
+        self._silences.add(readings, runs)
+        self._silences.longest[:, scored.batch.source.muted] = 0
         self.tracked.events.add(scored)
         self.tracked.unbroken.add(scored)
         self.tracked.spells.add(scored)

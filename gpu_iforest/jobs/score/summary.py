@@ -12,8 +12,9 @@ from gpu_iforest.jobs.health.findings import ANOMALY, Finding, FindingRules, wit
 from gpu_iforest.jobs.health.holes import FROM, TO, length_of
 from gpu_iforest.jobs.health.moved import moved_sensors, unexplained
 from gpu_iforest.jobs.inputs import Inputs, bad_cell_lines
+from gpu_iforest.jobs.left_out import LEFT_OUT_BY
 from gpu_iforest.jobs.schema import column_facts
-from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.wording import counted, percent
 
 SHOWN_FINDINGS = 10
@@ -38,6 +39,7 @@ class Summary:
         # Where --since or --until picks the rows of several inputs, some may well have none.
         self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
         self._fresh = Counts.empty(len(scorer.detectors), scorer.model.features)  # of this run's own inputs
+        self._muted = Names(scorer.schema.sensors).find_all(inputs.options.mute, "--mute")
         self._longest_hole = 0.0
         self._moved: set[tuple[str, str, str]] = set()
         self._earlier = 0  # scored rows of skipped inputs
@@ -48,7 +50,7 @@ class Summary:
             self._earlier += int(counts.scored.sum())
         else:
             self._fresh.merge(counts)
-        holes = counts.spans[self.rules.rhythm.holes(counts.spans)]
+        holes = counts.spans[self.rules.rhythm.holes(counts.unplanned)]
         self._longest_hole = np.max(holes[:, TO] - holes[:, FROM], initial=self._longest_hole)
         if counts.rows or not (self.in_period or counts.seen):
             self.note(self._findings(counts, path, status), new=status != "skipped")
@@ -98,12 +100,15 @@ class Summary:
         scored, alerts, grouped = (
             int(counts.sum()) for counts in (total.scored, total.alerts, total.grouped)
         )
-        missing = (total.missing.sum(axis=0) / max(grouped, 1)).tolist()
+        missing = (total.missing.sum(axis=0) / max(total.watched.sum(), 1)).tolist()
         fresh = sum(file["rows"] for file in self.with_status("scored"))
         return {
             "rows": total.rows,
             "scored_rows": scored,
             "unscored_rows": total.rows - scored,
+            "left_out_rows": int(total.left_out.sum()),
+            "unknown_context_rows": total.unknown_context,
+            "muted": self._muted,
             "rows_without_past": total.without_past,
             "seen_rows": total.seen,
             "seen_files": self.seen_files,
@@ -158,7 +163,14 @@ class Summary:
         if unseen := facts["unseen_rows"]:
             names = listing([name or "(blank)" for name in facts["unseen_groups"]])
             lines.append(f"Not scored: {counted(unseen, 'row')} of groups unseen in training: {names}.")
-        if empty := facts["unscored_rows"] - unseen:
+        if left_out := facts["left_out_rows"]:
+            lines.append(f"Not scored: {counted(left_out, 'row')} left out by {LEFT_OUT_BY}.")
+        if unknown := facts["unknown_context_rows"]:
+            lines.append(
+                f"Judged against wide limits: {counted(unknown, 'row')} whose context is missing or beyond "
+                "the reference's. If that lasts, fit again with such rows."
+            )
+        if empty := facts["unscored_rows"] - unseen - left_out:
             lines.append(f"Not scored: {counted(empty, 'row')} without any reading.")
         if young := facts["rows_without_past"]:
             lines.append(
