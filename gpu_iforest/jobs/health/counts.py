@@ -37,7 +37,7 @@ class Counts:
     left_out                 (groups,) int64: those of `grouped` that are left out, with all their readings
     longest                  (groups,) int64: the longest unbroken run of alerts
     out_of_range             (groups,) float64: the highest score of a row far out of range, or NaN
-    far                      (groups, features) bool: the sensors that were far out in its batch
+    far                      (groups, features) bool: the sensors that were far out in such a batch
     missing                  (groups, features) int64: cells without a reading, unless the sensor is muted
     silence                  (groups, features) int64: the most rows on end without a new reading
     low, high                (groups, features) float64: the extreme readings in their own units, NaN if there is none
