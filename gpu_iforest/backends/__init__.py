@@ -13,12 +13,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require
+from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import TemporalForest
+from gpu_iforest.forest.views import HISTORY, overlapping
 
 __all__ = [
     "BACKENDS",
@@ -40,6 +41,7 @@ __all__ = [
 ]
 
 Output = Literal["score", "path", "trees"]
+MEANWHILE_CELLS = 1 << 20  # a fraction of a second of NumPy
 TEMPORAL_EFFORT = 5  # the work of a row, in rows of its level forest alone
 
 
@@ -56,9 +58,7 @@ def score_rows(
     name = choose(backend, forest, len(rows), on_device(rows))
     if name == "cpu" and output == "trees":
         name = "numpy"
-    if name not in forest.cache:
-        forest.cache[name] = getattr(import_module(f"{__name__}.{name}"), f"{name.title()}Scorer")(forest)
-    found = _scored(name, forest.cache[name], rows, output, threads)
+    found = _scored(name, (forest,), 0, rows, output, threads)
     return score_rows(forest, rows, output, backend, threads) if found is None else found
 
 
@@ -73,10 +73,7 @@ def score_series(
     """Scores or paths for consecutive rows, whose past begins afresh at row 0 and at the sorted `starts`."""
     _require_rows(rows, forest.level)
     name = choose(backend, forest.level, TEMPORAL_EFFORT * len(rows), on_device(rows))
-    if name not in forest.cache:
-        module = import_module(f"{__name__}.numpy" if name == "numpy" else f"{__name__}.{name}.temporal")
-        forest.cache[name] = getattr(module, f"{name.title()}SeriesScorer")(forest)
-    found = _scored(name, forest.cache[name], rows, output, threads, starts)
+    found = _scored(name, (forest,), HISTORY, rows, output, threads, starts)
     return score_series(forest, rows, starts, output, backend, threads) if found is None else found
 
 
@@ -103,14 +100,7 @@ def score_mapped(
 
     None if "auto" chose a card that has failed its self-check.
     """
-    kind = type(column_map).__name__
-    if (backend, column_map) not in forest.cache:
-        place = {"numpy": "mapped", "cpu": "cpu.mapped", "cuda": f"cuda.{kind.lower()}"}[backend]
-        name = "NumpyMappedScorer" if backend == "numpy" else f"{backend.title()}{kind}Scorer"
-        forest.cache[backend, column_map] = getattr(import_module(f"{__name__}.{place}"), name)(
-            forest, column_map
-        )
-    return _scored(backend, forest.cache[backend, column_map], rows, output, threads, starts)
+    return _scored(backend, (forest, column_map), column_map.history, rows, output, threads, starts)
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:
@@ -126,12 +116,45 @@ def _require_rows(rows: Any, forest: Forest) -> None:
         raise ValueError(f"expected float rows of {forest.features} features, got {rows.dtype} {rows.shape}")
 
 
-def _scored(name: str, scorer: Any, rows: Any, *arguments: Any) -> Any:
-    """The results, where the rows are. None if "auto" chose a card that has failed its self-check."""
+def _scorer_class(name: str, forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> Any:
+    place, kind = name, ""
+    if column_map is not None:
+        kind = "Mapped" if name == "numpy" else type(column_map).__name__
+        place = {"numpy": "mapped", "cpu": "cpu.mapped", "cuda": f"cuda.{kind.lower()}"}[name]
+    elif isinstance(forest, TemporalForest):
+        place, kind = name if name == "numpy" else f"{name}.temporal", "Series"
+    return getattr(import_module(f"{__name__}.{place}"), f"{name.title()}{kind}Scorer")
+
+
+def _scored(name: str, parts: tuple[Any, ...], history: int, rows: Any, *arguments: Any) -> Any:
+    """The results of a forest and any column map, where the rows are. `arguments` are the scorer's others.
+
+    None if "auto" chose a card that has failed its self-check.
+    """
     if on_device(rows) and name != "cuda":
-        return placed_like(rows, scorer(rows.get(), *arguments))
+        return placed_like(rows, _scored(name, parts, history, rows.get(), *arguments))
+    scorers, key = parts[0].cache, (name, *parts[1:]) if parts[1:] else name
+    if key not in scorers:
+        if (scorer := started(name, _scorer_class(name, *parts), *parts)) is None:
+            return _scored_meanwhile(name, parts, history, rows, *arguments)
+        scorers[key] = scorer
     try:
-        return scorer(rows, *arguments)
+        return scorers[key](rows, *arguments)
     except WrongCardError as error:
         distrust(name, error)
         return None
+
+
+def _scored_meanwhile(
+    name: str, parts: tuple[Any, ...], history: int, rows: np.ndarray, output: str, threads: Any, *starts: Any
+) -> np.ndarray:
+    """Score with NumPy while kernels are compiled, asking for them again before each chunk."""
+    step = max(16 * history, MEANWHILE_CELLS // rows.shape[1], 1)
+    if len(rows) <= step + history:
+        return _scored("numpy", parts, history, rows, output, threads, *starts)
+    results = np.empty(len(rows))
+    for start in range(0, len(rows), step):
+        span, within = overlapping(start, step, history, starts[0] if starts else None)
+        found = _scored(name, parts, history, rows[span], output, threads, *[within] * len(starts))
+        results[start : start + step] = found[start - span.start :]
+    return results

@@ -4,7 +4,9 @@ The costs here are rough: they have only to put the backends in the right order.
 """
 
 import warnings
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 from gpu_iforest.backends import devices
 from gpu_iforest.errors import BackendError, BackendWarning, InputError
@@ -21,10 +23,14 @@ _ruled_out: set[str] = set()
 
 
 class _Automatic(str):
-    """The name "cuda" as "auto" chose it. Callers hand it on, and it gives way if the card proves wrong."""
+    """A name as "auto" chose it, which callers hand on.
+
+    "numpy" gives way if the job proves larger than it seemed, as when it explains its alerts; "cpu" while
+    its kernels are being compiled; and "cuda" if the card proves wrong.
+    """
 
 
-_AUTOMATIC_CUDA = _Automatic("cuda")
+_AUTOMATIC = {name: _Automatic(name) for name in BACKENDS[1:]}
 
 
 def require(backend: str) -> None:
@@ -41,27 +47,45 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
     "auto" starts a backend once the time that it would have saved, on this call and those before,
     covers its start-up. A job that scores in batches should ask once, with its total rows.
     """
-    if isinstance(backend, _Automatic) and "cuda" in _ruled_out:
-        return "numpy" if devices.unusable("cpu") else "cpu"
-    require(backend)
-    if backend != "auto":
+    if isinstance(backend, _Automatic):
+        if backend != "numpy" and backend not in _ruled_out:
+            return backend
+        if backend == "cuda" and "cpu" not in _ruled_out:
+            return _AUTOMATIC["cpu"]
+    elif backend != "auto":
+        require(backend)
         return backend
     if device_input and "cuda" in forest.cache and "cuda" not in _ruled_out:
-        return _AUTOMATIC_CUDA
+        return _AUTOMATIC["cuda"]
     if "cpu" in forest.cache and not device_input and rows * _row_work(forest) < SMALL_WORK:
-        return "cpu"
+        return _AUTOMATIC["cpu"]
     if "cuda" not in _ruled_out and (reason := devices.evident_obstacle()):
         _rule_out("cuda", reason)
     while True:
         running = _running_seconds(forest, rows)
         name = "cuda" if device_input and "cuda" in running else _quickest(running, forest)
+        if name != "cuda":
+            break
         if reason := devices.unusable(name):
             _rule_out(name, reason)
-        elif name != "cuda" or running == _running_seconds(forest, rows):  # a started GPU may prove slower
+        elif running == _running_seconds(forest, rows):  # a started GPU may prove slower
             break
     for other, seconds in running.items():
         _forgone[other] = 0 if other == name else _forgone[other] + max(0, running[name] - seconds)
-    return _AUTOMATIC_CUDA if name == "cuda" else name
+    return _AUTOMATIC[name]
+
+
+def started(chosen: str, kind: Callable[..., Any], *parts: Any) -> Any:
+    """The scorer `kind(*parts)`. None if "auto" chose the CPU's kernels, and they can't be had at once."""
+    if chosen != "cpu" or not isinstance(chosen, _Automatic):
+        return kind(*parts)
+    if "cpu" in _ruled_out:
+        return None
+    try:
+        return import_module("gpu_iforest.backends.cpu.background").without_waiting(kind, *parts)
+    except (ImportError, OSError) as error:
+        _rule_out("cpu", devices.unusable("cpu") or str(error))
+        return None
 
 
 def distrust(chosen: str, error: BackendError) -> None:
@@ -99,8 +123,10 @@ def _running_seconds(forest: Forest, rows: int) -> dict[str, float]:
     if "cpu" not in _ruled_out:
         seconds["cpu"] = 10e-6 + (walks * 0.1e-6 + cells * 2e-9) / busy_cores
     if "cuda" not in _ruled_out:
-        matmul = 0 if _fused(forest) else 1e-3 + walks * 100e-9 + rows * forest.columns * 5e-12
-        seconds["cuda"] = CUDA_CALL_SECONDS + walks * 1e-9 + cells * 0.2e-9 + matmul
+        seconds["cuda"] = CUDA_CALL_SECONDS + walks * 1e-9 + cells * 0.2e-9
+        if not _fused(forest):
+            products = 0 if forest.level_shared or forest.normals is None else rows * forest.columns
+            seconds["cuda"] += 50e-6 + walks * 10e-9 + products * 5e-12
     return seconds
 
 

@@ -2,7 +2,8 @@
 
 `packing` lays a forest out for `kernels`, which take a tile of rows through `prepare`, `gaps`,
 `envelope`, `estimates` and `walk`. Those are written with `vectors` and `memory`, and imported, along
-with Numba, only when `loading` finds no compiled kernel on disk.
+with Numba, only when `loading` finds no compiled kernel on disk. `nodewise` and `shuffles` are
+other walks, each quicker for some forests.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import loading
+from gpu_iforest.backends.cpu import loading, planes
 from gpu_iforest.backends.cpu.packing import Packed, heaps
 from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
@@ -21,6 +22,7 @@ __all__ = ["CpuScorer", "startup_seconds"]
 
 LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
+PACK_SECONDS = 50e-9  # for each padded leaf
 MOST_DENSE = 1 << 24  # cells of the normals that `nodewise` keeps dense
 ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4]  # as `kernels` lists them
 
@@ -28,6 +30,10 @@ ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4] 
 def _kernel_name(forest: Forest) -> str:
     if forest.normals is None:
         return "kernels.axis"
+    from gpu_iforest.backends.cpu.target import AVX2, AVX512  # which loads LLVM
+
+    if AVX2 and not AVX512 and forest.level_shared and forest.trees.depth <= planes.DEEPEST:
+        return "shuffles.oblique"
     if forest.level_shared or forest.columns * forest.features > MOST_DENSE:
         return "kernels.oblique"
     # Roughly the cycles of a register of rows, through the normals on their paths or through them all.
@@ -38,13 +44,14 @@ def _kernel_name(forest: Forest) -> str:
 
 
 def startup_seconds(forest: Forest) -> float:
-    """Roughly what the first call for this forest will spend on loading or compiling its kernel."""
-    return loading.seconds_to_load(_kernel_name(forest))
+    """Roughly what the first call for this forest will spend on packing it and loading its kernel."""
+    return loading.seconds_to_load() + PACK_SECONDS * forest.trees.cuts.size
 
 
 class CpuScorer:
     def __init__(self, forest: Forest) -> None:
-        packed, name = Packed(forest), _kernel_name(forest)
+        name = _kernel_name(forest)
+        packed = Packed(forest, planes.fields(forest) if name == "shuffles.oblique" else None)
         terms, self.tensors = packed.step_terms[packed.tree_steps[packed.trees]], []
         extra = [ctypes.py_object] * 2 * (name == "nodewise.oblique")
         self.kernel, self.packed = loading.kernel(name, *ARGUMENTS, *extra), ctypes.byref(packed)

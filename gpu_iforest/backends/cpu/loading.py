@@ -7,12 +7,29 @@ kernels call nothing of Numba's, so LLVM alone can load their machine code.
 import ctypes
 import os
 import threading
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from gpu_iforest.backends.cpu import storage
 
-LOAD_SECONDS, COMPILE_SECONDS = 0.1, 6.0
+LOAD_SECONDS = 0.06  # nearly all of it for importing LLVM
+
+_may_compile = ContextVar("may_compile", default=True)
+
+
+class NotStoredError(Exception):
+    """Raised with a kernel's name, within `stored_only`."""
+
+
+@contextmanager
+def stored_only() -> Iterator[None]:
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 class Kernel:
@@ -28,9 +45,11 @@ class Kernel:
 
         from gpu_iforest.backends.cpu import target
 
-        software = llvm.llvm_version_info, os.environ.get("NUMBA_OPT"), object.__basicsize__  # see memory
+        software = llvm.llvm_version_info, object.__basicsize__  # see memory
         machine = repr([target.TRIPLE, target.NAME, target.FEATURES, software])
         if not (build := storage.read(name, machine)):
+            if not _may_compile.get():
+                raise NotStoredError(name)
             from gpu_iforest.backends.cpu import compiler
 
             storage.write(name, machine, build := compiler.build(name))
@@ -54,10 +73,5 @@ def kernel(name: str, *arguments: Any) -> Kernel:
     return _kernels[name]
 
 
-@cache
-def _first_seconds(name: str) -> float:
-    return LOAD_SECONDS if storage.seems_stored(name) else COMPILE_SECONDS
-
-
-def seconds_to_load(name: str) -> float:
-    return 0.0 if name in _kernels else _first_seconds(name)
+def seconds_to_load() -> float:
+    return 0.0 if _kernels else LOAD_SECONDS

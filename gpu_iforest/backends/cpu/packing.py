@@ -60,10 +60,15 @@ class Packed(ctypes.Structure):
         ("breach", c_double),
     ]
 
-    def __init__(self, forest: Forest) -> None:
+    def __init__(self, forest: Forest, walk: dict[str, Any] | None = None) -> None:
+        """`walk` is the fields from `roots` to `links`, for a kernel with a layout of its own."""
         trees = len(forest.trees)
         fields: dict[str, Any] = {"features": forest.features, "trees": trees, "unit": trees * LEAF_ONE}
-        fields |= {"normaliser": forest.normaliser, **forest.scaling.contents(), **_walk_fields(forest)}
+        fields |= {
+            "normaliser": forest.normaliser,
+            **forest.scaling.contents(),
+            **(walk or _walk_fields(forest)),
+        }
         if forest.relations is not None:
             members = forest.relations.members
             fields |= forest.relations.contents() | dict(zip(("blocks", "size"), members.shape, strict=True))
@@ -92,16 +97,16 @@ def heaps(trees: Trees, step: int = 1) -> np.ndarray:
     )
 
 
-def _live_nodes(trees: Trees) -> np.ndarray:
-    """Flat indices, in order, of the nodes that split and that some row can reach."""
-    splits = trees.splits()
-    reached = np.zeros_like(splits)
+def reached_nodes(splits: np.ndarray, entered: np.ndarray | None = None) -> np.ndarray:
+    """(trees, 2 * 2**depth) bool: the heap slots that a row can reach, going only below those `entered`."""
+    reached = np.zeros((len(splits), 2 * splits.shape[1]), bool)
     reached[:, 1] = True
-    for level in range(1, trees.depth):
-        parents, first = slice(1 << (level - 1), 1 << level), 1 << level
-        reached[:, first : 2 * first : 2] = reached[:, parents]
-        reached[:, first + 1 : 2 * first : 2] = reached[:, parents] & splits[:, parents]
-    return np.flatnonzero(reached & splits)
+    for level in range(splits.shape[1].bit_length() - 1):
+        parents, first = slice(1 << level, 2 << level), 2 << level
+        above = reached[:, parents] if entered is None else reached[:, parents] & entered[:, parents]
+        reached[:, first : 2 * first : 2] = above
+        reached[:, first + 1 : 2 * first : 2] = above & splits[:, parents]
+    return reached
 
 
 def _destinations(trees: Trees, live: np.ndarray) -> np.ndarray:
@@ -120,7 +125,7 @@ def _starts(keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(keys, prepend=-1))
 
 
-def _term_fields(features: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+def term_fields(features: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     """The terms that count, from each step's normal: both (steps, terms)."""
     used, fields = weights != 0, {}
     if np.count_nonzero(used) > MANY_TERMS * len(used):
@@ -133,7 +138,8 @@ def _term_fields(features: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
 
 def _walk_fields(forest: Forest) -> dict[str, Any]:
     trees, depth = forest.trees, forest.trees.depth
-    live = _live_nodes(trees)
+    splits = trees.splits()
+    live = np.flatnonzero(reached_nodes(splits)[:, : 1 << depth] & splits)
     slot_mask = (1 << depth) - 1
     levels = (live >> depth) * depth + np.frexp((live & slot_mask).astype(np.float64))[1] - 1
     columns = levels if trees.columns is None else trees.columns.ravel()[live]
@@ -153,7 +159,7 @@ def _walk_fields(forest: Forest) -> dict[str, Any]:
         terms["step_terms"] = np.append(np.searchsorted(runs, steps), len(runs))
     else:
         steps = runs
-        terms = _term_fields(forest.normals.features[columns[runs]], forest.normals.weights[columns[runs]])
+        terms = term_fields(forest.normals.features[columns[runs]], forest.normals.weights[columns[runs]])
     return terms | {
         "roots": stops[:, 1],
         "tree_steps": np.searchsorted(levels[steps], np.arange(len(trees) + 1) * depth),

@@ -5,6 +5,7 @@ import marshal
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from gpu_iforest.atomic import replacing
 
 _USER = os.getuid() if hasattr(os, "getuid") else None  # Windows gives each user their own folders.
 _DIGEST_LENGTH = 16
+LONGEST_COMPILE = 120  # seconds: an older reservation is that of a process that was killed
 
 
 class Build(NamedTuple):
@@ -88,3 +90,20 @@ def write(name: str, machine: str, build: Build) -> None:
     content = marshal.dumps(tuple(build), 2)  # a format that every Python reads
     with suppress(OSError), replacing(_file(name, machine)) as draft:
         draft.write_bytes(_digest(content).encode() + content)
+
+
+def reserve(name: str) -> bool:
+    """Take on compiling a kernel, unless another process has. Raises OSError if none could be stored."""
+    marker = _folder() / f"{name}.compiling"
+    with suppress(FileNotFoundError):
+        if abs(time.time() - marker.stat().st_mtime) > LONGEST_COMPILE:
+            marker.unlink()
+    with suppress(FileExistsError):
+        marker.touch(exist_ok=False)
+        return True
+    return False
+
+
+def release(name: str) -> None:
+    with suppress(OSError):
+        (_folder() / f"{name}.compiling").unlink()

@@ -102,11 +102,18 @@ def _axis_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, sp
 
 
 @jit
-def _oblique_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
-    values = full(nodes, 0, np.float32)
+def projected(forest: Any, step: int, tile: Any, like: Any) -> Any:
+    """The step's projections of as many of the tile's rows as the vector `like` is long."""
+    values = full(like, 0, np.float32)
     for term in range(forest.step_terms[step], forest.step_terms[step + 1]):
-        column = load(tile, forest.term_features[term] * TILE, nodes)
+        column = load(tile, forest.term_features[term] * TILE, like)
         values = multiply_add(column, forest.term_weights[term], values)
+    return values
+
+
+@jit
+def _oblique_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
+    values = projected(forest, step, tile, nodes)
     if forest.step_nodes[step + 1] - forest.step_nodes[step] > WIDE:
         spilled, projections = pointer(spill, np.int32), pointer(spill + TILE * 4, np.float32)
         store(spilled, 0, nodes)

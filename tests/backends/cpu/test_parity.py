@@ -115,6 +115,16 @@ def test_leaves_whose_sum_passes_32_bits():
     assert cpu.CpuScorer(forest)(rows, "path").tolist() == [MAX_LEAF / LEAF_ONE] * 3
 
 
+@pytest.mark.parametrize("splitting", [0.3, 0.9, 0.98, 1])
+def test_trees_from_sparse_to_full_whose_every_leaf_is_reached(splitting):
+    forest, rng = random_forest("level", features=8), np.random.default_rng(0)
+    # Level l tests the sign of feature l.
+    normals = Normals(np.tile(np.arange(8, dtype=np.int32), 11)[:, None], np.ones((88, 1), np.int8))
+    cuts = to_cuts(np.where(rng.random(forest.trees.cuts.shape) < splitting, 0, np.inf))
+    forest = replace(with_trees(forest, cuts=cuts), normals=normals, scaling=Scaling(np.zeros(8), np.ones(8)))
+    assert_parity(forest, np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) - 0.5)
+
+
 @every_kind
 def test_trees_that_never_split(kind):
     forest = random_forest(kind)

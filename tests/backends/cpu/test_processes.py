@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
-from gpu_iforest.backends.cpu import loading, storage
+from gpu_iforest.backends.cpu import background, storage
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from tests.forests import awkward_rows, random_forest
 
@@ -60,18 +61,67 @@ def test_with_an_unwritable_home_numba_is_needed_only_once(folders, monkeypatch)
     home, temporary = folders
     home.touch()  # Nothing can be made beneath a file, even by root.
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
-    script = (
-        "print(cpu.startup_seconds(forest), agrees(), 'numba' in sys.modules, cpu.startup_seconds(forest))"
-    )
-    assert printed_by(script) == [str(loading.COMPILE_SECONDS), "True", "True", "0.0"]
-    assert printed_by(script) == [str(loading.LOAD_SECONDS), "True", "False", "0.0"]
+    script = "print(agrees(), 'numba' in sys.modules)"
+    assert printed_by(script) == ["True", "True"]
+    assert printed_by(script) == ["True", "False"]
     assert len(list(temporary.glob("*/*.kernel"))) == 1
 
 
-def test_both_kernels_are_stored():
-    for kind, name in (("axis", "kernels.axis"), ("envelope", "kernels.oblique")):
-        cpu.CpuScorer(random_forest(kind))
-        assert storage.seems_stored(name)
+AUTO = """
+import warnings
+from gpu_iforest.backends.cpu import background
+many = np.tile(rows, (20, 1))
+
+def auto_agrees():
+    return np.array_equal(score_rows(forest, many), np.tile(expected, 20), equal_nan=True)
+"""
+
+
+def test_a_first_job_scores_with_numpy_while_another_process_compiles(folders):
+    script = """
+print(auto_agrees(), "cpu" in forest.cache)
+background._waiters[os.getpid()].join()
+print(auto_agrees(), "cpu" in forest.cache, "numba" in sys.modules)
+"""
+    assert printed_by(AUTO + script) == ["True", "False", "True", "True", "False"]
+    assert [file.suffix for file in folders[0].rglob("kernels.*")] == [".kernel"]
+
+
+def test_auto_warns_and_goes_on_with_numpy_where_numba_is_broken(folders, tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('needs an older NumPy')")
+    script = f"""
+sys.path.insert(0, {str(tmp_path)!r})
+with warnings.catch_warnings(record=True) as caught:
+    first = auto_agrees()
+    background._waiters[os.getpid()].join()
+    print(first, auto_agrees(), auto_agrees(), sum("older NumPy" in str(each.message) for each in caught))
+"""
+    assert printed_by(AUTO + script) == ["True", "True", "True", "1"]
+
+
+def test_one_process_at_a_time_compiles_a_kernel_unless_it_was_killed(folders, monkeypatch):
+    assert [storage.reserve("axis"), storage.reserve("axis"), storage.reserve("other")] == [True, False, True]
+    storage.release("axis")
+    assert storage.reserve("axis")
+    monkeypatch.setattr(storage, "LONGEST_COMPILE", -1)
+    assert storage.reserve("axis")
+
+
+@pytest.mark.parametrize("kind", [RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest])
+def test_kernels_take_over_in_the_middle_of_an_array(kind, monkeypatch):
+    rows, starts = np.random.default_rng(0).normal(size=(9000, 3)).cumsum(axis=0), np.array([40, 2100, 8990])
+    detector = kind(n_estimators=6, random_state=0, backend="numpy").fit(rows[:600]).detector_
+    expected, asked = detector.evaluate(rows, "score", "numpy", starts=starts), []
+
+    def ready_in_the_end(scorer, *parts):
+        asked.append(scorer)
+        return scorer(*parts) if len(asked) > 2 else None
+
+    monkeypatch.setattr(background, "without_waiting", ready_in_the_end)
+    monkeypatch.setattr(backends, "MEANWHILE_CELLS", 1500)
+    chosen = backends.choose("auto", detector.forest, 10**6)
+    np.testing.assert_array_equal(detector.evaluate(rows, "score", chosen, starts=starts), expected)
+    assert len(asked) == 3
 
 
 def test_a_kernel_is_read_only_by_the_machine_and_source_that_made_it(folders, monkeypatch):

@@ -55,6 +55,15 @@ def test_repeated_small_jobs_pay_for_a_start_in_the_end(machine, forest):
     assert names[:5] == ["numpy"] * 5 and "cpu" in names
 
 
+def test_a_job_that_was_given_numpy_leaves_it_once_it_proves_large(machine, forest):
+    chosen = choose("auto", forest, 100)
+    assert (chosen, choose(chosen, forest, 10**6), choose("numpy", forest, 10**6)) == (
+        "numpy",
+        "cpu",
+        "numpy",
+    )
+
+
 def test_a_backend_that_is_loaded_costs_nothing_to_start(machine, forest):
     forest.cache["cpu"] = forest.cache["cuda"] = object()
     assert [choose("auto", forest, rows) for rows in (1, 1000, 100_000)] == ["cpu", "cpu", "cuda"]
