@@ -25,6 +25,11 @@ def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
         raise ModelFileError("the model's record of its context doesn't match its forests; fit it again")
     if options is not None:
         _refuse_contradiction(schema, options)
+        if options.mute and next(iter(model.detectors.values())).settings.method == "deep":
+            raise InputError(
+                "the deep forest reads a gap as the median, so --mute would raise alerts in the other "
+                "sensors; fit again with --exclude"
+            )
     return schema
 
 

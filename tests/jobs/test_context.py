@@ -130,6 +130,14 @@ def test_all_that_is_said_is_in_the_sensors_own_units(method):
     assert "expected by wind" in run("info", "model.npz")
 
 
+def test_a_sensor_that_has_moved_says_how_far_in_its_own_units():
+    fit(house(1, "2024-02-01", 3), "--context", "outside")
+    _, summary = score(house(2, "2024-03-01", 3, 1000).eval("hall = hall + 2"))
+    assert [(each["sensor"], each["offset"]) for each in summary["findings"]] == [
+        ("hall", pytest.approx(2, 0.1))
+    ]
+
+
 def test_a_stuck_sensor_is_a_finding_though_its_residual_moves():
     fit(turbine(1), "--context", "wind")
     _, summary = score(turbine(2, 500).assign(power=700.0))
@@ -166,7 +174,7 @@ def test_a_mode_in_words_is_context():
     assert alerts[0] and not alerts[1] and alerts.mean() < 0.005
 
 
-@pytest.mark.parametrize("method", METHOD_NAMES)
+@pytest.mark.parametrize("method", [name for name in METHOD_NAMES if name != "deep"])
 def test_a_muted_sensor_raises_nothing_and_the_others_are_still_watched(method):
     fit(house(1, "2024-02-01", 3), "--method", method, *["--window", 8] * (method == "window"))
     rows = house(1, "2024-02-01", 3)[:2000]

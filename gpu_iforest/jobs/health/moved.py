@@ -84,6 +84,9 @@ def _of_group(leads: LeadingSensors, group: int, rows: int, file: str) -> Iterat
         offset, name = float(np.median(led)), scorer.schema.sensors[sensor]
         if np.mean(led * offset > 0) < ONE_SIDED or leads.rounding(sensor) is not None:
             continue
+        if (context := scorer.detectors[group].context) and sensor in context.followers:
+            spreads = context.expectation(context.usual[1:2]).spread  # where the context is at its median
+            offset *= float(spreads[context.followers == sensor][0, 0])
         message = (
             f"{name} has moved for good{f' in {scorer.model.by} {group_name}' if scorer.model.by else ''}: "
             f"for the last {rows:,} rows it has read about {float(f'{abs(offset):.2g}'):g} "
