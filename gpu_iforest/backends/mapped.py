@@ -15,7 +15,7 @@ from gpu_iforest.forest.score import half_power
 
 class NumpyMappedScorer:
     def __init__(self, forest: Forest, column_map: ColumnMap) -> None:
-        self.column_map, self.mapper, self.trees = column_map, column_map.on(), NumpyScorer(forest)
+        self.column_map, self.trees = column_map, NumpyScorer(forest)
 
     def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
         column_map = self.column_map
@@ -24,7 +24,7 @@ class NumpyMappedScorer:
         step = max(LEAST_ROWS, 4 * column_map.history, CHUNK_CELLS // 4 // cells)
         for past, start, stop in chunks_of(len(rows), step, column_map.history, starts):
             with np.errstate(over="ignore", invalid="ignore"):
-                columns = self.mapper(rows[past:stop].astype(np.float64))[start - past :]
+                columns = column_map(rows[past:stop].astype(np.float64))[start - past :]
                 results[start:stop] = self._results(columns, output)
         return results
 
@@ -34,7 +34,7 @@ class NumpyMappedScorer:
         if isinstance(self.column_map, Atoms):
             # Trees can't tell a large curve from a huge one: k times the usual size divides the path by k.
             values, divisors = self.trees.forest.prepare(columns)
-            return self.trees.walk.results(values, divisors * oversize(columns, np), output)
+            return self.trees.walk.results(values, divisors * oversize(columns), output)
         return self.trees(columns, output)
 
 

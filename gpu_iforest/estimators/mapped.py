@@ -66,7 +66,7 @@ class FunctionalIsolationForest(MappedForest):
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits on atoms that the curve `x` passes. `divisor` is its size over the largest usual one."""
-        return replace(super().trace(x, tree), divisor=float(oversize(self._columns(x)[None], np)[0]))
+        return replace(super().trace(x, tree), divisor=float(oversize(self._columns(x)[None])[0]))
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

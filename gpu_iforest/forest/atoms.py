@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, Mapper, squared_shares, standardiser
+from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
 from gpu_iforest.forest.scaling import Scaling
 
 GRID = 2.0**14  # steps to a point's spread
@@ -56,25 +56,20 @@ class Atoms(ColumnMap):
             for atoms, share in ((values, self.alpha), (np.diff(values), 1 - self.alpha))
         ]
 
-    def on(self, xp: Any = np) -> Mapper:
-        standardised, count = standardiser(self.scaling, LIMIT, xp), len(self.weights)
-        terms = [(xp.asarray(atoms), xp.asarray(factor)) for atoms, factor in self.terms]
-
-        def apply(rows: Any) -> Any:
-            values = xp.rint(bridged(standardised(rows), xp) * GRID)
-            columns = xp.zeros((self.columns, len(rows)))
-            for at, curves in enumerate((values, values[:, 1:] - values[:, :-1])):
-                (atoms, factor), sizes = terms[at], xp.abs(curves).sum(axis=1)
-                if self.alpha != at and curves.shape[1]:  # alpha 0 leaves out values, and 1 slopes
-                    products = atoms @ curves.T
-                    products *= factor
-                    products /= xp.maximum(sizes, 1.0)
-                    columns[:count] += products
-                    columns[count + at :: 2] = sizes / float(self.usual_sizes[at])
-            columns += 0 * values[:, 0]  # NaN for a curve with no point
-            return columns.T
-
-        return apply
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        count = len(self.weights)
+        values = np.rint(bridged(standardised(self.scaling, LIMIT, rows)) * GRID)
+        columns = np.zeros((self.columns, len(rows)))
+        for at, curves in enumerate((values, values[:, 1:] - values[:, :-1])):
+            (atoms, factor), sizes = self.terms[at], np.abs(curves).sum(axis=1)
+            if self.alpha != at and curves.shape[1]:  # alpha 0 leaves out values, and 1 slopes
+                products = atoms @ curves.T
+                products *= factor
+                products /= np.maximum(sizes, 1.0)
+                columns[:count] += products
+                columns[count + at :: 2] = sizes / float(self.usual_sizes[at])
+        columns += 0 * values[:, 0]  # NaN for a curve with no point
+        return columns.T
 
     def names(self, features: list[str]) -> list[str]:
         return [f"atom {at}" for at in range(len(self.weights))] + ["size", "slope size"] * SIZE_COPIES
@@ -83,24 +78,24 @@ class Atoms(ColumnMap):
         return shares @ squared_shares(np.vstack([self.weights, np.ones((2 * SIZE_COPIES, self.features))]))
 
 
-def bridged(curves: Any, xp: Any = np) -> Any:
+def bridged(curves: Any) -> Any:
     """Gaps filled by a straight line between their neighbours, and held level at a curve's ends."""
-    gaps = xp.isnan(curves)
+    gaps = np.isnan(curves)
     if not gaps.any() or gaps.all():
         return curves
     points, values, gaps = curves.shape[1], curves.flatten(), gaps.flatten()
-    known, missing = xp.flatnonzero(~gaps), xp.flatnonzero(gaps)
-    following = xp.searchsorted(known, missing)
-    before, after = (known[xp.clip(at, 0, len(known) - 1)] for at in (following - 1, following))
+    known, missing = np.flatnonzero(~gaps), np.flatnonzero(gaps)
+    following = np.searchsorted(known, missing)
+    before, after = (known[np.clip(at, 0, len(known) - 1)] for at in (following - 1, following))
     curve = missing // points
-    before = xp.where(before // points == curve, before, after)
-    after = xp.where(after // points == curve, after, before)
-    along = (missing - before) / xp.maximum(after - before, 1)
+    before = np.where(before // points == curve, before, after)
+    after = np.where(after // points == curve, after, before)
+    along = (missing - before) / np.maximum(after - before, 1)
     line = values[before] + (values[after] - values[before]) * along
-    values[missing] = xp.where(before // points == curve, line, np.nan)
+    values[missing] = np.where(before // points == curve, line, np.nan)
     return values.reshape(curves.shape)
 
 
-def oversize(columns: Any, xp: Any) -> Any:
+def oversize(columns: Any) -> Any:
     """(rows,): how many times the largest usual size each curve is, and at least 1."""
-    return xp.maximum(xp.maximum(columns[:, -1], columns[:, -2]), 1.0)
+    return np.maximum(np.maximum(columns[:, -1], columns[:, -2]), 1.0)

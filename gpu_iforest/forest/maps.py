@@ -1,6 +1,6 @@
 """Column maps: what some forests split in place of the readings.
 
-A map runs on NumPy and CuPy alike, and gives the same bits in any batch: every matrix product is of
+A map gives the same bits on every backend and in any batch: every matrix product is of
 whole numbers, so it is exact in any order, and the rest are single operations that IEEE 754 fixes.
 """
 
@@ -38,20 +38,20 @@ class ColumnMap(Record):
         """How many rows before its own a row's columns depend on."""
         return 0
 
-    def on(self, xp: Any = np) -> Mapper:
-        """The map in the array library `xp`, for float64 rows. A row with no reading becomes all NaN."""
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """The columns of float64 rows. A row with no reading becomes all NaN."""
         raise NotImplementedError
 
     def of(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
         """The columns, on the host, of the rows that `Detector.standalone` would pick."""
         at = np.arange(rows.shape[0]) if at is None else np.asarray(at)
-        columns, mapper = np.empty((len(at), self.columns), order="F"), self.on()
+        columns = np.empty((len(at), self.columns), order="F")
         step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
         for past, start, stop in chunks_of(rows.shape[0], step, self.history, starts):
             places = slice(*at.searchsorted([start, stop]))
             if len(wanted := at[places]):
                 first = max(past, wanted[0] - self.history)
-                found = _mapped_chunk(mapper, rows[first : wanted[-1] + 1])[wanted[0] - first :]
+                found = _mapped_chunk(self, rows[first : wanted[-1] + 1])[wanted[0] - first :]
                 columns[places] = found if len(found) == len(wanted) else found[wanted - wanted[0]]
         return columns
 
@@ -64,10 +64,9 @@ class ColumnMap(Record):
         raise NotImplementedError
 
 
-def standardiser(scaling: Scaling, limit: float, xp: Any) -> Mapper:
+def standardised(scaling: Scaling, limit: float, rows: np.ndarray) -> np.ndarray:
     """Centres and scales float64 rows, and clips them to +-limit. NaN stays NaN."""
-    center, scale = xp.asarray(scaling.center), xp.asarray(scaling.scale)
-    return lambda rows: xp.clip((rows - center) * scale, -limit, limit)
+    return np.clip((rows - scaling.center) * scaling.scale, -limit, limit)
 
 
 def squared_shares(weights: np.ndarray) -> np.ndarray:

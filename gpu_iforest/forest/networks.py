@@ -1,13 +1,11 @@
 """The deep forest's column map: small random networks, in fixed point."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, Mapper, squared_shares, standardiser
+from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
 from gpu_iforest.forest.record import Record
 from gpu_iforest.forest.scaling import Scaling
 
@@ -39,22 +37,17 @@ class Layer(Record):
     def matrix(self) -> np.ndarray:
         return self.weights.astype(np.float64)
 
-    def on(self, xp: Any = np, networks: slice = slice(None)) -> Callable[[Any], Any]:
+    def __call__(self, inputs: np.ndarray, networks: slice = slice(None)) -> np.ndarray:
         """From ([networks,] inputs, rows) to (networks, units, rows)."""
-        matrix, gain, offset = (xp.asarray(part[networks]) for part in (self.matrix, self.gain, self.offset))
-
-        def apply(inputs: Any) -> Any:
-            sums = matrix @ inputs
-            sums *= gain
-            sums += offset
-            # Libraries round tanh differently. Softsign has its shape, and the same bits everywhere.
-            size = xp.abs(sums)
-            size += 1
-            sums /= size
-            sums *= ONE
-            return xp.rint(sums, out=sums)
-
-        return apply
+        sums = self.matrix[networks] @ inputs
+        sums *= self.gain[networks]
+        sums += self.offset[networks]
+        # Libraries round tanh differently. Softsign has its shape, and the same bits everywhere.
+        size = np.abs(sums)
+        size += 1
+        sums /= size
+        sums *= ONE
+        return np.rint(sums, out=sums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,16 +81,11 @@ class Networks(ColumnMap):
     def columns(self) -> int:
         return len(self) * self.outputs
 
-    def on(self, xp: Any = np, networks: slice = slice(None)) -> Mapper:
-        inputs, layers = feeder(self.scaling, xp), [layer.on(xp, networks) for layer in self.layers]
-
-        def apply(rows: Any) -> Any:
-            values = inputs(rows)
-            for layer in layers:
-                values = layer(values)
-            return values.reshape(-1, len(rows)).T
-
-        return apply
+    def __call__(self, rows: np.ndarray, networks: slice = slice(None)) -> np.ndarray:
+        values = fed(self.scaling, rows)
+        for layer in self.layers:
+            values = layer(values, networks)
+        return values.reshape(-1, len(rows)).T
 
     def names(self, features: list[str]) -> list[str]:
         return [f"network {at // self.outputs} output {at % self.outputs}" for at in range(self.columns)]
@@ -109,13 +97,8 @@ class Networks(ColumnMap):
         return shares.sum(axis=(-3, -2))
 
 
-def feeder(scaling: Scaling, xp: Any = np) -> Mapper:
+def fed(scaling: Scaling, rows: np.ndarray) -> np.ndarray:
     """From float64 rows to the first layer's (features, rows) inputs. Only an empty row keeps its NaN."""
-    standardised = standardiser(scaling, LIMIT, xp)
-
-    def apply(rows: Any) -> Any:
-        gaps = xp.isnan(rows)
-        gaps &= ~gaps.all(axis=1, keepdims=True)
-        return xp.ascontiguousarray(xp.where(gaps, 0.0, xp.rint(standardised(rows) * ONE)).T)
-
-    return apply
+    gaps = np.isnan(rows)
+    gaps &= ~gaps.all(axis=1, keepdims=True)
+    return np.ascontiguousarray(np.where(gaps, 0.0, np.rint(standardised(scaling, LIMIT, rows) * ONE)).T)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, Mapper
+from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap
 
 SHORTEST, LONGEST = 4, 1 << 16
 LARGEST = 1e300  # readings are clipped to this, so that no sum overflows
@@ -47,21 +47,18 @@ class Windows(ColumnMap):
     def history(self) -> int:
         return self.length - 1
 
-    def on(self, xp: Any = np) -> Mapper:
-        def apply(rows: Any) -> Any:
-            kinds = xp.full((2 + len(self.lags), self.sensors, len(rows)), np.nan)
-            kinds[0] = rows.T
-            if len(rows) >= self.length:
-                series, whole = xp.clip(kinds[0], -LARGEST, LARGEST), kinds[:, :, self.history :]
-                whole[1] = _means(series, self.length, xp)
-                for kind, lag in enumerate(self.lags, 2):
-                    moves = _means(xp.abs(series[:, lag:] - series[:, :-lag]), self.length - lag, xp)
-                    whole[kind] = xp.sqrt(moves)  # the root widens the gap between stuck and quiet
-            if (empty := xp.isnan(kinds[0]).all(axis=0)).any():
-                kinds = xp.where(empty, np.nan, kinds)
-            return kinds.reshape(self.columns, len(rows)).T
-
-        return apply
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        kinds = np.full((2 + len(self.lags), self.sensors, len(rows)), np.nan)
+        kinds[0] = rows.T
+        if len(rows) >= self.length:
+            series, whole = np.clip(kinds[0], -LARGEST, LARGEST), kinds[:, :, self.history :]
+            whole[1] = _means(series, self.length)
+            for kind, lag in enumerate(self.lags, 2):
+                moves = _means(np.abs(series[:, lag:] - series[:, :-lag]), self.length - lag)
+                whole[kind] = np.sqrt(moves)  # the root widens the gap between stuck and quiet
+        if (empty := np.isnan(kinds[0]).all(axis=0)).any():
+            kinds = np.where(empty, np.nan, kinds)
+        return kinds.reshape(self.columns, len(rows)).T
 
     def names(self, features: list[str]) -> list[str]:
         kinds = ["{}", "mean({})", *(f"move{lag}({{}})" for lag in self.lags)]
@@ -71,14 +68,14 @@ class Windows(ColumnMap):
         return shares.reshape(*shares.shape[:-1], 2 + len(self.lags), self.sensors).sum(axis=-2)
 
 
-def _means(series: Any, length: int, xp: Any) -> Any:
+def _means(series: Any, length: int) -> Any:
     """The mean of the readings in each run of `length` along (sensors, time)."""
-    gaps = xp.isnan(series)
+    gaps = np.isnan(series)
     if not gaps.any():
         return _sums(series, length) / length
     counts = _sums((~gaps).astype(np.float64), length)
-    totals = _sums(xp.where(gaps, 0.0, series), length)
-    return xp.where(counts >= PRESENT * length, totals / xp.maximum(counts, 1), np.nan)
+    totals = _sums(np.where(gaps, 0.0, series), length)
+    return np.where(counts >= PRESENT * length, totals / np.maximum(counts, 1), np.nan)
 
 
 def _sums(series: Any, length: int) -> Any:

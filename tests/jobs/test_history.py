@@ -39,13 +39,13 @@ def test_columns_do_not_depend_on_batches_on_other_groups_or_on_the_rows_chosen(
     history = History(SimpleNamespace(of=lambda batch: (groups[batch.rows], {})), Steps(), lookback)
     expected = np.full((600, windows.columns), np.nan)
     for group in (0, 1):
-        expected[groups == group] = windows.on()(x[groups == group])
+        expected[groups == group] = windows(x[groups == group])
     for part in np.split(np.arange(600), [1, 5, 30, 31, 400]):
         rows = history.advance(Batch(SimpleNamespace(is_newest_first=False), x[part], None, part, {}, None))
         few = rng.permutation(len(part))[:4]
         np.testing.assert_array_equal(rows.standalone(), expected[part])
         np.testing.assert_array_equal(rows.standalone(few), expected[part[few]])
-    np.testing.assert_allclose(windows.on()(x)[20, 3:6], np.nanmean(x[:21], axis=0))
+    np.testing.assert_allclose(windows(x)[20, 3:6], np.nanmean(x[:21], axis=0))
 
 
 @pytest.mark.parametrize("by", [[], ["--by", "pump"]])

@@ -11,7 +11,7 @@ from gpu_iforest.forest.atoms import GRID, LIMIT, Atoms
 class CudaAtomsScorer(CudaMappedScorer):
     @staticmethod
     def engine_for(forest: Forest, atoms: Atoms) -> Engine:
-        (values, value_factors), (slopes, slope_factors) = atoms._terms
+        (values, value_factors), (slopes, slope_factors) = atoms.terms
         # A product with a curve's slopes is one with its values, which these whole numbers weigh.
         by_parts = -np.diff(np.pad(slopes, ((0, 0), (1, 1))))
         feed = Feed(forest, atoms.scaling, np.vstack([values, by_parts]), LIMIT=LIMIT, GRID=GRID, BRIDGED=1)

@@ -3,25 +3,20 @@
 The networks work in fixed point. A score weighs a row's path by its distance from the cuts along it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from gpu_iforest.arrays import spaced
-from gpu_iforest.backends import Output
-from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.detectors.kinds.standard import grow_standard
 from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
 from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import LEAF_ONE, Forest, Scaling
+from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.maps import mapped
-from gpu_iforest.forest.networks import ONE, Layer, Networks, feeder
-from gpu_iforest.forest.score import half_power
+from gpu_iforest.forest.networks import ONE, Layer, Networks, fed
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import Statistics
 
@@ -35,8 +30,7 @@ MEASURED_ROWS = 256
 @dataclass(frozen=True, eq=False)
 class DeepDetector(MappedDetector):
     map_kind = Networks
-    host_cells = 1 << 16
-    effort = 100
+    effort = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,32 +38,6 @@ class DeepDetector(MappedDetector):
         self.require(self.forest.envelope is None, "it has no envelope")
         self.require(self.forest.normals is None, "each node must test one output")
         self.require((np.abs(cuts[cuts < np.inf]) <= ONE).all(), "cuts must lie among the outputs")
-
-    def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
-        forest, key = self.forest, ("walk", None if xp is np else xp.cuda.Device().id)
-        if key not in forest.cache:
-            walk = MatmulWalk(forest, xp)
-            if xp is not np:
-                import_module("gpu_iforest.backends.cuda.memory").offer_to_streams(walk, vars(walk))
-            forest.cache[key] = walk
-        return partial(_walked, forest.cache[key], output)
-
-
-def _walked(walk: MatmulWalk, output: Output, columns: Any) -> Any:
-    """The usual score times the mean distance from the cuts met, as a share of the outputs' whole range."""
-    xp, columns = walk.xp, columns.astype(np.float32)
-    empty = xp.isnan(columns[:, 0])
-    if output != "score":
-        return walk.results(columns, xp.where(empty, np.nan, 1.0), output)
-    distance, splits = xp.zeros((2, walk.trees, len(columns)), np.float32)
-    for values, cuts, node in walk.steps(columns):  # noqa: B007
-        live = cuts < np.inf
-        distance += xp.abs(values - xp.minimum(cuts, np.float32(ONE))) * live
-        splits += live
-    # Whole numbers sum alike in any order.
-    distances = xp.rint(distance / xp.maximum(splits, np.float32(1))).sum(axis=0, dtype=np.float64)
-    paths = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64) / np.float64(walk.trees * LEAF_ONE)
-    return half_power(paths / walk.normaliser) * (distances / (2 * ONE * walk.trees))
 
 
 class DeepFit(MappedFit):
@@ -89,7 +57,7 @@ class DeepFit(MappedFit):
         picks, count = sample.picks, len(networks)
         outputs = np.empty((*picks.shape, networks.outputs))
         for network in range(min(count, len(picks))):
-            own, through = picks[network::count], networks.on(np, slice(network, network + 1))
+            own, through = picks[network::count], partial(networks, networks=slice(network, network + 1))
             outputs[network::count] = mapped(through, sample.rows[own.ravel()]).reshape(*own.shape, -1)
         places = np.arange(picks.size)
         seen = Subsamples(outputs.reshape(picks.size, -1), places, places.reshape(picks.shape))
@@ -102,7 +70,7 @@ class DeepFit(MappedFit):
 def draw_networks(sample: Subsamples, stats: Statistics, rng: np.random.Generator, count: int) -> Networks:
     """Gaussian weights. Each unit is centred and scaled on training rows, so that none is dead or linear."""
     scaling, layers = stats.scaling(), []
-    values = mapped(lambda rows: feeder(scaling)(rows).T, spaced(sample.rows, MEASURED_ROWS)).T
+    values = mapped(lambda rows: fed(scaling, rows).T, spaced(sample.rows, MEASURED_ROWS)).T
     for depth, (units, gain) in enumerate(zip(UNITS, GAINS, strict=True), 1):
         weights = np.clip(np.rint(32 * rng.standard_normal((count, units, values.shape[-2]))), -127, 127)
         sums = weights @ values
@@ -111,7 +79,7 @@ def draw_networks(sample: Subsamples, stats: Statistics, rng: np.random.Generato
         gains = gain / np.where(spread > 0, spread, 32 * ONE)
         bias = BIAS * gain * rng.standard_normal(middle.shape) * (depth < len(UNITS))
         layers.append(Layer(weights.astype(np.int8), gains, bias - middle * gains))
-        values = layers[-1].on()(values)
+        values = layers[-1](values)
     return Networks(scaling, layers)
 
 

@@ -3,23 +3,20 @@
 Rows are curves. They are projected on the atoms of a dictionary, and each node tests one projection.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from gpu_iforest.arrays import spaced
-from gpu_iforest.backends import Output
 from gpu_iforest.detectors.kinds.standard import grow_standard
 from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
 from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling
-from gpu_iforest.forest.atoms import GRID, MAX_WEIGHT, Atoms, oversize
+from gpu_iforest.forest.atoms import GRID, MAX_WEIGHT, Atoms
 from gpu_iforest.forest.maps import mapped
-from gpu_iforest.forest.score import half_power
 from gpu_iforest.growing.levels import MARGIN
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import USUAL, Statistics
@@ -38,19 +35,6 @@ class FunctionalDetector(MappedDetector):
         super().__post_init__()
         self.require(self.forest.normals is None, "each node must test one projection")
 
-    def scorer(self, xp: Any, output: Output, backend: str) -> Callable[[Any], Any]:
-        """Trees can't tell a large curve from a huge one: k times the usual size divides the path by k."""
-        trees = super().scorer(xp, "trees" if output == "trees" else "path", backend)
-
-        def scored(columns: Any) -> Any:
-            paths = trees(columns) / oversize(columns, xp)
-            if output == "path":
-                return paths
-            empty = xp.isnan(paths)
-            return xp.where(empty, np.nan, half_power(xp.where(empty, 0.0, paths) / self.forest.normaliser))
-
-        return trees if output == "trees" else scored
-
 
 class FunctionalFit(MappedFit):
     options: ClassVar = {"dictionary": "fourier", "alpha": 0.5}
@@ -66,7 +50,7 @@ class FunctionalFit(MappedFit):
         return draw_atoms(sample, stats, self.rng, dictionary, float(alpha))
 
     def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
-        projections = mapped(self.column_map.on(), sample.rows)
+        projections = mapped(self.column_map, sample.rows)
         scaling = Statistics.of(spaced(projections, MEASURED_ROWS)).scaling()
         return grow_standard(replace(sample, rows=projections), scaling, self.rng)
 
@@ -106,5 +90,5 @@ def draw_atoms(
     peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
     weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
     draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, alpha, np.ones(2))
-    sizes = np.quantile(mapped(draft.on(), spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
+    sizes = np.quantile(mapped(draft, spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
     return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))
