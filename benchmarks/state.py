@@ -13,14 +13,13 @@ from pathlib import Path
 
 from files import CLI, made, row, run, table
 
-EARLIER = 20_000  # rows
 NIGHTS = """
 import sys, numpy as np, pyarrow.parquet as pq
 from gpu_iforest.jobs import ScoreOptions, score_files
 model, source, folder, nights = sys.argv[1:]
 day = next(pq.ParquetFile(source).iter_batches(1440))
 options = ScoreOptions(f"{folder}/o.parquet", events=f"{folder}/e.csv", state=f"{folder}/nights{nights}.npz")
-for night in range(int(nights)):
+for night in range(-int(nights), 0):
     times = np.datetime64("2025-01-01T00:00:00") + np.arange(1440 * night, 1440 * (night + 1))
     with pq.ParquetWriter(f"{folder}/day.parquet", day.schema) as writer:
         writer.write_batch(day.set_column(0, "time", times.astype("M8[ms]")))
@@ -35,11 +34,8 @@ def cpu_seconds(*arguments: object) -> float:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def scoring(model: Path, source: Path, since: str = "--since") -> tuple[object, ...]:
-    """A job on the rows after the EARLIER ones, or with "--until" on those."""
-    cut = f"2025-01-01 {EARLIER // 3600:02}:{EARLIER // 60 % 60:02}:{EARLIER % 60:02}"
-    output, events = source.with_name(f"out{source.suffix}"), source.with_name("events.csv")
-    return (*CLI, "score", model, source, "-o", output, "--events", events, since, cut)
+def scoring(model: Path, source: Path) -> tuple[object, ...]:
+    return (*CLI, "score", model, source, "-o", source.with_name(f"out{source.suffix}"))
 
 
 def main() -> None:
@@ -50,9 +46,9 @@ def main() -> None:
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model, earlier, state = (folder / f"{each}.npz" for each in ("model", "earlier", "state"))
+        model, earlier, state = (folder / f"{each}.npz" for each in ("model", "nights1", "state"))
         run(*CLI, "fit", made(folder, 100_000, "parquet"), "-o", model)
-        run(*scoring(model, made(folder, EARLIER, "parquet"), "--until"), "--state", earlier)
+        run("-c", NIGHTS, model, made(folder, 100_000, "parquet"), folder, 1)
 
         table(
             f"Least CPU seconds of {asked.repeats} runs, {asked.rows:,} rows",
@@ -62,7 +58,7 @@ def main() -> None:
             "Added",
         )
         for suffix in ("parquet", "csv"):
-            job, times = scoring(model, made(folder, EARLIER + asked.rows, suffix)), []
+            job, times = scoring(model, made(folder, asked.rows, suffix)), []
             for _ in range(asked.repeats):
                 shutil.copy(earlier, state)
                 times.append((cpu_seconds(*job), cpu_seconds(*job, "--state", state)))
@@ -72,10 +68,10 @@ def main() -> None:
         table("Memory", "Job", "Peak, MB", "State, kB")
         for rows in (asked.rows, 4 * asked.rows):
             shutil.copy(earlier, state)
-            cost = run(*scoring(model, made(folder, EARLIER + rows, "parquet")), "--state", state)
+            cost = run(*scoring(model, made(folder, rows, "parquet")), "--state", state)
             row(f"{rows:,} rows", f"{cost.megabytes:.0f}", f"{state.stat().st_size / 1e3:.0f}")
         for nights in (asked.nights // 10, asked.nights):
-            cost = run("-c", NIGHTS, model, made(folder, EARLIER, "parquet"), folder, nights)
+            cost = run("-c", NIGHTS, model, made(folder, 100_000, "parquet"), folder, nights)
             size = (folder / f"nights{nights}.npz").stat().st_size
             row(f"{nights} nights in one process", f"{cost.megabytes:.0f}", f"{size / 1e3:.0f}")
 
