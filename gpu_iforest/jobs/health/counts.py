@@ -40,7 +40,7 @@ class Counts:
     far                      (groups, features) bool: the sensors that were far out in such a batch
     missing                  (groups, features) int64: cells without a reading, unless the sensor is muted
     silence                  (groups, features) int64: the most rows on end without a new reading
-    low, high                (groups, features) float64: the extreme readings in their own units, NaN if there is none
+    low, high                (groups, features) float64: the extreme readings in their own units, or NaN
     spans                    (groups, 4) float64: the first and last time, and the longest hole between
     spell                    (2, groups) int64: the rows and alerts of a run of alerts that has not ended
     tally                    (3, groups, features) float64, or one 0 unless a `Tally` was kept: the readings,
@@ -68,6 +68,7 @@ class Counts:
     rows: int = 0
     events: int = 0
     seen: int = 0  # rows that a state has had before, which are not among `rows`
+    seen_files: int = 0  # the same, for whole files, whose rows are not counted
     without_past: int = 0
     unknown_context: int = 0  # rows whose context is missing, or beyond the reference's
     unseen: Counter[str] = field(default_factory=Counter)
@@ -92,6 +93,11 @@ class Counts:
             np.zeros(groups, np.int64),
             np.zeros((groups, features), bool),
         )
+
+    @property
+    def is_old(self) -> bool:
+        """Whether there are rows, but a state has had them all."""
+        return not self.rows and bool(self.seen or self.seen_files)
 
     @property
     def watched(self) -> np.ndarray:

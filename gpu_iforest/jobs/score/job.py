@@ -114,11 +114,8 @@ class Job:
 
     def spares(self, output: str, counts: Sequence[Counts]) -> bool:
         """Whether an earlier output stays, since its inputs had only rows that were seen before."""
-        return (
-            any(each.seen for each in counts)
-            and not any(each.rows for each in counts)
-            and not is_stream(output)
-        )
+        old = any(each.is_old for each in counts) and not any(each.rows for each in counts)
+        return old and not is_stream(output)
 
     def conclude(self, summary: Summary, seconds: float) -> None:
         summary.finish(seconds)

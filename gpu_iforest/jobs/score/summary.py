@@ -31,8 +31,6 @@ class Summary:
         self.findings: list[Finding] = []
         self.new_findings: list[Finding] = []
         """The findings in this run's own rows, and not in inputs that it skipped."""
-        self.seen_files = 0
-        """Files that a state has had before, and that were not opened."""
         self.open_events: list[dict[str, Any]] = []
         """Those that a state keeps for the next run."""
         self.seconds = 0.0
@@ -52,7 +50,7 @@ class Summary:
             self._fresh.merge(counts)
         holes = counts.spans[self.rules.rhythm.holes(counts.unplanned)]
         self._longest_hole = np.max(holes[:, TO] - holes[:, FROM], initial=self._longest_hole)
-        if counts.rows or not (self.in_period or counts.seen):
+        if counts.rows or not (self.in_period or counts.is_old):
             self.note(self._findings(counts, path, status), new=status != "skipped")
         figures = {"rows": counts.rows, "alerts": int(counts.alerts.sum()), "events": counts.events}
         self.files.append({"input": path, "output": output, "status": status, **figures})
@@ -71,7 +69,7 @@ class Summary:
     def finish(self, seconds: float) -> None:
         """Small inputs can have too many alerts between them, though each alone could be chance."""
         self.seconds = seconds
-        if self.in_period and not (self.total.rows or self.total.seen):
+        if self.in_period and not (self.total.rows or self.total.is_old):
             self.note(self.rules.findings(self.total, "all inputs"))
         if len(self.files) > 1 and not any(finding.kind == ANOMALY for finding in self.new_findings):
             self.note(self.too_many(self._fresh))
@@ -111,7 +109,7 @@ class Summary:
             "muted": self._muted,
             "rows_without_past": total.without_past,
             "seen_rows": total.seen,
-            "seen_files": self.seen_files,
+            "seen_files": total.seen_files,
             "alerts": alerts,
             "events": total.events,
             "open_events": self.open_events,

@@ -120,7 +120,7 @@ def test_a_folder_that_grows_is_read_once_and_keeps_its_outputs(tmp_path, model,
     for day in range(3):
         save(table[300 * day :][:300], tmp_path / "in" / f"{day}.csv")
         summary = nights(tmp_path / "in")
-        assert (summary.total.rows, summary.seen_files, bool(messages(summary))) == (300, day, day == 0)
+        assert (summary.total.rows, summary.total.seen_files, bool(messages(summary))) == (300, day, day == 0)
     if timed:
         os.utime(tmp_path / "in" / "0.csv")
     events = (tmp_path / "events.csv").stat().st_mtime_ns
@@ -179,6 +179,14 @@ def test_an_export_that_has_stopped_is_a_finding_the_next_night(tmp_path, model,
     tomorrow = time.time() + 86400
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     assert messages(nights(path)) == ["there is still no new row after 2025-01-01 00:04:59"]
+
+
+def test_history_before_the_period_is_no_finding_on_a_repeat(tmp_path, model):
+    table, nights = frame(600, 1), Nights(tmp_path, model, output=str(tmp_path / "out.csv"))
+    paths = save(table[300:], tmp_path / "in" / "a.csv"), save(table[:300], tmp_path / "in" / "b.csv")
+    for _ in range(2):
+        assert not messages(nights(*paths, reading=ReadOptions(since=str(table.time[300]))))
+        assert len(load(tmp_path / "out.csv")) == 300
 
 
 def test_one_wrong_time_does_not_make_later_rows_old(tmp_path, model):

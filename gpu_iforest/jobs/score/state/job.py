@@ -120,11 +120,13 @@ class CarryingJob(Job):
         self, path: str, batches: Iterable[Batch], results: Results, timeline: InputTimeline | None
     ) -> tuple[Counts, Iterator[pa.Table]]:
         past = self._past
-        rows = NewRows(self.scorer.groups, np.append(past.groups["last"], past.newest), path in self._known)
+        rows = NewRows(self.scorer.groups, np.append(past.groups["last"], past.newest))
+        if known := path in self._known:
+            batches = [next(iter(batches)).take(np.arange(0))]
         self._health = CarriedHealth(self.scorer, self.options, past, self._rhythm)
         score_input(rows.of(batches), self.scorer, results, self._health, timeline, past.history)
         counts, events = self._health.finish()
-        counts.seen = rows.dropped
+        counts.seen, counts.seen_files = rows.dropped, int(known)
         return counts, events
 
     def open_events(self, path: str) -> list[pa.Table]:
@@ -137,14 +139,14 @@ class CarryingJob(Job):
         total.spans[absent, LAST] = groups["last"][absent]
         total.spans[self._heard & ~absent, FIRST] = np.fmin.reduce(total.spans[:, FIRST])  # not late
         super().conclude(summary, seconds)
-        summary.seen_files = self._unread
+        total.seen_files += self._unread
         if summary.with_status("failed"):
             return
         summary.open_events = self._still_open()
         self._add_up_alerts(summary)
         if total.rows or self._past.facts["fed"] is None:
             self._past.facts["fed"] = time.time()
-        elif total.seen:
+        elif not summary.has(BLIND):
             self._miss_new_rows(summary)
         silent, _, stopped = summary.rules.quiet_groups(total)
         groups["reported"] |= silent | stopped | (not total.rows and summary.has(BLIND))

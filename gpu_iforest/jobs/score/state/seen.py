@@ -60,11 +60,10 @@ class NewRows:
     """Lets through the rows of one input that are later than their group's `last` time.
 
     `last` has one more time at its end, for rows of no group. `dropped` counts the others.
-    Of a `known` file, which was scored before, no row is new.
     """
 
-    def __init__(self, groups: Groups, last: np.ndarray, known: bool) -> None:
-        self._groups, self._last, self._known = groups, last, known
+    def __init__(self, groups: Groups, last: np.ndarray) -> None:
+        self._groups, self._last = groups, last
         self._newest = np.fmax.reduce(last)
         self.dropped = 0
 
@@ -78,9 +77,6 @@ class NewRows:
             yield self._new(batch)
 
     def _new(self, batch: Batch) -> Batch:
-        if self._known:
-            self.dropped += len(batch)
-            return batch.take(np.arange(0))
         if np.isnan(self._newest) or not (len(batch) and batch.source.time_columns):
             return batch
         times = dated_times(batch)
