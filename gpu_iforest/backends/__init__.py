@@ -6,9 +6,7 @@ is for a temporal forest, and also takes `starts`. So does `CpuWindowsScorer(for
 the module `cpu.windows`, and its like for each other backend and kind of column map.
 """
 
-from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
@@ -30,7 +28,6 @@ __all__ = [
     "describe",
     "distrust",
     "gpus",
-    "has_kernels",
     "on_device",
     "placed_like",
     "require",
@@ -77,16 +74,6 @@ def score_series(
     return score_series(forest, rows, starts, output, backend, threads) if found is None else found
 
 
-def has_kernels(backend: str, column_map: ColumnMap) -> bool:
-    """Whether a backend that `choose` gave runs this kind of map its own way."""
-    return backend != "cuda" or _exists(f"{__name__}.{backend}.{type(column_map).__name__.lower()}")
-
-
-@cache
-def _exists(module: str) -> bool:
-    return find_spec(module) is not None
-
-
 def score_mapped(
     forest: Forest,
     column_map: ColumnMap,
@@ -96,7 +83,7 @@ def score_mapped(
     rows: Any,
     starts: np.ndarray | None = None,
 ) -> Any:
-    """Scores or paths of float rows through a map and its forest, on a backend that `has_kernels` for it.
+    """The results of float rows through a map and its forest, on a backend that `choose` gave.
 
     None if "auto" chose a card that has failed its self-check.
     """
