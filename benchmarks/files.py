@@ -133,7 +133,7 @@ class Bench:
         for suffix in ("parquet", "csv"):
             source = self.file(self.rows, suffix)
             peer = self.best("-c", PEER, "score", self.peer_model, source, self.output(source))
-            times = {"pandas and scikit-learn": peer, "pyarrow, reading only": self.best("-c", READ, source)}
+            times = {"pandas and scikit-learn": peer}
             for backend in self.backends:
                 times[f"gpu-iforest on {backend}"] = self.best(*self.scoring(source), "--backend", backend)
             for name, seconds in times.items():
@@ -154,17 +154,6 @@ class Bench:
                 row(job, suffix, f"{small:.0f}", f"{large:.0f}", f"{large / small - 1:+.0%}")
             sources[1].unlink()
 
-    def fleet(self) -> None:
-        table(
-            f"A fleet, {self.rows:,} rows in random order", "Format", "One forest, s", f"{GROUPS}, s", "Ratio"
-        )
-        model = self.folder / "fleet.npz"
-        run(*CLI, "fit", self.file(self.rows, "parquet", GROUPS), "--by", "machine", "-o", model)
-        for suffix in ("parquet", "csv"):
-            source = self.file(self.rows, suffix, GROUPS)
-            one, many = self.best(*self.scoring(source)), self.best(*self.scoring(source, model))
-            row(suffix, f"{one:.2f}", f"{many:.2f}", f"{many / one:.1f}x")
-
     def start(self) -> None:
         table("Starting up", "Process", "Seconds")
         row("--help", f"{self.best(*CLI, '--help'):.3f}")
@@ -178,7 +167,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["start", "speed", "fleet", "memory"]
+    parts = ["start", "speed", "memory"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--repeats", type=int, default=3, help="the quickest run counts")

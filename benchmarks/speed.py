@@ -1,6 +1,7 @@
 """Time every forest on every usable backend, beside the fastest peer, and check each result.
 
     python benchmarks/speed.py [--data DATA] [--write] [SECTION ...]
+    python benchmarks/speed.py ratios      # every path against its peer, in one table
     python benchmarks/speed.py --report report.json
 
 With --write, the tables and the chart replace those in docs/speed.md. --report times nothing, and
@@ -10,9 +11,7 @@ fills that page's GPU tables from what scripts/gpu_report.sh wrote, on this mach
 import argparse
 import json
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
@@ -22,6 +21,7 @@ import card
 import peers
 from common import DOCS, PASSED, Line, machine, publish, seconds, tabled
 from races import FEW_ROWS, chart, checked_seconds, races, rate
+from ratios import ratios
 from sklearn import ensemble
 from workloads import Workload
 
@@ -62,54 +62,6 @@ def forests(options: argparse.Namespace) -> Iterator[Line]:
     yield line("scikit-learn, `contamination` set", partial(with_share.fit, rows))
 
 
-FIRST_CALL = """
-import sys, time, numpy as np
-from {} import {} as Forest
-rows = np.random.default_rng(0).standard_normal((int(sys.argv[1]), 16), np.float32)
-start = time.perf_counter()
-Forest(random_state=0).fit(rows).score_samples(rows)
-print(time.perf_counter() - start)
-"""
-
-
-def first_calls(options: argparse.Namespace) -> Iterator[Line]:
-    """A fit and a score as a new process's first work, before and after any kernel is on disk."""
-
-    def run(module: str, name: str, rows: int, cache: str) -> str:
-        command = [sys.executable, "-c", FIRST_CALL.format(module, name), str(rows)]
-        caches = {"NUMBA_CACHE_DIR": cache, "CUPY_CACHE_DIR": cache}
-        return f"{float(subprocess.check_output(command, env=os.environ | caches)):.2f} s"
-
-    head = ["Rows", "scikit-learn", "robust, first ever", "robust, later"]
-    with tempfile.TemporaryDirectory() as filled:
-        run("gpu_iforest", "RobustIsolationForest", 10_000_000, filled)
-        for rows in (1000, 100_000, 1_000_000, 5_000_000):
-            with tempfile.TemporaryDirectory() as empty:
-                ours = [run("gpu_iforest", "RobustIsolationForest", rows, cache) for cache in (empty, filled)]
-                yield text_line(
-                    head, f"{rows:,}", run("sklearn.ensemble", "IsolationForest", rows, empty), *ours
-                )
-
-
-def command_line(options: argparse.Namespace) -> Iterator[Line]:
-    """`fit` and `score` as whole processes, for every method, on a Parquet file."""
-    import pandas as pd
-
-    def timed(*arguments: object) -> str:
-        command = [sys.executable, "-m", "gpu_iforest", *map(str, arguments)]
-        return f"{seconds(partial(subprocess.run, command, check=True, capture_output=True), 0):.2f} s"
-
-    usable = [name for name in ("auto", "cuda", "cpu") if name == "auto" or not backends.unusable(name)]
-    with tempfile.TemporaryDirectory() as folder:
-        table, model, out = (Path(folder, name) for name in ("in.parquet", "model.npz", "out.parquet"))
-        pd.DataFrame(Workload(rows=200_000).arrays(None)[1]).add_prefix("sensor_").to_parquet(table)
-        head = ["`--method`", "`fit`", *(f"`score`, `{name}`" for name in usable)]
-        for method in METHOD_NAMES:
-            fitting = timed("fit", table, "-o", model, "--method", method)
-            scoring = [timed("score", model, table, "-o", out, "--backend", name) for name in usable]
-            yield text_line(head, method, fitting, *scoring)
-
-
 GPU_SECTIONS = {
     "device": partial(races, "device"),
     "host": partial(races, "host"),
@@ -119,10 +71,9 @@ GPU_SECTIONS = {
     "kernels": lambda options: import_module("candidates").candidates(options),  # which imports CuPy
 }
 CPU_SECTIONS = {
+    "ratios": ratios,
     "cpu": partial(races, "cpu"),
     "forests": forests,
-    "first-calls": first_calls,
-    "command-line": command_line,
 }
 SECTIONS = GPU_SECTIONS | CPU_SECTIONS
 BESIDE_NVFOREST = {"device", "host"}

@@ -1,0 +1,147 @@
+"""Every path's speed as a ratio, against a peer that is timed in the same run: `speed.py ratios`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import peers
+from common import Line, seconds
+from files import CLI, GROUPS, READ, made, run
+from races import checked_seconds, rate
+from workloads import Workload
+
+from gpu_iforest import backends
+from gpu_iforest.estimators.base import BaseForest
+from gpu_iforest.methods import METHOD_NAMES
+
+SCORED_ROWS = {16: 1_000_000, 512: 100_000, 1500: 50_000}  # by the features
+FITTED_ROWS = 100_000
+JOB_ROWS = 2_000_000
+CHOICE_ROWS = (5000, 200_000)  # NumPy is tried on the first, where it may be the quickest
+TURNS = 3  # that the processes of a comparison take; each one's quickest counts
+
+FIRST_CALL = """
+import sys, time, numpy as np, gpu_iforest
+kind = getattr(gpu_iforest, sys.argv[1])
+rows = np.random.default_rng(0).standard_normal((1_000_000, 16), np.float32)
+start = time.perf_counter()
+kind(random_state=0).fit(rows).score_samples(rows)
+print(time.perf_counter() - start)
+"""
+
+Command = tuple[object, ...]
+
+
+def as_fast(what: str, rows: int, ours: float, theirs: float) -> Line:
+    cells = rate(rows, ours), f"coniferest {rate(rows, theirs)}", f"**{theirs / ours:.2f}x** as fast"
+    return _line(what, cells, ours, theirs)
+
+
+def as_long(what: str, ours: float, peer: str, theirs: float) -> Line:
+    cells = f"{ours:.3g} s", f"{peer} {theirs:.3g} s", f"**{ours / theirs:.2f}x** as long"
+    return _line(what, cells, ours, theirs)
+
+
+def _line(what: str, cells: tuple[str, ...], ours: float, theirs: float) -> Line:
+    head = "What", "Ours", "Against", "Ratio"
+    return Line(dict(zip(head, (what, *cells), strict=True)), {"seconds": ours, "peer_seconds": theirs})
+
+
+def scoring(budget: float) -> Iterator[Line]:
+    for features, count in SCORED_ROWS.items():
+        train, rows = Workload(count, features).arrays(None)
+        peer = peers.coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
+        theirs = seconds(partial(peer.score_samples, rows), budget)
+        for method in METHOD_NAMES if features == 16 else ("robust",):
+            model = BaseForest.classes[method](random_state=0).fit(train)
+            ours = checked_seconds(model, rows, "cpu", budget)
+            yield as_fast(f"Scoring, {method}, {features:,} features", count, ours, theirs)
+
+
+def fitting(budget: float) -> Iterator[Line]:
+    rows = Workload(FITTED_ROWS).arrays(None)[1]
+    models = [BaseForest.classes[method](random_state=0) for method in ("robust", "temporal")]
+    models.append(peers.coniferest(n_jobs=backends.cores(), random_seed=0))
+    robust, temporal, theirs = (seconds(partial(model.fit, rows), 2 * budget) for model in models)
+    yield as_long(f"Fitting {FITTED_ROWS:,} rows, robust", robust, "coniferest", theirs)
+    yield as_long(f"Fitting {FITTED_ROWS:,} rows, temporal", temporal, "robust", robust)
+
+
+def first_calls(folder: Path) -> Iterator[Line]:
+    """A fit and a score as a new process's first work, before and after any kernel is on disk."""
+    for method in ("robust", "temporal"):
+        cache, times = folder / method, []
+        command = [sys.executable, "-c", FIRST_CALL, BaseForest.classes[method].__name__]
+        env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR"), str(cache))
+        for _ in range(1 + TURNS):
+            times.append(float(subprocess.check_output(command, env=env)))
+            while any(cache.rglob("*.compiling")):  # in a process that outlasts a short job
+                time.sleep(0.1)
+        yield as_long(f"The first ever million rows, {method}", times[0], "later runs", min(times[1:]))
+
+
+def quickest(*commands: Command, turns: int = TURNS) -> list[float]:
+    """Each process's time. They take turns, so that a busy spell falls on all alike."""
+    rounds = [[run(*command).seconds for command in commands] for _ in range(turns)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def fitted(source: Path, name: str, *options: str) -> Path:
+    run(*CLI, "fit", source, "-o", model := source.with_name(f"{name}.npz"), *options)
+    return model
+
+
+def score(model: Path, source: Path, *options: object) -> Command:
+    return (*CLI, "score", model, source, "-o", source.with_stem("out"), *options)
+
+
+def jobs(folder: Path) -> Iterator[Line]:
+    """Whole processes, start-up included. The default forest for these files is the temporal one."""
+    reference = made(folder, FITTED_ROWS, "parquet")
+    default, robust = fitted(reference, "default"), fitted(reference, "robust", "--method", "robust")
+    for suffix, name in (("parquet", "Parquet"), ("csv", "CSV")):
+        source = made(folder, JOB_ROWS, suffix)
+        ours, plain, reading = quickest(score(default, source), score(robust, source), ("-c", READ, source))
+        yield as_long(f"A default {name} job, {JOB_ROWS:,} rows", ours, "pyarrow only reading", reading)
+        yield as_long("The same", ours, "robust", plain)
+        yield as_long("The same, robust", plain, "pyarrow only reading", reading)
+    source = made(folder, JOB_ROWS, "parquet", GROUPS)
+    for method, single in (("auto", default), ("robust", robust)):
+        fleet = fitted(source, f"fleet-{method}", "--by", "machine", "--method", method)
+        many, one = quickest(score(fleet, source), score(single, source), turns=2)
+        yield as_long(f"A fleet of {GROUPS}, `--method {method}`", many, "one forest", one)
+
+
+def choices(folder: Path) -> Iterator[Line]:
+    """`auto` against the quickest backend, at whichever size it does worse."""
+    reference = made(folder, CHOICE_ROWS[0], "parquet")
+    models = {method: fitted(reference, method, "--method", method) for method in METHOD_NAMES}
+    cases: dict[str, Command] = {method: (model, 0) for method, model in models.items()}
+    for method in ("robust", "temporal"):
+        cases[f"{method}, `--explain 3`"] = models[method], 0, "--explain", 3, "--threshold", 0.5
+        cases[f"{method}, `--events`"] = models[method], 0, "--events", folder / "events.csv"
+    cases["a fleet of 20"] = fitted(made(folder, CHOICE_ROWS[1], "parquet", 20), "few", "--by", "machine"), 20
+    for name, (model, groups, *options) in cases.items():
+        found = []
+        for rows in CHOICE_ROWS:
+            names = ["auto", *(each for each in ("cuda", "cpu") if not backends.unusable(each))]
+            names += ["numpy"] * (rows == CHOICE_ROWS[0] and "--explain" not in options)
+            job = score(model, made(folder, rows, "parquet", groups), *options)
+            auto, *others = quickest(*((*job, "--backend", each) for each in names), turns=2)
+            best, on = min(zip(others, names[1:], strict=True))
+            found.append((auto / best, as_long(f"`auto`, {name}, {rows:,} rows", auto, f"`{on}`", best)))
+        yield max(found, key=lambda pair: pair[0])[1]
+
+
+def ratios(options: argparse.Namespace) -> Iterator[Line]:
+    yield from scoring(options.budget)  # first, since it leaves every kernel compiled
+    yield from fitting(options.budget)
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (first_calls, jobs, choices):
+            yield from part(Path(folder))
