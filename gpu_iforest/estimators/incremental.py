@@ -8,6 +8,7 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.detectors import Model
 from gpu_iforest.detectors.kinds.streaming import WINDOW, Stream, StreamingDetector
+from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.coding import credited, feature_names, model_of
@@ -85,6 +86,8 @@ class StreamingIsolationForest(BaseForest):
         stream: Stream | None = getattr(self, "_stream", None)
         rows = as_rows(self, X, reset=stream is None and not hasattr(self, "model_"))
         if stream is None and hasattr(self, "model_"):
+            if self.detector_.context:
+                raise InputError("a model with context can't go on learning; fit it again on the new rows")
             stream = Stream.resumed(cast(StreamingDetector, self.detector_), self.model_.names)
         elif stream is None:
             backends.require(self.backend)

@@ -89,6 +89,7 @@ class Inputs(ExitStack):
             raise InputError("--last and --since both say where to start; give one of them")
         if any(map(is_stream, self.paths)):
             raise InputError("--last needs files, as the latest row of a stream is unknown; give --since")
+        length = parse_interval(interval, "--last")
         plain = replace(self.options, where=(), settle=None, mute=(), pivot=None, every=None)
         latest: list[tuple[np.datetime64, bool, bool]] = []
         for path in self.paths:
@@ -101,7 +102,7 @@ class Inputs(ExitStack):
         if not latest:
             raise InputError("--last finds no row with a time")
         end, dated, zoned = latest[0]
-        start = end - parse_interval(interval, "--last") + np.timedelta64(1, "us")
+        start = end - length + np.timedelta64(1, "us")
         return f"{start}{'Z' * zoned}" if dated else f"{start.astype(np.int64) / 1e6:.6f}"
 
     def start(self, paths: list[str]) -> None:

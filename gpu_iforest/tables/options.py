@@ -12,7 +12,6 @@ from typing import Any, Self, get_args, get_origin, get_type_hints
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
-from gpu_iforest.tables.columns.times import parse_interval
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import placeholder_name
 
@@ -92,10 +91,8 @@ class ReadOptions:
         for text in self.where:
             Condition.of(text)
         for flag, interval in (("--last", self.last), ("--settle", self.settle)):
-            if interval is not None:
-                parse_interval(interval, flag)
-                if not interval.strip()[-1].isalpha():
-                    raise InputError(f"{flag} needs a unit, such as {interval}min or {interval}d")
+            if interval is not None and not interval.strip()[-1:].isalpha():
+                raise InputError(f"{flag} needs a unit, as in 10min or 30d, and got {interval!r}")
         if self.settle and not self.leaves_out:
             raise InputError("--settle follows the rows that --where or --skip-periods leave out; give one")
         for name, allowed in _CHOICES.items():

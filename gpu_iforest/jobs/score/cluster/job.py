@@ -123,6 +123,8 @@ class ClusterJob(Job):
 
     def _has_near_pasts(self, source: Source) -> bool:
         """Whether a piece's past lies just before it: not after it, nor beyond other groups' rows."""
+        if source.options.settle:  # It lasts for a time, which may be any number of rows.
+            return False
         if not self.scorer.history():
             return True
         if source.is_newest_first or not source.by:
