@@ -65,7 +65,7 @@ def stages(options: argparse.Namespace, scratch: Path) -> list[Stage]:
     abreast = ["-p", "xdist.plugin", "-n", min(8, cores())] if find_spec("xdist") else []
     chosen = ["-k", FEW_TESTS] if options.quick else abreast
     parity: list[Command] = [[*CLI, "sample", scratch, "--rows", 500 if options.quick else 50_000]]
-    for method in ("robust", "standard"):
+    for method in ("robust", "temporal", "standard"):
         model = scratch / f"{method}.npz"
         parity.append([*CLI, "fit", scratch / "healthy.csv", "-o", model, "--method", method, "--quiet"])
         parity.append([*CLI, "parity", model, scratch / "faulty.csv", "--require", "cuda", "--quiet"])
