@@ -28,15 +28,18 @@ class Entry:
     readings: list[Reading]
     chart: str | None
     predictions: bool
+    at_peak: bool
 
     def when(self, mark: str) -> str:
         time = re.sub(r"(?<=:\d\d)\.0+(?!\d)", "", self.cells[f"{mark}_time"] or "")  # Parquet's empty digits
         return time or f"row {self.cells[f'{mark}_row']:,}"
 
-    def expected(self, rank: int) -> str | None:
-        """What was expected in place of the worst reading of the sensor of some rank, from 1."""
-        value = self.cells[f"span_expected_{rank}"]
-        return None if value is None else replace(self.readings[rank - 1], value=value).shown
+    def reading(self, rank: int) -> str:
+        """That of the sensor of some rank, from 1, and what was expected in its place."""
+        reading, expected = self.readings[rank - 1], self.cells[f"span_expected_{rank}"]
+        if self.at_peak or expected is None:
+            return f"{reading.shown} at the peak"
+        return f"{reading.shown} at its worst, expected {replace(reading, value=expected).shown}"
 
     @property
     def headline(self) -> str:
@@ -110,7 +113,11 @@ def _overview(
 def _entry(event: Event, detector: Detector) -> Entry:
     chart, expected, cells = None, None, event.cells
     if event.excerpt is not None and event.readings:
-        expected = predicted(detector, event.excerpt.samples, event.sensors)
-        span, usual = (cells["start_row"], cells["end_row"]), detector.usual[::2, event.sensors]
+        samples, context = event.excerpt.samples, detector.context
+        if context:
+            expected = context.readings(samples, detector.usual[1])[:, event.sensors]
+        else:
+            expected = predicted(detector, samples, event.sensors)
+        span, usual = (cells["start_row"], cells["end_row"]), (context or detector).usual[::2, event.sensors]
         chart = charts.event_chart(event.excerpt, span, usual, expected, detector.threshold)
-    return Entry(cells, event.causes, event.readings, chart, expected is not None)
+    return Entry(cells, event.causes, event.readings, chart, expected is not None, bool(detector.context))

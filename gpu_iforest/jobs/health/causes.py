@@ -94,8 +94,9 @@ class Causes:
         sensors = len(self.scorer.schema.sensors)
         shares, severities, expected = np.zeros((3, len(owners), sensors))
         measured = evidence[:, -self.scorer.width - self.scorer.model.features : -self.scorer.width]
+        views, known = np.zeros(shares.shape, np.int32), self.scorer.detectors[0].views
         for group, at in self._chunks(groups[owners]):
-            shares[at] = self.scorer.shares(group, evidence[at, -self.scorer.width :])
+            shares[at], views[at] = self.scorer.shares_and_views(group, evidence[at, -self.scorer.width :])
             severities[at] = self._departures(group, evidence[at])
             found = expectations(*self._parts(group, evidence[at]))
             if context := self.scorer.detectors[group].context:
@@ -119,6 +120,13 @@ class Causes:
                 nobody = share.round(4) == 0
                 columns[f"{role}_sensor_{rank}"] = names.take(to_arrow(sensor, nobody))
                 columns[f"{role}_share_{rank}"] = to_arrow(share.round(4), nobody)
+                if known:
+                    of_sensor = np.arange(len(owners)), sensor[owners]
+                    weights = np.zeros((len(groups), len(known)))
+                    np.add.at(weights, (owners, views[of_sensor]), shares[of_sensor] * chosen)
+                    columns[f"{role}_view_{rank}"] = texts(known).take(
+                        to_arrow(weights.argmax(axis=1), nobody)
+                    )
                 if role == "top":
                     continue
                 # The span shows a sensor's worst reading among all the rows kept, the peak included.

@@ -27,6 +27,7 @@ _EVENT = np.dtype(
 `peak_alert` and `worst_alert` count the event's alerts before its highest and its most severe one.
 `order` is its place in the events file.
 """
+_RECORD = np.dtype((np.void, _EVENT.itemsize))  # An event as bytes, which are copied whole.
 _KEPT = np.dtype([("event", np.int64), ("alert", np.int64)])
 """An alert whose evidence is kept: its event's place in a list, and how many of its alerts came before."""
 _NEVER = np.iinfo(np.int64).min
@@ -44,7 +45,10 @@ def notable(peaks: np.ndarray, alerts: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Some:
-    """`words` are a time for each mark, then the file. `evidence` has a row for each alert that is `kept`."""
+    """`words` are a time for each mark, then the file. `evidence` has a row for each alert that is `kept`.
+
+    Events that are only counted have none of the three.
+    """
 
     events: np.ndarray
     words: list[pa.Array]
@@ -56,12 +60,12 @@ class _Some:
         kept = self.kept[theirs]
         kept["event"] = (np.cumsum(chosen) - 1)[kept["event"]]
         words = [column.filter(to_arrow(chosen)) for column in self.words]
-        return _Some(self.events[chosen], words, kept, self.evidence[theirs])
+        return _Some(self.events.compress(chosen), words, kept, self.evidence[theirs])
 
 
 def _roles(events: np.ndarray, kept: np.ndarray, newest_first: bool) -> dict[str, np.ndarray]:
     """Masks of the `kept` alerts. The span's stride only ever doubles, so no cut into batches changes it."""
-    own, alert = events[kept["event"]], kept["alert"]
+    own, alert = events.take(kept["event"]), kept["alert"]
     stride = 1 << np.frexp((own["alerts"] - 1) // SAMPLED)[1].astype(np.int64)
     onset = own["alerts"] - 1 if newest_first else 0
     single = {"top": own["peak_alert"], "worst": own["worst_alert"], "onset": onset}
@@ -92,7 +96,7 @@ class Events:
         self._passed = np.zeros(groups, np.int64)
         self._latest = np.full(groups, _NEVER)  # each group's last time, where the gap is one
         evidence = np.empty((0, causes.width if causes else 0))
-        self._open = _Some(np.empty(0, _EVENT), [texts([])] * 4, np.empty(0, _KEPT), evidence)
+        self._open = _Some(np.empty(0, _EVENT), [texts([])] * (4 if causes else 0), np.empty(0, _KEPT), evidence)
         self._begun = 0
         self._closed = Spool()
         self._undecided: list[tuple[np.ndarray, list[pa.Array], np.ndarray]] | None = None
@@ -132,10 +136,10 @@ class Events:
         if self._timed:
             new["first"] = batch.take(rows).times().view(np.int64)
         new["last"] = new["first"]
-        words = [pa.nulls(len(rows), pa.string())] * 4
         if causes is None:
-            self._merge(new, words)
+            self._merge(new, [])
             return
+        words = [pa.nulls(len(rows), pa.string())] * 4
         if batch.source.time_columns:
             words[:3] = [trimmed(batch.take(rows).written_times())] * 3
         words[3] = pa.repeat(texts([batch.source.name])[0], len(rows))
@@ -170,9 +174,9 @@ class Events:
         opened, held = self._open, len(self._open.events)
         new["order"][np.argsort(new["start"], kind="stable")] = self._begun + np.arange(len(new))
         self._begun += len(new)
-        parts = np.concatenate([opened.events, new])
+        parts = np.concatenate([each.view(_RECORD) for each in (opened.events, new)]).view(_EVENT)
         order = np.argsort(parts["group"], kind="stable")
-        parts = parts[order]
+        parts = parts.take(order)
         breaks = np.concatenate(
             [[True], self._apart(parts["last"][:-1], parts["first"][1:]) | (np.diff(parts["group"]) != 0)]
         )
@@ -180,7 +184,7 @@ class Events:
         ends, peaks = np.append(starts[1:], len(parts)) - 1, first_highest(parts["score"], starts)
         before = np.cumsum(parts["alerts"]) - parts["alerts"]
         before -= before[starts][owners]  # the alerts that come before each part in its event
-        events = parts[starts]
+        events = parts.take(starts)
         events["last"], events["end"] = parts["last"][ends], parts["end"][ends]
         events["score"], events["peak"] = parts["score"][peaks], parts["peak"][peaks]
         events["peak_alert"] = parts["peak_alert"][peaks] + before[peaks]
@@ -192,7 +196,7 @@ class Events:
         )
         words = [
             pa.concat_arrays([earlier, later]).take(to_arrow(order[at]))
-            for earlier, later, at in zip(opened.words, words, (starts, ends, peaks, starts), strict=True)
+            for earlier, later, at in zip(opened.words, words, (starts, ends, peaks, starts), strict=False)
         ]
         kept, rows = opened.kept, opened.evidence
         if evidence is not None:
@@ -300,5 +304,7 @@ class Events:
             events["last"] = np.iinfo(np.int64).max
         events["group"] = numbers[events["group"]]
         events["order"], self._begun = np.argsort(np.argsort(events["order"])), len(events)
-        words = [texts(cells).take(to_arrow(np.arange(len(cells)), cells == "")) for cells in saved["words"]]
+        written = saved["words"] if len(saved["words"]) else np.full((4, len(events)), "")  # if only counted
+        words = [texts(cells).take(to_arrow(np.arange(len(cells)), cells == "")) for cells in written]
+        words = words[: len(self._open.words)]
         self._open = _Some(events, words, kept, evidence).only(events["group"] >= 0)

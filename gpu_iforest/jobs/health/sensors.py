@@ -14,19 +14,25 @@ from gpu_iforest.tables import texts, to_arrow
 FEWEST, MOST, IN_ALL = 16, 1024, 1 << 14  # of a group's alerts that are explained, and of a fleet's
 
 
+def _references(scorer: BatchScorer) -> np.ndarray:
+    """(groups, 2, features): the lowest and highest readings, in the sensors' own units."""
+    return np.stack([each.context.extremes if each.context else reference_range(each) for each in scorer.detectors])
+
+
 class Tally:
     """Counts the readings outside the reference's range, and samples each group's alerts by their rows."""
 
     def __init__(self, scorer: BatchScorer) -> None:
-        self._ranges = np.stack([reference_range(detector) for detector in scorer.detectors])
+        self._ranges = _references(scorer)
         self._outside = np.zeros(self._ranges[:, 0].shape, np.int64)
         in_all = min(IN_ALL, EXPLAINED_CELLS // scorer.width**2)
         self._each = int(np.clip(in_all // len(self._ranges), FEWEST, MOST))
         self._sample = np.empty((0, 2 + scorer.width))  # as `LeadingSensors` takes it
 
     def add(self, scored: ScoredBatch) -> None:
-        for group, span in scored.runs.slices():
-            readings, (low, high) = scored.readings[span], self._ranges[group]
+        runs, measured = scored.watched
+        for group, span in runs.slices():
+            readings, (low, high) = measured[span], self._ranges[group]
             self._outside[group] += np.count_nonzero((readings < low) | (readings > high), axis=0)
         rows = np.flatnonzero(scored.alerts)
         keys = np.column_stack([scored.batch.rows[rows] * GOLDEN % 1, scored.groups[rows]])
@@ -60,7 +66,7 @@ def sensor_table(total: Counts, scorer: BatchScorer) -> pa.Table:
     """A row for each sensor of each group. What isn't known is null, as are the ranges of states."""
     names, groups = scorer.schema.sensors, list(scorer.model.detectors)
     readings, outside, led = np.broadcast_to(total.tally, (3, *total.low.shape))
-    reference = np.stack([reference_range(detector) for detector in scorer.detectors], axis=1)
+    reference = _references(scorer).swapaxes(0, 1)
     ranges = np.stack([*reference, total.low, total.high])
     ranges[..., list(scorer.schema.state_features.known)] = np.nan
     with np.errstate(invalid="ignore"):

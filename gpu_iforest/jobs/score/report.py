@@ -131,14 +131,16 @@ class Report:
         places = start + np.flatnonzero(scored.groups[start:stop] == event.group)
         if not len(places):
             return
-        batch, detector = scored.batch.take(places), self.scorer.detectors[event.group]
+        batch = replace(scored.batch, features=scored.measured).take(places)
+        detector = self.scorer.detectors[event.group]
         sensors = event.sensors = [self.schema.features.index(name) for name, _ in event.causes]
         event.excerpt.add(batch, np.column_stack([batch.features[:, sensors], scored.scores[places]]))
         for row in batch.features[batch.rows == event.cells["peak_row"]].astype(np.float64):
             shares = np.zeros(len(self.schema.sensors))
             shares[sensors] = [share for _, share in event.causes]
-            for rank, sensor in enumerate(sensors, 1):  # A state has no worst reading, so the peak's stays.
-                if (worst := event.cells[f"span_reading_{rank}"]) is not None:
+            for rank, sensor in enumerate(sensors, 1):
+                # A state has no worst reading, and a context is known for the peak alone.
+                if (worst := event.cells[f"span_reading_{rank}"]) is not None and not detector.context:
                     row[sensor] = worst
             every = described(self.schema, detector, row, shares)
             event.readings = [

@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpu_iforest.jobs import ScoreOptions, score_files
+from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.jobs.health.moved import MovedFinding
+from gpu_iforest.tables import ReadOptions
 from tests.jobs.health.test_events import fitted, pump
+from tests.jobs.plant import SETTINGS
 
 
 def findings(folder, *tables, **options):
@@ -74,3 +76,16 @@ def test_the_table_has_each_sensor_and_group_beside_its_reference(tmp_path, any_
         assert row.outside_share == pytest.approx(1 - now.between(*ranges[:2]).mean(), abs=1e-6)
         assert row.missing_share == pytest.approx(1 - len(now) / 2000)
     assert sensors.alert_share["b"][["heat", "hum"]].tolist() == pytest.approx([0.75, 0.25], abs=0.01)
+
+
+def test_with_a_context_the_table_and_the_report_are_in_the_sensors_own_units(tmp_path):
+    pump(4000, 0).to_parquet(tmp_path / "healthy.parquet")
+    fit_files([tmp_path / "healthy.parquet"], tmp_path / "model.npz", SETTINGS, ReadOptions(context=("flow",)))
+    table = shifted(2000, sensor="power", by=-6, rows=4000)
+    outputs = {"sensors": str(tmp_path / "sensors.csv"), "report": str(tmp_path / "report.html")}
+    (finding,) = findings(tmp_path, table, **outputs)
+    assert finding.sensor == "power" and finding.offset == pytest.approx(-6, abs=0.5)
+    power = pd.read_csv(outputs["sensors"]).set_index("sensor").loc["power"]
+    assert [power.low, power.high] == pytest.approx([table.power.min(), table.power.max()])
+    assert power.outside_share == pytest.approx(1 - table.power.between(*power[1:3]).mean(), abs=1e-6)
+    assert 12 < power.reference_low < 14 and "1. power low" in (tmp_path / "report.html").read_text()

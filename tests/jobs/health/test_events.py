@@ -64,6 +64,7 @@ def test_an_event_names_the_sensors_of_its_onset_its_span_and_its_peak(tmp_path,
     event = events.loc[events.alerts.idxmax()]
     assert (event.onset_sensor_1, event.span_sensor_1) == ("hum", "heat")
     assert event.severity_sensor == "power" and event.top_sensor_1 == rows.top_sensor_1[event.peak_row - 1]
+    assert method == "robust" or event.span_view_1 == "level"
     assert event.onset_reading_1 == table.hum[1000] and event.onset_expected_1 == pytest.approx(3, abs=0.1)
     assert event.span_reading_1 > 85 and event.span_expected_1 == pytest.approx(70, abs=1)
     assert event.severity == rows.severity[event.start_row - 1 : event.end_row].max() > 100
@@ -111,9 +112,9 @@ def test_a_long_event_costs_a_few_explanations(tmp_path, monkeypatch):
     fitted(tmp_path)
     scorer, table, explained = BatchScorer(Model.load(tmp_path / "model.npz")), pump(5000), []
     table.assign(heat=table.heat + 20).to_parquet(tmp_path / "in.parquet")
-    shares = scorer.shares
+    shares = scorer.shares_and_views
     monkeypatch.setattr(
-        scorer, "shares", lambda group, rows: explained.append(len(rows)) or shares(group, rows)
+        scorer, "shares_and_views", lambda group, rows: explained.append(len(rows)) or shares(group, rows)
     )
     events = followed(Events(1, 10, 1, Causes(scorer, 3)), scorer, tmp_path / "in.parquet")
     events.finish()
