@@ -145,7 +145,7 @@ def test_several_inputs_share_a_page_that_owns_up_to_those_it_lacks(score, page,
         save(table, folder / "in" / name)
     command = ("score", "m.npz", "in", "-o", "out/", "--resume", "--report", "r.html")
     invoke(*command, code=1)
-    assert re.search(r"Not scored: in.c\.csv.* 1\. flow low in.b\.csv", text_of(page()))
+    assert re.search(r"Not scored: in.c\.csv.* 1\. flow low[a-z; ]* in.b\.csv", text_of(page()))
     invoke(*command, code=1)
     assert "2 inputs scored earlier" in text_of(page())
 

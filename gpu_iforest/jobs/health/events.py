@@ -96,7 +96,9 @@ class Events:
         self._passed = np.zeros(groups, np.int64)
         self._latest = np.full(groups, _NEVER)  # each group's last time, where the gap is one
         evidence = np.empty((0, causes.width if causes else 0))
-        self._open = _Some(np.empty(0, _EVENT), [texts([])] * (4 if causes else 0), np.empty(0, _KEPT), evidence)
+        self._open = _Some(
+            np.empty(0, _EVENT), [texts([])] * (4 if causes else 0), np.empty(0, _KEPT), evidence
+        )
         self._begun = 0
         self._closed = Spool()
         self._undecided: list[tuple[np.ndarray, list[pa.Array], np.ndarray]] | None = None

@@ -16,7 +16,9 @@ FEWEST, MOST, IN_ALL = 16, 1024, 1 << 14  # of a group's alerts that are explain
 
 def _references(scorer: BatchScorer) -> np.ndarray:
     """(groups, 2, features): the lowest and highest readings, in the sensors' own units."""
-    return np.stack([each.context.extremes if each.context else reference_range(each) for each in scorer.detectors])
+    return np.stack(
+        [each.context.extremes if each.context else reference_range(each) for each in scorer.detectors]
+    )
 
 
 class Tally:

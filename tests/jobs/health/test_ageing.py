@@ -80,7 +80,9 @@ def test_the_table_has_each_sensor_and_group_beside_its_reference(tmp_path, any_
 
 def test_with_a_context_the_table_and_the_report_are_in_the_sensors_own_units(tmp_path):
     pump(4000, 0).to_parquet(tmp_path / "healthy.parquet")
-    fit_files([tmp_path / "healthy.parquet"], tmp_path / "model.npz", SETTINGS, ReadOptions(context=("flow",)))
+    fit_files(
+        [tmp_path / "healthy.parquet"], tmp_path / "model.npz", SETTINGS, ReadOptions(context=("flow",))
+    )
     table = shifted(2000, sensor="power", by=-6, rows=4000)
     outputs = {"sensors": str(tmp_path / "sensors.csv"), "report": str(tmp_path / "report.html")}
     (finding,) = findings(tmp_path, table, **outputs)
