@@ -64,7 +64,7 @@ def write_page(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined, finalize=_shortened
     )
     environment.filters |= {"count": "{:,}".format, "percent": percent, "whole": "{:.0%}".format}
-    environment.filters["figure"] = _figure
+    environment.filters["range"] = _range
     template = resources.files("gpu_iforest.report").joinpath("template.html").read_text("utf-8")
     with charts.styled():
         entries = [_entry(event, detectors[event.group]) for event in events]
@@ -82,8 +82,9 @@ def write_page(
         draft.write_text(page, "utf-8", "backslashreplace")
 
 
-def _figure(value: float | None, digits: int = 5) -> str:
-    return "-" if value is None else f"{float(f'{value:.{digits}g}'):.15g}"
+def _range(ends: tuple[float | None, float | None]) -> str:
+    low, high = ends
+    return "-" if low is None or high is None else Reading("", low, 0, low, high).usual
 
 
 def _shortened(value: Any) -> Any:
