@@ -1,6 +1,7 @@
 """A job on a real local Dask cluster writes what a local job writes."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,6 +73,7 @@ def score(folder, tmp_path, monkeypatch):
     def run(cluster, inputs=("in",), model="model", output="out.csv", **options):
         place = tmp_path / ("local" if cluster is None else "cluster")
         place.mkdir(exist_ok=True)
+        options |= {name: f"{place}/{options[name]}" for name in ("sensors", "report") if name in options}
         options = ScoreOptions(f"{place}/{output}", "numpy", events=f"{place}/events.csv", **options)
         summary = score_files(f"{model}.npz", inputs, options, cluster=cluster).to_dict()
         del summary["seconds"], summary["rows_per_second"]
@@ -100,6 +102,17 @@ def test_results_events_and_summary_are_a_local_jobs(client, score, options):
         for names in client.run(lambda dask_worker: list(dask_worker.plugins)).values()
         for name in names
     )
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out/"])
+def test_severity_the_sensors_and_the_report_are_a_local_jobs(client, score, monkeypatch, output):
+    monkeypatch.setattr("gpu_iforest.jobs.score.report.DRAWN", 1)  # drawing is the slow part
+    options = {"model": "fleet", "output": output, "severity": True, "sensors": "s.csv", "report": "r.html"}
+    (summary, files), local = score(Cluster(client), **options), score(None, **options)
+    # Pieces are binned apart, so the charts may differ by a point.
+    pages = [re.sub(rb'src="[^"]*"', b"", each.pop("r.html")) for each in (files, local[1])]
+    assert (summary, files) == local and pages[0] == pages[1]
+    assert b"1. flow high" in pages[0] and b"Sensors against the reference" in pages[0]
 
 
 def test_a_bad_input_fails_alone_and_resume_scores_only_that(client, score, tmp_path):
@@ -147,12 +160,6 @@ def test_a_worker_killed_mid_job_loses_and_doubles_no_row(client, score, tmp_pat
 def test_what_cannot_be_distributed_is_refused_by_name(folder):
     for cluster, inputs, options, message in [
         (Cluster(workers=2), ["-"], ScoreOptions(), "--workers needs files"),
-        (
-            Cluster(workers=2),
-            [folder / "in"],
-            ScoreOptions(report="page.html"),
-            "--report can't be used with --workers",
-        ),
         (Cluster(devices="all"), [folder / "in"], ScoreOptions(backend="cpu"), "--backend cpu"),
         (Cluster(object()), [folder / "in"], ScoreOptions(), "give -o"),
     ]:
