@@ -111,7 +111,9 @@ class Causes:
             means = np.zeros((len(groups), sensors))
             if role == "worst":
                 means[owners[chosen]] = severities[chosen]
-                columns[f"{SEVERITY}_sensor"] = names.take(to_arrow(means.argmax(axis=1), ~means.any(axis=1)))
+                columns[f"{SEVERITY}_sensor"] = names.take(
+                    to_arrow(means.argmax(axis=1), means.max(axis=1) == 0)
+                )
                 continue
             np.add.at(means, owners[chosen], shares[chosen])
             means /= np.maximum(np.bincount(owners[chosen], minlength=len(groups)), 1)[:, None]

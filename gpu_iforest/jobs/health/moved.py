@@ -56,7 +56,7 @@ def moved_sensors(counts: Counts, scorer: BatchScorer, file: str) -> list[MovedF
     rows, alerts = counts.spell
     days = np.nan_to_num((counts.spans[:, LAST] - counts.spans[:, FIRST]) / DAY)
     expected = np.array([detector.calibration.expected for detector in scorer.detectors])
-    lasting = rows >= np.maximum(LONG_RUN, counts.grouped / np.maximum(days, 2))
+    lasting = rows >= np.maximum(LONG_RUN, counts.watched / np.maximum(days, 2))
     lasting &= alerts >= (expected + DENSE) * rows
     detector = scorer.detectors[0]
     if not (lasting.any() and len(counts.sample)) or (detector.history and not detector.splits_readings):

@@ -61,7 +61,7 @@ class Tally:
             leads = LeadingSensors.of(scorer, self._sample)
             np.add.at(led, (leads.groups, leads.sensors), 1)
             led *= (counts.alerts / np.maximum(led.sum(axis=1), 1))[:, None]
-        return np.stack([counts.grouped[:, None] - counts.missing, self._outside, led])
+        return np.stack([counts.watched[:, None] - counts.missing, self._outside, led])
 
 
 def sensor_table(total: Counts, scorer: BatchScorer) -> pa.Table:
@@ -72,12 +72,15 @@ def sensor_table(total: Counts, scorer: BatchScorer) -> pa.Table:
     ranges = np.stack([*reference, total.low, total.high])
     ranges[..., list(scorer.schema.state_features.known)] = np.nan
     with np.errstate(invalid="ignore"):
-        shares = outside / readings, total.missing / total.grouped[:, None], led / led.sum(axis=1)[:, None]
+        shares = np.stack(
+            [outside / readings, total.missing / total.watched[:, None], led / led.sum(axis=1)[:, None]]
+        )
+    shares[:2, np.isnan(total.low) & (total.missing == 0)] = np.nan  # A muted sensor is not read.
     figures = dict(zip(("reference_low", "reference_high", "low", "high"), ranges, strict=True))
     figures |= zip(("outside_share", "missing_share", "alert_share"), np.round(shares, 6), strict=True)
     group, sensor = np.divmod(np.arange(len(groups) * len(names)), len(names))
     columns = {"group": texts(groups).take(to_arrow(group))} if scorer.model.by else {}
-    columns |= {"sensor": texts(names).take(to_arrow(sensor)), "rows": to_arrow(total.grouped[group])}
+    columns |= {"sensor": texts(names).take(to_arrow(sensor)), "rows": to_arrow(total.watched[group])}
     columns |= {
         name: to_arrow(each[group, sensor], np.isnan(each[group, sensor])) for name, each in figures.items()
     }

@@ -1,6 +1,7 @@
 """The stages that one input's rows go through, here or on a worker."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -75,7 +76,10 @@ class InputHealth:
         self._silences.longest[:, scored.batch.source.muted] = 0
         self.tracked.events.add(scored)
         self.tracked.unbroken.add(scored)
-        self.tracked.spells.add(scored)
+        # Rows that are left out, as while a machine stands still, don't end a spell.
+        self.tracked.spells.add(
+            scored if scored.batch.left_out is None else replace(scored, runs=scored.watched[0])
+        )
         if self.tracked.tally:
             self.tracked.tally.add(scored)
 

@@ -91,3 +91,16 @@ def test_with_a_context_the_table_and_the_report_are_in_the_sensors_own_units(tm
     assert [power.low, power.high] == pytest.approx([table.power.min(), table.power.max()])
     assert power.outside_share == pytest.approx(1 - table.power.between(*power[1:3]).mean(), abs=1e-6)
     assert 12 < power.reference_low < 14 and "1. power low" in (tmp_path / "report.html").read_text()
+
+
+def test_rows_left_out_and_muted_sensors_count_for_nothing(tmp_path):
+    fitted(tmp_path)
+    table = shifted(0).assign(running=np.arange(6000) // 100 % 2 == 0).astype({"running": int})
+    table.to_parquet(tmp_path / "in.parquet")
+    options = ScoreOptions(str(tmp_path / "out.csv"), sensors=str(tmp_path / "sensors.csv"))
+    reading = ReadOptions(where=("running > 0",), mute=("hum",))
+    (finding,) = score_files(tmp_path / "model.npz", [tmp_path / "in.parquet"], options, reading).findings
+    assert "heat has moved for good: for the last 3,000 rows" in finding.message
+    sensors = pd.read_csv(options.sensors).set_index("sensor")
+    assert sensors.loc["heat", ["rows", "outside_share", "missing_share"]].tolist() == [3000, 1, 0]
+    assert sensors.loc["hum", ["low", "outside_share", "missing_share"]].isna().all()

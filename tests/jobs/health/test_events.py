@@ -64,7 +64,7 @@ def test_an_event_names_the_sensors_of_its_onset_its_span_and_its_peak(tmp_path,
     event = events.loc[events.alerts.idxmax()]
     assert (event.onset_sensor_1, event.span_sensor_1) == ("hum", "heat")
     assert event.severity_sensor == "power" and event.top_sensor_1 == rows.top_sensor_1[event.peak_row - 1]
-    assert method == "robust" or event.onset_view_1 == "surprise"
+    assert method == "robust" or event.onset_view_1 == rows.top_view_1[1000]
     assert event.onset_reading_1 == table.hum[1000] and event.onset_expected_1 == pytest.approx(3, abs=0.1)
     assert event.span_reading_1 > 85 and event.span_expected_1 == pytest.approx(70, abs=1)
     assert event.severity == rows.severity[event.start_row - 1 : event.end_row].max() > 100
