@@ -18,12 +18,12 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.inputs import errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
-from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.options import Schema
 from gpu_iforest.tables.source import Batch, Source, open_source
 
 _LAST = np.iinfo(np.int64).max
 _DAY = 86_400_000_000  # microseconds
-_NAMES_ALONE = re.compile(rb"(?i)(?=.*start)(?=.*end).*\s*")  # as --events writes when there are none
+_NAMES_ALONE = re.compile(rb"(?i)(?=.*start)(?=.*end)[^\r\n]*\s*")  # as --events writes when there are none
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Spans:
     starts, ends  (periods,) int64, both included. A period of another file ends before it starts.
     groups        each period's group, or "" for all of them
     zoned         whether the times are in UTC, and not on the input's own clock
+    dated         whether they have dates
     """
 
     starts: np.ndarray
@@ -40,6 +41,7 @@ class Spans:
     groups: np.ndarray
     timed: bool
     zoned: bool = False
+    dated: bool = True
 
     def positions(self, batch: Batch) -> np.ndarray:
         """(rows,) int64: each row's place on the axis. One without a time lies before every period."""
@@ -47,6 +49,9 @@ class Spans:
             return batch.rows
         with errors_from(batch.source.name):
             times = batch.source.clock.read(batch.table)
+            if times.dated != self.dated and not np.isnat(times.local).all():
+                ours, theirs = ("have", "don't") if times.dated else ("don't have", "do")
+                raise InputError(f"its times {ours} dates and the periods {theirs}; write them alike")
         return (times.instants if self.zoned else times.local).view(np.int64)
 
     def holds(self, batch: Batch) -> np.ndarray:
@@ -95,7 +100,7 @@ class Periods:
     def read(cls, path: str | os.PathLike[str]) -> Self:
         if Path(path).is_file() and _NAMES_ALONE.fullmatch(Path(path).read_bytes()):
             return cls(os.fspath(path), pa.Table.from_arrays([], []))
-        with open_source(path, ReadOptions(header_line=1), Schema(())) as source:
+        with open_source(path, schema=Schema(())) as source:
             periods = cls(source.name, pa.concat_tables([batch.table for batch in source.batches()]))
         if not (periods._column("start", "start_time") and periods._column("end", "end_time")):
             found = listing(periods.table.column_names)
@@ -133,7 +138,7 @@ class Periods:
             if (backwards := last < first).any():
                 at = int(backwards.argmax())
                 raise InputError(f"period {at + 1} ends at {ends[at]}, before its start at {starts[at]}")
-        return Spans(first, last, groups, timed=True, zoned=zoned)
+        return Spans(first, last, groups, timed=True, zoned=zoned, dated=times.dated)
 
     def _of_rows(self, source: Source, groups: np.ndarray) -> Spans:
         try:

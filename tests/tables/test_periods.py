@@ -31,6 +31,7 @@ def inside(tmp_path):
         ("start,end\n2024-01-16,\n2024-01-13,2024-01-13 06:00\n", [1, 7, 8]),
         ("start,end\n2024-01-13,2024-01-15\n2024-01-14 00:00,2024-01-14 01:00\n", [1, 2, 3, 4, 5, 6]),
         ("start,end\n", []),
+        ("start,end\r2024-01-13,2024-01-13\r", [1, 2]),
         ("file,start_time,end_time,start_row,end_row\nDATA,,,2,4\nother.csv,,,6,7\n", [2, 3, 4]),
     ],
 )
@@ -50,6 +51,7 @@ def test_a_period_is_of_its_group_or_of_all(inside, column):
         ("a,b\n2024-01-13,2024-01-14\n", "need the columns start and end"),
         ("start,end\n2024-01-15,2024-01-13\n", "period 1 ends at 2024-01-13, before"),
         ("start,end\n2024-01-13,soon\n", "'soon' can't be read as a time"),
+        ("start,end\n45304.25,45304.6\n", "have dates and the periods don't"),
         ("start,end\n,2024-01-13\n", "period 1 has no start"),
     ],
 )
