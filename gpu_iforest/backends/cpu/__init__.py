@@ -43,6 +43,14 @@ def _kernel_name(forest: Forest) -> str:
     )
 
 
+def _aligned(table: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line."""
+    room = np.empty(table.nbytes + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][: table.nbytes].view(table.dtype).reshape(table.shape)
+    copy[:] = table
+    return copy
+
+
 def startup_seconds(forest: Forest) -> float:
     """Roughly what the first call for this forest will spend on packing it and loading its kernel."""
     return loading.seconds_to_load() + PACK_SECONDS * forest.trees.cuts.size
@@ -56,8 +64,8 @@ class CpuScorer:
         extra = [ctypes.py_object] * 2 * (name == "nodewise.oblique")
         self.kernel, self.packed = loading.kernel(name, *ARGUMENTS, *extra), ctypes.byref(packed)
         if extra and forest.normals is not None:
-            width = forest.features + -forest.features % self.kernel.sizes["lanes"]
-            self.tensors = [heaps(forest.trees, width), forest.normals.dense(width)]
+            width = forest.features + -forest.features % self.kernel.sizes["stride"]
+            self.tensors = [heaps(forest.trees, width), _aligned(forest.normals.dense(width))]
         self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features + terms // 8
         sizes = self.kernel.sizes
         self.tile_rows = sizes["tile_rows"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_iforest.backends.cpu import kernels
 from gpu_iforest.backends.cpu.compiler import intrinsic, jit
-from gpu_iforest.backends.cpu.kernels import SPILL, TILE_START, TOTALS
+from gpu_iforest.backends.cpu.kernels import DIVISORS, TILE_START, TOTALS
 from gpu_iforest.backends.cpu.memory import array_layout, gather, load, pointer, store, unpacked
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import (
@@ -26,10 +26,12 @@ from gpu_iforest.backends.cpu.vectors import (
 )
 
 SQUARE = LANES * LANES  # a register for each of a register of rows
+STRIDE = kernels.CACHE_LINE // 4  # normals are whole cache lines, and the first needs no loop
+BATCH = 128  # rows, in whole tiles, that go down a tree while its normals are in the cache
 SIZES = kernels.SIZES | {
-    "lanes": LANES,
-    "work_bytes": kernels.SIZES["work_bytes"] + 4 * TILE * LANES,
-    "feature_bytes": 2 * 4 * TILE,  # the tile, and its copy by rows
+    "stride": STRIDE,
+    "work_bytes": kernels.SIZES["work_bytes"] + BATCH * (8 + 4 + 4 * STRIDE),  # totals, nodes and padding
+    "feature_bytes": 4 * (TILE + BATCH),  # the tile, and the batch by rows
 }
 
 
@@ -57,7 +59,9 @@ def _register_sums(_: Any, square: Any) -> Any:
         parts, bit = unpack(builder, values[0]), 1
         while len(parts) > 1:
             own = [lane + LANES * bool(lane & bit) for lane in range(LANES)]
-            others = [place ^ bit for place in own]
+            if bit == 1:  # Pair lanes two apart, or LLVM would choose the slow horizontal additions.
+                own = [place & ~3 | place >> 1 & 1 for place in own]
+            others = [place ^ max(bit, 2) for place in own]
             parts = [
                 builder.fadd(shuffle(builder, a, b, own), shuffle(builder, a, b, others))
                 for a, b in zip(parts[::2], parts[1::2], strict=True)
@@ -69,21 +73,41 @@ def _register_sums(_: Any, square: Any) -> Any:
 
 
 @jit
+def _turn(tile: Any, features: int, used: int, width: int, by_rows: Any, first: int) -> None:
+    """Copy the tile to the batch from row `first`, in squares of LANES rows by LANES features."""
+    for feature in range(width):
+        column = min(feature, features) * TILE  # The feature after the last is 0.0.
+        for row in range(0, used, LANES):
+            place = (first + row) * width + (feature & -LANES) * LANES + (feature & (LANES - 1))
+            for lane in range(LANES):
+                by_rows[place + lane * LANES] = tile[column + row + lane]
+
+
+@jit
+def _added(
+    sums: Any, first: int, rows: Any, start: int, normals: int, places: Any, nodes: Any, row: int
+) -> Any:
+    """`sums` with the terms of a register of features from `first`."""
+    weights = _normals_at(pointer(normals + 4 * first, np.float32), places, nodes, row)
+    return multiply_add(load(rows, start + first * LANES, SQUARE), weights, sums)
+
+
+@jit
 def _walk(heaps: int, normals: int, width: int, rows: Any, used: int, nodes: Any, totals: Any) -> None:
     """Write each row's sum of leaves to `totals`. `heaps` is as `packing.heaps` makes it."""
     start, shape, strides = array_layout(heaps)
-    store(totals, 0, full(TILE, 0, np.float64))
+    for row in range(0, used, LANES):
+        store(totals, row, full(LANES, 0, np.float64))
     for tree in range(start, start + shape[0] * strides[0], strides[0]):
         cuts, places = pointer(tree, np.float32), pointer(tree + strides[1], np.int32)
-        store(nodes, 0, full(TILE, 1, np.int32))
+        store(nodes, 0, full(BATCH, 1, np.int32))
         while nodes[0] < shape[2]:
             for row in range(0, used, LANES):
-                sums = load(rows, row * width, SQUARE) * _normals_at(
-                    pointer(normals, np.float32), places, nodes, row
-                )
-                for first in range(LANES, width, LANES):
-                    weights = _normals_at(pointer(normals + 4 * first, np.float32), places, nodes, row)
-                    sums = multiply_add(load(rows, row * width + first * LANES, SQUARE), weights, sums)
+                own, sums = (rows, row * width, normals, places, nodes, row), full(SQUARE, -0.0, np.float32)
+                for first in range(0, STRIDE, LANES):
+                    sums = _added(sums, first, *own)
+                for first in range(STRIDE, width, LANES):
+                    sums = _added(sums, first, *own)
                 node = load(nodes, row, LANES)
                 store(
                     nodes,
@@ -107,28 +131,29 @@ def oblique(
     heaps: int,
     normals: int,
 ) -> None:
-    """As `kernels.oblique`. `normals` is dense, and padded to whole registers."""
+    """As `kernels.oblique`. `normals` is dense, and padded to whole cache lines."""
     forest, (weights, shape, _) = unpacked(packed), array_layout(normals)
     address, count, row_stride, column_stride, target, work = kernels._opened(rows, results, area)
     tile, stop, width = pointer(work + TILE_START, np.float32), min(start + most, count), shape[1]
-    by_rows = pointer(work + TILE_START + 4 * TILE * (forest.features + 1), np.float32)
-    for first in range(start, stop, TILE):
-        used = min(TILE, stop - first)
-        kernels.prepare_oblique(
-            forest, (address + first * row_stride, row_stride, column_stride, item_size), used, work
-        )
-        for feature in range(width):
-            column = min(feature, forest.features) * TILE  # The feature after the last is 0.0.
-            for row in range((used + LANES - 1) & -LANES):
-                square = (row & -LANES) * width + (feature & -LANES) * LANES
-                by_rows[square + (row & (LANES - 1)) * LANES + (feature & (LANES - 1))] = tile[column + row]
-        _walk(
-            heaps,
-            weights,
-            width,
-            by_rows,
-            used,
-            pointer(work + SPILL, np.int32),
-            pointer(work + TOTALS, np.float64),
-        )
-        kernels._finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
+    divisors, found = pointer(work + DIVISORS, np.float64), pointer(target, np.float64)
+    spare = work + TILE_START + 4 * TILE * (forest.features + 1)
+    totals, nodes = pointer(spare, np.float64), pointer(spare + 8 * BATCH, np.int32)
+    by_rows = pointer(spare + 12 * BATCH, np.float32)
+    for batch in range(start, stop, BATCH):
+        end = min(batch + BATCH, stop)
+        for first in range(batch, end, TILE):
+            used, cells = (
+                min(TILE, end - first),
+                (address + first * row_stride, row_stride, column_stride, item_size),
+            )
+            kernels.prepare_oblique(forest, cells, used, work)
+            _turn(tile, forest.features, used, width, by_rows, first - batch)
+            for row in range(used):
+                found[first + row] = divisors[row]  # which wait there for the walk
+        _walk(heaps, weights, width, by_rows, end - batch, nodes, totals)
+        for first in range(batch, end, TILE):
+            used = min(TILE, end - first)
+            store(pointer(work + TOTALS, np.float64), 0, load(totals, first - batch, TILE))
+            for row in range(used):
+                divisors[row] = found[first + row]
+            kernels._finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
