@@ -1,4 +1,4 @@
-"""The functional and deep forests beside the robust forest and, if it is installed, PyOD's DIF.
+"""The functional and deep forests beside the robust forest, coniferest and, if it is installed, PyOD's DIF.
 
 Usage: python benchmarks/mapped.py curves DATA | deep DATA | speed
 """
@@ -13,12 +13,16 @@ from typing import Any
 
 import numpy as np
 from common import Case, detection, machine, markdown, real_cases, seconds
+from peers import coniferest
+from workloads import Workload
 
 from gpu_iforest import (
     DeepIsolationForest,
     FunctionalIsolationForest,
+    GeneralizedIsolationForest,
     RobustIsolationForest,
     WindowIsolationForest,
+    backends,
 )
 from gpu_iforest.arrays import spaced
 
@@ -75,20 +79,29 @@ def deep(data: Path) -> str:
 
 
 def speed() -> str:
+    """Rows a second on every core, and as a multiple of coniferest's."""
     makers: Makers = {
         "robust": RobustIsolationForest,
-        "functional": FunctionalIsolationForest,
         "window": WindowIsolationForest,
+        "generalized": GeneralizedIsolationForest,
+        "functional": FunctionalIsolationForest,
         "deep": DeepIsolationForest,
     }
-    table, widths = [], (16, 96)
-    for name, make in (makers | peer()).items():
-        table.append([name])
-        for width in widths:
-            rows = np.random.default_rng(0).normal(size=(50_000 if name in makers else 2000, width))
-            model = make(random_state=0).fit(rows[:512])
-            table[-1].append(f"{len(rows) / seconds(partial(scores, model, rows)):,.0f}")
-    return f"{machine()}\n\n" + markdown(["Rows a second", *(f"{each} features" for each in widths)], table)
+    table: dict[str, list[str]] = {}
+    widths = (16, 96)
+    for width in widths:
+        train, rows = Workload(rows=200_000, features=width).arrays(None)
+        theirs = coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
+        rates = {"coniferest": len(rows) / seconds(partial(theirs.score_samples, rows))}
+        for name, make in makers.items():
+            model = make(random_state=0, backend="cpu").fit(train)
+            rates[name] = len(rows) / seconds(partial(scores, model, rows))
+        for name, make in peer().items():
+            rates[name] = 2000 / seconds(partial(scores, make(random_state=0).fit(train[:512]), rows[:2000]))
+        for name, rate in rates.items():
+            table.setdefault(name, [name]).append(f"{rate:,.0f} ({rate / rates['coniferest']:.3g}x)")
+    head = ["Rows a second", *(f"{each} features" for each in widths)]
+    return f"{machine()}\n\n" + markdown(head, list(table.values()))
 
 
 if __name__ == "__main__":
