@@ -10,12 +10,6 @@ from tests.backends.cuda.stand_in.state import Device, OutOfMemoryError, Stream,
 
 __all__ = ["RawKernel", "asarray", "empty", "ndarray"]
 
-arange, repeat, where, isnan = map(on_host, (np.arange, np.repeat, np.where, np.isnan))
-ascontiguousarray = on_host(np.ascontiguousarray)
-abs, clip, rint, sqrt, zeros, full = map(on_host, (np.abs, np.clip, np.rint, np.sqrt, np.zeros, np.full))
-minimum, maximum, copysign = map(on_host, (np.minimum, np.maximum, np.copysign))
-flatnonzero, searchsorted = map(on_host, (np.flatnonzero, np.searchsorted))
-
 
 def concatenate(arrays, axis):
     return on_host(np.concatenate)(tuple(arrays), axis)
