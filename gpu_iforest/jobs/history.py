@@ -118,6 +118,19 @@ class GroupedBatch:
                 found[at] = self.lookback.standalone(series.group, *part)
         return found
 
+    def pasts(self, rows: np.ndarray) -> list[np.ndarray]:
+        """A copy of each of some grouped `rows`, below the earlier ones that its result depends on."""
+        places, history = rows, self.lookback.rows if self.lookback else 0
+        if len(rows) and self.runs.order is not None:
+            places = self.runs.scattered(np.arange(len(self.readings)), len(self.batch), -1)[rows]
+        pasts = []
+        for place, run in zip(places, np.searchsorted(self.runs.bounds, places, "right") - 1, strict=True):
+            series = self.series[run]
+            at = int(series.at(place))
+            began = 0 if series.starts is None else series.starts[series.starts <= at].max(initial=0)
+            pasts.append(series.rows[max(began, at - history) : at + 1].copy())
+        return pasts
+
 
 def _with_pasts(
     series: Series, at: np.ndarray, history: int

@@ -9,7 +9,9 @@ from numpy.testing import assert_array_equal
 from scipy.signal import lfilter
 
 from gpu_iforest.detectors import Model
+from gpu_iforest.jobs import ScoreOptions, score_files
 from gpu_iforest.jobs.fit import stretches
+from gpu_iforest.jobs.health import top_sensors
 from gpu_iforest.tables import reader
 from tests.cli.conftest import invoke
 
@@ -169,3 +171,17 @@ def test_labels_contamination_and_export():
         alerts = score(new)[0].is_anomaly
         assert alerts[300:400].all() and alerts[:300].mean() < 0.05
     invoke("export", "m.npz", "-o", "m.onnx")
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_sampled_alerts_are_the_same_whether_they_wait_or_not(way, small_batches, monkeypatch):
+    fit(steady(1000, 0, 2), "--by", "pump", "--contamination", "20%")
+    new = steady(1000, 1, 2)
+    new[new.index % 150 < 130][::way].to_parquet("new.parquet", index=False)
+    small_batches()
+    waited = score_files("m.npz", ["new.parquet"], ScoreOptions("out.parquet")).total.sample
+    monkeypatch.setattr(top_sensors, "WAITING_CELLS", 0)
+    assert len(waited) == top_sensors.SAMPLED_ALERTS
+    assert_array_equal(
+        waited, score_files("m.npz", ["new.parquet"], ScoreOptions("out.parquet")).total.sample
+    )

@@ -11,7 +11,7 @@ from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.batches import ScoredBatch
 from gpu_iforest.jobs.health.holes import FROM, TO, joined_spans, no_spans, spans_of
 from gpu_iforest.jobs.health.out_of_range import far_sensors, out_of_range_scores
-from gpu_iforest.jobs.health.top_sensors import merged_samples, sampled_alerts
+from gpu_iforest.jobs.health.top_sensors import merged_samples
 from gpu_iforest.jobs.left_out import EVERY_GROUP
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
@@ -109,7 +109,7 @@ class Counts:
         """The `spans`, with each hole shortened by the part of it that is skipped."""
         spans = self.spans.copy()
         for group in np.flatnonzero(spans[:, TO] > spans[:, FROM]) if len(self.skipped) else ():
-            own = self.skipped[np.isin(self.skipped[:, 0], (EVERY_GROUP, group)), 1:]
+            own = self.skipped[np.isin(self.skipped[:, 0], [EVERY_GROUP, int(group)])][:, 1:]
             starts, ends = np.sort(np.clip(own, *spans[group, FROM:]), axis=0).T
             spans[group, TO] -= np.sum(ends - np.maximum(starts, np.r_[starts[:1], ends[:-1]]))
         return spans
@@ -124,7 +124,6 @@ class Counts:
         if not len(at):
             return
         scores = runs.gathered(scored.scores)
-        self.sample = merged_samples(self.sample, sampled_alerts(scored, self.sample))
         self.spans = joined_spans(self.spans, spans_of(scored.batch, runs, len(self.spans)))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)

@@ -1,6 +1,7 @@
 """Which sensors are behind alerts: for chosen rows, and for an input as a whole."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ EVENT_SENSORS = 3  # without --explain
 SENSOR, SHARE, VIEW = "top_sensor_{}", "top_share_{}", "top_view_{}"
 SAMPLED_ALERTS = 128
 EXPLAINED_CELLS = 1 << 25  # Explaining a row scores it again for each column, so wide rows are fewer.
+WAITING_CELLS = 1 << 22
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between whole numbers.
 ORDINARY = 0.99  # of the reference. Just under the threshold isn't ordinary: any nudge can get there.
 MOST_DECIMALS = 8
@@ -55,19 +57,46 @@ class TopSensors:
         return columns
 
 
-def sampled_alerts(scored: ScoredBatch, earlier: np.ndarray | None = None) -> np.ndarray:
-    """(alerts, 2 + width) float64: a few of a batch's alerts, each as its key, group and stand-alone row.
+class AlertSample:
+    """A few of an input's alerts.
 
     A key follows from the row's number and the lowest are kept, so batches and workers change no sample.
-    Those that could not enter the `earlier` sample are left out.
+    Most are pushed out by later ones, so an alert with a short past waits with it to be made stand-alone.
     """
-    rows = np.flatnonzero(scored.alerts)
-    keys = scored.batch.rows[rows] * GOLDEN
-    keys -= np.floor(keys)
-    kept = _lowest(keys, scored.width)
-    if earlier is not None and len(earlier) >= max(_room(scored.width), 1):
-        kept = kept[keys[kept] < earlier[-1, 0]]
-    return np.column_stack([keys[kept], scored.groups[rows[kept]], scored.standalone(rows[kept])])
+
+    def __init__(self, scorer: BatchScorer) -> None:
+        self._scorer, self._room = scorer, _room(scorer.width)
+        self._history = scorer.detectors[0].history
+        self._waits = 0 < self._history * scorer.model.features * self._room <= WAITING_CELLS
+        self._done = np.empty(0)
+        self._waiting: list[tuple[float, int, np.ndarray]] = []  # key, group, and the row below its past
+
+    def add(self, scored: ScoredBatch) -> None:
+        rows = np.flatnonzero(scored.alerts)
+        keys = scored.batch.rows[rows] * GOLDEN
+        keys -= np.floor(keys)
+        kept = _lowest(keys, scored.width)
+        held = self._waiting if self._waits else self._done
+        if len(held) == self._room > 0:
+            kept = kept[keys[kept] < held[-1][0]]
+        rows, keys, groups = rows[kept], keys[kept], scored.groups[rows[kept]]
+        if self._waits:
+            self._waiting += zip(keys.tolist(), groups.tolist(), scored.pasts(rows), strict=True)
+            self._waiting = sorted(self._waiting, key=itemgetter(0))[: self._room]
+        else:
+            self._done = merged_samples(self._done, np.column_stack([keys, groups, scored.standalone(rows)]))
+
+    def take(self) -> np.ndarray:
+        """(alerts, 2 + width) float64: each one's key, group and stand-alone row, by rising key."""
+        if not self._waiting:
+            return self._done
+        keys, groups, pasts = zip(*self._waiting, strict=True)
+        sample = np.column_stack([keys, groups, np.empty((len(keys), self._scorer.width))])
+        for group in set(groups):
+            own = [pasts[at] for at in np.flatnonzero(sample[:, 1] == group)]
+            ends, detector = np.cumsum(list(map(len, own))), self._scorer.detectors[group]
+            sample[sample[:, 1] == group, 2:] = detector.standalone(np.concatenate(own), ends - 1, ends[:-1])
+        return sample
 
 
 def merged_samples(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:

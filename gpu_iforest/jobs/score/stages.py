@@ -14,7 +14,7 @@ from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.moved import PAUSE, Spells
 from gpu_iforest.jobs.health.sensors import Tally
 from gpu_iforest.jobs.health.silence import Silences
-from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS
+from gpu_iforest.jobs.health.top_sensors import EVENT_SENSORS, AlertSample, merged_samples
 from gpu_iforest.jobs.history import History
 from gpu_iforest.jobs.left_out import timed_periods
 from gpu_iforest.jobs.score.options import ScoreOptions
@@ -40,6 +40,7 @@ def score_input(
         if timeline:
             timeline.add(scored)  # for the report
         del rows, scored  # A fleet's batch is large, so it is freed before the next is made.
+    health.sample_alerts()
 
 
 def require_times(source: Source, options: ScoreOptions) -> None:
@@ -65,6 +66,7 @@ class InputHealth:
         tally = Tally(scorer) if options.sensors or options.report else None
         self.tracked = Tracked(Counts.empty(groups, features), events, unbroken, spells, tally)
         self._silences = Silences(groups, features, stepped=scorer.schema.stepped_features.places)
+        self._alerts = AlertSample(scorer)
         self.tracked.counts.silence = self._silences.longest
 
     def add(self, scored: ScoredBatch) -> None:
@@ -74,6 +76,7 @@ class InputHealth:
         runs, readings = scored.watched
         self._silences.add(readings, runs)
         self._silences.longest[:, scored.batch.source.muted] = 0
+        self._alerts.add(scored)
         self.tracked.events.add(scored)
         self.tracked.unbroken.add(scored)
         # Rows that are left out, as while a machine stands still, don't end a spell.
@@ -82,6 +85,12 @@ class InputHealth:
         )
         if self.tracked.tally:
             self.tracked.tally.add(scored)
+
+    def sample_alerts(self) -> None:
+        """Put a sample of the alerts so far into the counts."""
+        counts = self.tracked.counts
+        counts.sample = merged_samples(counts.sample, self._alerts.take())
+        self._alerts = AlertSample(self._scorer)
 
     def absorb(self, part: "Tracked") -> None:
         """Add the part of the input that comes next."""
