@@ -18,7 +18,7 @@ import sys, numpy as np, pyarrow.parquet as pq
 from gpu_iforest.jobs import ScoreOptions, score_files
 model, source, folder, nights = sys.argv[1:]
 day = next(pq.ParquetFile(source).iter_batches(1440))
-options = ScoreOptions(f"{folder}/o.parquet", events=f"{folder}/e.csv", state=f"{folder}/nights{nights}.npz")
+options = ScoreOptions(f"{folder}/o.csv", "cpu", events=f"{folder}/e.csv", state=f"{folder}/nights{nights}.npz")
 for night in range(-int(nights), 0):
     times = np.datetime64("2025-01-01T00:00:00") + np.arange(1440 * night, 1440 * (night + 1))
     with pq.ParquetWriter(f"{folder}/day.parquet", day.schema) as writer:
@@ -35,7 +35,7 @@ def cpu_seconds(*arguments: object) -> float:
 
 
 def scoring(model: Path, source: Path) -> tuple[object, ...]:
-    return (*CLI, "score", model, source, "-o", source.with_name(f"out{source.suffix}"))
+    return (*CLI, "score", model, source, "-o", source.with_name(f"out{source.suffix}"), "--backend", "cpu")
 
 
 def main() -> None:
@@ -66,7 +66,7 @@ def main() -> None:
             row(suffix, f"{alone:.2f}", f"{carried:.2f}", f"{carried / alone - 1:+.0%}")
 
         table("Memory", "Job", "Peak, MB", "State, kB")
-        for rows in (asked.rows, 4 * asked.rows):
+        for rows in (2 * asked.rows, 8 * asked.rows):
             shutil.copy(earlier, state)
             cost = run(*scoring(model, made(folder, rows, "parquet")), "--state", state)
             row(f"{rows:,} rows", f"{cost.megabytes:.0f}", f"{state.stat().st_size / 1e3:.0f}")

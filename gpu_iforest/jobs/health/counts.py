@@ -108,7 +108,7 @@ class Counts:
     def unplanned(self) -> np.ndarray:
         """The `spans`, with each hole shortened by the part of it that is skipped."""
         spans = self.spans.copy()
-        for group in np.flatnonzero(spans[:, TO] > spans[:, FROM]) if len(self.skipped) else ():
+        for group in np.flatnonzero(spans[:, TO] > spans[:, FROM]).tolist() if len(self.skipped) else ():
             own = self.skipped[np.isin(self.skipped[:, 0], [EVERY_GROUP, int(group)])][:, 1:]
             starts, ends = np.sort(np.clip(own, *spans[group, FROM:]), axis=0).T
             spans[group, TO] -= np.sum(ends - np.maximum(starts, np.r_[starts[:1], ends[:-1]]))
