@@ -75,7 +75,11 @@ def find_levels(
     single = np.stack([np.arange(len(ordered)), values[0], values[-1], whole, whole])
     if not apart:
         return resolution, single
-    several = _has_states(resolution, size) & (counts > GAP_STEPS * distinct)
+    few = _has_states(resolution, np.minimum(span, size)) & (counts > GAP_STEPS * distinct)
+    # Rounded readings lie whole steps apart. Values that do not are set points, wherever their zero is.
+    apart_by = np.where(moves[few], steps[few] / resolution[few, None], 0)
+    several = few & _has_states(resolution, size)
+    several[few] |= (np.abs(apart_by - np.rint(apart_by)) > 1 / STATES).any(axis=1)
     parts = [_states(ordered, moves, resolution, np.flatnonzero(several))]
     for sensor in np.flatnonzero(_wide(steps, span, counts, resolution).any(axis=1) & ~several):
         readings, step = ordered[sensor, : counts[sensor]], resolution[sensor]

@@ -71,11 +71,12 @@ def test_a_reading_between_levels_alerts(plant, count, reading):
     assert plant.flagged(x[4000:]) < 0.01
 
 
-def test_a_reading_between_exact_set_points_alerts():
-    rng = np.random.default_rng(0)
-    x = having(rng.normal(size=(2000, 3)), 0, rng.choice([0, 900, 1500, 3000], 2000))
-    model = RobustIsolationForest(n_estimators=25, random_state=0).fit(x)
-    assert flagged(model, having(x[:3], 0, [450, 1200, 2000])) == 1
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_a_reading_between_exact_set_points_alerts(plant, offset):
+    x = having(plant.rng.normal(size=(2000, 3)), 0, offset + plant.rng.choice([0, 900, 1500, 3000], 2000))
+    plant.fit(x)
+    assert plant.flagged(having(x[:3], 0, np.add(offset, [450, 1200, 2000]))) == 1
+    assert plant.flagged(x) < 0.005
 
 
 @pytest.mark.parametrize("signal", ["held", "ramps"])

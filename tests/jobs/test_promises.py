@@ -72,6 +72,16 @@ def test_no_method_passes_a_reading_a_whole_range_out(fit, score, method):
         assert alerts[300] or any("heat is far outside" in message for message in anomalies(summary))
 
 
+@pytest.mark.parametrize("signal", ["bell", "coarse", "cycle"])
+@pytest.mark.parametrize("rising", [True, False])
+def test_a_sensor_that_the_reference_is_sorted_by_is_no_meter(plant, fit, score, signal, rising):
+    heat = SIGNALS[signal](plant.rng, 1000)
+    rows = timed(table(plant, heat)).sort_values("heat", ascending=rising, kind="stable")
+    model, _ = fit(rows, AUTO)
+    score(timed(table(plant, np.full(50, heat.max() + np.ptp(heat)))), model)
+    assert pd.read_parquet(model.with_name("out.parquet")).is_anomaly.all()
+
+
 @pytest.mark.parametrize("method", ["robust", "standard", "auto"])
 @pytest.mark.parametrize("rare", ["flag", "spikes", "between levels", "slow swing"])
 def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, rare, monkeypatch):

@@ -57,7 +57,7 @@ class Profiler:
     def steps_and_states(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
         """The `steps`, `restarts`, `paces`, `ranges` and `states` of a `Schema` for these sensors."""
         profiles = self.profiles(sensors)
-        steps = [name for name in sensors if profiles[name].never_falls]
+        steps = [name for name in sensors if profiles[name].never_falls and not self._is_sorted_by(name)]
         worded = [name for name in sensors if name in included and profiles[name].is_text]
         return {
             "steps": tuple(steps),
@@ -66,6 +66,19 @@ class Profiler:
             "ranges": {name: profiles[name].range for name in steps},
             "states": self._states(worded) if worded else {},
         }
+
+    def _is_sorted_by(self, name: str) -> bool:
+        """Whether a column rises because the rows were sorted by it: many of its rises go back in time."""
+        with suppress(InputError):
+            if (own := self._names.get(name)) and (clock := self._times.clock(())):
+                sample, order = self._ordered_sample()
+                values = self._reader.numbers.sampled(sample[own])
+                rows, groups = order.series(np.where(np.isfinite(values), np.arange(len(values)), np.nan))
+                rows = rows.astype(np.intp)
+                rises = (np.diff(values[rows]) > 0) & (np.diff(groups) == 0)
+                back = np.diff(clock.ticks(sample).view("M8[us]")[rows]) < np.timedelta64(0, "s")
+                return bool(4 * (rises & back).sum() > rises.sum())
+        return False
 
     def settle_numbers(self, names: Sequence[str]) -> None:
         self._reader.numbers = self._reader.numbers.settled_by([self.sample[name] for name in names])
