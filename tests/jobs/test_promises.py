@@ -82,6 +82,18 @@ def test_a_sensor_that_the_reference_is_sorted_by_is_no_meter(plant, fit, score,
     assert pd.read_parquet(model.with_name("out.parquet")).is_anomaly.all()
 
 
+@pytest.mark.parametrize("reading", [1e4, 500])
+def test_a_gross_reading_is_not_laid_to_the_sensor_behind_other_alerts(fit, score, reading):
+    plant = Plant(0)
+    heat = plant.rng.normal(size=4000) + 1000 * plant.rng.integers(2, size=4000)
+    model, _ = fit(table(plant, heat))
+    heat[7] = reading
+    rows = table(plant, heat)
+    rows.loc[500::400, "flow"] = 5
+    (message,) = anomalies(score(rows, model))
+    assert "far outside" in message and "flow" not in message
+
+
 @pytest.mark.parametrize("method", ["robust", "standard", "auto"])
 @pytest.mark.parametrize("rare", ["flag", "spikes", "between levels", "slow swing"])
 def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, rare, monkeypatch):

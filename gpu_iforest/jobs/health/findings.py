@@ -36,6 +36,10 @@ class Finding:
     message: str
 
 
+class GrossFinding(Finding):
+    """Of a single row or reading. The input's other alerts may all be chance ones."""
+
+
 class FindingRules:
     """Compares an input's counts with what a model saw in training. `inputs` is how many it will be shown."""
 
@@ -50,8 +54,8 @@ class FindingRules:
 
     def findings(self, counts: Counts, file: str) -> list[Finding]:
         """Everything that is wrong with one input."""
-        anomalies = [*self._out_of_range(counts), *self.too_many(counts), *self._lasting(counts)]
-        found = [Finding(ANOMALY, file, message) for message in anomalies]
+        found: list[Finding] = [GrossFinding(ANOMALY, file, each) for each in self._out_of_range(counts)]
+        found += [Finding(ANOMALY, file, each) for each in (*self.too_many(counts), *self._lasting(counts))]
         return found + [Finding(BLIND, file, message) for message in self._blind(counts)]
 
     def _where(self, groups: np.ndarray) -> str:
@@ -196,6 +200,8 @@ def with_leading_sensor(findings: list[Finding], counts: Counts, scorer: BatchSc
     if share <= 0.5:
         return findings
     last, name, step = anomalies[-1], scorer.schema.sensors[sensor], leads.rounding(sensor)
+    if isinstance(last, GrossFinding) and not counts.far[:, sensor].any():
+        return findings
     message = f"{last.message}; {name} leads {share:.0%} of the alerts"
     if step is not None:
         message += (
