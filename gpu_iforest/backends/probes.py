@@ -34,7 +34,8 @@ def score_altered(
         source = xp.asarray(rows)
         for start in range(0, count, step):
             at = slice(start, start + step)
-            found = score(_altered(xp, *(each[at] for each in changes), source), chosen)
+            row, feature, values = (each[at] for each in changes)
+            found = score(_altered(xp, row, feature, values, source), chosen)
             results[at] = found if xp is np else found.get()
 
     may_use_gpu = count and (backend == "cuda" or (backend == "auto" and cuda_started()))
