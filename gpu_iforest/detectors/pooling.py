@@ -106,8 +106,8 @@ def grow_temporal(
     finals = [paths(forest, view[common]) for forest, view in zip(forests, views, strict=True)]
     unseen, signs = np.full_like(series.movements, np.nan), np.full((3, len(rows)), np.nan)
     for period in range(folds):
-        out, both = periods == period, periods[common] != period
-        _, stand_ins, views = fitted(period, grow(rows[~out], labelled))
+        out, both = grown & (periods == period), periods[common] != period
+        _, stand_ins, views = fitted(period, grow(rows[periods != period], labelled))
         unseen[:, out] = views[1][out].T
         for sign, forest, view, final in zip(signs, stand_ins, views, finals, strict=True):
             # By chance, one small forest's paths are all a little longer than another's.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.backends.cpu.compiler import jit
-from gpu_iforest.backends.cpu.memory import array_layout, load, pointer, store, unpacked
+from gpu_iforest.backends.cpu.memory import address, array_layout, load, pointer, store, unpacked
 from gpu_iforest.backends.cpu.prepare import read_tile
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import any_true, convert, full, larger, where
@@ -58,24 +58,39 @@ def _cells(array: int, dtype: Any) -> Any:
 
 
 @jit
+def _after(floats: Any, count: int) -> Any:
+    return pointer(address(floats) + 4 * count, np.float32)
+
+
+@jit
 def _filled(values: Any) -> Any:
     return where(np.isnan(values), 0, values)
 
 
 @jit
-def _earlier(line: Any, at: int, lag: int, ages: Any, otherwise: float) -> Any:
-    return where(ages < lag, otherwise, load(line, at - lag, LANES))
+def _four(line: Any, at: int, step: int) -> Any:
+    pair = load(line, at, LANES) + load(line, at - step, LANES)
+    return pair + (load(line, at - 2 * step, LANES) + load(line, at - 3 * step, LANES))
 
 
 @jit
-def _recent_mean(v: Any) -> Any:
-    """Of a tuple of RECENT vectors, latest first, added up as `recent_mean` does."""
+def _eight(line: Any, at: int, step: int) -> Any:
+    """The sum of RECENT registers that end at `at` and lie `step` apart, in the order of `recent_mean`."""
+    return _four(line, at, step) + _four(line, at - 4 * step, step)
+
+
+@jit
+def _recent_mean(line: Any, at: int, ages: Any, spare: Any) -> Any:
+    """`recent_mean` for a register of rows that have `ages` values before their own."""
+    total = _eight(line, at, 1)
+    if not any_true(np.isnan(total) | (ages < RECENT)):
+        return total * (1 / RECENT)
     count = full(LANES, 0, np.float32)
-    for values in v:
+    for lag in range(RECENT):
+        values = where(ages < lag, np.nan, load(line, at - lag, LANES))
         count = where(np.isnan(values), count, count + 1)
-    total = (_filled(v[0]) + _filled(v[1])) + (_filled(v[2]) + _filled(v[3]))
-    total += (_filled(v[4]) + _filled(v[5])) + (_filled(v[6]) + _filled(v[7]))
-    return total / where(count < QUORUM, np.nan, count)
+        store(spare, (RECENT - lag) * LANES, _filled(values))
+    return _eight(spare, RECENT * LANES, LANES) / where(count < QUORUM, np.nan, count)
 
 
 @jit
@@ -100,15 +115,33 @@ def _tame(features: int, trusted: Any, ages: Any, tile: Any, lines: Any) -> None
 
 
 @jit
-def _look_back(line: Any, at: int, ages: Any) -> Any:
-    """A register of one sensor's movements, and of its forecast terms."""
-    a, b, c = load(line, at, LANES), _earlier(line, at, 1, ages, np.nan), _earlier(line, at, 2, ages, np.nan)
-    d, e = _earlier(line, at, 3, ages, np.nan), _earlier(line, at, 4, ages, np.nan)
-    f, g = _earlier(line, at, 5, ages, np.nan), _earlier(line, at, 6, ages, np.nan)
-    h, i = _earlier(line, at, 7, ages, np.nan), _earlier(line, at, 8, ages, np.nan)
-    steps = abs(a - b), abs(b - c), abs(c - d), abs(d - e), abs(e - f), abs(f - g), abs(g - h), abs(h - i)
-    mean = _recent_mean((b, c, d, e, f, g, h, i))
-    return np.sqrt(_recent_mean(steps)), (mean, b - mean, c - mean)
+def _look_back(line: Any, ages: Any, movements: Any, terms: Any, spare: Any) -> None:
+    """Write a tile of one sensor's movements, and of each of its forecast terms, from its line."""
+    steps = _after(spare, (RECENT + 1) * LANES + CHART)
+    for row in range(-max(RECENT, LANES), TILE, LANES):
+        store(steps, row, abs(load(line, row, LANES) - load(line, row - 1, LANES)))
+    for row in range(0, TILE, LANES):
+        before = load(ages, row, LANES) - 1
+        mean = _recent_mean(line, row - 1, before, spare)
+        store(terms, row, mean)
+        store(terms, TILE + row, load(line, row - 1, LANES) - mean)
+        store(terms, 2 * TILE + row, load(line, row - 2, LANES) - mean)
+    for row in range(0, TILE, LANES):
+        store(movements, row, np.sqrt(_recent_mean(steps, row, load(ages, row, LANES) - 1, spare)))
+
+
+@jit
+def _fill_terms(terms: Any, count: int, missing: Any) -> bool:
+    """Whether any term is missing. If so, it becomes 0 and is marked with 1 in `missing`."""
+    total = full(TILE, 0, np.float32)
+    for at in range(0, count * TILE, TILE):
+        total += load(terms, at, TILE)
+    if not any_true(np.isnan(total)):
+        return False
+    for at in range(0, count * TILE, LANES):
+        store(missing, at, where(np.isnan(load(terms, at, LANES)), 1, full(LANES, 0, np.float32)))
+        store(terms, at, _filled(load(terms, at, LANES)))
+    return True
 
 
 @jit
@@ -134,41 +167,41 @@ def look(
 ) -> None:
     """Write `views`, which is (2 * sensors, rows)."""
     forest, ages, members = unpacked(packed), _cells(row_ages, np.int32), _cells(blocks, np.int32)
-    address, shape, strides = array_layout(rows)
+    start, shape, strides = array_layout(rows)
     features, found, pitch = forest.features, _cells(views, np.float32), array_layout(views)[1][1]
     size, area = array_layout(blocks)[1][1], array_layout(work)[0]
     terms, missing = pointer(area, np.float32), pointer(area + 4 * BLOCK_FLOATS, np.float32)
     tile = pointer(area + 8 * BLOCK_FLOATS, np.float32)
     lines = pointer(area + 8 * BLOCK_FLOATS + 4 * TILE * (features + 1), np.float32)
     for first in range(0, shape[0], TILE):
-        cells = (address + first * strides[0], strides[0], strides[1], item_size)
+        cells = (start + first * strides[0], strides[0], strides[1], item_size)
         read_tile(forest, cells, min(TILE, shape[0] - first), LARGEST, tile)
         _tame(features, _cells(trusted, np.float32), load(ages, first, TILE), tile, lines)
         for block in range(0, array_layout(blocks)[1][0] * size, size):
-            gaps = full(LANES, 0, np.float32)
-            for member in range(size):
+            for member in range(size):  # Until the terms are written, `missing` is spare.
                 feature = max(members[block + member], 0)
-                for row in range(0, TILE, LANES):
-                    age = load(ages, first + row, LANES)
-                    moving, each = _look_back(lines, feature * LINE + CHART + row, age)
-                    store(found, (features + feature) * pitch + first + row, moving)
-                    at = member * TERMS * TILE + row
-                    for term in each:
-                        absent = where(np.isnan(term), 1, full(LANES, 0, np.float32))
-                        gaps += absent
-                        store(terms, at, _filled(term))
-                        store(missing, at, absent)
-                        at += TILE
+                line, moves = (
+                    _after(lines, feature * LINE + CHART),
+                    _after(found, (features + feature) * pitch + first),
+                )
+                _look_back(
+                    line,
+                    pointer(address(ages) + 4 * first, np.int32),
+                    moves,
+                    _after(terms, member * TERMS * TILE),
+                    missing,
+                )
+            gaps = _fill_terms(terms, TERMS * size, missing)
             for slot in range(block, block + size):
                 feature = members[slot]
                 if feature < 0:
                     continue
-                start, total = block * TERMS * size + slot - block, _cells(offset, np.float32)[slot]
+                place, total = block * TERMS * size + slot - block, _cells(offset, np.float32)[slot]
                 forecast = full(TILE, total, np.float32)
-                forecast = _weighed(forecast, terms, TERMS * size, _cells(weights, np.float32), start, size)
-                if any_true(gaps > 0):
+                forecast = _weighed(forecast, terms, TERMS * size, _cells(weights, np.float32), place, size)
+                if gaps:
                     doubt = full(TILE, 0, np.float32)
-                    doubt = _weighed(doubt, missing, TERMS * size, _cells(doubts, np.float32), start, size)
+                    doubt = _weighed(doubt, missing, TERMS * size, _cells(doubts, np.float32), place, size)
                     forecast = where(doubt > MAX_DOUBT, np.nan, forecast)
                 forecast = where(load(ages, first, TILE) < RECENT, np.nan, forecast)
                 surprise = (load(tile, feature * TILE, TILE) - forecast) * _cells(reach, np.float32)[feature]
@@ -177,8 +210,8 @@ def look(
 
 @jit
 def _chart_term(values: Any) -> Any:
-    values = where(values > CHART_CLIP, CHART_CLIP, where(values < -CHART_CLIP, -CHART_CLIP, _filled(values)))
-    return np.rint(values * GRID)
+    values = larger(_filled(values), full(LANES, -CHART_CLIP, np.float32))
+    return np.rint(-larger(-values, full(LANES, -CHART_CLIP, np.float32)) * GRID)
 
 
 @jit
@@ -186,26 +219,34 @@ def _sum_back(line: Any, at: int, stop: int, step: int, ages: Any) -> Any:
     """The sum of the values at every `step`th lag under `stop`, as far back as a row's age allows."""
     total = full(LANES, 0, np.float32)
     for lag in range(0, stop, step):
-        total += _earlier(line, at, lag, ages, 0.0)
+        total += where(ages < lag, 0, load(line, at - lag, LANES))
     return total
 
 
 @jit
-def _recent_sums(terms: Any, ages: Any, count: int, sums: Any) -> None:
+def _window_sums(terms: Any, ages: Any, count: int, spare: Any) -> None:
+    """In place of `terms`, the sum of the last CHART of them. Only young rows need their ages."""
     for row in range(0, count, LANES):
-        store(sums, row, _sum_back(terms, row, RECENT, 1, load(ages, row, LANES)))
+        age = load(ages, row, LANES)
+        young = any_true(age < RECENT)
+        store(spare, row, _sum_back(terms, row, RECENT, 1, age) if young else _eight(terms, row, 1))
+    for row in range(0, count, LANES):
+        age = load(ages, row, LANES)
+        young = any_true(age < CHART)
+        store(terms, row, _sum_back(spare, row, CHART, RECENT, age) if young else _four(spare, row, RECENT))
 
 
 @jit
 def _chart(terms: Any, sums: Any, ages: Any, count: int, reach: Any, long_reach: Any, chart: Any) -> None:
     """Raise `chart` to the deviations of one column's `terms`."""
-    _recent_sums(terms, ages, count, sums)
+    _window_sums(terms, ages, count, sums)
     for row in range(0, count, LANES):
-        store(terms, row, _sum_back(sums, row, CHART, RECENT, load(ages, row, LANES)))
-    for row in range(0, count, LANES):
-        short = abs(load(terms, row, LANES)) * reach
-        long = abs(_sum_back(terms, row, LONG_CHART, CHART, load(ages, row, LANES))) * long_reach
-        long = where(long < short * CHART_LEAD, long, short * CHART_LEAD)
+        age, short = load(ages, row, LANES), load(terms, row, LANES)
+        long = short + load(terms, row - CHART, LANES) + load(terms, row - 2 * CHART, LANES)
+        if any_true(age < LONG_CHART):
+            long = _sum_back(terms, row, LONG_CHART, CHART, age)
+        short = abs(short) * reach
+        long = -larger(abs(long) * -long_reach, short * -CHART_LEAD)
         store(chart, row, larger(larger(short, long), load(chart, row, LANES)))
 
 
@@ -276,10 +317,10 @@ def pool(
         store(results, pitch + row, evidence)
         store(results, 2 * pitch + row, lasting)
         store(terms, row, where(evidence > 1, 1, full(LANES, 0, np.float32)))
-    _recent_sums(terms, ages, count, sums)
+    _window_sums(terms, ages, count, sums)
     for row in range(0, count, LANES):
         evidence, lasting = load(results, pitch + row, LANES), load(results, 2 * pitch + row, LANES)
-        held = (_sum_back(sums, row, CHART, RECENT, load(ages, row, LANES)) > 0) & (lasting > DEADBAND)
+        held = (load(terms, row, LANES) > 0) & (lasting > DEADBAND)
         evidence = where(evidence > 1, evidence, where(held, lasting * HELD + 1, evidence))
         relative = 1 - evidence / (abs(evidence) + 1)
         relative = _half_power(relative) if scores else relative * forest.normaliser

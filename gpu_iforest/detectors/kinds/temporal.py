@@ -28,7 +28,7 @@ from gpu_iforest.growing.statistics import Statistics
 
 FEWEST_ROWS, ENOUGH_ROWS = 64, 300  # that have a past: to fit at all, and for a threshold worth having
 STRETCHES = 32  # of a long reference, evenly spread
-ALERTING_ROWS = 0.002  # of steady readings, in under one event in 1,000 rows
+ALERTING_ROWS = 0.003  # of steady readings, in under one event in 1,000 rows
 
 # Explanations weigh each view in squared standard deviations.
 NOISE, MOST = 4, 144  # a surprise or a movement counts above the first, and up to the second
