@@ -6,12 +6,14 @@ is for a temporal forest, and also takes `starts`. So does `CpuWindowsScorer(for
 the module `cpu.windows`, and its like for each other backend and kind of column map.
 """
 
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
+from gpu_iforest.backends.cpu.threads import serial_blas, share
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
@@ -38,7 +40,8 @@ __all__ = [
 ]
 
 Output = Literal["score", "path", "trees"]
-MEANWHILE_CELLS = 1 << 20  # a fraction of a second of NumPy
+MEANWHILE_CELLS = 1 << 18  # in a chunk that NumPy scores while kernels are compiled
+MEANWHILE_THREADS = 4  # more would mostly wait for the interpreter
 TEMPORAL_EFFORT = 5  # the work of a row, in rows of its level forest alone
 
 
@@ -140,8 +143,13 @@ def _scored_meanwhile(
     if len(rows) <= step + history:
         return _scored("numpy", parts, history, rows, output, threads, *starts)
     results = np.empty(len(rows))
-    for start in range(0, len(rows), step):
-        span, within = overlapping(start, step, history, starts[0] if starts else None)
-        found = _scored(name, parts, history, rows[span], output, threads, *[within] * len(starts))
-        results[start : start + step] = found[start - span.start :]
+
+    def work(firsts: Iterator[int]) -> None:
+        for first in firsts:
+            span, within = overlapping(first, step, history, starts[0] if starts else None)
+            found = _scored(name, parts, history, rows[span], output, 1, *[within] * len(starts))
+            results[first : first + step] = found[first - span.start :]
+
+    with serial_blas():
+        share(work, range(0, len(rows), step), min(threads or cores(), cores(), MEANWHILE_THREADS))
     return results
