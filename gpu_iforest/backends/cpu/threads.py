@@ -1,11 +1,16 @@
 """Sharing chunks of rows among the cores."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
+from typing import Any
+
+_limiting = threading.Lock()
 
 
 @cache
@@ -28,3 +33,25 @@ def share(work: Callable[[Iterator[int]], None], chunks: range, threads: int) ->
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+@cache
+def _libraries() -> Any:
+    """Finding them takes milliseconds, and NumPy's BLAS is loaded from the start."""
+    return import_module("threadpoolctl").ThreadpoolController()
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS's own threads from competing with ours.
+
+    The limit is the whole process's, so of several callers at once only the first sets and restores it.
+    """
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _limiting.release()

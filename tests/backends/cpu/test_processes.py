@@ -10,11 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
 from gpu_iforest.backends.cpu import background, storage
-from gpu_iforest.backends.cpu.threads import share
+from gpu_iforest.backends.cpu.threads import serial_blas, share
 from tests.forests import awkward_rows, random_forest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")
@@ -119,7 +120,7 @@ def test_kernels_take_over_in_the_middle_of_an_array(kind, monkeypatch):
     monkeypatch.setattr(background, "without_waiting", ready_in_the_end)
     monkeypatch.setattr(backends, "MEANWHILE_CELLS", 1500)
     chosen = backends.choose("auto", detector.forest, 10**6)
-    np.testing.assert_array_equal(detector.evaluate(rows, "score", chosen, starts=starts), expected)
+    np.testing.assert_array_equal(detector.evaluate(rows, "score", chosen, 1, starts), expected)
     assert len(asked) == 3
 
 
@@ -184,3 +185,17 @@ def test_every_chunk_is_taken_once_by_at_most_the_threads_allowed(threads):
     )
     assert sorted(chunk for chunk, _ in taken) == list(range(999))
     assert len({thread for _, thread in taken}) <= threads
+
+
+def test_overlapping_callers_leave_blas_its_threads():
+    def counts():
+        return [each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"]
+
+    with threadpool_limits(2, "blas"):
+        before, first, second = counts(), serial_blas(), serial_blas()
+        first.__enter__()
+        second.__enter__()
+        assert all(count == 1 for count in before) or 1 in counts()
+        first.__exit__(None, None, None)
+        second.__exit__(None, None, None)
+        assert counts() == before
