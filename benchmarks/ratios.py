@@ -101,7 +101,7 @@ def fitted(source: Path, name: str, *options: str) -> Path:
 
 
 def copied_fleet(source: Path, groups: int, method: str = "auto") -> Path:
-    """A model that has a copy of the first machine's forest for each, since fitting them all takes minutes."""
+    """A model with a copy of one machine's forest for each, since fitting them all takes minutes."""
     first = source.with_stem("first")
     pq.write_table(pq.read_table(source, filters=[("machine", "=", "m0")]), first)
     one = Model.load(path := fitted(first, f"fleet-{groups}-{method}", "--by", "machine", "--method", method))

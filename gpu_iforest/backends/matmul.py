@@ -16,7 +16,8 @@ class MatmulWalk:
         trees = forest.trees
         self.trees, self.depth = len(trees), trees.depth
         self.normaliser = forest.normaliser
-        self.cells_a_row = forest.features + forest.columns + 4 * len(trees)
+        self.node_type = np.min_scalar_type(trees.cuts.size - 1)
+        self.cells_a_row = forest.features + forest.columns * (not forest.level_shared) + 5 * len(trees)
         self.normals = None if forest.normals is None else forest.normals.dense(forest.features)
 
         def by_level(nodes: np.ndarray | None) -> list[Any]:
@@ -34,15 +35,17 @@ class MatmulWalk:
         A node is numbered tree * 2**level + its place in the level. The node array is reused.
         """
         count = len(rows)
-        table = np.ascontiguousarray(rows.T) if self.normals is None else self.normals @ rows.T
+        table = np.ascontiguousarray(rows.T)
+        if self.normals is not None and self.columns:
+            table = self.normals @ table
         gaps = bool(self.missing_left) and bool(np.isnan(table).any())
-        node = np.repeat(np.arange(self.trees), count).reshape(self.trees, count)
+        node = np.repeat(np.arange(self.trees, dtype=self.node_type), count).reshape(self.trees, count)
         for level in range(self.depth):
             if self.columns:
                 values = table.take(self.columns[level].take(node) * np.int64(count) + np.arange(count))
-            else:
-                values = table[level :: self.depth]
-            cuts = self.cuts[level].take(node)
+            else:  # A level at a time, so that its projections are still in the cache.
+                values = np.asarray(self.normals)[level :: self.depth] @ table
+            cuts = self.cuts[level].take(node, mode="wrap")  # which is quicker than checking bounds
             right = values > cuts
             if gaps:
                 right |= np.isnan(values) & ~self.missing_left[level].take(node)

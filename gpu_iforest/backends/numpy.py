@@ -10,7 +10,7 @@ from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.views import HISTORY, Past, ages_of, overlapping
 
-CHUNK_CELLS = 1 << 19  # small enough that a chunk's temporaries stay in the cache
+CHUNK_CELLS = 1 << 20  # small enough that a chunk's temporaries stay in the cache
 
 
 class NumpyScorer:
@@ -22,7 +22,8 @@ class NumpyScorer:
         step = max(16, CHUNK_CELLS // self.walk.cells_a_row)
         for start in range(0, len(rows), step):
             chunk = slice(start, start + step)
-            results[chunk] = self.walk.results(*self.forest.prepare(rows[chunk]), output)
+            columns = np.asfortranarray(rows[chunk])  # NumPy is quickest along a long axis
+            results[chunk] = self.walk.results(*self.forest.prepare(columns), output)
         return results
 
 

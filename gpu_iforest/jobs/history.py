@@ -58,10 +58,12 @@ class Series(NamedTuple):
 
     def young(self, warm_up: int) -> np.ndarray:
         """The batch's own among the `rows` that follow fewer than `warm_up` others."""
-        firsts = np.r_[0, () if self.starts is None else self.starts].astype(np.intp)
-        sizes = np.minimum(np.diff(firsts, append=len(self.rows)), warm_up)
-        rows = np.repeat(firsts + sizes - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
-        return rows[rows >= len(self.rows) + self.span.start - self.span.stop]
+        young = np.zeros(len(self.rows) + warm_up, bool)
+        young[:warm_up] = True
+        if self.starts is not None:
+            young[self.starts[:, None] + np.arange(warm_up)] = True
+        first = len(self.rows) + self.span.start - self.span.stop
+        return first + young[first : len(self.rows)].nonzero()[0]
 
 
 @dataclass(frozen=True)

@@ -23,30 +23,30 @@ def fields(forest: Forest) -> dict[str, Any]:
     trees, depth, slots = forest.trees, forest.trees.depth, 1 << forest.trees.depth
     assert forest.normals is not None
     # In heap order, down to the padded leaves. A node with no split ahead is as good as its leftmost leaf.
-    ahead = np.hstack([trees.splits(), np.zeros((len(trees), slots), bool)])
-    words = np.hstack([trees.cuts.view(np.uint32), trees.leaves])
+    splits, ahead = trees.splits(), np.zeros((len(trees), 2 * slots), bool)
     for level in reversed(range(depth)):
-        nodes, left = slice(1 << level, 2 << level), slice(2 << level, 4 << level, 2)
-        ahead[:, nodes] |= ahead[:, left]
-        words[:, nodes] = np.where(ahead[:, nodes], words[:, nodes], words[:, left])
-    reached = reached_nodes(trees.splits(), ahead)
-    inner, leaves = np.flatnonzero(reached & ahead), np.flatnonzero(reached & ~ahead)
+        nodes = slice(1 << level, 2 << level)
+        ahead[:, nodes] = splits[:, nodes] | ahead[:, 2 << level : 4 << level : 2]
+    at = np.flatnonzero(reached_nodes(splits, ahead))
+    inner, leaves = at[ahead.take(at)], at[~ahead.take(at)]
+    at = np.concatenate([inner, leaves])
+    tree, slot = at >> depth + 1, at & 2 * slots - 1
+    levels = np.repeat(np.arange(depth + 1), 1 << np.arange(depth + 1)).take(slot - 1)
+    slot[len(inner) :] <<= depth - levels[len(inner) :]
+    levels[len(inner) :] = depth
+    words = np.concatenate([trees.cuts.view(np.uint32), trees.leaves], axis=1).take(2 * slots * tree + slot)
 
-    level_of = np.append(0, np.repeat(np.arange(depth), 1 << np.arange(depth)))
-    at = np.append(inner, leaves)
-    steps = (at >> depth + 1) * (depth + 1) + np.append(
-        level_of[inner & slots - 1], np.full(len(leaves), depth)
-    )
+    steps = tree * (depth + 1) + levels
     sizes = np.bincount(steps, minlength=len(trees) * (depth + 1))
-    starts = np.flatnonzero(np.diff(steps, prepend=-1))
-    ranks = np.arange(len(at)) - np.repeat(starts, sizes[steps[starts]])
+    runs = np.concatenate(np.split(sizes.reshape(len(trees), -1), [depth], axis=1), axis=None)  # as in `at`
+    ranks = np.arange(len(at)) - np.repeat(runs.cumsum() - runs, runs)
     places = np.zeros(ahead.size, np.uint8)
     places[at] = np.append(ranks[: len(inner)], 255 - ranks[len(inner) :])
 
     tables = np.append(0, np.cumsum(-(-sizes // ENTRIES)))
     entry, left = tables[steps] * ENTRIES + ranks, inner + (inner & slots - 1)
     entries = np.zeros(tables[-1] * ENTRIES, [("word", "<u4"), ("left", "u1"), ("right", "u1")])
-    entries["word"][entry] = words.take(at)
+    entries["word"][entry] = words
     entries["left"][entry[: len(inner)]] = places[left] - places[inner]
     entries["right"][entry[: len(inner)]] = places[left + 1] - places[inner]
     planes = entries.view(np.uint8).reshape(-1, ENTRIES, PLANES).swapaxes(1, 2)
