@@ -94,7 +94,7 @@ class BatchScorer:
                 found = detector.evaluate(series.rows, "score", self.backend, threads, series.starts)
                 scores[series.span] = series.own(found)
                 if detector.warm_up:
-                    young.append(np.count_nonzero(~np.isnan(found[series.young(detector.warm_up)])))
+                    young.append(int(np.count_nonzero(~np.isnan(found[series.young(detector.warm_up)]))))
 
         indices = range(len(rows.series))
         if self.backend == "cpu" and len(indices) > 1 and runs.sizes.max() * cores() <= len(scores):

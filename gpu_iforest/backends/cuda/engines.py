@@ -32,7 +32,8 @@ class Engine:
         self.kernel = cupy.RawKernel(plan.source(forest), plan.name, OPTIONS)
         self.kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
         self.model = cupy.asarray(pack_model(forest))
-        offer_to_streams(self, self.model, tensors)
+        self.one_run = cupy.asarray(np.zeros(1, np.int32))
+        offer_to_streams(self, self.model, self.one_run, tensors)
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         """Float64 results on the device, for at least one row there. `starts` cut the rows' `history`."""
@@ -50,6 +51,12 @@ class Engine:
     def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
         """Score one chunk. `results` are for its last rows, and any before those are their history."""
         raise NotImplementedError
+
+    def runs(self, starts: np.ndarray | None) -> tuple[Any, np.int32]:
+        """Where each run starts, and how many there are, as the kernels' `rows_into_run` takes them."""
+        if starts is None or not len(starts):
+            return self.one_run, np.int32(1)
+        return cupy.asarray(np.append(0, starts).astype(np.int32)), np.int32(len(starts) + 1)
 
     def prove(self, forest: Forest, output: str) -> None:
         """Raise WrongCardError unless this device gives the oracle's results for the engine's forest."""

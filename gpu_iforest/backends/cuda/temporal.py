@@ -7,14 +7,13 @@ import cupy
 import numpy as np
 
 from gpu_iforest.backends.cuda import CudaScorer
-from gpu_iforest.backends.cuda.engines import CHUNK_CELLS, Engine
-from gpu_iforest.backends.cuda.memory import shrinking
+from gpu_iforest.backends.cuda.engines import Engine
 from gpu_iforest.backends.cuda.plans import Plan
 from gpu_iforest.backends.numpy import NumpySeriesScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Record, temporal, views
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, RECENT, overlapping
+from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, RECENT
 
 VIEW_ROWS, POOL_THREADS = 128, 512
 PROBE_STARTS = np.array([50])
@@ -52,43 +51,26 @@ class Temporal(Engine):
 
     def __init__(self, forest: TemporalForest) -> None:
         before, after = plans(forest)
-        self.from_the_top = cupy.asarray(np.zeros(1, np.int32))
         super().__init__(forest.level, before, _uploaded(forest.forecast))
         self.pool = Engine(forest.level, after, _uploaded(forest.charts, forest.pooling))
         self.walks = [
             each.cache.setdefault("cuda", CudaScorer(each)).engine(False) for each in forest.forests
         ]
+        self.cells_a_row = forest.level.features + 4 + max(walk.cells_a_row for walk in self.walks)
         ours = partial(self, output="score", starts=PROBE_STARTS)
         oracle = partial(Oracle(forest), output="score", threads=1, starts=PROBE_STARTS)
         prove(
             self.name, ours, oracle, np.tile(probe_rows(forest.level.features, forest.level.scaling), (2, 1))
         )
 
-    def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
-        results = cupy.empty(len(rows), np.float64)
-
-        def in_chunks(step: int) -> None:
-            if step >= len(rows):
-                return self._write(rows, starts, output, results)
-            for start in range(0, len(rows), step):
-                chunk, within = overlapping(start, step, HISTORY, starts)
-                found = cupy.empty(len(rows[chunk]), np.float64)
-                self._write(rows[chunk], within, output, found)
-                results[start : start + step] = found[start - chunk.start :]
-
-        shrinking(in_chunks, min(len(rows), max(16 * HISTORY, 2 * CHUNK_CELLS // (rows.shape[1] + 4))))
-        return results
-
-    def _write(self, rows: Any, starts: np.ndarray | None, output: str, results: Any) -> None:
+    def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
         count, sensors = rows.shape
         seen, ages = cupy.empty((2 * sensors, count), np.float32), cupy.empty(count, np.int32)
-        runs = self.from_the_top
-        if starts is not None and len(starts):
-            runs = cupy.asarray(np.append(0, starts).astype(np.int32))
-        self.launch(rows, runs, np.int32(len(runs)), *self.tensors, ages, seen)
+        self.launch(rows, *self.runs(starts), *self.tensors, ages, seen)
         each = rows, seen[:sensors].T, seen[sensors:].T
         paths = [walk(view, "path") for walk, view in zip(self.walks, each, strict=True)]
-        self.pool.launch(seen.T, ages, *self.pool.tensors, *paths, np.int32(output == "score"), results)
+        last = np.int32(output == "score"), np.int64(count - len(results)), results
+        self.pool.launch(seen.T, ages, *self.pool.tensors, *paths, *last)
 
 
 class CudaSeriesScorer(CudaScorer):

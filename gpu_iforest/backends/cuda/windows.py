@@ -24,7 +24,7 @@ class Windowed(Engine):
         self.tile = max(LEAST_TILE, windows.length)
         shape = {"TILE": self.tile, "SENSORS": windows.sensors, "LENGTH": windows.length}
         plan = Plan("windows", THREADS, THREADS, 0, shape | {"LARGEST": LARGEST, "PRESENT": PRESENT})
-        super().__init__(forest, plan, cupy.asarray(np.zeros(1, np.int32)))
+        super().__init__(forest, plan, None)
         self.walk = forest.cache.setdefault("cuda", CudaScorer(forest)).engine(per_tree=False)
         self.workers, self.history, self.columns = self.walk.workers, windows.history, windows.columns
         self.cells_a_row = windows.columns + SCRATCH_CELLS * windows.sensors + self.walk.cells_a_row
@@ -33,12 +33,9 @@ class Windowed(Engine):
         return -(-len(rows) // self.tile) * rows.shape[1]
 
     def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
-        runs = self.tensors  # a single run, from row 0
-        if starts is not None and len(starts):
-            runs = cupy.asarray(np.append(0, starts).astype(np.int32))
         scratch = cupy.empty((self.blocks(rows), 2, self.tile + self.history, 2), np.float64)
         columns = cupy.empty((self.columns, len(rows)), np.float64)
-        self.launch(rows, runs, np.int32(len(runs)), scratch, columns)
+        self.launch(rows, *self.runs(starts), scratch, columns)
         self.walk.write(columns.T[len(rows) - len(results) :], output, results)
 
 

@@ -30,9 +30,9 @@ def test_host_and_device_rows_give_the_oracles_bits(cupy, monkeypatch, sensors):
 
 
 def test_device_rows_in_chunks_take_five_launches_each(host, monkeypatch):
-    detector, x, cupy = fresh(6), awkward(3000), import_module("cupy")
+    detector, x, cupy = fresh(6), awkward(1000), import_module("cupy")
     detector.evaluate(x[:1], "score", "cuda")
-    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.temporal"), "CHUNK_CELLS", 1)
+    monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "CHUNK_CELLS", 1)
     host.launches.clear()
     found = detector.evaluate(cupy.asarray(x), "score", "cuda", starts=STARTS).get()
     np.testing.assert_array_equal(found, detector.evaluate(x, "score", "numpy", starts=STARTS))

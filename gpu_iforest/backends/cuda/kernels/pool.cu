@@ -1,5 +1,6 @@
 // Charts.signs and Pooling.paths of gpu_iforest.forest.temporal, one thread a row. `x` is the views, as
 // (rows, 2 * FEATURES) float. A block's first BEFORE threads take the rows before its own, and write nothing.
+// Nor do the first `skipped` rows, which are only there as the others' past.
 // Defines: RECENT, CHART, GRID, SOFTNESS, CHART_CLIP, POOLING, and the other constants there.
 
 constexpr int BEFORE = LONG_CHART + CHART;
@@ -34,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void pool(
     const float* __restrict__ middle, const float* __restrict__ reach, const double* __restrict__ usual,
     const double* __restrict__ unit, const double* __restrict__ limits, const double* __restrict__ levels,
     const double* __restrict__ surprises, const double* __restrict__ movements, int score,
-    double* __restrict__ results) {
+    long long skipped, double* __restrict__ results) {
   Staged& staged = *(Staged*)shared_memory();
   const int thread = threadIdx.x;
   const long long wanted = first_row() + thread - BEFORE, row = max(0LL, min(wanted, rows - 1));
@@ -91,10 +92,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void pool(
   __syncthreads();
   staged.sums[0][thread] = sum_back(&staged.terms[0][thread], 1, RECENT, age);
   __syncthreads();
-  if (thread < BEFORE || wanted >= rows) return;
+  if (thread < BEFORE || wanted < skipped || wanted >= rows) return;
 
   const bool held = lasting > DEADBAND && sum_back(&staged.sums[0][thread], RECENT, CHART / RECENT, age) > 0;
   if (held && evidence <= 1) evidence = lasting * HELD + 1;
   const double relative = 1 - evidence / (magnitude(evidence) + 1);
-  results[row] = path != path ? not_a_number() : score ? half_power(relative) : relative * model->normaliser;
+  results[row - skipped] =
+      path != path ? not_a_number() : score ? half_power(relative) : relative * model->normaliser;
 }

@@ -19,17 +19,6 @@ __device__ inline float recent_mean(const float* values) {
   return count < QUORUM ? gap() : total / count;
 }
 
-// `starts` are in order, and the first is 0.
-__device__ inline int age_of(long long row, const int* starts, int runs) {
-  int low = 0;
-  for (int high = runs; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    if (starts[middle] <= row) low = middle;
-    else high = middle;
-  }
-  return (int)min(row - starts[low], (long long)HISTORY);
-}
-
 template <class Reading>
 __device__ inline void stage(const Input& input, const Model* model, const int* members, float* staged) {
   for (int cell = threadIdx.x; cell < MEMBERS * SPAN; cell += THREADS) {
@@ -52,7 +41,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void views(
   float* staged = (float*)shared_memory();
   const Input input{x, rows, row_stride, feature_stride, doubles != 0};
   const long long row = first_row() + threadIdx.x;
-  const int age = age_of(row, starts, runs);
+  const int age = (int)min(rows_into_run(row, starts, runs), (long long)HISTORY);
   if (row < rows) ages[row] = age;
   const float* own = staged + BEFORE + threadIdx.x;
 
