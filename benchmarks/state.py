@@ -18,7 +18,8 @@ import sys, numpy as np, pyarrow.parquet as pq
 from gpu_iforest.jobs import ScoreOptions, score_files
 model, source, folder, nights = sys.argv[1:]
 day = next(pq.ParquetFile(source).iter_batches(1440))
-options = ScoreOptions(f"{folder}/o.csv", "cpu", events=f"{folder}/e.csv", state=f"{folder}/nights{nights}.npz")
+state = f"{folder}/nights{nights}.npz"
+options = ScoreOptions(f"{folder}/o.csv", "cpu", events=f"{folder}/e.csv", state=state)
 for night in range(-int(nights), 0):
     times = np.datetime64("2025-01-01T00:00:00") + np.arange(1440 * night, 1440 * (night + 1))
     with pq.ParquetWriter(f"{folder}/day.parquet", day.schema) as writer:

@@ -58,14 +58,14 @@ def spans_of(batch: Batch, runs: Runs, groups: int, skipping: bool = False) -> n
             runs.bounds, places, side="right"
         ) - 1
 
-    places = np.unique(np.r_[np.arange(0, count, STRIDE), runs.bounds[:-1], runs.bounds[1:] - 1])
+    places = _union(np.arange(0, count, STRIDE), runs.bounds[:-1], runs.bounds[1:] - 1)
     times, run = read(places)
     if np.isnan(times).all():
         return spans
     steps, starts = _steps(times, run)
     if in_order := (steps >= 0).all() or (steps <= 0).all():
         widest = places[first_highest(np.abs(steps), starts), None] + np.arange(STRIDE + 1)
-        places = np.unique(np.r_[places[starts], runs.bounds[1:] - 1, np.minimum(widest.ravel(), count - 1)])
+        places = _union(places[starts], runs.bounds[1:] - 1, np.minimum(widest.ravel(), count - 1))
     else:
         places = np.arange(count)
     times, run = read(places)
@@ -79,6 +79,12 @@ def spans_of(batch: Batch, runs: Runs, groups: int, skipping: bool = False) -> n
     found = [times[starts], times[ends], times[hole], times[hole] + steps[hole]]
     spans[runs.groups[run[starts]]] = np.column_stack(found)
     return spans
+
+
+def _union(*places: np.ndarray) -> np.ndarray:
+    """In order. `np.unique` takes many times as long."""
+    every = np.sort(np.concatenate(places))
+    return every[np.diff(every, prepend=-1) > 0]
 
 
 def _steps(times: np.ndarray, run: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

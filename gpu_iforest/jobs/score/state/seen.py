@@ -12,6 +12,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.health.holes import dated_times
 from gpu_iforest.jobs.inputs import Inputs, is_stream
+from gpu_iforest.jobs.pace import ticks_of
 from gpu_iforest.jobs.score.resume import file_stamp
 from gpu_iforest.jobs.spool import oldest_first
 from gpu_iforest.tables import Batch, ReadOptions, Schema, Source, open_source
@@ -79,10 +80,9 @@ class NewRows:
     def _new(self, batch: Batch) -> Batch:
         if np.isnan(self._newest) or not (len(batch) and batch.source.time_columns):
             return batch
-        times = dated_times(batch)
-        if not (times <= self._newest).any():
+        if ticks_of(batch).min() > self._newest:
             return batch
-        old = times <= self._last[self._groups.of(batch)[0]]
+        old = dated_times(batch) <= self._last[self._groups.of(batch)[0]]
         self.dropped += int(old.sum())
         new = batch.take(np.flatnonzero(~old))
         return replace(new, features=np.asfortranarray(new.features))
