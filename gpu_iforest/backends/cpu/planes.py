@@ -52,9 +52,9 @@ def fields(forest: Forest) -> dict[str, Any]:
     planes = entries.view(np.uint8).reshape(-1, ENTRIES, PLANES).swapaxes(1, 2)
 
     used = np.flatnonzero(sizes)
-    tree, level = np.divmod(used, depth + 1)
-    columns = tree * depth + np.minimum(level, depth - 1)
-    weights = forest.normals.weights[columns] * (level < depth)[:, None]
+    tree, levels = np.divmod(used, depth + 1)
+    columns = tree * depth + np.minimum(levels, depth - 1)
+    weights = forest.normals.weights[columns] * (levels < depth)[:, None]
     return term_fields(forest.normals.features[columns], weights) | {
         "tree_steps": np.searchsorted(tree, np.arange(len(trees) + 1)),
         "step_nodes": np.append(tables[used], tables[-1]),
