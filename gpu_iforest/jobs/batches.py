@@ -50,7 +50,7 @@ class BatchScorer:
             self.choose_backend(0)
 
     def choose_backend(self, rows: int) -> None:
-        """Choose the backend for a job of about `rows` rows. A job keeps the one that it chose."""
+        """Choose the backend for a job of about `rows` rows."""
         self.backend = backends.choose(self.backend, self.detectors[0].forest, rows)
 
     def history(self) -> History:
@@ -101,8 +101,8 @@ class BatchScorer:
             share(score_groups, indices, cores())  # Groups too small to split among the cores get one each.
         else:
             score_groups(indices, None)
-        if self.backend == "cuda":
-            self.choose_backend(len(scores))  # "auto" leaves a card that has failed its self-check
+        if self.backend != "auto":
+            self.choose_backend(0)  # "auto" may have left NumPy, or a card that has failed its self-check
         scores = runs.scattered(scores, len(rows.batch), np.nan)
         alerts = scores > (self.thresholds[rows.groups] if self.model.by else self.thresholds[0])
         return ScoredBatch(**vars(rows), scores=scores, alerts=alerts, without_past=int(sum(young)))
