@@ -60,8 +60,7 @@ def automatic(
     own = score(_without_fences(forest), rows)
     threshold = _quantile(own)
     if len(rows) >= ample_rows(rows.shape[1]):
-        if threshold == own.max() and np.count_nonzero(own == threshold) == 1:
-            threshold = np.nextafter(threshold, 0)  # under 1,000 rows, the oddest is still an alert
+        threshold = alerting_on_oddest(threshold, own)  # which matters under 1,000 rows
     elif len(rows) >= FEWEST:
         unseen = cross_scores(*np.array_split(rows, 2))
         if max(map(np.median, unseen)) > threshold:  # the halves are different modes: interleave them

@@ -85,11 +85,7 @@ def find_levels(
         readings, step = ordered[sensor, : counts[sensor]], resolution[sensor]
         starts = _level_starts(readings, step, strict)
         if len(starts) > 1:
-            levels, margins, rows = _levels(readings, starts, step)
-            # The outermost level may be a tail's first few readings.
-            outer = ([0, 1], [0, -1])
-            margins[outer] = np.where(rows[[0, -1]] < MODE_ROWS, whole[sensor], margins[outer])
-            parts.append(np.vstack([np.full(len(starts), sensor), levels, margins]))
+            parts.append(np.vstack([np.full(len(starts), sensor), *_levels(readings, starts, step)[:2]]))
             several[sensor] = True
     return resolution, np.hstack([single[:, ~several], *parts])
 

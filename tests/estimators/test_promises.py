@@ -111,6 +111,11 @@ def test_a_flag_that_disagrees_with_its_sensor_alerts(plant):
     assert plant.flagged(having(x, 0, 1 - x[:, 0])) == 1
 
 
+def test_a_long_tail_is_seen_in_two_thousand_rows():
+    x = np.random.default_rng(0).lognormal(size=(22_000, 32))
+    assert flagged(RobustIsolationForest(n_estimators=30, random_state=0).fit(x[:2000]), x[2000:]) <= 0.003
+
+
 @pytest.mark.parametrize("tail", ["student", "lognormal", "mostly zero"])
 def test_long_tails_do_not_flood(plant, tail):
     rng, shape = plant.rng, (25_000, 64)

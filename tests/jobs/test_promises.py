@@ -114,7 +114,7 @@ def test_a_model_finds_nothing_in_its_own_reference(plant, fit, score, method, r
 
 
 @pytest.mark.parametrize(
-    "share, visits, ramp", [(0.04, 1, 0), (0.19, 1, 0), (0.04, 1, 5), (0.04, 3, 0), (0.3, 1, 0)]
+    "share, visits, ramp", [(0.04, 1, 0), (0.19, 1, 0), (0.04, 1, 9), (0.04, 3, 0), (0.3, 1, 0)]
 )
 @pytest.mark.parametrize("method", ["auto", "temporal"])
 def test_detect_flags_a_far_level_that_is_visited_once(plant, tmp_path, share, visits, ramp, method):
@@ -137,6 +137,17 @@ def test_detect_flags_a_far_level_that_is_visited_once(plant, tmp_path, share, v
     )
     mode = 0.05 if method == "auto" else 0.5  # In time, the jump to a mode is a surprise.
     assert alerts[away == 1].all() if fault else alerts[away == 1].mean() < mode
+
+
+def test_detect_flags_each_of_several_far_levels(plant, tmp_path):
+    away = np.repeat([0, 1, 0, -1, 0], [500, 450, 800, 450, 800])
+    rows = table(plant, plant.rng.normal(size=3000) + 100 * away)
+    rows["load"] += 100 * (np.arange(3000) // 300 * 7 % 10)  # ten settings, each used once
+    summary = detect_files(
+        [save(rows, tmp_path / "in.parquet")], AUTO, ScoreOptions(str(tmp_path / "out.csv"))
+    )
+    alerts = pd.read_csv(tmp_path / "out.csv").is_anomaly
+    assert anomalies(summary) and alerts[away != 0].all() and alerts[away == 0].mean() < 0.01
 
 
 def test_info_shows_the_limits_that_the_model_keeps(fit):

@@ -122,8 +122,7 @@ def without_one_off_levels(rows: np.ndarray, features: int) -> np.ndarray:
     The rows are in time order, and start with `features` readings.
     """
     one_off = _one_off_rows(rows[:, :features])
-    # If most rows would go, they are the normal state, so all are kept.
-    return rows[~one_off] if 0 < one_off.mean() < 0.5 else rows
+    return rows[~one_off] if one_off.any() else rows
 
 
 def _one_off_rows(readings: np.ndarray) -> np.ndarray:
@@ -138,7 +137,10 @@ def _one_off_rows(readings: np.ndarray) -> np.ndarray:
         far = high[:-1] + GROSS * above[:-1] < low[1:] - GROSS * below[1:]
         read = np.flatnonzero(~np.isnan(readings[:, sensor]))
         level = np.searchsorted((high[:-1] / 2 + low[1:] / 2)[far], readings[read, sensor])
-        one_off[read] |= _single_visits(level)
+        more = one_off.copy()
+        more[read] |= _single_visits(level)
+        if 2 * more.sum() < len(more):  # If most rows would go, they are the normal state.
+            one_off = more
     return one_off
 
 
@@ -149,6 +151,4 @@ def _single_visits(level: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(level == rare)
         if len(rows) >= ONE_VISIT * (rows[-1] + 1 - rows[0]):
             once[rows] = True
-    if not 0 < once.mean() < RARE:
-        return np.zeros(len(level), bool)
-    return once | (counts < FEWEST)[level]  # with the readings on the way there and back
+    return once
