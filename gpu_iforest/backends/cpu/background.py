@@ -18,8 +18,6 @@ from typing import Any
 from gpu_iforest.backends.cpu import loading, storage
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
-# Numba would optimise each function again in every caller. `compiler` optimises the whole kernel once.
-_SETTINGS = {"NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 _waiters: dict[int, threading.Thread] = {}  # by the process that waits, since a fork inherits no threads
 _tried: set[str] = set()
@@ -57,7 +55,7 @@ def _start(kernel: str, work: Any) -> None:
             given.seek(0)
             # With none of our streams, so that a pipeline ends when the job does.
             quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            child = subprocess.Popen(command, stdin=given, env=os.environ | _SETTINGS, **quiet)
+            child = subprocess.Popen(command, stdin=given, **quiet)
     except OSError:
         storage.release(kernel)
         raise
