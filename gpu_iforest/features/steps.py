@@ -46,14 +46,19 @@ class Steps:
     def __bool__(self) -> bool:
         return bool(self.places)
 
-    def of(self, levels: np.ndarray, backwards: bool = False) -> np.ndarray:
-        """The steps of consecutive (rows, len(places)) readings, NaN where there is none before."""
+    def of(self, levels: np.ndarray, backwards: bool = False, holes: np.ndarray | None = None) -> np.ndarray:
+        """The steps of consecutive (rows, len(places)) readings, NaN where there is none before.
+
+        Nor is there one across a hole in time. `holes` are the sorted rows that follow one.
+        """
         steps = np.full(levels.shape, np.nan, np.float32, order="F")
         for place, level, step in zip(self.places, levels.T, steps.T, strict=True):
             at = np.flatnonzero(~np.isnan(level))
             read, apart = level[at].astype(np.float64), np.diff(at)
             before, after = (read[1:], read[:-1]) if backwards else (read[:-1], read[1:])
-            void = apart > REACH
+            void = (apart > REACH) | np.isinf(read[:-1])
+            if holes is not None and len(holes):
+                void |= np.diff(np.searchsorted(holes, at, side="right")) > 0
             if place in self.restarts:
                 void |= restarted(before, after)
             with np.errstate(all="ignore"):  # float32 drops the subtraction's rounding, so equal steps are.

@@ -13,7 +13,7 @@ from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.jobs.groups import UNSEEN, Groups, Runs
 from gpu_iforest.jobs.left_out import LeftOut
-from gpu_iforest.jobs.pace import NO_TIME, Pace, ticks_of
+from gpu_iforest.jobs.pace import BEAT, Pace, after_holes, ticks_of
 from gpu_iforest.jobs.spool import BatchSpool, Spool, peeked
 from gpu_iforest.tables import Batch, Source
 
@@ -25,7 +25,8 @@ class Lookback:
     """What a detector with history needs: `rows` earlier rows, from which it makes `width` columns.
 
     `standalone(group, series, at, starts)` gives those columns for the rows `at` of a group's `Series`.
-    `paces` says for each group which steps in time are gaps. Without it, times are not read.
+    `paces` says for each group which steps in time are gaps; for None, its own recent steps do.
+    Without `paces`, no step is a gap.
     """
 
     rows: int
@@ -175,20 +176,19 @@ class History:
     ) -> None:
         self._groups, self._steps, self._lookback, self._in_order = groups, steps, lookback, in_order
         rows, self._paces = (lookback.rows, lookback.paces or ()) if lookback else (0, ())
-        self._levels, self._readings, self._ticks = (
-            Tails(steps.needed),
-            Tails(lambda _: rows),
-            Tails(lambda _: rows),
-        )
+        self._levels, self._readings = Tails(steps.needed), Tails(lambda _: rows)
+        self._timed = bool(steps or self._paces)
+        self._ticks, self._holes = Tails(lambda _: rows + BEAT), Tails(_back_to_first_hole)
         self._contexts, self._left_out, self._gaps = contexts, LeftOut(), Tails(lambda _: rows)
         self._tails: dict[str, Tails | LeftOut] = {
             "levels": self._levels,
             "readings": self._readings,
             "ticks": self._ticks,
+            "holes": self._holes,
             "gaps": self._gaps,
             "settle": self._left_out,
         }
-        self.reach = rows + (REACH + 1 if steps else 0)
+        self.reach = rows + (REACH + 1 if steps else 0) + BEAT * self._timed
         """No result depends on more of its group's earlier rows than this."""
 
     def __bool__(self) -> bool:
@@ -199,7 +199,8 @@ class History:
         """All that later rows depend on, oldest row first, by kind and then by group.
 
         "levels" are the stepped features' (rows, len(steps.places)) readings, "readings" the (rows, features)
-        that a detector looks back on, and "ticks" the (rows,) times of those where the model has a pace.
+        that a detector looks back on, "ticks" the latest (rows,) times, and "holes" a (rows,) mask of
+        the latest rows that follow a hole in time.
         Where rows are left out, "gaps" is a (rows,) mask of those, and "settle" is `LeftOut.latest`.
         """
         return {name: dict(tails.latest) for name, tails in self._tails.items()}
@@ -222,19 +223,19 @@ class History:
         with closing(BatchSpool(batches)) as spool, closing(Spool()) as pasts:
             for batch in reversed(spool):
                 pasts.append(self.carried())
-                self.advance(batch)
+                self.advance(batch, way=-1)
             newest = self.carried()
             for index in range(len(spool)):
                 self.restore(pasts[-1 - index])
-                yield self.advance(spool[index])
+                yield self.advance(spool[index], way=-1)
             self.restore(newest)
 
     def _turns(self, source: Source) -> bool:
         """Whether an input is gone through from its last row to its first."""
-        return bool(self._lookback or source.options.settle) and not self._in_order and source.is_newest_first
+        return bool(self or source.options.settle) and not self._in_order and source.is_newest_first
 
-    def advance(self, batch: Batch, faulty: np.ndarray | None = None) -> GroupedBatch:
-        """Take the next batch: with a lookback, the next in time.
+    def advance(self, batch: Batch, faulty: np.ndarray | None = None, way: int = 1) -> GroupedBatch:
+        """Take the next batch in time. `way` is -1 if its rows are newest first.
 
         The rows of the mask `faulty` become gaps, for later rows too. So do those that are left out, after
         which the past begins afresh.
@@ -242,21 +243,20 @@ class History:
         groups, unseen = self._groups.of(batch)
         runs, levels = Runs.of(groups), batch.features
         backwards = bool(self) and not self._in_order and batch.source.is_newest_first
-        way = -1 if self._turns(batch.source) else 1
         batch = self._left_out.marked(batch, runs, way)
         if batch.left_out is not None and batch.left_out.any():
             faulty = batch.left_out if faulty is None else faulty | batch.left_out
         if faulty is not None:
             batch = replace(batch, features=np.where(faulty[:, None], np.nan, batch.features))
+        ticks = self._ticks_of(batch, runs, way)
         if self._steps:
-            stepped = self._stepped(batch.features, runs, way, backwards and way > 0, faulty)
+            stepped = self._stepped(batch.features, runs, way, backwards and way > 0, faulty, ticks)
             batch = replace(batch, features=stepped)
         measured = batch.features
         if self._contexts:
             batch = replace(batch, features=_residuals(self._contexts, measured, runs))
         readings = runs.gathered(batch.features)
         if self._lookback:
-            ticks = runs.gathered(ticks_of(batch)) if self._paces else None
             series = [self._series(group, span, way, readings, ticks) for group, span in runs.slices()]
             if batch.left_out is not None:
                 gaps = runs.gathered(batch.left_out)
@@ -265,16 +265,24 @@ class History:
             series = [Series(group, span, readings[span]) for group, span in runs.slices()]
         return GroupedBatch(batch, levels, measured, groups, unseen, runs, readings, series, self._lookback)
 
+    def _ticks_of(self, batch: Batch, runs: Runs, way: int) -> dict[int, np.ndarray]:
+        """Each group's times below its earlier ones, if any result depends on them."""
+        if not self._timed:
+            return {}
+        ticks = runs.gathered(ticks_of(batch))
+        return {group: self._ticks.extended(group, ticks[span][::way]) for group, span in runs.slices()}
+
     def _series(
-        self, group: int, span: slice, way: int, readings: np.ndarray, ticks: np.ndarray | None
+        self, group: int, span: slice, way: int, readings: np.ndarray, ticks: dict[int, np.ndarray]
     ) -> Series:
         rows = self._readings.extended(group, readings[span][::way])
-        if ticks is None or (pace := self._paces[group]) is None:
+        if not self._paces:
             return Series(group, span, rows, None, way)
-        times = self._ticks.extended(group, ticks[span][::way])[-len(rows) :]
-        if len(times) < len(rows):  # a past that was restored without its times
-            times = np.r_[np.full(len(rows) - len(times), NO_TIME), times]
-        starts = pace.starts(times)
+        pace, times = self._paces[group], ticks[group]
+        starts = (pace.starts(times) if pace else after_holes(times)) + len(rows) - len(times)
+        if pace:  # A past that was restored without its times is none.
+            starts = np.r_[len(rows) - len(times), starts]
+        starts = starts[starts > 0]
         return Series(group, span, rows, starts if len(starts) else None, way)
 
     def _parted(self, series: Series, left_out: np.ndarray) -> Series:
@@ -286,22 +294,37 @@ class History:
         return series._replace(starts=starts if series.starts is None else np.union1d(series.starts, starts))
 
     def _stepped(
-        self, readings: np.ndarray, runs: Runs, way: int, backwards: bool, faulty: np.ndarray | None
+        self,
+        readings: np.ndarray,
+        runs: Runs,
+        way: int,
+        backwards: bool,
+        faulty: np.ndarray | None,
+        ticks: dict[int, np.ndarray],
     ) -> np.ndarray:
-        """A `way` of -1 turns each group's rows round. `backwards` is for rows that stay newest first."""
+        """A `way` of -1 turns each group's rows round. `backwards` is for a stream, which can't be turned."""
         places, stepped = list(self._steps.places), readings.copy(order="F")
         levels = runs.gathered(readings.T[places].T)
-        if faulty is not None:  # An infinite level marks the steps on both sides of it.
+        if faulty is not None:  # An infinite level voids the step after it.
             levels[runs.gathered(faulty)] = np.inf
         steps = np.empty(levels.shape, np.float32, order="F")
         for group, span in runs.slices():
             series = self._levels.extended(group, levels[span][::way])
-            steps[span] = self._steps.of(series, backwards)[span.start - span.stop :][::way]
+            own, holed = slice(span.start - span.stop, None), np.zeros(len(ticks[group]), bool)
+            holed[after_holes(ticks[group])] = True
+            holed = self._holes.extended(group, holed[own])
+            holes = np.flatnonzero(holed) + len(series) - len(holed)
+            steps[span] = self._steps.of(series, backwards, holes)[own][::way]
         if faulty is not None:
-            steps[np.isinf(steps)] = np.nan
+            steps[runs.gathered(faulty)] = np.nan
         for place, step in zip(places, steps.T, strict=True):
             stepped[:, place] = runs.scattered(step, len(readings), np.nan)
         return stepped
+
+
+def _back_to_first_hole(holed: np.ndarray) -> int:
+    """How many of a mask's last rows hold the holes that a meter's step can still cross."""
+    return int(np.flatnonzero(holed[: -REACH - 1 : -1]).max(initial=0)) + 1
 
 
 def _residuals(contexts: Mapping[int, Context], measured: np.ndarray, runs: Runs) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The rows that are neither learnt nor scored: by --where, by --skip-periods, and by --settle."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -61,6 +62,15 @@ def skipped_periods(source: Source) -> list[Spans]:
             replace(each, ends=np.minimum(each.ends, most - settle) + settle * each.timed) for each in found
         ]
     return _PERIODS[source]
+
+
+def undecided_rows(batch: Batch, levels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each sensor that --where tests, and a mask of the rows, in no skipped period, that lack its reading."""
+    for column in batch.source.tested:
+        if (blank := np.isnan(levels[:, column])).any():
+            for spans in skipped_periods(batch.source):
+                blank &= ~spans.holds(batch)
+            yield column, blank & batch.left_out
 
 
 def timed_periods(batch: Batch, groups: Groups) -> np.ndarray:

@@ -11,6 +11,8 @@ from gpu_iforest.tables import Batch
 NO_TIME = np.iinfo(np.int64).min  # NaT
 USUAL = (0.01, 0.5, 0.99)  # quantiles of the reference's steps
 LEEWAY = 1.5
+BEAT = 16  # earlier rows, whose times show the usual step where no reference does
+SCATTERS = 20  # median deviations from that step, so that an uneven clock seldom seems to have a hole
 
 
 def ticks_of(batch: Batch) -> np.ndarray:
@@ -26,6 +28,21 @@ def steps_of(ticks: np.ndarray) -> np.ndarray:
     if len(steps) and ticks.min() == NO_TIME:
         steps[(ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = -1
     return steps
+
+
+def after_holes(ticks: np.ndarray) -> np.ndarray:
+    """The rows that lie much further from the row before than the BEAT rows before them do."""
+    steps = np.abs(np.diff(ticks)).astype(np.float64)
+    steps[(steps == 0) | (ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = np.nan
+    at = np.flatnonzero(steps > LEEWAY * np.fmin.reduce(steps, initial=np.inf))
+    earlier = np.r_[np.full(BEAT - 1, np.nan), steps][at[:, None] + np.arange(BEAT - 1)]
+    usual = _lower_medians(earlier)
+    return at[steps[at] > LEEWAY * usual + SCATTERS * _lower_medians(np.abs(earlier - usual[:, None]))] + 1
+
+
+def _lower_medians(rows: np.ndarray) -> np.ndarray:
+    """Of each row's numbers, or NaN where it has none."""
+    return np.sort(rows)[np.arange(len(rows)), (np.count_nonzero(~np.isnan(rows), axis=1) - 1) // 2]
 
 
 class Pace(NamedTuple):
@@ -51,10 +68,13 @@ class Pace(NamedTuple):
 
 
 def paces_of(model: Model) -> list[Pace | None] | None:
-    """Each group's pace. Where there is none, rows follow one another whatever their times."""
+    """Each group's pace, or None for a group whose reference had no times, as one fitted from Python.
+
+    There is no list for a kind of forest whose rows follow one another whatever their times.
+    """
     try:
         saved = model.reading.get("pace") or [None] * len(model.detectors)
         paces = [each and Pace(*map(int, each)) for each, _ in zip(saved, model.detectors, strict=True)]
     except (TypeError, ValueError, OverflowError):
         raise ModelFileError("the model's record of its times is damaged; fit it again") from None
-    return paces if any(paces) else None
+    return paces if next(iter(model.detectors.values())).views else None

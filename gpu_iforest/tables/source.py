@@ -201,6 +201,12 @@ class Source:
     def is_newest_first(self) -> bool:
         return self._selector.is_newest_first
 
+    @property
+    def tested(self) -> list[int]:
+        """The places of the sensors that --where tests, unless they are muted."""
+        names = {each.column for each in self._conditions}
+        return [at for at, name in enumerate(self._sensors) if name in names and at not in self.muted]
+
     def describe(self) -> str:
         """Which columns are used, how they are watched, and which are left out: a line each."""
         count, schema = len(self._sensors), self.schema

@@ -21,7 +21,7 @@ from gpu_iforest.jobs.groups import Groups
 from gpu_iforest.jobs.health.silence import activity_of
 from gpu_iforest.jobs.history import GroupedBatch, History, Lookback
 from gpu_iforest.jobs.inputs import SILENT, Inputs, Monitor, PathName, bad_cell_lines
-from gpu_iforest.jobs.left_out import LEFT_OUT_BY
+from gpu_iforest.jobs.left_out import LEFT_OUT_BY, undecided_rows
 from gpu_iforest.jobs.outputs import check_model_path
 from gpu_iforest.jobs.pace import ticks_of
 from gpu_iforest.jobs.schema import column_facts, schema_of
@@ -188,6 +188,7 @@ def fit_inputs(inputs: Inputs, settings: Settings, backend: str = "auto", health
         "schema": schema.to_dict(),
         **{key: [each[key] for each in activity] for key in activity[0]},
         **({"pace": paces} if any(paces) else {}),
+        "blank_at_rest": sorted(at for at, rows in read.undecided.items() if rows > read.left_out / 2),
         "period": reference and reference.period,
         "rhythm": reference and [reference.times.rhythm(read.groups.numbers[name]) for name in detectors],
     }
@@ -205,6 +206,7 @@ class TrainingRows:
         self.groups = Groups([] if inputs.options.by else [""], learning=True)
         self.labels, self.reference = LabelReader.of(inputs.options), reference
         self.rows, self.left_out, self.bad_cells = 0, 0, Counter[str]()
+        self.undecided = Counter[int]()
         self.learnt = learn_contexts(inputs, self.groups, settings.random_state)
         for number, path in enumerate(inputs.paths):
             with inputs.read("Reading", path, self.schema if number else None) as (source, batches):
@@ -226,7 +228,9 @@ class TrainingRows:
         if columns := kind.sampled_map(settings, width):
             width = columns.columns
             self._lookback = Lookback(columns.history, width, lambda _, *chosen: columns.of(*chosen))
-        self._in_order = bool(self._lookback or self.stretches or source.options.settle or schema.context)
+        self._in_order = any(
+            (self._lookback, self.stretches, source.options.settle, schema.context, schema.steps)
+        )
         shape = (width, settings.random_state, schema.by is not None)
         self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
 
@@ -261,6 +265,8 @@ class TrainingRows:
                 self.reference.add(rows)
             self.rows += len(batch)
             self.left_out += 0 if rows.batch.left_out is None else int(rows.batch.left_out.sum())
+            for column, blank in undecided_rows(rows.batch, rows.levels):
+                self.undecided[column] += int(blank.sum())
             self.bad_cells.update(batch.bad_cells)
 
     def _stretch(self, rows: GroupedBatch, readings: np.ndarray, labels: np.ndarray, number: int) -> None:

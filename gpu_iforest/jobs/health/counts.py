@@ -12,7 +12,7 @@ from gpu_iforest.jobs.batches import ScoredBatch
 from gpu_iforest.jobs.health.holes import FROM, TO, joined_spans, no_spans, spans_of
 from gpu_iforest.jobs.health.out_of_range import far_sensors, out_of_range_scores
 from gpu_iforest.jobs.health.top_sensors import merged_samples
-from gpu_iforest.jobs.left_out import EVERY_GROUP
+from gpu_iforest.jobs.left_out import EVERY_GROUP, undecided_rows
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 
@@ -39,6 +39,7 @@ class Counts:
     out_of_range             (groups,) float64: the highest score of a row far out of range, or NaN
     far                      (groups, features) bool: the sensors that were far out in such a batch
     missing                  (groups, features) int64: cells without a reading, unless the sensor is muted
+    undecided                (groups, features) int64: rows that --where left out for want of this reading
     silence                  (groups, features) int64: the most rows on end without a new reading
     low, high                (groups, features) float64: the extreme readings in their own units, or NaN
     spans                    (groups, 4) float64: the first and last time, and the longest hole between
@@ -61,6 +62,7 @@ class Counts:
     spans: np.ndarray
     left_out: np.ndarray
     far: np.ndarray
+    undecided: np.ndarray
     sample: np.ndarray = field(default_factory=lambda: np.empty(0))
     spell: np.ndarray = field(default_factory=lambda: np.zeros((2, 1), np.int64))
     tally: np.ndarray = field(default_factory=lambda: np.zeros(1))
@@ -78,7 +80,7 @@ class Counts:
     def empty(cls, groups: int, features: int) -> "Counts":
         grouped, scored, alerts, longest = np.zeros((4, groups), np.int64)
         low, high = np.full((2, groups, features), np.nan)
-        missing, silence = np.zeros((2, groups, features), np.int64)
+        missing, silence, undecided = np.zeros((3, groups, features), np.int64)
         return cls(
             grouped,
             scored,
@@ -92,6 +94,7 @@ class Counts:
             no_spans(groups),
             np.zeros(groups, np.int64),
             np.zeros((groups, features), bool),
+            undecided,
         )
 
     @property
@@ -108,11 +111,18 @@ class Counts:
     def unplanned(self) -> np.ndarray:
         """The `spans`, with each hole shortened by the part of it that is skipped."""
         spans = self.spans.copy()
-        for group in np.flatnonzero(spans[:, TO] > spans[:, FROM]).tolist() if len(self.skipped) else ():
-            own = self.skipped[np.isin(self.skipped[:, 0], [EVERY_GROUP, int(group)])][:, 1:]
-            starts, ends = np.sort(np.clip(own, *spans[group, FROM:]), axis=0).T
-            spans[group, TO] -= np.sum(ends - np.maximum(starts, np.r_[starts[:1], ends[:-1]]))
+        spans[:, TO] -= self.planned(spans[:, FROM], spans[:, TO])
         return spans
+
+    def planned(self, starts: np.ndarray | float, ends: np.ndarray | float) -> np.ndarray:
+        """(groups,): how much of the time from `starts` to `ends` is skipped for each group."""
+        planned = np.zeros(len(self.grouped))
+        starts, ends, _ = np.broadcast_arrays(starts, ends, planned)
+        for group in np.flatnonzero(ends > starts).tolist() if len(self.skipped) else ():
+            own = self.skipped[np.isin(self.skipped[:, 0], [EVERY_GROUP, int(group)])][:, 1:]
+            opens, closes = np.sort(np.clip(own, starts[group], ends[group]), axis=0).T
+            planned[group] = np.sum(closes - np.maximum(opens, np.r_[opens[:1], closes[:-1]]))
+        return planned
 
     def add(self, scored: ScoredBatch, detectors: list[Detector]) -> None:
         self.rows += len(scored.batch)
@@ -135,6 +145,8 @@ class Counts:
                 ends = [end.reduce(scored.readings[span]) for end in (np.fmin, np.fmax)]
                 self.far[group] |= far_sensors(detectors[group], np.stack(ends))
         self.left_out[at] += runs.sizes
+        for column, blank in undecided_rows(scored.batch, scored.levels):
+            self.undecided[at, column] += _counts(runs.gathered(blank), runs.bounds)
         self._add_readings(scored, detectors)
 
     def _add_readings(self, scored: ScoredBatch, detectors: list[Detector]) -> None:

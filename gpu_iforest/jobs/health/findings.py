@@ -49,6 +49,8 @@ class FindingRules:
         self._surprise = np.log(ODDS * (inputs + 1) * (len(self._groups) + 1))
         self._present, self._lively, self._silence = usual_activity(model)
         self.rhythm = Rhythm(model)
+        # Some loggers write nothing for a machine that stands still.
+        self._blank_at_rest = np.isin(np.arange(model.features), model.reading.get("blank_at_rest", ()))
         self.expected = np.array([detector.calibration.expected for detector in self._detectors])
         self.plausible = self.expected + np.array([_leeway(detector) for detector in self._detectors])
 
@@ -118,6 +120,9 @@ class FindingRules:
                 f"there is no row{self._where(holed)} for {'up to ' * (int(holed.sum()) > 1)}"
                 f"{length_of(end - start)}, from {moment(start)} to {moment(end)}"
             )
+        undecided = counts.undecided > np.maximum(counts.grouped[:, None] / 2, HANDFUL)
+        if (undecided := undecided & ~self._blank_at_rest).any():
+            yield f"most readings of {self._which(undecided)} are missing, so --where leaves their rows out"
         readings, usual = watched - counts.missing, watched * self._present
         if (dead := (readings <= usual / 2) & (usual > 0) & ((usual >= 20) | (self._present > 0.95))).any():
             yield f"at least half the readings of {self._which(dead)} are missing"
@@ -142,11 +147,13 @@ class FindingRules:
         Each machine may have a file of its own, so this takes the counts of all inputs.
         """
         first, last = total.spans[:, FIRST], total.spans[:, LAST]
-        quiet = np.fmax.reduce(last) - np.where(np.isnan(last), np.fmin.reduce(first), last)
+        start, end = np.fmin.reduce(first), np.fmax.reduce(last)
+        since = np.where(np.isnan(last), start, last)
+        planned = np.stack([total.planned(start, first), total.planned(since, end)])
         # With a state, a group that has no row now may have had its own in a run before.
-        least = np.maximum(self.rhythm.idle, (np.fmax.reduce(last) - np.fmin.reduce(first)) / 2)
-        absent = (total.grouped == 0) & total.grouped.any() & ~(quiet < least)
-        late, early = (lags(total.spans) > self.rhythm.lag) & (total.grouped > 0)
+        least = np.maximum(self.rhythm.idle, (end - start) / 2)
+        absent = (total.grouped == 0) & total.grouped.any() & ~(end - since - planned[1] < least)
+        late, early = (lags(total.spans) - planned > self.rhythm.lag) & (total.grouped > 0)
         return absent, late, early
 
     def of_fleet(self, total: Counts, file: str) -> Iterator[Finding]:

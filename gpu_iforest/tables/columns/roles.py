@@ -35,6 +35,7 @@ class Role(StrEnum):
 
 
 _RESULT = r"(?:input_)*(?:anomaly_score|is_anomaly|source_row|top_share_\d+)"
+_BESIDE_RESULTS = r"(?:input_)*(?:severity|top_(?:sensor|view)_\d+)"
 _ANSWER = r"(?:is_?)?(?:anomaly|outlier|changepoint)|label|is_fault"
 """Names of columns of known anomalies. Their values look just like a trip signal's."""
 
@@ -46,6 +47,12 @@ _DECORATED = (
 
 _TREND_READINGS, _TREND_RISES = 16, 3  # With fewer, a level may never fall by chance.
 _COUNTER_STEPS = 30
+
+
+def beside_results(roles: Mapping[str, Role]) -> dict[str, Role]:
+    """The columns that are results too if the table has a score. Elsewhere, severity may be a sensor."""
+    scored = "anomaly_score" in map(fold, roles)
+    return {name: Role.RESULT for name in roles if scored and re.fullmatch(_BESIDE_RESULTS, fold(name))}
 
 
 @dataclass(frozen=True)

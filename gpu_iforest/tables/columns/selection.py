@@ -6,7 +6,7 @@ from functools import cached_property
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.columns.long_layout import refuse_long_layout
 from gpu_iforest.tables.columns.profiling import Opener, Profiler
-from gpu_iforest.tables.columns.roles import Role, saved_index
+from gpu_iforest.tables.columns.roles import Role, beside_results, saved_index
 from gpu_iforest.tables.columns.time_columns import ClockFinder
 from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.names import Names, listing, words
@@ -76,6 +76,7 @@ class Selector:
         roles |= dict.fromkeys(self._times.times(free), Role.TIME)
         profiles = self.profiler.profiles([name for name in free if name not in roles] + self.included)
         roles = {name: roles.get(name) or profiles[name].role(name) for name in reader.names}
+        roles |= beside_results(roles)
         roles |= saved_index(roles, reader.head, reader.header) | given
         if reader.complete or reader.rereadable:
             return roles
