@@ -13,7 +13,7 @@ from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.jobs.groups import UNSEEN, Groups, Runs
 from gpu_iforest.jobs.left_out import LeftOut
-from gpu_iforest.jobs.pace import BEAT, Pace, after_holes, ticks_of
+from gpu_iforest.jobs.pace import BEAT, UNTIMED, Pace, after_holes, steps_of, ticks_of
 from gpu_iforest.jobs.spool import BatchSpool, Spool, peeked
 from gpu_iforest.tables import Batch, Source
 
@@ -312,6 +312,9 @@ class History:
             series = self._levels.extended(group, levels[span][::way])
             own, holed = slice(span.start - span.stop, None), np.zeros(len(ticks[group]), bool)
             holed[after_holes(ticks[group])] = True
+            if self._paces and (pace := self._paces[group]):  # Nor is a step at another pace comparable.
+                starts = pace.starts(ticks[group])
+                holed[starts[steps_of(ticks[group])[starts - 1] != UNTIMED]] = True
             holed = self._holes.extended(group, holed[own])
             holes = np.flatnonzero(holed) + len(series) - len(holed)
             steps[span] = self._steps.of(series, backwards, holes)[own][::way]

@@ -9,6 +9,7 @@ from gpu_iforest.errors import ModelFileError
 from gpu_iforest.tables import Batch
 
 NO_TIME = np.iinfo(np.int64).min  # NaT
+UNTIMED = -1
 USUAL = (0.01, 0.5, 0.99)  # quantiles of the reference's steps
 LEEWAY = 1.5
 BEAT = 16  # earlier rows, whose times show the usual step where no reference does
@@ -23,10 +24,10 @@ def ticks_of(batch: Batch) -> np.ndarray:
 
 
 def steps_of(ticks: np.ndarray) -> np.ndarray:
-    """The time from each row to the next; negative where either has none."""
+    """The time from each row to the next; UNTIMED where either has none."""
     steps = np.diff(ticks)
     if len(steps) and ticks.min() == NO_TIME:
-        steps[(ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = -1
+        steps[(ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = UNTIMED
     return steps
 
 

@@ -92,3 +92,33 @@ def test_a_dead_sensor_does_not_silence_the_job_through_where(blank_at_rest):
     dead = "most readings of power are missing, so --where leaves their rows out"
     assert found == ([] if blank_at_rest else [dead])
     assert not messages(score(pump(1, 500).assign(power=0.0), *flags)[1])
+
+
+def test_a_finding_says_when_its_times_are_in_utc():
+    fit(frame(2000), "--method", "robust")
+    rows = frame(900, 1).drop(range(300, 600))
+    assert messages(score(rows)[1])[0].endswith("to 2025-01-01 00:10:00")
+    zoned = rows.assign(time=rows.time.dt.tz_localize("Etc/GMT+2"))
+    assert messages(score(zoned)[1])[0].endswith("to 2025-01-01 02:10:00 UTC")
+
+
+def test_a_short_run_does_not_miss_a_machine_that_the_state_has_just_heard():
+    fit(frame(2000, machines=["A", "B"]), "--by", "machine", "--method", "robust")
+    rows = frame(600, 1, ["A", "B"])
+    own = rows[300:][lambda later: later.machine == "A"]
+    found = [messages(score(part, "--state", "state.npz")[1]) for part in (rows[:300], own[:3], own[3:])]
+    assert found == [[], [], ["there is no row in machine B"]]
+
+
+def test_a_stuck_sensor_is_not_said_to_need_a_new_fit():
+    fit(frame(3000))
+    rows = frame(900, 1)
+    rows.loc[300:, "flow"] = 11.5
+    found = messages(score(rows)[1])
+    assert "flow had no new reading for a long time" in found
+    assert not any("moved" in each for each in found)
+
+
+def test_a_coarser_export_is_no_fault_of_a_meter():
+    fit(metered(0, 3000))
+    assert score(metered(1, 900)[::3])[0].is_anomaly.mean() < 0.02

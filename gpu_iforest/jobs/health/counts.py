@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.jobs.batches import ScoredBatch
-from gpu_iforest.jobs.health.holes import FROM, TO, joined_spans, no_spans, spans_of
+from gpu_iforest.jobs.health.holes import FROM, TO, has_zone, joined_spans, no_spans, spans_of
 from gpu_iforest.jobs.health.out_of_range import far_sensors, out_of_range_scores
 from gpu_iforest.jobs.health.top_sensors import merged_samples
 from gpu_iforest.jobs.left_out import EVERY_GROUP, undecided_rows
@@ -24,6 +24,7 @@ _MERGE: dict[str, Any] = {
     "silence": np.maximum,
     "spell": lambda _, later: later,
     "spans": joined_spans,
+    "zoned": max,
     "skipped": lambda earlier, later: later if len(later) else earlier,
     "sample": merged_samples,
 }
@@ -71,6 +72,7 @@ class Counts:
     events: int = 0
     seen: int = 0  # rows that a state has had before, which are not among `rows`
     seen_files: int = 0  # the same, for whole files, whose rows are not counted
+    zoned: int = 0  # 1 if the `spans` are in UTC, as the input has time zones
     without_past: int = 0
     unknown_context: int = 0  # rows whose context is missing, or beyond the reference's
     unseen: Counter[str] = field(default_factory=Counter)
@@ -135,6 +137,7 @@ class Counts:
             return
         scores = runs.gathered(scored.scores)
         self.spans = joined_spans(self.spans, spans_of(scored.batch, runs, len(self.spans)))
+        self.zoned = self.zoned or int(has_zone(scored.batch))
         self.grouped[at] += runs.sizes
         self.scored[at] += runs.sizes - _counts(np.isnan(scores), runs.bounds)
         self.alerts[at] += _counts(runs.gathered(scored.alerts), runs.bounds)

@@ -118,7 +118,7 @@ class FindingRules:
             start, end = max(counts.spans[holed][:, [FROM, TO]], key=lambda hole: hole[1] - hole[0])
             yield (
                 f"there is no row{self._where(holed)} for {'up to ' * (int(holed.sum()) > 1)}"
-                f"{length_of(end - start)}, from {moment(start)} to {moment(end)}"
+                f"{length_of(end - start)}, from {moment(start)} to {moment(end, counts.zoned)}"
             )
         undecided = counts.undecided > np.maximum(counts.grouped[:, None] / 2, HANDFUL)
         if (undecided := undecided & ~self._blank_at_rest).any():
@@ -152,6 +152,7 @@ class FindingRules:
         planned = np.stack([total.planned(start, first), total.planned(since, end)])
         # With a state, a group that has no row now may have had its own in a run before.
         least = np.maximum(self.rhythm.idle, (end - start) / 2)
+        least = np.where(np.isnan(last), least, np.fmax(least, self.rhythm.lag))
         absent = (total.grouped == 0) & total.grouped.any() & ~(end - since - planned[1] < least)
         late, early = (lags(total.spans) - planned > self.rhythm.lag) & (total.grouped > 0)
         return absent, late, early
@@ -162,10 +163,10 @@ class FindingRules:
         if absent.any():
             yield Finding(BLIND, file, f"there is no row{self._where(absent)}")
         if late.any():
-            start = moment(total.spans[late, FIRST].min())
+            start = moment(total.spans[late, FIRST].min(), total.zoned)
             yield Finding(BLIND, file, f"there is no row{self._where(late)} before {start}")
         if early.any():
-            end = moment(total.spans[early, LAST].max())
+            end = moment(total.spans[early, LAST].max(), total.zoned)
             yield Finding(BLIND, file, f"there is no row{self._where(early)} after {end}")
 
 

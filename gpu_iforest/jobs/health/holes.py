@@ -5,6 +5,7 @@ microseconds as float64, and NaN where there is none.
 """
 
 from collections import Counter
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -199,9 +200,18 @@ class Rhythm:
         return (length > self.hole) & ~skipped
 
 
-def moment(time: float) -> str:
+def has_zone(batch: Batch) -> bool:
+    """Whether the first row's time has a zone, so that the spans are in UTC."""
+    with suppress(InputError, pa.ArrowNotImplementedError):
+        if len(batch) and batch.source.time_columns:
+            first = batch.source.clock.written(batch.table[:1])
+            return batch.source.clock.parse(first, strict=False).utc is not None
+    return False
+
+
+def moment(time: float, zoned: int = 0) -> str:
     """A time as messages write it."""
-    return str(np.datetime64(int(time), "us").astype("datetime64[s]")).replace("T", " ")
+    return str(np.datetime64(int(time), "us").astype("datetime64[s]")).replace("T", " ") + " UTC" * zoned
 
 
 def length_of(time: float) -> str:

@@ -10,6 +10,7 @@ from gpu_iforest.jobs.health.counts import Counts
 from gpu_iforest.jobs.health.events import Events
 from gpu_iforest.jobs.health.findings import ANOMALY, LONG_RUN, SensorFinding
 from gpu_iforest.jobs.health.holes import FIRST, LAST
+from gpu_iforest.jobs.health.silence import usual_activity
 from gpu_iforest.jobs.health.top_sensors import LeadingSensors
 from gpu_iforest.review.severity import expectations
 
@@ -64,10 +65,12 @@ def moved_sensors(counts: Counts, scorer: BatchScorer, file: str) -> list[MovedF
     if not len(sample := counts.sample[lasting[counts.sample[:, 1].astype(np.intp)]]):
         return []
     leads = LeadingSensors.of(scorer, sample)
+    stuck = usual_activity(scorer.model)[1] & (counts.silence >= np.maximum(rows, LONG_RUN)[:, None] / 2)
     return [
         finding
         for group in np.unique(leads.groups).tolist()
         for finding in _of_group(leads, group, int(rows[group]), file)
+        if not stuck[group, scorer.schema.sensors.index(finding.sensor)]  # A new fit would not mend it.
     ]
 
 
