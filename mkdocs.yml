@@ -1,6 +1,13 @@
 site_name: gpu_iforest
 site_description: Isolation forests that find anomalies in millions of sensor readings
-use_directory_urls: false # so that site/index.html opens with no server
+site_dir: build/manual
+use_directory_urls: false # so that index.html opens with no server
+
+nav:
+  - index.md
+  - tutorial.md
+  - Tasks: [inputs.md, fitting.md, nightly.md, alerts.md, evaluating.md, gpu.md, scaling.md, python.md]
+  - Reference: [forests.md, figures.md, commands.md, api.md, glossary.md, design.md]
 
 theme:
   name: readthedocs

@@ -1,6 +1,6 @@
 """What the benchmarks share: the public data, timing, and Markdown tables.
 
-DATA is a folder laid out as docs/benchmarks.md describes. None of it is part of the project.
+DATA is a folder laid out as docs/figures.md describes. None of it is part of the project.
 """
 
 import platform
@@ -121,9 +121,9 @@ def tabled(lines: Sequence[Line]) -> str:
     return markdown(head, ([line.cells.get(name, "") for name in head] for line in lines))
 
 
-def publish(page: str, name: str, text: str) -> None:
-    """Put `text` between the markers <!-- name --> and <!-- /name --> of a page in docs/."""
-    path = DOCS / page
+def publish(name: str, text: str) -> None:
+    """Put `text` between the markers <!-- name --> and <!-- /name --> of docs/figures.md."""
+    path = DOCS / "figures.md"
     before, rest = path.read_text("utf-8").split(f"<!-- {name} -->")
     after = rest.split(f"<!-- /{name} -->")[1]
     path.write_text(f"{before}<!-- {name} -->\n{text}<!-- /{name} -->{after}", "utf-8")

@@ -1,8 +1,8 @@
 """How well each forest finds anomalies, beside scikit-learn's.
 
-    python benchmarks/detection.py DATA [--write]
+    python benchmarks/detection.py DATA [--write] [--only ranking|alarms|dirty|maps]
 
-With --write, the tables and the score maps replace those in docs/choosing.md.
+With --write, the ranking, the alarms and the score maps replace those in docs/.
 """
 
 import argparse
@@ -103,19 +103,21 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("--write", action="store_true")
+    parser.add_argument("--only", choices=["ranking", "alarms", "dirty", "maps"])
     options = parser.parse_args()
     warnings.simplefilter("ignore", DataWarning)
     warnings.filterwarnings("ignore", "max_samples")
     groups = real_cases(options.data) | made_cases()
-    for page, name, text in [
-        ("choosing.md", "ranking", ranking(groups)),
-        ("choosing.md", "dirty", dirty_training(options.data)),
-        ("choosing.md", "alarms", alarms(groups["SKAB"])),
+    for name, table in [
+        ("ranking", partial(ranking, groups)),
+        ("alarms", partial(alarms, groups["SKAB"])),
+        ("dirty", partial(dirty_training, options.data)),
     ]:
-        print(text)
-        if options.write:
-            publish(page, name, text)
-    if options.write:
+        if options.only in (None, name):
+            print(text := table())
+            if options.write and name != "dirty":
+                publish(name, text)
+    if options.write and options.only in (None, "maps"):
         draw_maps({name: FORESTS[name] for name in list(FORESTS)[1:]}, DOCS / "images" / "score-maps.png")
 
 

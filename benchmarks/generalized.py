@@ -1,4 +1,4 @@
-"""The tables of docs/generalized.md: a normal per node, and the automatic extension level.
+"""Detection and speed with a normal per node, and with the automatic extension level.
 
 python benchmarks/generalized.py DATA [--only detection|levels|speed]
 """

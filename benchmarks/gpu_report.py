@@ -3,6 +3,17 @@
 FOLDER gets report.md and report.json, which are rewritten as results come. Stages run in order of
 value. Each has a share of the time, and any that earlier ones left, and a failure stops no other.
 `python benchmarks/speed.py --report report.json` puts the tables in the docs, on any machine.
+
+  tests, parity   the GPU tests, and `parity --require cuda` on sample readings
+  device, host    our forests beside nvForest, or alone if that is not installed
+  limits          the bus, device memory and start-up costs
+  file-job        `score` on Parquet and CSV, as a whole process
+  gpu-forests     every --method, on the GPU and on the CPU
+  kernels         each kernel and block shape that fits, with the chosen one marked
+  sanitizer       compute-sanitizer on a few tests, if it is installed
+
+--wheels installs no dependencies. nvForest needs nvforest-cu13, libnvforest-cu13, libraft-cu13,
+pylibraft-cu13, librmm-cu13, rmm-cu13, rapids-logger and treelite.
 """
 
 import argparse

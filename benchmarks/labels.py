@@ -1,4 +1,4 @@
-"""The tables of docs/labels.md: what ten labels of each kind gain, and what they cost.
+"""What ten labels of each kind gain, and what they cost.
 
 python benchmarks/labels.py DATA [--only detection|speed]
 """

@@ -4,7 +4,7 @@
 
 The product is run as a user runs it: `fit` and `score` on files with a time column. No figure is
 point-adjusted, and each benchmark counts once in a mean. With --write, the tables replace those in
-docs/temporal.md.
+docs/figures.md.
 """
 
 import argparse
@@ -128,6 +128,18 @@ def cells(figures: np.ndarray) -> list[str]:
     return list(map(str.format, FORMATS, figures))
 
 
+def losses(found: dict[str, dict[str, np.ndarray]]) -> str:
+    """Where another detector ranks better than the default, and where the default's false alerts are many."""
+    ours, lines = found["The default"], []
+    for name, figures in ours.items():
+        best = max(found, key=lambda title: found[title][name][0])
+        if (lead := found[best][name][0] - figures[0]) >= 0.05:
+            lines.append(f"- On {name}, {best} is ahead by {lead:.1f} points of AUC.\n")
+        if figures[2] > 5:
+            lines.append(f"- On {name}, the default flags {figures[2]:.0f}% of the healthy rows.\n")
+    return "\nWhere we lose:\n\n" + "".join(lines) if lines else ""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -136,18 +148,18 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     if not (every := list(cases(options.data))):
-        parser.error(f"{options.data} has no series/ or skab/; see docs/benchmarks.md")
+        parser.error(f"{options.data} has no series/ or skab/; see docs/figures.md")
     found = {title: measure(detect, every) for title, detect in DETECTORS.items()}
     names = list(dict.fromkeys(name for name, _ in every))
     means = [[title, *cells(np.mean(list(each.values()), axis=0))] for title, each in found.items()]
     rows = [[name, title, *cells(each[name])] for name in names for title, each in found.items()]
     for marker, text in (
-        ("series", markdown([f"Mean of {len(names)} benchmarks", *FIGURES], means)),
+        ("series", markdown([f"Mean of {len(names)} benchmarks", *FIGURES], means) + losses(found)),
         ("series-each", markdown(["Benchmark", "Detector", *FIGURES], rows)),
     ):
         print(text)
         if options.write:
-            publish("temporal.md", marker, text)
+            publish(marker, text)
 
 
 if __name__ == "__main__":

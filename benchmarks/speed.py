@@ -4,7 +4,7 @@
     python benchmarks/speed.py ratios      # every path against its peer, in one table
     python benchmarks/speed.py --report report.json
 
-With --write, the tables and the chart replace those in docs/speed.md. --report times nothing, and
+With --write, the tables and the chart replace those in docs/figures.md. --report times nothing, and
 fills that page's GPU tables from what scripts/gpu_report.sh wrote, on this machine or another.
 """
 
@@ -86,7 +86,7 @@ def write(tables: dict[str, list[Line]], where: str) -> None:
         if not any(line.numbers["peer"] for line in tables[name]):
             raise SystemExit(f"nvForest did not run, so the {name} table would compare with nothing")
     for name in tables.keys() - UNPUBLISHED:
-        publish("speed.md", name, f"{tabled(tables[name])}\n{where}.\n")
+        publish(name, f"{tabled(tables[name])}\n{where}.\n")
     if "cpu" in tables:
         chart(tables["cpu"], DOCS / "images" / "speed-cpu.png")
 

@@ -1,4 +1,13 @@
-"""Putting unlike detectors' scores on one scale, and what an ensemble's model file holds."""
+"""Putting unlike detectors' scores on one scale, and what an ensemble's model file holds.
+
+A third of the rows, up to 8,192, is held out. A member's surprise at a row is minus the log of the share of
+those that it finds as odd, and beyond the oddest it grows with the log of the distance. A surprise s scores
+s / (s + ln 2).
+
+A member that gives NaN has no say on that row, and one that refuses gaps needs an imputer. One that judges
+a row by its batch, such as PyOD's ECOD, is given a row at a time, which is slow. A forest that needs
+earlier rows is refused. With other libraries' members, pickle the ensemble in place of `save`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

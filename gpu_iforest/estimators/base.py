@@ -95,7 +95,10 @@ class BaseForest(OutlierMixin, BaseEstimator):
 
     @property
     def limits_(self) -> dict[Any, dict[str, Any]]:
-        """Each sensor's usual range, alert limits and levels, by its name or else its place."""
+        """Each sensor's usual range, alert limits and levels, by its name or else its place.
+
+        The keys are `usual`, `range`, `alert_limits`, `alert_between`, `levels` and `resolution`.
+        """
         detector, names = self.detector_, getattr(self, "feature_names_in_", None)
         return ranges.sensor_limits(detector, range(self.n_features_in_) if names is None else list(names))
 

@@ -24,6 +24,10 @@ class Tree:
 class IsolationForest(BaseForest):
     """The axis-parallel forest of Liu, Ting and Zhou, with scikit-learn's parameters, defaults and signs.
 
+    A seed grows other trees than scikit-learn's, `n_jobs=None` scores on every core, float64 readings are
+    centred before they are rounded, a row of only NaN gets no score, and `estimators_` holds only each
+    tree's `max_depth` and `n_leaves`.
+
     Parameters
     ----------
     contamination : "auto" or float, default="auto"

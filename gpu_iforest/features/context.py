@@ -2,6 +2,11 @@
 
 A sensor that follows the context reaches the forest as its residual: how many spreads it lies from a curve.
 This is done on the host, in one order of operations, so every backend is given the same bits.
+
+Each context column gives a broken line of up to 64 segments, which bends only as often as helps to predict
+other periods. Beyond the reference's range a line may level off or go on up to twice as steeply, and a
+missing context may be any that the reference had. A sensor then counts only four spreads from all that it
+might be.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 The column's own feature is the state's number. Each state after the second adds a 0/1 feature at the end
 of the row, so that a forest which relates sensors learns each one's level in every state.
+
+Case and spacing don't matter. An empty cell, NA, N/A, NaN, null and the words of `--missing` are gaps.
+Fitting reads the inputs once more to find the states; from a stream it knows those at the start.
 """
 
 import unicodedata

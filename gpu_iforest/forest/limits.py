@@ -1,4 +1,12 @@
-"""What each sensor read in the reference, in its own units, and how far from that it may stray."""
+"""What each sensor read in the reference, in its own units, and how far from that it may stray.
+
+Each level of n readings has a margin of 0.25 + 50/n times its range, more for a long tail, and at least one
+and a half steps. Levels whose margins touch are one. Fences stand at the margins, but never a whole range
+out, and a row outside one passes any automatic threshold. A reading two margins out is a finding.
+
+A sentinel fills at most 5% of the rows, and lies over 30 ranges from the rest; or over 2, if the same
+non-zero value repeats in a continuous signal or is a usual code such as 9999, 32767 or 1e30.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,6 +1,11 @@
 """Steering any oblique rule by labels: nodes that hold known anomalies split to part them from the rest.
 
 Once they are parted, the rule goes on as it would have, and so still finds anomalies of other kinds.
+
+Each tree takes up to 16 known anomalies and 16 known normal rows, of up to 8,192 of each. Anomalies are
+left out of the scaling, the envelope and the threshold. With contamination "auto", so are unlabelled rows
+that score as high as they do, so over 0.1% of the training rows may be flagged. At most half of the rows
+may be anomalies. In Python, `fit(X, labels=...)` takes -1 for an anomaly, 1 for normal and 0 for unknown.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,11 @@
-"""A fitted scikit-learn IsolationForest as a model of ours. Only its public attributes are read."""
+"""A fitted scikit-learn IsolationForest as a model of ours. Only its public attributes are read.
+
+From a pipeline, pass the last step. Our scores are rounded down, so a row within about 4e-8 above the
+threshold is an alert there and none here. A row with every value missing gets no score. scikit-learn keeps
+no training rows, so usual ranges and the expected share of alerts are estimated from the trees, and too
+many alerts are a finding only 15 points above that share. There is no `estimators_samples_` or
+`estimators_features_`.
+"""
 
 from dataclasses import replace
 from numbers import Integral

@@ -1,6 +1,10 @@
 """How far readings lie from what was expected of them, in standard deviations of healthy readings.
 
 A score saturates, and this does not: a fault twice as large is about twice as severe.
+
+A standard deviation is that of the same difference in the reference; from the median, it is the usual range
+over 4.65. It is never under the sensor's last digit, and a sensor that never moved counts in its own units.
+A standard, deep, functional or window forest expects the median.
 """
 
 from typing import Any

@@ -1,6 +1,14 @@
 """Each feature's share in shortening a row's paths, found by hiding readings and scoring again.
 
 Every probe goes through `Detector.evaluate`, so every kind of forest explains alike.
+
+A reading's effect is the change in the log of the path length when it is hidden. Two faulty sensors would
+mask each other, so there are two passes. First each reading is scored alone, to find the glaring ones.
+Then, with those hidden, each of them is put back in turn, and each of the others is hidden in turn.
+
+A missing reading has no share. A row costs one to three scorings for each feature, so the time grows with
+the square of the width. Shares show only what the forest sees: a standard forest scores a reading far
+beyond the data like one at its edge.
 """
 
 from dataclasses import dataclass

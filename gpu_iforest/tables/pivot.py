@@ -1,4 +1,12 @@
-"""Turning long layout (time, tag, value) into one row per time."""
+"""Turning long layout (time, tag, value) into one row per time.
+
+Tags that differ in case are different sensors. Rows with no tag, or with a logger's own mark such as
+`$RT_OFF$`, are left out with a warning. With `--every`, a row is labelled with its interval's start and
+holds each tag's last value up to its end. A row is faulty if any of its readings is.
+
+A row's number is that of its time's first reading, counted in order of time if the file isn't sorted.
+Groups share a number, and `explain` takes the highest score among them.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,16 @@
-"""Scoring on NVIDIA GPUs, through CuPy. Import this only once `unusable("cuda")` has returned None."""
+"""Scoring on NVIDIA GPUs, through CuPy. Import this only once `unusable("cuda")` has returned None.
+
+One launch takes readings of any strides to scores: `axis_walk.cu` for axis-parallel trees,
+`project_walk.cu` on tensor cores (compute capability 8.0 and up, narrow rows) or `sparse_walk.cu` for
+oblique ones. These keep 32 rows in shared memory, which holds about 500 features on a T4 and 1,800 on an
+H100. Wider rows, trees deeper than 20 and per-tree paths take `prepare` and `gather_walk`. The other
+forests take two to five launches a chunk, or more for such rows. Every matmul is float64, since cuBLAS may
+round float32 operands. Block shapes come from counting shared-memory look-ups, and the GPU report times the
+alternatives.
+
+With no GPU, tests/backends/cuda compiles every kernel with NVRTC, and runs its source through g++ behind a
+stand-in for CuPy. That can't vouch for the PTX in `ptx.cuh`, for CuPy itself or for speed.
+"""
 
 import threading
 from typing import Any

@@ -1,4 +1,9 @@
-"""The extended forest of Hariri, Carrasco Kind and Brunner: cuts across random normals."""
+"""The extended forest of Hariri, Carrasco Kind and Brunner: cuts across random normals.
+
+The automatic level mixes sqrt(d * g) features, where d of them vary and g is the size of a typical one's
+group of correlated features. That is too few for a spike in one of many unrelated sensors. With a normal
+per node, trees times samples times features may be at most 2**30.
+"""
 
 from numbers import Integral
 from typing import Any, ClassVar

@@ -1,6 +1,9 @@
 """The functional forest of Staerman, Mozharovskyi, Clémençon and d'Alché-Buc.
 
 Rows are curves. They are projected on the atoms of a dictionary, and each node tests one projection.
+
+A projection is divided by the curve's size, so it sees shape alone. A few splits test the size itself, and
+a curve k times the largest usual size has its path divided by k.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""The generalized forest: each node has its own normal, a principal component of its rows or a random one."""
+"""The generalized forest: each node has its own normal, a principal component of its rows or a random one.
+
+The small components are the relations that a node's rows keep, so "any" sees a sensor leave its group and
+"top" seldom does. A normal has at most 32 features: in wider data each node takes 32 of those that vary in
+it.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar

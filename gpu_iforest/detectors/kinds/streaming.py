@@ -3,6 +3,11 @@
 The window is cut into blocks: one for each generation, and the one being collected. Everything
 happens at fixed row counts and each generation's random numbers follow from its number, so neither
 the size of the batches nor a save and a load changes a result.
+
+Rows clearly above the threshold are not learnt, nor are the four on each side, unless those cover half of a
+block: then they are the new normal. A threshold set by hand lasts until the next renewal. Each renewal is a
+small fit, so short windows cost throughput. A window is at least 96, and times the columns at most
+805,306,368.
 """
 
 from collections.abc import Iterator, Sequence

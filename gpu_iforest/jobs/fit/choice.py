@@ -1,4 +1,9 @@
-"""What --method auto chooses, and why: the temporal forest where the reference allows, else the robust."""
+"""What --method auto chooses, and why: the temporal forest where the reference allows, else the robust.
+
+In a fleet, a short group needs only 64 rows with a past, if the long groups hold most of the rows. A group
+with fewer, or out of order, makes the fleet robust, as do over 16,384 sensors in all, to bound the memory.
+The forecast and the threshold come from up to 16,384 rows, in about 32 unbroken stretches.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -94,6 +94,17 @@ class Summary:
         return [file for file in self.files if file["status"] == status]
 
     def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints.
+
+        - Rows: `rows`, `scored_rows`, `unscored_rows`, `left_out_rows`, `unknown_context_rows`,
+          `rows_without_past`, `unseen_rows`, and the first 100 `unseen_groups`.
+        - Alerts: `alerts`, `events`, `flagged_share`, `expected_share`, `threshold`, `findings`, and
+          `new_findings`, which leaves out those of inputs that `--resume` skipped. A finding about a
+          leading sensor has `sensor`, `lead_share` and `rounding`.
+        - Columns: `missing_share`, `bad_cells`, `steps`, `states`, `left_out` and `muted`.
+        - The job: `backend`, `seconds`, `rows_per_second`, `files` and `passed_over`. `detect` adds `fit`.
+        - With `--state`: `seen_rows` and `seen_files`, which were left out as old, and `open_events`.
+        """
         total, model = self.total, self.scorer.model
         scored, alerts, grouped = (
             int(counts.sum()) for counts in (total.scored, total.alerts, total.grouped)

@@ -1,4 +1,9 @@
-"""Finding the table in delimited text: its separator, its names and its first row of readings."""
+"""Finding the table in delimited text: its separator, its names and its first row of readings.
+
+`1.234` is a decimal unless the file has decimal commas. If nothing shows whether `1,234` is, the job asks.
+More than four groups of three digits are a list, and so text. A closing line is left out only if it is
+unlike the rows above, so a machine called `Max` keeps its rows.
+"""
 
 import re
 from collections import Counter

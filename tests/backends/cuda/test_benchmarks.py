@@ -27,7 +27,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="the scripts need a P
 def load(monkeypatch, tmp_path):
     """Import a benchmark afresh, with a copy of the docs to write to."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    shutil.copy(ROOT / "docs/speed.md", tmp_path)
+    shutil.copy(ROOT / "docs/figures.md", tmp_path)
     monkeypatch.setattr(import_module("common"), "DOCS", tmp_path)
     monkeypatch.setitem(sys.modules, "nvforest", None)
     with mock.patch.dict(os.environ):
@@ -164,7 +164,7 @@ def publish(load, folder, peer="nvForest", quick=False, **statuses):
 
 def test_a_report_fills_the_docs_on_a_machine_with_no_gpu(load, tmp_path):
     publish(load, tmp_path, host="out of time", limits="failed")
-    page = (tmp_path / "speed.md").read_text()
+    page = (tmp_path / "figures.md").read_text()
     filled = [name for name in load("speed").GPU_SECTIONS if f"| rate of {name} |" in page]
     assert filled == ["device", "host", "file-job", "gpu-forests"]
     assert "Card, 8 GiB; Chip, 2 cores; nvForest 26.10; commit abc123." in page
@@ -177,4 +177,4 @@ def test_a_report_fills_the_docs_on_a_machine_with_no_gpu(load, tmp_path):
 def test_an_unsound_report_is_not_published(load, tmp_path, flaw, why):
     with pytest.raises(SystemExit, match=why):
         publish(load, tmp_path, **flaw)
-    assert (tmp_path / "speed.md").read_text() == (ROOT / "docs/speed.md").read_text()
+    assert (tmp_path / "figures.md").read_text() == (ROOT / "docs/figures.md").read_text()

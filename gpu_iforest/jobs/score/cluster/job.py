@@ -1,4 +1,9 @@
-"""A job whose pieces are scored by workers, in any order, and joined here in the inputs' order."""
+"""A job whose pieces are scored by workers, in any order, and joined here in the inputs' order.
+
+Results have a local job's bytes, except that in Parquet with over 32 bytes to the average cell, row groups
+can end in other places. Inputs with `--pivot` are never cut. Newest-first files, and a fleet's file whose
+groups don't take turns are not cut for a model that needs earlier rows.
+"""
 
 import secrets
 import shutil
