@@ -1,4 +1,8 @@
-"""Setting the alert threshold."""
+"""Setting the alert threshold.
+
+"auto" is the 99.9th percentile of up to 8,192 reference rows, with plausible values in their gaps. With
+very few rows, each half is scored by a forest grown on the other, which errs toward silence.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

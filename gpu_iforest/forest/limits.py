@@ -6,6 +6,8 @@ out, and a row outside one passes any automatic threshold. A reading two margins
 
 A sentinel fills at most 5% of the rows, and lies over 30 ranges from the rest; or over 2, if the same
 non-zero value repeats in a continuous signal or is a usual code such as 9999, 32767 or 1e30.
+
+The temporal forest fences only the readings, at nearly two margins: its other views find smaller faults.
 """
 
 from dataclasses import dataclass, replace

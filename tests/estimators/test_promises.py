@@ -1,4 +1,4 @@
-"""The promises of docs/thresholds.md, each on seeded random sensors, row orders and units."""
+"""The promises of docs/fitting.md, each on seeded random sensors, row orders and units."""
 
 import numpy as np
 import pytest

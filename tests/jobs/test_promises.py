@@ -1,4 +1,4 @@
-"""The promises of docs/thresholds.md that are about jobs, and what `fit` and `info` say of a reference."""
+"""The promises of docs/fitting.md that are about jobs, and what `fit` and `info` say of a reference."""
 
 import json
 import warnings
