@@ -20,7 +20,7 @@ class ObliqueForest(BaseForest):
 
 
 class RobustIsolationForest(ObliqueForest):
-    """The forest to use on sensor data.
+    """The forest for sensor readings in no order. For a time series, see `TemporalIsolationForest`.
 
     Its splits follow the data's lopsided directions and broken correlations, and an envelope
     shortens the paths of rows that lie beyond the training range.

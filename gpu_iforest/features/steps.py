@@ -1,6 +1,17 @@
 """A column that never falls is watched by its steps: how far it has moved, per row, since its last reading.
 
 The level of a meter, or of a bearing that warms, leaves any training range just by going on as before.
+
+- It takes 16 readings and 3 rises, or one if all add under 1% to the reading. Lone blips are no falls, and
+  after 30 rises one fall is forgiven, and one more in every 200.
+- Steps are taken within each input and group. The first reading has none, nor has one that follows over
+  4,096 rows without. Nor is there a step across a hole in time, or across rows that were left out.
+- A meter that was reset in the reference may be reset again: for it, a fall to under half is no step.
+- A reading that jumps by more than the reference's range, and by over half its value, goes on alerting
+  while it stands still, for up to 4,096 rows.
+- A column that falls in 3 of its last 32 changes is judged by its level, and alerts a whole range out.
+  Otherwise the level is not watched, so an input that starts wrong and never falls passes for a meter.
+- Explanations and charts show the steps. `--keep-features` writes the readings.
 """
 
 from collections.abc import Mapping, Sequence

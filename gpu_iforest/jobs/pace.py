@@ -1,4 +1,9 @@
-"""How far apart in time a reference's rows are, and where other rows break with that."""
+"""How far apart in time a reference's rows are, and where other rows break with that.
+
+A row's past starts afresh if its time is missing, is earlier than the last, is much sooner than a steady
+beat ever was, or is later by over 1.5 times the 99th percentile of the reference's steps. A model that was
+fitted in Python knows no steps, and under `score` starts afresh at holes in the file's own times.
+"""
 
 from typing import NamedTuple
 

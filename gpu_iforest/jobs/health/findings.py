@@ -1,4 +1,11 @@
-"""What chance doesn't explain. Some healthy rows are alerts by design, so an alert alone is no finding."""
+"""What chance doesn't explain. Some healthy rows are alerts by design, so an alert alone is no finding.
+
+Alerts are too many above the highest false-alarm rate that the threshold plausibly has: about 0.35% when
+8,192 rows set a robust forest's, and more when fewer did. A sensor dies partway if it is missing or frozen
+for over 60 rows on end, 5% of the input (or 10,000 rows), and five times its longest spell in the
+reference. The hour that clocks skip for summer time is no hole. The leading sensor is judged on up to 128
+alerts, on fewer over 512 columns, and on none over 5,792.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,13 @@
-"""Choosing the sensors of a job's inputs, or finding a model's in one."""
+"""Choosing the sensors of a job's inputs, or finding a model's in one.
+
+Roles come from the start of the first file and from runs of rows spread through it; for a compressed file
+or a stream, through its first 16 MiB. A column that doesn't plainly go up and down there is also sampled in
+up to 16 other inputs. An empty one is looked for in every row of every input.
+
+An unnamed column is called `column_N`, and a repeated name gets `_2`. An index is `__index_level_0__`, or
+whole numbers that seldom repeat under a blank first name, `Unnamed: 0`, `index` or `level_0`. A row counter
+steps by one, from 0 or 1 or for 30 rows, and may skip ahead or start again.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
