@@ -198,7 +198,8 @@ reading = together(
     option(
         "--mute",
         "SENSOR",
-        "Silence a fitted model's sensor that is known to be broken. Repeatable.",
+        "Silence a fitted model's sensor that is known to be broken; as SENSOR@GROUP, in one machine."
+        " Repeatable.",
         multiple=True,
     ),
     option(

@@ -132,10 +132,14 @@ class Inputs(ExitStack):
                 source = (self if hold else stack).enter_context(opening)
                 self._held |= {path: source} if hold else {}
             if not self._described:
-                for line in source.describe().splitlines():
-                    self.monitor.say(line)
-                self._described = True
+                self.describe(source.describe())
             yield source
+
+    def describe(self, description: str) -> None:
+        """Say which columns are used, unless that has been said."""
+        for line in () if self._described else description.splitlines():
+            self.monitor.say(line)
+        self._described = True
 
     @contextmanager
     def read(

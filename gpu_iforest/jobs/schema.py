@@ -9,7 +9,8 @@ from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.review.readings import Reading, readings
 from gpu_iforest.tables import ReadOptions, Schema
-from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.names import Names, listing
+from gpu_iforest.tables.source import muted_places
 
 
 def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
@@ -25,6 +26,9 @@ def schema_of(model: Model, options: ReadOptions | None = None) -> Schema:
         raise ModelFileError("the model's record of its context doesn't match its forests; fit it again")
     if options is not None:
         _refuse_contradiction(schema, options)
+        if unknown := sorted(muted_places(options, schema).keys() - {"", *model.detectors}):
+            known = listing(list(model.detectors))
+            raise InputError(f"--mute names {model.by} {unknown[0]!r}, but the model has only {known}")
         if options.mute and next(iter(model.detectors.values())).settings.method == "deep":
             raise InputError(
                 "the deep forest reads a gap as the median, so --mute would raise alerts in the other "

@@ -1,7 +1,7 @@
 """An open input: its columns' roles, and its rows in batches."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ from gpu_iforest.tables.inputs import (
     open_input,
     scratch_file,
 )
-from gpu_iforest.tables.names import Names, listing
+from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
@@ -122,6 +122,8 @@ class Source:
     options: ReadOptions
     muted: list[int]
     """The places of the sensors that --mute names, and of their indicators. No row has a reading there."""
+    muted_in: dict[str, list[int]]
+    """The same for each group that --mute names, as in flow@B."""
 
     def __init__(
         self,
@@ -150,7 +152,8 @@ class Source:
         self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
         if schema is None:
             watching["context"] = _checked_context(self._selector.context, self._sensors)
-        self.muted = _muted(given, schema)
+        self.muted_in = muted_places(given, schema)
+        self.muted = self.muted_in.pop("", [])
         self._conditions = [
             replace(each, column=self._selector.names.find(each.column, "--where"))
             for each in map(Condition.of, given.where)
@@ -222,6 +225,10 @@ class Source:
             "Watched by their states": listing(states),
             "Context, which never alerts": listing(schema.context),
             "Muted": listing([name for place, name in enumerate(self._sensors) if place in self.muted]),
+            **{
+                f"Muted in {self.by} {group}": listing([self._sensors[at] for at in places if at < count])
+                for group, places in self.muted_in.items()
+            },
             "Left out": "; ".join(f"{listing(names)} ({role})" for role, names in others.items()),
         }
         return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
@@ -235,15 +242,22 @@ class Source:
         ]
         with errors_from(self.name), closing(self._reader.chunks(numeric)) as chunks:
             for chunk in map(self._in_period, chunks):
+                features = self._completed(chunk, numeric) if states or self.muted else chunk.features
                 yield Batch(
                     self,
-                    self._completed(chunk, numeric) if states or self.muted else chunk.features,
+                    self._muted_by_group(features, chunk.table) if self.muted_in else features,
                     chunk.table.select(kept),
                     chunk.rows,
                     chunk.bad_cells,
                     chunk.progress,
                     self._failing(chunk, numeric) if self.options.leaves_out else None,
                 )
+
+    def _muted_by_group(self, features: np.ndarray, table: pa.Table) -> np.ndarray:
+        features, (indices, names) = features.copy(order="F"), group_codes(table, self.by_columns)
+        for group, places in self.muted_in.items():
+            features[np.ix_(np.array([name == group for name in names], bool)[indices], places)] = np.nan
+        return features
 
     def _failing(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
         """(rows,) bool: those that fail a condition of --where."""
@@ -282,16 +296,23 @@ def _checked_context(context: list[str], sensors: list[str]) -> tuple[str, ...]:
     return tuple(context)
 
 
-def _muted(options: ReadOptions, schema: Schema | None) -> list[int]:
+def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
+    """The features that --mute names in each group, or under "" in all."""
     if not options.mute:
-        return []
+        return {}
     if schema is None:
         raise InputError("--mute is for a model that is already fitted; leave a sensor out with --exclude")
-    muted = Names(schema.sensors).find_all(options.mute, "--mute")
-    if {*muted, *schema.context} == {*schema.sensors}:
-        raise InputError("--mute leaves no sensor to watch")
-    muted += indicator_names({name: each for name, each in schema.states.items() if name in muted})
-    return sorted(map(schema.features.index, muted))
+    sensors, named, places = Names(schema.sensors), defaultdict[str, list[str]](list), {}
+    for each in options.mute:
+        everywhere = "@" not in each or not schema.by or sensors.get(each)
+        wanted, group = (each, "") if everywhere else each.rsplit("@", 1)
+        named[group.strip()] += sensors.find_all([wanted], "--mute")
+    for group, muted in named.items():
+        if {*muted, *named.get("", ()), *schema.context} == {*schema.sensors}:
+            raise InputError("--mute leaves no sensor to watch")
+        indicators = indicator_names({name: each for name, each in schema.states.items() if name in muted})
+        places[group] = sorted(map(schema.features.index, {*muted, *indicators}))
+    return places
 
 
 @contextmanager

@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 
 from gpu_iforest import TemporalIsolationForest
+from gpu_iforest.errors import InputError
+from gpu_iforest.jobs import ScoreOptions, score_files
 from gpu_iforest.jobs.pace import after_holes
-from gpu_iforest.tables import open_source
+from gpu_iforest.tables import ReadOptions, open_source
 from tests.jobs.plant import SENSORS, frame
 from tests.jobs.test_context import BOTH, fit, folder, score  # noqa: F401
 from tests.jobs.test_left_out import pump
@@ -117,6 +119,19 @@ def test_a_stuck_sensor_is_not_said_to_need_a_new_fit():
     found = messages(score(rows)[1])
     assert "flow had no new reading for a long time" in found
     assert not any("moved" in each for each in found)
+
+
+@BOTH
+def test_a_sensor_muted_in_one_machine_is_still_watched_in_the_others(method):
+    fit(frame(4000, machines=["A", "B"]), "--by", "machine", "--method", method)
+    rows = frame(900, 1, ["A", "B"])
+    rows.loc[rows.machine == "B", "flow"] = 9999
+    summary = score(rows, "--mute", "Flow@B")[1]
+    assert (messages(summary), summary["muted"]) == ([], ["flow@B"])
+    rows.loc[rows.index[rows.machine == "A"][200], "flow"] = 9999
+    assert "flow in machine A is far outside" in messages(score(rows, "--mute", "flow@B")[1])[0]
+    with pytest.raises(InputError, match="--mute names machine 'b', but the model has only"):
+        score_files("model.npz", ["rows.parquet"], ScoreOptions("x.csv"), ReadOptions(mute=("flow@b",)))
 
 
 def test_a_coarser_export_is_no_fault_of_a_meter():

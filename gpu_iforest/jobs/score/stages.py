@@ -76,6 +76,10 @@ class InputHealth:
         runs, readings = scored.watched
         self._silences.add(readings, runs)
         self._silences.longest[:, scored.batch.source.muted] = 0
+        counts = self.tracked.counts
+        for name, places in scored.batch.source.muted_in.items():
+            for each in (counts.missing, counts.undecided, self._silences.longest):
+                each[self._scorer.groups.numbers[name], places] = 0
         self._alerts.add(scored)
         self.tracked.events.add(scored)
         self.tracked.unbroken.add(scored)

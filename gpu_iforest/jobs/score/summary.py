@@ -14,7 +14,8 @@ from gpu_iforest.jobs.health.moved import moved_sensors, unexplained
 from gpu_iforest.jobs.inputs import Inputs, bad_cell_lines
 from gpu_iforest.jobs.left_out import LEFT_OUT_BY
 from gpu_iforest.jobs.schema import column_facts
-from gpu_iforest.tables.names import Names, listing
+from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.source import muted_places
 from gpu_iforest.wording import counted, percent
 
 SHOWN_FINDINGS = 10
@@ -37,7 +38,13 @@ class Summary:
         # Where --since or --until picks the rows of several inputs, some may well have none.
         self.in_period = bool(inputs.options.since or inputs.options.until) and len(inputs.paths) > 1
         self._fresh = Counts.empty(len(scorer.detectors), scorer.model.features)  # of this run's own inputs
-        self._muted = Names(scorer.schema.sensors).find_all(inputs.options.mute, "--mute")
+        sensors = scorer.schema.sensors
+        self._muted = [
+            sensors[at] + (group and f"@{group}")
+            for group, places in muted_places(inputs.options, scorer.schema).items()
+            for at in places
+            if at < len(sensors)
+        ]
         self._longest_hole = 0.0
         self._moved: set[tuple[str, str, str]] = set()
         self._earlier = 0  # scored rows of skipped inputs

@@ -207,9 +207,7 @@ class ClusterJob(Job):
             yield piece, done
 
     def _report(self, done: Done) -> None:
-        if not self._finished:
-            for line in done.description.splitlines():
-                self.inputs.monitor.say(line)
+        self.inputs.describe(done.description)
         for message, category in done.warnings:
             warnings.warn(message, category, stacklevel=1)
         self._backends.add(done.backend)
