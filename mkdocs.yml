@@ -12,6 +12,7 @@ nav:
 theme:
   name: readthedocs
   highlightjs: false # so that the manual fetches nothing
+extra_css: [tables.css]
 
 validation:
   omitted_files: warn

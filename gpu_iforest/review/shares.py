@@ -40,7 +40,8 @@ def explain(
     `by_view` gives (rows, views, features), for the detector's `views`.
     """
     detector.require_rows(rows)
-    shares = np.empty((rows.shape[0], *[len(detector.views)] * by_view, detector.features))
+    views = [len(detector.views)] if by_view else []  # An ensemble has none.
+    shares = np.empty((rows.shape[0], *views, detector.features))
     step = max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
     for start in range(0, rows.shape[0], step):
         earlier = min(start, detector.history)
