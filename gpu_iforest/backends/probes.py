@@ -19,13 +19,14 @@ HOST_CELLS, DEVICE_CELLS = 1 << 20, 1 << 24  # of the copies scored at once
 def score_altered(
     score: Callable[[Any, str], Any],
     backend: str,
-    forest: Forest,
+    forest: Forest | None,
     rows: np.ndarray,
     changes: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> np.ndarray:
     """For each row, feature and value in `changes`, the score of that row once the feature reads the value.
 
     `score(rows, backend)` scores rows with `forest`, and leaves the results where the rows are.
+    With no `forest`, as for an ensemble, the rows stay on the host.
     """
     count = len(changes[0])
     results = np.empty(count)
@@ -39,7 +40,12 @@ def score_altered(
             results[at] = found if xp is np else found.get()
 
     may_use_gpu = count and (backend == "cuda" or (backend == "auto" and cuda_started()))
-    if may_use_gpu and (chosen := choose(backend, forest, count)) == "cuda" and _proved(chosen, forest):
+    if (
+        forest is not None
+        and may_use_gpu
+        and (chosen := choose(backend, forest, count)) == "cuda"
+        and _proved(chosen, forest)
+    ):
         shrinking = import_module("gpu_iforest.backends.cuda.memory").shrinking
         shrinking(partial(in_chunks, import_module("cupy"), chosen), max(1, DEVICE_CELLS // rows.shape[1]))
     else:

@@ -202,7 +202,7 @@ class _Scoring:
     calibration = property(lambda self: self.blend.calibration)
     stand_ins = property(lambda self: self.usual[1])  # not every member takes NaN
     alone = property(lambda self: self)
-    history, splits_readings = 0, False
+    history, splits_readings, forest = 0, False, None
     require_rows, standalone, shares = Detector.require_rows, Detector.standalone, Detector.shares
 
     def evaluate(self, rows: Any, *_: Any) -> np.ndarray:
