@@ -48,7 +48,7 @@ class Past:
         if not same_fleet:
             self.groups["last"][:] = self.newest
         self.history, tails = scorer.history(), parts.pop("history", {})
-        wanted = {"levels": _places(now["steps"], before["steps"])}
+        wanted: dict[str, np.ndarray | None] = {"levels": _places(now["steps"], before["steps"])}
         wanted |= dict.fromkeys(("settle", "ticks", "holes"))
         # With context, the rows are what one model's curves left over, which means nothing to another.
         if scorer.detectors[0].history and (self.alike or not (before["context"] or now["context"])):
