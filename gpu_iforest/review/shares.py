@@ -162,9 +162,7 @@ class _Probe:
     ) -> np.ndarray:
         """For each i, the log path of `rows[row[i]]` once its `feature[i]` reads `values[i]`."""
         changes = row, feature, values
-        forest: Any = getattr(self.detector, "forest", None)  # An ensemble has none, and takes host rows.
-        backend = "numpy" if forest is None else self.backend
-        return _log_path(score_altered(self._evaluated, backend, forest, rows, changes))
+        return _log_path(score_altered(self._evaluated, self.backend, self.detector.forest, rows, changes))
 
     def _scored(self, rows: np.ndarray) -> np.ndarray:
         return _log_path(self._evaluated(rows, self.backend))
