@@ -50,7 +50,7 @@ __device__ inline bool is_empty(const Input& input, long long row) {
   return true;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void windows(
+extern "C" __global__ __launch_bounds__(THREADS, 2) void windows(
     const char* x, long long rows, long long row_stride, long long feature_stride, int doubles, const Model*,
     const int* __restrict__ starts, int runs, double* scratch, double* __restrict__ columns) {
   const Input input{x, rows, row_stride, feature_stride, doubles != 0};
