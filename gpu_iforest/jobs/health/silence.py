@@ -25,6 +25,9 @@ class Silences:
         self._step, self._passed = step, np.zeros(groups, np.int64)
         self._last = np.full((groups, features), np.nan)
         self._current, self.longest = np.zeros((2, groups, features), np.int64)
+        # For `absorb`: each first reading, the rows until a new one, and whether none has come yet.
+        self._first, self._leading = self._last.copy(), self._current.copy()
+        self._opening = np.ones((groups, features), bool)
 
     def saved(self) -> dict[str, np.ndarray]:
         return {"passed": self._passed, "last": self._last, "current": self._current}
@@ -53,6 +56,14 @@ class Silences:
         before[:, starts], self._last[at] = self._last[at].T, probes[:, ends].T
         before[self._stepped] = 0  # A step that repeats is still a new reading, unless it is zero.
         silent = (probes == before) | np.isnan(probes)
+        if self._opening[at].any():
+            fresh = self._leading[at, 0] == 0
+            self._first[at[fresh]] = probes[:, starts[fresh]].T
+            news = np.where(silent, len(place), place)
+            news[:, starts[fresh]] = len(place)
+            first_new = np.minimum(np.minimum.reduceat(news, starts, axis=1), ends + 1)
+            self._leading[at] += self._opening[at] * (first_new - starts).T * self._step
+            self._opening[at] &= (first_new > ends).T
         for sensor in np.flatnonzero(silent.any(axis=1)):
             total = np.cumsum(silent[sensor])
             # Each count starts again at a new reading, and at a group's first probe.
@@ -66,6 +77,16 @@ class Silences:
             )
             self._current[at, sensor] = lengths[ends]
         self._current[at] *= silent[:, ends].T
+
+    def absorb(self, part: "Silences") -> None:
+        """Go on with the rows that come next, so that a silence across a cut counts as one."""
+        before, probed = self._last.copy(), part._leading > 0
+        before[:, self._stepped] = 0
+        goes_on = ((part._first == before) | np.isnan(part._first)) & (part.longest > 0)
+        joined = goes_on * (self._current + part._leading)
+        np.maximum(self.longest, np.maximum(joined, part.longest), out=self.longest)
+        current = np.where(part._opening & goes_on, joined, part._current)
+        self._current[probed], self._last[probed] = current[probed], part._last[probed]
 
 
 def longest_silences(sample: np.ndarray, rows: int) -> np.ndarray:

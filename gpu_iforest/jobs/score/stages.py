@@ -64,8 +64,10 @@ class InputHealth:
         unbroken = Events.of_part(groups, 0) if part else Events(groups, 0)
         spells = Events.of_part(groups, PAUSE) if part else Spells(groups)
         tally = Tally(scorer) if options.sensors or options.report else None
-        self.tracked = Tracked(Counts.empty(groups, features), events, unbroken, spells, tally)
         self._silences = Silences(groups, features, stepped=scorer.schema.stepped_features.places)
+        self.tracked = Tracked(
+            Counts.empty(groups, features), events, unbroken, spells, tally, self._silences
+        )
         self._alerts = AlertSample(scorer)
         self.tracked.counts.silence = self._silences.longest
 
@@ -99,6 +101,8 @@ class InputHealth:
     def absorb(self, part: "Tracked") -> None:
         """Add the part of the input that comes next."""
         self.tracked.counts.merge(part.counts)
+        self._silences.absorb(part.silences)
+        self.tracked.counts.silence = self._silences.longest
         self.tracked.events.absorb(part.events)
         self.tracked.unbroken.absorb(part.unbroken)
         self.tracked.spells.absorb(part.spells)
@@ -107,7 +111,7 @@ class InputHealth:
 
     def finish(self, hold: bool = False) -> tuple[Counts, Iterator[pa.Table]]:
         """The input's counts, and its events if asked for. With `hold`, those that may go on stay open."""
-        counts, events, unbroken, spells, tally = self.tracked
+        counts, events, unbroken, spells, tally, _ = self.tracked
         assert isinstance(spells, Spells)
         counts.spell = spells.ongoing()
         if tally:
@@ -126,3 +130,4 @@ class Tracked(NamedTuple):
     unbroken: Events
     spells: Events
     tally: Tally | None
+    silences: Silences
