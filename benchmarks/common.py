@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_iforest import backends
+from gpu_iforest.backends.cpu import target
 
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
@@ -97,13 +98,14 @@ def seconds(work: Callable[[], object], budget: float = 1.0) -> float:
 
 
 def processor() -> str:
-    """Its name and usable cores."""
+    """Its name, usable cores and widest vectors."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next(
         (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
     )
-    return f"{name}, {backends.cores()} cores"
+    vectors = ", AVX-512" if target.AVX512 else ", AVX2" * target.AVX2
+    return f"{name}, {backends.cores()} cores{vectors}"
 
 
 def machine() -> str:
