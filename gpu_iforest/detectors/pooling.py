@@ -28,6 +28,7 @@ RISING = np.array([-1, -1, -1, 1, 1])  # a fault shortens paths, and raises the 
 # A rule's limit is where an exponential tail, fitted to the top TAIL of its values, has this share left.
 RATES = (0.0008, 0.002, 0.0003, 0.0005)
 TAIL = 0.1
+SURE_ROWS = 8192  # Fewer rows show a tail less surely, so the rates shrink with the root of their number.
 EVENT_ROWS = 32  # alerts this close together are one event
 EVENT_SHARE = 0.5  # of a rule's rate may be separate events
 
@@ -156,6 +157,7 @@ def _passed(values: np.ndarray, rate: float) -> float:
     """A rule's limit, from its healthy values in time order. It is never under what they show."""
     if len(values) < 2:
         return 0.0
+    rate *= min(len(values) / SURE_ROWS, 1) ** 0.5
     tail = np.sort(values)[-max(2, int(TAIL * len(values))) :]
     extrapolated = tail[0] + np.mean(tail[1:] - tail[0]) * np.log(TAIL / rate)
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), EVENT_ROWS))
