@@ -26,7 +26,7 @@ HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
 LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
 RISING = np.array([-1, -1, -1, 1, 1])  # a fault shortens paths, and raises the other signs
 # A rule's limit is where an exponential tail, fitted to the top TAIL of its values, has this share left.
-RATES = (0.0008, 0.002, 0.0003, 0.0005)
+RATES = (0.0005, 0.002, 0.0003, 0.0005)
 TAIL = 0.1
 SURE_ROWS = 8192  # Fewer rows show a tail less surely, so the rates shrink with the root of their number.
 EVENT_ROWS = 32  # alerts this close together are one event
