@@ -1,16 +1,12 @@
-"""A column that never falls is watched by its steps: how far it has moved, per row, since its last reading.
+"""A meter is watched by its steps: how far it has counted, per row, since its last reading.
 
-The level of a meter, or of a bearing that warms, leaves any training range just by going on as before.
-
-- It takes 16 readings and 3 rises, or one if all add under 1% to the reading. Lone blips are no falls, and
-  after 30 rises one fall is forgiven, and one more in every 200.
 - Steps are taken within each input and group. The first reading has none, nor has one that follows over
   4,096 rows without. Nor is there a step across a hole in time, or across rows that were left out.
-- A meter that was reset in the reference may be reset again: for it, a fall to under half is no step.
-- A reading that jumps by more than the reference's range, and by over half its value, goes on alerting
-  while it stands still, for up to 4,096 rows.
-- A column that falls in 3 of its last 32 changes is judged by its level, and alerts a whole range out.
-  Otherwise the level is not watched, so an input that starts wrong and never falls passes for a meter.
+- After a reset or a wrap, or a row that is lost, repeated or at another pace, the step is only roughly known.
+  It is then a gap, unless it is a fall or over twice the meter's fast steps.
+- A column that isn't counting is judged by its reading, which alerts below zero or a whole range above the
+  reference's. That is one that falls in 3 of its last 32 changes, or stands where a gross jump took it.
+  A meter that kept starting again in the reference is always held to that range too.
 - Explanations and charts show the steps. `--keep-features` writes the readings.
 """
 
@@ -22,66 +18,64 @@ import numpy as np
 
 REACH = 4096  # rows. A reading after a longer gap has no step, so the past that matters is bounded.
 _FALLS, _CHANGES = 3, 32  # So many falls among its latest changes show that a column is no meter.
+_JITTER, _OFF_PACE = 0.1, 1.5  # of the usual time between rows: what is ignored, and what is another pace
+_PARTS = 1 << 16  # Time is summed in whole parts of a row, so that a sum doesn't depend on where it began.
 
 
 @dataclass(frozen=True)
 class Steps:
-    """`places` are the features that are watched so. Those also in `restarts` go back to zero at times.
+    """`places` are the features that are meters. Those also in `cycles` kept starting again from zero.
 
     `paces` has the one step of each that rose evenly, but for the rounding of readings kept as float32.
     `ranges` has the lowest and highest training reading of each, and then its median step.
+    `fastest` has the size that nine in ten of its rises stayed within.
     """
 
     places: tuple[int, ...] = ()
-    restarts: tuple[int, ...] = ()
+    cycles: tuple[int, ...] = ()
     paces: Mapping[int, float] = field(default_factory=dict)
     ranges: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    fastest: Mapping[int, float] = field(default_factory=dict)
 
     @classmethod
     def named(
-        cls,
-        features: Sequence[str],
-        steps: Sequence[str],
-        restarts: Sequence[str],
-        paces: Mapping[str, float],
-        ranges: Mapping[str, Sequence[float]],
+        cls, features: Sequence[str], steps: Sequence[str], cycles: Sequence[str], *figures: Mapping
     ) -> Self:
-        places = {name: place for place, name in enumerate(features)}
-        return cls(
-            tuple(places[name] for name in steps),
-            tuple(places[name] for name in restarts),
-            {places[name]: pace for name, pace in paces.items()},
-            {places[name]: ends for name, ends in ranges.items()},
-        )
+        """From the same fields by name."""
+        by_place = ({features.index(name): value for name, value in each.items()} for each in figures)
+        return cls(tuple(map(features.index, steps)), tuple(map(features.index, cycles)), *by_place)
 
     def __bool__(self) -> bool:
         return bool(self.places)
 
-    def of(self, levels: np.ndarray, backwards: bool = False, holes: np.ndarray | None = None) -> np.ndarray:
-        """The steps of consecutive (rows, len(places)) readings, NaN where there is none before.
+    def of(
+        self,
+        levels: np.ndarray,
+        backwards: bool = False,
+        holes: np.ndarray | None = None,
+        elapsed: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The float32 steps of consecutive (rows, len(places)) readings, NaN where there is none.
 
-        Nor is there one across a hole in time. `holes` are the sorted rows that follow one.
+        `holes` are the sorted rows that follow a hole in time. `elapsed` is the time from the row before to
+        each row, in usual steps of the clock; NaN, or no clock, counts as one.
         """
         steps = np.full(levels.shape, np.nan, np.float32, order="F")
+        if elapsed is not None:
+            elapsed = np.where(np.abs(elapsed - 1) > _JITTER, np.clip(elapsed, -(2.0**40), 2.0**40), 1)
+            elapsed = np.cumsum(np.rint(elapsed * _PARTS).astype(np.int64))
         for place, level, step in zip(self.places, levels.T, steps.T, strict=True):
-            at = np.flatnonzero(~np.isnan(level))
-            read, apart = level[at].astype(np.float64), np.diff(at)
-            before, after = (read[1:], read[:-1]) if backwards else (read[:-1], read[1:])
-            void = (apart > REACH) | np.isinf(read[:-1])
+            rows = np.flatnonzero(~np.isnan(level))
+            read, apart = level[rows].astype(np.float64), np.diff(rows)
+            time = apart if elapsed is None else np.diff(elapsed[rows]) / _PARTS
+            void = (apart > REACH) | np.isinf(read[:-1]) | (time < 0)
             if holes is not None and len(holes):
-                void |= np.diff(np.searchsorted(holes, at, side="right")) > 0
-            if place in self.restarts:
-                void |= restarted(before, after)
+                void |= np.diff(np.searchsorted(holes, rows, side="right")) > 0
             with np.errstate(all="ignore"):  # float32 drops the subtraction's rounding, so equal steps are.
-                moved = (after - before) / apart
-                if place in self.paces:
-                    moved[keeps_pace(moved, after, self.paces[place])] = self.paces[place]
-                moved[void] = np.nan
-                if place in self.ranges:
-                    low, high, usual = self.ranges[place]
-                    _judge_levels(moved, read, at, low, high, self.paces.get(place, usual), backwards)
-                step[at[1:]] = moved
-            step[at[np.isinf(read)]] = read[np.isinf(read)]
+                before, after = (read[1:], read[:-1]) if backwards else (read[:-1], read[1:])
+                moved = np.where(void, np.nan, self._counted(place, before, after, apart, time))
+                step[rows] = self._held_to_range(place, np.append(np.nan, moved)[: len(rows)], read, rows)
+            step[rows[np.isinf(read)]] = read[np.isinf(read)]
         return steps
 
     @staticmethod
@@ -94,43 +88,43 @@ class Steps:
                 rows = max(rows, int(at[changes[-1] + 1 if len(changes) else 0]) + 1)
         return rows
 
+    def _counted(
+        self, place: int, before: np.ndarray, after: np.ndarray, apart: np.ndarray, time: np.ndarray
+    ) -> np.ndarray:
+        """The steps between readings that are some rows `apart`, and so much `time`."""
+        again, repeated = restarted(before, after), (time == 0) & (after == before)
+        time = np.where(time == 0, apart, time)  # A coarse clock gives several rows one stamp.
+        steps = np.where(again, after, after - before) / time
+        if place in self.paces:
+            steps[keeps_pace(steps, after, self.paces[place])] = self.paces[place]
+        rough = again | repeated | (time >= _OFF_PACE * apart) | (apart >= _OFF_PACE * time)
+        low, high, _ = self.ranges.get(place, (0, np.inf, 0))
+        fastest = self.fastest.get(place, high - low)
+        # At a quicker pace, one tick may come in no time at all.
+        usual = steps * np.minimum(time, 1) <= 2 * fastest
+        return np.where(rough & usual & (steps >= 0), np.nan, steps)
 
-def _judge_levels(
-    steps: np.ndarray,
-    read: np.ndarray,
-    rows: np.ndarray,
-    low: float,
-    high: float,
-    usual: float,
-    backwards: bool,
-) -> None:
-    """Replace the `steps` between the readings `read` where a column no longer behaves as a meter does.
-
-    A reading that stays where a gross jump took it keeps that jump as its step. A column that keeps falling,
-    as a bearing does once it cools, is judged by its level: near its training range it gets the `usual` step,
-    and far from it, its distance.
-    """
-    change, span = np.diff(read), high - low
-    falls = change > 0 if backwards else change < 0
-    gross = np.abs(change) > np.maximum(span, np.abs(read[:-1]) / 2)
-    if not (falls.any() or gross.any()):
-        return
-    changed = change != 0
-    at, latest = np.flatnonzero(changed), np.cumsum(changed) - 1  # `at[latest]` is each reading's last change
-
-    if not backwards:
-        # The return from a dropout is a jump too, but ends where the change before it began.
-        jump, earlier = at[np.maximum(latest, 0)], at[np.maximum(latest - 1, 0)]
-        stays = ~changed & (latest > 0) & gross[jump] & (np.abs(read[1:] - read[earlier]) > span)
-        stays &= (rows[1:] - rows[earlier] <= REACH) & np.isfinite(steps[jump])
-        steps[stays] = steps[jump[stays]]
-
-    if len(fell := np.flatnonzero(counted := falls & ~gross & np.isfinite(steps))) >= _FALLS:
-        count = np.cumsum(counted)
-        first = fell[np.maximum(count - _FALLS, 0)]
-        wanders = (count >= _FALLS) & (latest - latest[first] < _CHANGES) & (rows[1:] - rows[first] <= REACH)
-        outside = (read[1:] - np.clip(read[1:], low, high))[wanders]
-        steps[wanders] = np.where(np.abs(outside) > span, outside, usual)
+    def _held_to_range(self, place: int, steps: np.ndarray, read: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The `steps` of the readings `read`. One that counting can't excuse gets its distance."""
+        if place not in self.ranges:
+            return steps
+        low, high, usual = self.ranges[place]
+        span, doubted = high - low, place in self.cycles
+        if not doubted and ((steps < 0) | (steps > span)).any():
+            changed = np.append(False, read[1:] != read[:-1])
+            at, latest = np.flatnonzero(changed), np.cumsum(changed) - 1  # `at[latest]` is the last change
+            # The return from a dropout is a jump too, but ends where the change before it began.
+            jump, began = at[np.maximum(latest, 0)], at[np.maximum(latest - 1, 0)] - 1
+            doubted = (latest > 0) & (rows - rows[began] <= REACH) & (read - read[began] > span)
+            doubted &= steps[jump] > np.maximum(span, read[jump - 1] / 2)
+            if len(fell := np.flatnonzero(steps < 0)) >= _FALLS:
+                count = np.cumsum(steps < 0)
+                first = fell[np.maximum(count - _FALLS, 0)]
+                wanders = (count >= _FALLS) & (latest - latest[first] < _CHANGES)
+                wanders &= rows - rows[first - 1] <= REACH
+                steps, doubted = np.where(wanders, self.paces.get(place, usual), steps), doubted | wanders
+        steps = np.where(doubted & (read >= high + span), read - low, steps)
+        return np.where(read < (low - span if low < 0 else 0), read - high, steps)
 
 
 def keeps_pace(steps: np.ndarray, levels: np.ndarray, pace: float) -> np.ndarray:

@@ -156,13 +156,15 @@ class Schema:
     units: tuple[str, ...] = ()
     """What each feature's cells had after the number, such as "kW" or nothing; empty if none had a unit."""
     steps: tuple[str, ...] = ()
-    """The sensors that never fell, and are watched by their steps."""
-    restarts: tuple[str, ...] = ()
-    """Those of `steps` that went back to zero at times."""
+    """The sensors that are meters, and are watched by their steps."""
+    cycles: tuple[str, ...] = ()
+    """Those of `steps` that kept starting again from zero."""
     paces: Mapping[str, float] = field(default_factory=dict)
     """The one step of each of `steps` that had no other, but for float32's rounding."""
     ranges: Mapping[str, list[float]] = field(default_factory=dict)
     """The lowest and highest reading of each of `steps`, and then its median step."""
+    fastest: Mapping[str, float] = field(default_factory=dict)
+    """The size that nine in ten rises of each of `steps` stayed within."""
     states: Mapping[str, list[str]] = field(default_factory=dict)
     """The known states of each sensor that holds text."""
     left_out: Mapping[str, str] = field(default_factory=dict)
@@ -181,7 +183,7 @@ class Schema:
 
     @cached_property
     def stepped_features(self) -> Steps:
-        return Steps.named(self.features, self.steps, self.restarts, self.paces, self.ranges)
+        return Steps.named(self.features, self.steps, self.cycles, self.paces, self.ranges, self.fastest)
 
     def coded_columns(self) -> str:
         """For a message, the sensors that reach the forest as something other than their readings."""
@@ -202,6 +204,7 @@ class Schema:
         """The inverse of `to_dict`; a record of another shape is a `ModelFileError`."""
         try:
             given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+            given.pop("restarts", None)  # Older models list the meters that may be reset. Now all may.
             schema = cls(**given)
             typed = all(_is_of(getattr(schema, name), kind) for name, kind in get_type_hints(cls).items())
             sound = typed and schema._is_consistent()
@@ -218,7 +221,7 @@ class Schema:
             and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
             and all(len(ends) == 3 and ends[0] <= ends[1] for ends in self.ranges.values())
-            and {*self.restarts, *self.paces, *self.ranges} <= {*self.steps}
+            and {*self.cycles, *self.paces, *self.ranges, *self.fastest} <= {*self.steps}
             and {*self.steps, *self.states, *self.context} <= {*self.sensors}
         )
 

@@ -122,13 +122,13 @@ def test_a_step_reaches_over_a_bounded_gap():
     assert_array_equal(Steps((0,)).of(levels)[~np.isnan(levels)], [np.nan, 2, 1, np.nan])
 
 
-def test_only_a_meter_that_restarted_in_training_may_restart():
+def test_a_meter_may_be_reset_whether_or_not_the_reference_was():
     def restarted(frame):
         frame.loc[600:, "energy"] -= frame.energy[599]
         return frame
 
     fit(plant())
-    assert score(restarted(plant(1))).is_anomaly[600]
+    assert not score(restarted(plant(1))).is_anomaly[600]
     fit(restarted(plant()))
     assert not score(restarted(plant(1))).is_anomaly[600]
 

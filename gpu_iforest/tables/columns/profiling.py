@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.meters import meter_fields
 from gpu_iforest.features.states import known_states
 from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric, to_arrow
 from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
@@ -55,17 +56,12 @@ class Profiler:
         return self._reader.sample()
 
     def steps_and_states(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
-        """The `steps`, `restarts`, `paces`, `ranges` and `states` of a `Schema` for these sensors."""
+        """The meter fields and the `states` of a `Schema` for these sensors."""
         profiles = self.profiles(sensors)
-        steps = [name for name in sensors if profiles[name].never_falls and not self._is_sorted_by(name)]
+        rising = meter_fields({name: profiles[name].runs for name in sensors})["steps"]
+        meters = meter_fields({name: profiles[name].runs for name in rising if not self._is_sorted_by(name)})
         worded = [name for name in sensors if name in included and profiles[name].is_text]
-        return {
-            "steps": tuple(steps),
-            "restarts": tuple(name for name in steps if profiles[name].restarts),
-            "paces": {name: pace for name in steps if (pace := profiles[name].pace)},
-            "ranges": {name: profiles[name].range for name in steps},
-            "states": self._states(worded) if worded else {},
-        }
+        return meters | {"states": self._states(worded) if worded else {}}
 
     def _is_sorted_by(self, name: str) -> bool:
         """Whether a column rises because the rows were sorted by it: many of its rises go back in time."""

@@ -1,15 +1,14 @@
-"""Telling sensors from text and row counters, and a level from a column that never falls. Values decide."""
+"""Telling sensors from text and row counters. Values decide."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.features.steps import keeps_pace, restarted
 from gpu_iforest.tables.cells.arrays import Column, flat, is_numeric, matches, to_numpy, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.names import fold
@@ -45,7 +44,6 @@ _DECORATED = (
 )
 """A number with a unit or a mark, such as <0.5. A column of these is a sensor with bad cells, not text."""
 
-_TREND_READINGS, _TREND_RISES = 16, 3  # With fewer, a level may never fall by chance.
 _COUNTER_STEPS = 30
 
 
@@ -64,9 +62,8 @@ class Profile:
     steps            changes from one reading to the next
     by_ones, strays  those that count by one, up or down; and by none or two, as a meter may
     from_start       samples whose lowest reading is 0 or 1
-    rises, falls     steps of the trend, which passes over lone blips; `restarts` are falls towards zero
-    paced, distance  steps of a float32 column that are equal but for rounding, and their sum
-    low, high, usual the trend's extremes, and the median step
+    rises, falls     steps of the trend, which passes over lone blips
+    runs             each machine's consecutive readings, oldest first
     """
 
     words: int = 0
@@ -78,17 +75,10 @@ class Profile:
     from_start: int = 0
     rises: int = 0
     falls: int = 0
-    restarts: int = 0
-    paced: int = 0
-    distance: float = 0.0
-    low: float = np.inf
-    high: float = -np.inf
-    usual: float = 0.0
+    runs: tuple[np.ndarray, ...] = ()
 
     def __add__(self, other: "Profile") -> "Profile":
-        total = Profile(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-        usual = (self if self.rises >= other.rises else other).usual
-        return replace(total, low=min(self.low, other.low), high=max(self.high, other.high), usual=usual)
+        return Profile(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
     def role(self, name: str) -> Role:
         if re.fullmatch(_RESULT, fold(name)):
@@ -110,24 +100,6 @@ class Profile:
     @property
     def is_text(self) -> bool:
         return self.words > self.readings and not self.wanders
-
-    @property
-    def never_falls(self) -> bool:
-        """A rare reset or fault is allowed: one after 30 rises, and one more in every 200."""
-        rare = (self.rises >= 30) + self.rises // 200
-        # One rise may be a change of setting, unless it is tiny beside the reading, as a meter's tick is.
-        rises = 1 if self.high - self.low < self.low / 100 else _TREND_RISES
-        return self.readings >= _TREND_READINGS and self.rises >= rises and self.falls <= rare
-
-    @property
-    def range(self) -> list[float]:
-        """An entry of `Schema.ranges`."""
-        return [self.low, self.high, self.usual]
-
-    @property
-    def pace(self) -> float | None:
-        """The step, if there is only one."""
-        return self.distance / self.paced if self.paced > 0.9 * self.steps else None
 
     @property
     def wanders(self) -> bool:
@@ -205,17 +177,12 @@ def _profile_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
     whole, follows = bool((series == np.rint(series)).all()), groups[1:] == groups[:-1]
     with np.errstate(over="ignore"):
         ways = np.diff(values[np.isfinite(values)]), np.diff(series)[follows]
-        rounded = not whole and len(ways[1]) > 0 and bool((series == series.astype(np.float32)).all())
-    paced = ways[1][keeps_pace(ways[1], series[1:][follows], np.median(ways[1]))] if rounded else series[:0]
     # Rows are counted up or down, through the file or within each group.
     steps = max((*ways, *(-way for way in ways)), key=lambda way: _count(way == 1))
     early, middle, late = series[:-2], series[1:-1], series[2:]
     trend = np.clip(middle, np.minimum(early, late), np.maximum(early, late))  # the median of three
     within = groups[3:] == groups[:-3]
     before, after = trend[:-1][within], trend[1:][within]
-    restarts = restarted(before, after)
-    if restarts.any():  # The end of a burst of high readings is no restart.
-        restarts &= restarted(np.median(trend), after)
     return Profile(
         readings=len(read),
         graded=_count((read != 0) & (np.abs(read) != 1)),
@@ -225,12 +192,7 @@ def _profile_of_numbers(values: np.ndarray, order: RowOrder) -> Profile:
         from_start=len(series) > 0 and series.min() in (0, 1),
         rises=_count(after > before),
         falls=_count(after < before),
-        restarts=_count(restarts),
-        paced=len(paced),
-        distance=float(paced.sum()),
-        low=float(trend.min(initial=np.inf)),
-        high=float(trend.max(initial=-np.inf)),
-        usual=float(np.partition(ways[1], half := len(ways[1]) // 2)[half]) if len(ways[1]) else 0.0,
+        runs=tuple(np.split(series, np.flatnonzero(~follows) + 1)),
     )
 
 
