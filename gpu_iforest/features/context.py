@@ -4,9 +4,10 @@ A sensor that follows the context reaches the forest as its residual: how many s
 This is done on the host, in one order of operations, so every backend is given the same bits.
 
 Each context column gives a broken line of up to 64 segments, which bends only as often as helps to predict
-other periods. Beyond the reference's range a line may level off or go on up to twice as steeply, and a
-missing context may be any that the reference had. A sensor then counts only four spreads from all that it
-might be.
+other periods. It is never drawn past the reference's range. Just beyond that, a sensor is excused for going
+on up to twice as steeply. A context that is missing or over two ranges out may be any that the reference had.
+A sensor then counts only four spreads from all that it might be. No context excuses a reading that is a whole
+range beyond its own range.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from gpu_iforest.forest import Record
 
 MAX_CONTEXT = 16  # columns
 SURE = 4.0  # spreads. With the context unknown, a reading is judged once it is this far from all it might be.
-STEEPER = 2.0  # Beyond the reference, a curve may level off, or go on up to this many times as steeply.
-FAR = 2.0  # times the range of the reference
+STEEPER = 2.0  # Beyond the reference, a sensor may level off, or go on up to this many times as steeply.
+FAR = 2.0  # ranges beyond the reference's, from where a context is taken to have failed
 _LARGEST = 1e300
 _CHUNK_CELLS = 1 << 16
 
@@ -81,6 +82,8 @@ class Context(Record):
     curves     for each column of the context that varied
     usual      (3, features) float64: the readings' own 1st, 50th and 99th percentile
     extremes   (2, features) float64: their lowest and highest
+    whole_range  (2, 2, followers) float64: the readings, and then the residuals, that lie one whole range
+               below and above the reference's. None in older models
     """
 
     hidden: np.ndarray
@@ -88,6 +91,7 @@ class Context(Record):
     curves: list[Curves]
     usual: np.ndarray
     extremes: np.ndarray
+    whole_range: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         _, features = self.require_array("usual", np.float64, 3, None)
@@ -95,6 +99,8 @@ class Context(Record):
         for name in ("hidden", "followers"):
             self.require_array(name, np.int64, None)
             self.require_within(name, 0, features - 1)
+        if self.whole_range is not None:
+            self.require_array("whole_range", np.float64, 2, 2, len(self.followers))
         self.require_kind("curves", list)
         for each in self.curves:
             fits = isinstance(each, Curves) and len(each.heights) == len(self.followers)
@@ -118,20 +124,17 @@ class Context(Record):
         spread = np.ones_like(value)
         for each in self.curves:
             read = rows[:, each.place].astype(np.float64)
-            known = np.isfinite(read)
+            reach = FAR * (each.knots[-1] - each.knots[0])
+            known = (read >= each.knots[0] - reach) & (read <= each.knots[-1] + reach)
             inside = np.clip(np.where(known, read, self.usual[1, each.place]), each.knots[0], each.knots[-1])
             segment, part = placed(each.knots, inside)
             height, factor = along(each.heights, segment, part), along(each.spreads, segment, part)
             if len(at := np.flatnonzero(read != inside)):
-                beyond = np.where(known[at], read[at] - inside[at], 0)
-                change = each.slopes[(beyond > 0).astype(np.intp)].T * beyond
-                height[:, at] += change
-                low, high = np.sort([-change, (STEEPER - 1) * change], axis=0)
-                # A missing reading could have been any, and one that is very far out may be a sentinel.
-                lost = ~known[at] | (np.abs(beyond) > FAR * (each.knots[-1] - each.knots[0]))
+                beyond, lost = read[at] - inside[at], ~known[at]
+                change = STEEPER * each.slopes[(beyond > 0).astype(np.intp)].T * np.where(lost, 0, beyond)
                 least, most = (end(each.heights, axis=1)[:, None] - height[:, at] for end in (np.min, np.max))
-                below[:, at] += np.where(lost, np.minimum(low, least), low)
-                above[:, at] += np.where(lost, np.maximum(high, most), high)
+                below[:, at] += np.where(lost, least, np.minimum(change, 0))
+                above[:, at] += np.where(lost, most, np.maximum(change, 0))
                 factor[:, at[lost]] = each.spreads.max(axis=1, keepdims=True)
             value += height
             spread *= factor
@@ -145,12 +148,20 @@ class Context(Record):
         seen = np.array(rows, np.float64, order="F")
         step = max(_CHUNK_CELLS // max(len(self.followers), 1), 256)
         with np.errstate(all="ignore"):
+            ends = self.extremes[:, self.followers]
+            bounds = (
+                np.stack([2 * ends - ends[::-1], 0 * ends]) if self.whole_range is None else self.whole_range
+            )
+            (lowest, highest), (far_below, far_above) = bounds[..., None]
             for start in range(0, len(seen) if len(self.followers) else 0, step):
                 part = seen[start : start + step]
-                _, spread, low, high = self.expectation(part)
+                value, spread, low, high = self.expectation(part)
                 readings = part.T[self.followers]
                 off = (readings - np.clip(readings, low, high)) / spread
                 off[(low != high) & ~(np.abs(off) > SURE)] = np.nan
+                if (under := readings <= lowest).any() | (over := readings >= highest).any():
+                    plain = (readings - value) / spread
+                    off[under], off[over] = np.fmin(plain, far_below)[under], np.fmax(plain, far_above)[over]
                 part.T[self.followers] = off
         sensors = np.setdiff1d(np.arange(self.features), self.hidden)
         seen[:, self.hidden] = np.where(np.isnan(rows[:, sensors]).all(axis=1, keepdims=True), np.nan, 0.0)

@@ -4,184 +4,197 @@ A line bends only as often as helps to predict periods of the reference that it 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from gpu_iforest.arrays import spaced
+from gpu_iforest.features.clock import KNOTS, clock_shapes
 from gpu_iforest.features.context import Context, Curves, along, placed
+from gpu_iforest.growing.statistics import Statistics
 
 FITTED_ROWS = 1 << 15
 FEWEST_ROWS = 20  # for each segment of a line
 SEGMENTS, ALL_SEGMENTS = 64, 192  # of one line, and of them all
 FOLDS, ROUNDS = 5, 3
 GAIN = 0.02  # The share of the error that a finer line must remove.
-WILD = 20  # times the span from the 10th to the 90th percentile, from the median: a sentinel
 OUTLIER = 4.0  # spreads
 LEAST_SPREAD = 0.01  # of a sensor's overall spread about its line, for where it rests at one value
 LEAST_FACTOR = 0.25  # by which each further column can narrow that
 
 
-@dataclass(frozen=True)
-class Lines:
-    """Where the rows lie on each column's `knots`, and how a coarser line is laid on those."""
+class Line(NamedTuple):
+    """One column of the context, and where the rows lie on its `knots`, as `placed` gives it.
 
-    knots: list[np.ndarray]
-    places: list[tuple[np.ndarray, np.ndarray]]
+    `shapes` are the forms that it may take, from level to finest: each lays a few heights on the knots.
+    """
 
-    def weights(self, column: int) -> np.ndarray:
-        """(rows, knots): a line's height at each row is this times its heights at the knots."""
-        return np.ascontiguousarray(along(np.eye(len(self.knots[column])), *self.places[column]).T)
+    knots: np.ndarray
+    shapes: list[np.ndarray]
+    segment: np.ndarray
+    part: np.ndarray
 
-    def coarser(self, column: int, segments: int) -> np.ndarray:
-        """(knots, fewer): from the heights of a line of so many `segments`, or of a level one for 0."""
-        knots = self.knots[column]
-        if not segments:
-            return np.ones((len(knots), 1))
-        kept = knots[np.unique(np.linspace(0, len(knots) - 1, segments + 1).round().astype(np.intp))]
-        return along(np.eye(len(kept)), *placed(kept, knots)).T
+    def at(self, heights: np.ndarray) -> np.ndarray:
+        return along(heights, self.segment, self.part)
 
-    def choices(self) -> list[int]:
-        """Numbers of segments: 0, 1, 2, 4 and so on."""
-        return [0, *(1 << n for n in range((max(map(len, self.knots)) - 2).bit_length() + 1))]
+    def ends(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The knots below and above each row, and their shares in its height."""
+        return [(self.segment, 1 - self.part), (self.segment + 1, self.part)]
+
+    def sums(self, values: np.ndarray | float) -> np.ndarray:
+        """(folds, knots): the rows' `values`, shared among the knots."""
+        size = len(self.knots)
+        return sum((_by_fold(knot, share * values, size) for knot, share in self.ends()), np.zeros(size))
 
 
 def fit_context(
-    rows: np.ndarray, columns: Sequence[int], hidden: Sequence[int], as_read: Sequence[int]
+    rows: np.ndarray,
+    columns: Sequence[int],
+    hidden: Sequence[int],
+    as_read: Sequence[int],
+    clock: int | None = None,
 ) -> Context:
     """From a reference's (rows, features) in time order. The features `as_read` follow no context.
 
-    `hidden` holds the context's `columns`, and the indicators of their states.
+    `hidden` holds the context's `columns`, and the indicators of their states. `clock` is the one of those
+    columns, if any, that `hour_of_week` made.
     """
-    tame = np.column_stack([_without_sentinels(column) for column in rows.T])
-    read = [column[~np.isnan(column)] for column in tame.T]
-    figures = np.array([np.percentile(c, [1, 50, 99, 0, 100]) if len(c) else [np.nan] * 5 for c in read]).T
-    varying = [place for place in columns if figures[3, place] < figures[4, place]]
-    sample = spaced(tame[~np.isnan(tame[:, varying]).any(axis=1)], FITTED_ROWS)
+    stats = Statistics.of(rows)
+    extremes = stats.limits.extremes
+    rows = np.where(stats.sentinels(rows) | ~(np.abs(rows, dtype=np.float64) < 1e100), np.nan, rows)
+    varying = [place for place in columns if -1e100 < extremes[0, place] < extremes[1, place] < 1e100]
+    sample = spaced(rows[~np.isnan(rows[:, varying]).any(axis=1)], FITTED_ROWS).astype(np.float64)
     fitted, curves = {}, []
     if varying and (segments := min(len(sample) // FEWEST_ROWS, ALL_SEGMENTS) // len(varying)):
-        segments = min(1 << segments.bit_length() - 1, SEGMENTS)
-        knots = [_knots(sample[:, place], figures[3:, place], segments) for place in varying]
-        lines = Lines(knots, [placed(k, sample[:, place]) for k, place in zip(knots, varying, strict=True)])
-        weights = [lines.weights(column) for column in range(len(knots))]
+        lines = []
+        for place in varying:
+            values = sample[:, place]
+            knots = KNOTS if place == clock else _knots(values, extremes[:, place], segments)
+            shapes = clock_shapes(values) if place == clock else _shapes(knots)
+            lines.append(Line(knots, shapes, *placed(knots, values)))
         for sensor in sorted({*range(rows.shape[1])} - {*hidden, *as_read}):
-            if found := _fit_sensor(sample[:, sensor], lines, weights):
+            if found := _fit_sensor(sample[:, sensor], lines):
                 fitted[sensor] = found
         for column, place in enumerate(varying if fitted else ()):
             heights, spreads = (np.stack([each[part][column] for each in fitted.values()]) for part in (0, 1))
-            curves.append(Curves(place, knots[column], heights, spreads, _end_slopes(knots[column], heights)))
-    return Context(
-        np.array(hidden, np.int64), np.array(list(fitted), np.int64), curves, figures[:3], figures[3:]
-    )
-
-
-def _without_sentinels(column: np.ndarray) -> np.ndarray:
-    column = np.where(np.abs(column) < 1e100, column, np.nan)
-    if not len(read := column[~np.isnan(column)]):
-        return column
-    low, middle, high = np.percentile(read, [10, 50, 90])
-    return np.where(np.abs(column - middle) > WILD * (high - low), np.nan, column) if low < high else column
+            knots = lines[column].knots
+            curves.append(Curves(place, knots, heights, spreads, _end_slopes(knots, heights)))
+    followers = np.array(list(fitted), np.int64)
+    context = Context(np.array(hidden, np.int64), followers, curves, stats.usual, extremes)
+    residuals = context.residuals(rows)[:, followers]
+    low, high = (end.reduce(residuals, initial=0) for end in (np.fmin, np.fmax))
+    readings = np.stack(stats.limits.whole_range[:2])[:, followers]
+    return replace(context, whole_range=np.stack([readings, [2 * low - high, 2 * high - low]]))
 
 
 def _knots(values: np.ndarray, ends: np.ndarray, segments: int) -> np.ndarray:
     """Every distinct value if they are few, or else with as many rows between each pair."""
-    inner = np.unique(values)
+    inner, segments = np.unique(values), min(1 << segments.bit_length() - 1, SEGMENTS)
     if len(inner) > segments + 1:
         inner = np.quantile(values, np.linspace(0, 1, segments + 1)[1:-1], method="nearest")
     return np.unique(np.r_[ends, inner])
 
 
-def _fit_sensor(
-    readings: np.ndarray, lines: Lines, weights: list[np.ndarray]
-) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
+def _shapes(knots: np.ndarray) -> list[np.ndarray]:
+    """(knots, fewer) each: a level line, then those of 1, 2, 4 and more segments."""
+    shapes = [np.ones((len(knots), 1))]
+    for power in range((len(knots) - 2).bit_length() + 1):
+        kept = knots[np.unique(np.linspace(0, len(knots) - 1, 2**power + 1).round().astype(np.intp))]
+        shapes.append(along(np.eye(len(kept)), *placed(kept, knots)).T)
+    return shapes
+
+
+def _fit_sensor(readings: np.ndarray, lines: list[Line]) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
     """Each column's heights and spreads, or None if the context tells nothing of the sensor."""
     read = ~np.isnan(readings)
-    if read.sum() < FEWEST_ROWS or not np.ptp(readings[read]):
+    if read.sum() < FEWEST_ROWS or not (span := np.ptp(readings[read])) > 1e-100:
         return None
-    weights = [each[read] for each in weights] if not read.all() else weights
-    middle, design = np.median(readings[read]), np.hstack(weights)
-    readings, trust = readings[read] - middle, np.ones(len(design))
-    step = np.diff(np.unique(readings)).min()
+    lines = [line._replace(segment=line.segment[read], part=line.part[read]) for line in lines]
+    middle = np.median(readings[read])
+    readings, trust = readings[read] - middle, np.ones(read.sum())
+    least = max(np.diff(np.unique(readings)).min() / 2, 1e-6 * span)
     for _ in range(ROUNDS):  # Each round trusts a row by the spread there, and not at all if it is far out.
-        heights = _best_lines(design, readings, trust, lines)
-        errors = readings - design @ np.concatenate(heights)
-        spreads, spread = _spreads(errors, lines, weights, max(step / 2, 1e-6 * np.ptp(readings)))
-        trust = np.where(np.abs(errors) > OUTLIER * spread, 1e-6, 1) / np.square(
-            np.maximum(spread, np.median(spread) / 10)
-        )
+        heights = _best_lines(readings, trust, lines)
+        errors = readings - sum(map(Line.at, lines, heights))
+        spreads, spread = _spreads(errors, lines, least)
+        trust = np.where(np.abs(errors) > OUTLIER * spread, 1e-6, 1)
+        trust /= np.square(np.maximum(spread, np.median(spread) / 10))
     if not any(np.ptp(each) for each in heights):
         return None
     heights[0] = heights[0] + middle
     return heights, spreads
 
 
-def _folds(count: int) -> list[slice]:
-    return [slice(count * fold // FOLDS, count * (fold + 1) // FOLDS) for fold in range(FOLDS)]
+def _by_fold(places: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """(folds, size): the sums of the rows' `values` at their `places`, in each period of the reference."""
+    folds = np.arange(len(places)) * FOLDS // len(places)
+    return np.bincount(folds * size + places, values, FOLDS * size).reshape(FOLDS, size)
 
 
-def _best_lines(
-    design: np.ndarray, readings: np.ndarray, trust: np.ndarray, lines: Lines
-) -> list[np.ndarray]:
-    """Weighted least squares. Each column in turn, twice over, gets the segments that predict best."""
-    both = np.column_stack([design, readings]) * np.sqrt(trust)[:, None]
-    folds = np.stack([both[fold].T @ both[fold] for fold in _folds(len(both))])
-    bounds = np.cumsum([0, *map(len, lines.knots)])
+def _best_lines(readings: np.ndarray, trust: np.ndarray, lines: list[Line]) -> list[np.ndarray]:
+    """Weighted least squares. Each column in turn, twice over, gets the shape that predicts best."""
+    bounds = np.cumsum([0, *(len(line.knots) for line in lines)])
+    spans, typical = [*map(slice, bounds, bounds[1:])], np.median(trust)
+    products = np.zeros((FOLDS, bounds[-1], bounds[-1]))
+    for (one, rows), (other, columns) in product(zip(lines, spans, strict=True), repeat=2):
+        block = products[:, rows, columns]
+        for (row, share), (column, others) in product(one.ends(), other.ends()):
+            sums = _by_fold(row * block.shape[2] + column, share * others * trust, block[0].size)
+            block += sums.reshape(block.shape)
+    targets = np.hstack([line.sums(readings * trust) for line in lines])[..., None]
 
-    def solved(products: np.ndarray, segments: list[int]) -> np.ndarray:
-        """(..., knots + 1): the heights, and then -1 for the readings."""
-        parts = [lines.coarser(column, count) for column, count in enumerate(segments)]
+    def solved(chosen: list[int]) -> tuple[float, np.ndarray]:
+        """The error on periods left out, and the heights fitted to them all."""
+        parts = [line.shapes[at] for line, at in zip(lines, chosen, strict=True)]
         lay = np.hstack(
-            [np.pad(p, [(bounds[c], bounds[-1] - bounds[c + 1]), (0, 0)]) for c, p in enumerate(parts)]
+            [np.pad(p, [(s.start, bounds[-1] - s.stop), (0, 0)]) for s, p in zip(spans, parts, strict=True)]
         )
         # A slight pull between neighbouring knots carries a line over a stretch that has no rows.
         pull = np.delete(np.diff(lay, axis=0), bounds[1:-1] - 1, axis=0)
-        ridge = (1e-3 * pull.T @ pull + 1e-8 * np.eye(lay.shape[1])) * np.median(trust)
-        found = lay @ np.linalg.solve(
-            lay.T @ products[..., :-1, :-1] @ lay + ridge, lay.T @ products[..., :-1, -1:]
-        )
-        return np.concatenate([found[..., 0], np.full((*found.shape[:-2], 1), -1)], axis=-1)
+        ridge = (1e-3 * pull.T @ pull + 1e-8 * np.eye(lay.shape[1])) * typical
+        square, target = lay.T @ products @ lay, lay.T @ targets
+        found = np.linalg.solve(_all_but_one(square) + ridge, _all_but_one(target))
+        error = np.sum(found[:-1] * (square @ found[:-1] - 2 * target)) + readings**2 @ trust
+        return abs(error), lay @ found[-1, :, 0]
 
-    def error(segments: list[int]) -> float:
-        heights = solved(folds.sum(axis=0) - folds, segments)
-        return float(np.einsum("fi,fij,fj", heights, folds, heights))
+    chosen = [0] * len(lines)
+    for column in [*range(len(lines))] * min(len(lines), 2):
+        tried = [
+            solved([*chosen[:column], at, *chosen[column + 1 :]]) for at in range(len(lines[column].shapes))
+        ]
+        errors = np.array([error for error, _ in tried])
+        chosen[column] = int(np.argmax(errors * (1 - GAIN) <= errors.min()))
+        heights = tried[chosen[column]][1]
+    return np.split(heights, bounds[1:-1])
 
-    segments = [0] * len(lines.knots)
-    for column in [*range(len(segments))] * min(len(segments), 2):
-        tried = [[*segments[:column], count, *segments[column + 1 :]] for count in lines.choices()]
-        errors = np.abs([error(each) for each in tried])
-        segments = tried[int(np.argmax(errors * (1 - GAIN) <= errors.min()))]
-    return np.split(solved(folds.sum(axis=0), segments)[:-1], bounds[1:-1])
+
+def _all_but_one(folds: np.ndarray) -> np.ndarray:
+    """The sums that leave out each of the `folds` in turn, and then the sum of all."""
+    total = folds.sum(axis=0, keepdims=True)
+    return np.concatenate([total - folds, total])
 
 
-def _spreads(
-    errors: np.ndarray, lines: Lines, weights: list[np.ndarray], least: float
-) -> tuple[list[np.ndarray], np.ndarray]:
+def _spreads(errors: np.ndarray, lines: list[Line], least: float) -> tuple[list[np.ndarray], np.ndarray]:
     """Each column's factor in the spread of the `errors`, at its knots, and the spread at each row."""
     overall = max(float(np.sqrt(np.mean(np.minimum(errors**2, np.quantile(errors**2, 0.98))))), least)
-    spread, factors, folds = np.full(len(errors), overall), [], _folds(len(errors))
-    for column, at_knots in enumerate(weights):
-        squares = np.square(errors / spread)
+    spread, factors = np.full(len(errors), overall), []
+    for column, line in enumerate(lines):
+        squares, shares, factor = np.square(errors / spread), line.sums(1.0), np.ones(len(line.knots))
         floor = max(LEAST_SPREAD if not column else LEAST_FACTOR, least / overall) ** 2
-        factor, best = np.ones(at_knots.shape[1]), np.inf
-        shares = np.stack([at_knots[fold].sum(axis=0) for fold in folds])
         for _ in range(2):  # The second time, what is an outlier goes by the spread there.
-            tamed, best = (
-                np.minimum(squares, OUTLIER**2 * np.maximum(at_knots @ factor, 1 / OUTLIER) ** 2),
-                np.inf,
-            )
-            sums = np.stack([tamed[fold] @ at_knots[fold] for fold in folds])
-            for count in lines.choices():
-                lay = lines.coarser(column, count)
-                # The last is fitted to every fold, and each of the others to all but one.
-                total, rows = (np.vstack([x.sum(axis=0) - x, x.sum(axis=0)]) @ lay for x in (sums, shares))
+            sums, best = line.sums(np.minimum(squares, np.maximum(OUTLIER * line.at(factor), 1) ** 2)), np.inf
+            for shape in line.shapes:
+                total, rows = _all_but_one(sums) @ shape, _all_but_one(shares) @ shape
                 prior = FEWEST_ROWS / (
                     FEWEST_ROWS + rows
                 )  # A knot with few rows leans to the overall spread.
-                found = np.sqrt(np.maximum((total + prior) / (rows + prior), floor)) @ lay.T
+                found = np.sqrt(np.maximum((total + prior) / (rows + prior), floor)) @ shape.T
                 loss = np.sum(sums / found[:-1] ** 2 + 2 * shares * np.log(found[:-1])) / len(errors)
                 if loss < best - GAIN:
                     factor, best = found[-1], loss
-        spread = spread * (at_knots @ factor)
+        spread = spread * line.at(factor)
         factors.append(factor * (1 if column else overall))
     return factors, spread
 

@@ -13,7 +13,7 @@ import numpy as np
 from gpu_iforest.features.steps import keeps_pace, restarted
 
 FEWEST_READINGS = 30  # different ones
-RISES_A_RESTART = 3  # A sensor that is switched on and off has one.
+RISES_A_RESTART = 2  # A sensor that is switched on and off has one.
 RISES_A_FALL = 200
 
 
@@ -43,7 +43,8 @@ def _meter(runs: Sequence[np.ndarray]) -> dict[str, Any] | None:
     trend = np.clip(middle, np.minimum(early, late), np.maximum(early, late))  # the median of three
     within = run[3:] == run[:-3]
     before, after = trend[:-1][within], trend[1:][within]
-    rises, restarts = (after - before)[after > before], restarted(before, after)
+    rises = (after - before)[after > before]
+    restarts = (after < before) & restarted(middle[:-1], middle[1:])[within]
     falls = np.count_nonzero((after < before) & ~restarts)
     if len(rises) <= RISES_A_RESTART * restarts.sum() or falls > 1 + len(rises) // RISES_A_FALL:
         return None
