@@ -1,4 +1,4 @@
-"""Reading the formats that know their own types: Parquet, Arrow IPC and .npy."""
+"""Reading the formats that know their own types: Parquet, Arrow IPC, .npy and tables in memory."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -14,8 +14,18 @@ import pyarrow.compute as pc
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import selectable, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width, unique_names
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk, run_ahead
+from gpu_iforest.tables.reader import (
+    Chunk,
+    Finish,
+    Reader,
+    RowError,
+    chunk_rows,
+    make_chunk,
+    run_ahead,
+    unchanged,
+)
 
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""
@@ -32,6 +42,8 @@ class TypedReader(Reader):
     _first_row = 1
 
     def _begin(self, head: pa.Table, numbers: NumberFormat) -> None:
+        if not len(head) or not head.num_columns:
+            raise NoRows("the table has no rows")
         head = flattened(head)
         self.header, self.names = head.column_names, unique_names(head.column_names)
         self.head = self._tidied(head)
@@ -61,9 +73,9 @@ class TypedReader(Reader):
             runs.append(table.take(to_arrow(chosen if len(table) > 32 * length else np.arange(len(table)))))
         return pa.concat_tables(runs) if runs else self.head
 
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
         def load(piece: Piece) -> Chunk:
-            return make_chunk(self._tidied(piece()), features, self.numbers)
+            return finish(make_chunk(self._tidied(piece()), features, self.numbers))
 
         done = 0
         with closing(run_ahead(partial(load, piece) for piece in self._pieces())) as results:
@@ -76,7 +88,7 @@ class TypedReader(Reader):
             except RowError as error:
                 raise error.at(f"row {self._first_row + done + error.position}") from None
         if not done:
-            yield make_chunk(self.head[:0], features, self.numbers)
+            yield finish(make_chunk(self.head[:0], features, self.numbers))
 
 
 def flattened(table: pa.Table) -> pa.Table:
@@ -232,7 +244,36 @@ class ArrowReader(TypedReader):
             yield _ready(pa.Table.from_batches(held, reader.schema))
 
 
-class NpyReader(TypedReader):
+class SlicedReader(TypedReader):
+    """A table of which any rows can be had at once."""
+
+    n_rows: int
+
+    @abstractmethod
+    def _read(self, start: int, count: int) -> pa.Table: ...
+
+    def _pieces(self) -> Iterator[Piece]:
+        step = chunk_rows(len(self.names))
+        return (partial(self._read, start, step) for start in range(0, self.n_rows, step))
+
+    def _sampled_pieces(self) -> Iterable[Piece]:
+        count = max(-(-self.n_rows // _SAMPLED_PIECES), head_rows(len(self.names)))
+        length = min(count, chunk_rows(len(self.names)))
+        return (partial(self._read, start, length) for start in range(0, self.n_rows, count))
+
+
+class TableReader(SlicedReader):
+    """An Arrow table in memory."""
+
+    def __init__(self, table: pa.Table, numbers: NumberFormat) -> None:
+        self._table, self.n_rows = table, len(table)
+        self._begin(table[: head_rows(table.num_columns)], numbers)
+
+    def _read(self, start: int, count: int) -> pa.Table:
+        return self._table.slice(start, count)
+
+
+class NpyReader(SlicedReader):
     """A NumPy array of shape (rows,) or (rows, columns), or a structured one."""
 
     def __init__(self, path: Path, numbers: NumberFormat) -> None:
@@ -241,10 +282,9 @@ class NpyReader(TypedReader):
         self.named = array.dtype.names is not None
         if array.ndim not in ((1,) if self.named else (1, 2)):
             raise InputError(f"the array has shape {array.shape}; it must be (rows, columns)")
-        self.n_rows = self._length = len(array)
+        self.n_rows = len(array)
         width = len(array.dtype.names or ()) or (array.shape[1] if array.ndim == 2 else 1)
         check_width(width)
-        self._step = chunk_rows(width)
         self._begin(self._read(0, head_rows(width)), numbers)
 
     def _mapped(self) -> np.ndarray:
@@ -262,14 +302,6 @@ class NpyReader(TypedReader):
             )
         columns = [_column(values) for values in (part.T if part.ndim == 2 else [part])]
         return pa.Table.from_arrays(columns, [""] * len(columns))
-
-    def _pieces(self) -> Iterator[Piece]:
-        return (partial(self._read, start, self._step) for start in range(0, self._length, self._step))
-
-    def _sampled_pieces(self) -> Iterable[Piece]:
-        count = head_rows(len(self.names))
-        starts = range(0, self._length, max(self._length // _SAMPLED_PIECES, count))
-        return (partial(self._read, start, count) for start in starts)
 
 
 def _column(values: np.ndarray) -> pa.Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import codes, flat, texts
+from gpu_iforest.tables.cells.arrays import Column, codes, flat, texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import fold
 
@@ -60,7 +60,7 @@ class Condition:
         with np.errstate(over="ignore"):  # As the readings' own type, so that 0.1 equals float32's 0.1.
             return _COMPARISONS[self.sign](readings, readings.dtype.type(self.number)) & ~np.isnan(readings)
 
-    def met_by(self, column: pa.ChunkedArray, numbers: NumberFormat) -> np.ndarray:
+    def met_by(self, column: Column, numbers: NumberFormat) -> np.ndarray:
         """(rows,) bool, for a column as it is written."""
         if self.number is not None and flat(column[:0]).type != pa.string() and column.type != pa.bool_():
             readings = numbers.sampled(column)

@@ -1,6 +1,7 @@
 """Finding the input files, telling their format and what they hold, and undoing compression."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import os
@@ -33,6 +34,10 @@ _TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *PARQUET_SUFFIXES, *ARRAY_SUFFIXES, *CONVERT
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""
+_NO_MEMORY = re.compile(
+    r"(?i)(start new|launch worker) thread|bad_alloc|alloc\w* .*fail|(out of|not enough|allocate) memory"
+)
+"""How they report a lack of memory in those same errors. A thread needs memory for its stack."""
 
 _SIGNATURES = {
     "parquet": rb"PAR1[\0-\x1f]",
@@ -48,6 +53,14 @@ _SIGNATURES = {
 }
 _NEED_SEEKING = ("parquet", "arrow", "npy", "zip")
 NOT_A_TABLE = "this isn't delimited text, JSON Lines, .xlsx, Parquet, Arrow IPC or .npy"
+
+
+class NoRows(InputError):
+    """An input is empty, or holds only its names and perhaps a first row that is still being written."""
+
+    def __init__(self, message: str, has_unfinished_line: bool = False) -> None:
+        super().__init__(message)
+        self.has_unfinished_line = has_unfinished_line
 
 
 def unpacked_name(path: Path) -> Path:
@@ -175,13 +188,21 @@ def partition_folders(path: str) -> list[str]:
 
 @contextmanager
 def errors_from(name: str) -> Iterator[None]:
+    """Say whose fault an error is: that of the input with this name, or a lack of memory."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        error.args = (f"{name}: {error}",)
+        raise error from None
+    except MemoryError:
+        raise
     except pa.ArrowNotImplementedError as error:
         raise InputError(f"{name}: it uses a feature that pyarrow can't read ({error})") from error
-    except DAMAGE as error:
+    except (*DAMAGE, RuntimeError) as error:
+        if getattr(error, "errno", None) == errno.ENOMEM or _NO_MEMORY.search(str(error)):
+            raise MemoryError(str(error)) from error
+        if not isinstance(error, DAMAGE):
+            raise
         cause = getattr(error, "strerror", None) or f"the file is damaged or cut short ({str(error).strip()})"
         raise InputError(f"{name}: {cause}") from error
 

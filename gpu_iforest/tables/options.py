@@ -69,7 +69,7 @@ class ReadOptions:
     last: str | None = None
     """Keep the rows within this interval, such as "30d", of the latest one."""
     where: tuple[str, ...] = ()
-    """Conditions such as "power > 0". A row that fails one is left out: it is neither learnt nor scored."""
+    """Conditions such as "power > 0". A row that fails one is neither learnt nor scored. "" is none."""
     skip_periods: tuple[str, ...] = ()
     """Files of periods whose rows are left out."""
     settle: str | None = None
@@ -88,13 +88,11 @@ class ReadOptions:
             given = getattr(self, name)
             given = [given] if isinstance(given, str | os.PathLike) else given
             object.__setattr__(self, name, tuple(map(os.fspath, given)))
-        for text in self.where:
+        for text in filter(None, self.where):
             Condition.of(text)
         for flag, interval in (("--last", self.last), ("--settle", self.settle)):
-            if interval is not None and not interval.strip()[-1:].isalpha():
+            if interval and not interval.strip()[-1:].isalpha():
                 raise InputError(f"{flag} needs a unit, as in 10min or 30d, and got {interval!r}")
-        if self.settle and not self.leaves_out:
-            raise InputError("--settle follows the rows that --where or --skip-periods leave out; give one")
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in (None, *allowed):
                 flag, choices = name.replace("_", "-"), " or ".join(map(repr, allowed))
@@ -122,7 +120,7 @@ class ReadOptions:
 
     @property
     def leaves_out(self) -> bool:
-        return bool(self.where or self.skip_periods)
+        return bool(any(self.where) or self.skip_periods)
 
     @property
     def separator_mark(self) -> str | None:
@@ -171,6 +169,12 @@ class Schema:
     """Why each other column of the first input is no sensor."""
     context: tuple[str, ...] = ()
     """Those of the `sensors` that only help to predict the others."""
+    where: tuple[str, ...] = ()
+    settle: str | None = None
+    encoding: str | None = None
+    """For a later file that has no byte-order mark and is not UTF-8."""
+    step: float | None = None
+    """The usual seconds from one time to the next, which show whether a later file counts in days."""
 
     @cached_property
     def sensors(self) -> tuple[str, ...]:
@@ -215,9 +219,12 @@ class Schema:
         return schema
 
     def _is_consistent(self) -> bool:
+        flags = (*_CHOICES, "where", "settle", "encoding")
+        ReadOptions(
+            **{name: getattr(self, name) for name in flags}
+        )  # It refuses what it could not have held.
         return (
-            all(getattr(self, name) in (None, *allowed) for name, allowed in _CHOICES.items())
-            and len(self.positions) in (0, len(self.sensors))
+            len(self.positions) in (0, len(self.sensors))
             and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
             and all(len(ends) == 3 and ends[0] <= ends[1] for ends in self.ranges.values())
@@ -227,8 +234,12 @@ class Schema:
 
     def fill(self, options: ReadOptions) -> ReadOptions:
         """`options`, with the remembered ones wherever it is silent."""
+        where = options.where or self.where
+        settles = any(where) or (options.skip_periods and not where)
         return replace(
             options,
+            where=where,
+            settle=self.settle if options.settle is None and settles else options.settle,
             missing=tuple(dict.fromkeys(self.missing + options.missing)),
             bad_cells=options.bad_cells or self.bad_cells,
             by=options.by or self.by,

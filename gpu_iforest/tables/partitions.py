@@ -1,7 +1,6 @@
 """Partition folders, such as machine=7/, as Spark, Hive and pyarrow write them."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -12,7 +11,7 @@ from gpu_iforest.tables.cells.arrays import texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import partition_folders
 from gpu_iforest.tables.names import Names
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, make_chunk
+from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, make_chunk, unchanged
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
@@ -56,12 +55,15 @@ class _PartitionReader(Reader):
     def sample(self) -> pa.Table:
         return self._extended(self._reader.sample())
 
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
         own = [name for name in features if name not in self._cells]
-        with closing(self._reader.chunks(own)) as chunks:
-            for chunk in chunks:
-                chunk.table = self._extended(chunk.table)
-                yield chunk if len(own) == len(features) else self._gathered(chunk, features)
+
+        def extend(chunk: Chunk) -> Chunk:
+            chunk.table = self._extended(chunk.table)
+            return finish(chunk if len(own) == len(features) else self._gathered(chunk, features))
+
+        yield from self._reader.chunks(own, extend)
+        self.has_unfinished_line = self._reader.has_unfinished_line
 
     def _gathered(self, chunk: Chunk, features: Sequence[str]) -> Chunk:
         try:

@@ -2,7 +2,9 @@
 
 Tags that differ in case are different sensors. Rows with no tag, or with a logger's own mark such as
 `$RT_OFF$`, are left out with a warning. With `--every`, a row is labelled with its interval's start and
-holds each tag's last value up to its end. A row is faulty if any of its readings is.
+holds each tag's last value up to its end. A machine's silence of over a month, as before a wrong clock's
+reading, is not filled with rows. A row is faulty if any of its readings is. A model's tag that an input
+lacks is missing.
 
 A row's number is that of its time's first reading, counted in order of time if the file isn't sorted.
 Groups share a number, and `explain` takes the highest score among them.
@@ -25,18 +27,21 @@ from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.columns.long_layout import SeriesSample, mixed_series
 from gpu_iforest.tables.columns.selection import Selector
 from gpu_iforest.tables.columns.time_columns import ClockFinder
-from gpu_iforest.tables.columns.times import SECONDS, TimeError, parse_interval
+from gpu_iforest.tables.columns.times import SECONDS, parse_interval
+from gpu_iforest.tables.conditions import Condition
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk
+from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, chunk_rows, make_chunk, unchanged
 from gpu_iforest.tables.sorting import LongRows, SortedRows, check_crowding
 
-MAX_EMPTY_INTERVALS = 10_000_000
+_HOLD_TICKS = 31 * 86_400_000_000
+_HOLD_INTERVALS = (10, 10_000_000)  # the fewest and the most that a month may stand for
 _NO_SENSOR = re.compile(r"|\$\w+\$")
 """No tag at all, or a logger's own mark such as $RT_OFF$."""
 
-_Wide = tuple[pa.Table, np.ndarray]
-"""Pivoted rows, and the number of the first reading of each."""
+_Wide = tuple[pa.Table, np.ndarray, np.ndarray]
+"""Pivoted rows, the number of the first reading of each, and a (tags, rows) mask of cells with none."""
 
 
 class PivotReader(Reader):
@@ -55,6 +60,7 @@ class PivotReader(Reader):
         if clock is None:
             raise InputError("--pivot needs a time column; name it with --time")
         self._every = int(parse_interval(options.every).astype(np.int64)) if options.every else 0
+        self._hold = int(np.clip(_HOLD_TICKS // max(self._every, 1), *_HOLD_INTERVALS))
         self._clock, self._by = clock if self._every else clock.unitless(), selector.by_columns
         self._tag, self._value = pair
         self.time_columns = clock.columns[:1] if self._every else clock.columns
@@ -70,7 +76,14 @@ class PivotReader(Reader):
         ]
         self._check_series(long, ignored, fitting=schema is None)
         self._places: dict[str, int] = {}
-        self._sorted = SortedRows(self._read(long))
+        self._garbled = 0
+        try:
+            self._sorted = SortedRows(self._read(long))
+        except NoRows as error:
+            raise NoRows(str(error), long.has_unfinished_line) from None
+        self.has_unfinished_line = long.has_unfinished_line
+        if schema and schema.named:
+            self._add_absent_tags(schema.sensors, [Condition.of(each).column for each in schema.where])
         self._passed_over, self._warned = 0, False
         self.names = unique_names([*self.time_columns, *self._copied, *self._places])
         self.head = self._first_rows()
@@ -81,6 +94,15 @@ class PivotReader(Reader):
             date_order=clock.order,
             exclude=tuple(n for n in excluded if Names(self.names).get(n) or not selector.names.get(n)),
         )
+
+    def _add_absent_tags(self, sensors: Sequence[str], tested: Sequence[str]) -> None:
+        """Give a column to each tag that a model needs, unless this input has none of its sensors."""
+        present, needed = Names([*self._places, *self._copied, *self.time_columns]), Names(sensors)
+        if any(map(present.get, sensors)):
+            for tag in (*sensors, *(name for name in tested if not needed.get(name))):
+                found = present.get(tag)
+                if found is None or (found != tag and found in sensors):  # P is not p, if both are known.
+                    self._places.setdefault(tag, len(self._places))
 
     def _check_series(self, long: Reader, ignored: Sequence[str | None], fitting: bool) -> None:
         """Stop a fit that would mix several series in a tag, and warn of rows that would hold one reading."""
@@ -118,7 +140,10 @@ class PivotReader(Reader):
                 if not (real := places >= 0).all():
                     table, places, rows = table.filter(to_arrow(real)), places[real], rows[real]
                 if len(rows):
-                    yield LongRows(table, self._ticks(table, rows), places, rows)
+                    readings = LongRows(table, self._ticks(table, rows), places, rows)
+                    timed = ~np.isnat(readings.ticks.view("M8[us]"))
+                    self._garbled += len(rows) - int(timed.sum())
+                    yield readings if timed.all() else readings[np.flatnonzero(timed)]
         folded = Counter(map(fold, self._places))
         if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
             _warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
@@ -127,20 +152,22 @@ class PivotReader(Reader):
             _warn(f"Left out {count:,} row{'s' * (count > 1)} of no sensor: {listing(list(no_sensor))}")
 
     def _ticks(self, table: pa.Table, rows: np.ndarray) -> np.ndarray:
-        try:
-            times = self._clock.read(table)
-        except TimeError as error:
-            raise InputError(f"row {rows[error.position]}, {error}") from None
+        times = self._clock.times(table)
+        if times.doubt:
+            raise InputError(times.doubt_at(rows))
         self._zoned, self._dated = times.utc is not None, times.dated
-        if (untimed := np.isnat(times.local)).any():
-            raise InputError(f"row {rows[untimed.argmax()]} has a reading but no time")
-        return times.instants.view(np.int64)
+        if self.numbers.strict and (untimed := np.isnat(times.local)).any():
+            raise InputError(
+                f"row {rows[untimed.argmax()]} has a reading but no time; mend it, or go on with "
+                "--bad-cells missing"
+            )
+        return times.ticks
 
     def _first_rows(self) -> pa.Table:
         """Intervals without a reading are not among them."""
         tables: list[pa.Table] = []
         wanted = max(chunk_rows(len(self.names)) // 8, 64)
-        for table, _ in self._pivoted(fill_gaps=False):
+        for table, *_ in self._pivoted(fill_gaps=False):
             tables.append(table)
             if sum(map(len, tables)) >= wanted:
                 break
@@ -149,15 +176,20 @@ class PivotReader(Reader):
     def sample(self) -> pa.Table:
         return self.head
 
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
-        for table, rows in self._pivoted(fill_gaps=True):
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
+        garbled = {self.time_columns[0]: self._garbled} if self._garbled else {}
+        for table, rows, blank in self._pivoted(fill_gaps=True):
             try:
                 chunk = make_chunk(table, features, self.numbers)
             except RowError as error:
                 time = " ".join(str(table[name][error.position]) for name in self.time_columns)
                 raise error.at(f"in the readings at {time}") from None
             chunk.rows, chunk.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
-            yield chunk
+            chunk.bad_cells, garbled = chunk.bad_cells | garbled, {}
+            if self._every:
+                tags = self.names[-len(blank) :]
+                chunk.unheard = {tag: cells for tag, cells in zip(tags, blank, strict=True) if cells.any()}
+            yield finish(chunk)
         if self._passed_over and not self._warned:
             self._warned = True
             _warn(
@@ -184,7 +216,7 @@ class PivotReader(Reader):
             these = order[slice(*np.searchsorted(targets, [start, start + step], sorter=order))]
             found = np.full((len(self._places), len(rows)), -1)
             found[readings.places[these], targets[these] - start] = these
-            yield self._table(readings, found, None), rows
+            yield self._table(readings, found, None), rows, found < 0
 
     def _by_interval(self, fill_gaps: bool) -> Iterator[_Wide]:
         """Each batch's last interval is held back, since the next batch may have more readings in it."""
@@ -214,7 +246,7 @@ class PivotReader(Reader):
         series = (np.arange(n_tags)[:, None] + np.arange(n_groups) * n_tags)[..., None]
         of_readings = readings.ticks // self._every
         step = max(chunk_rows(len(self.names)) // n_groups, 1)
-        for slots in _slots(of_readings, readings.rows, range(start, stop, step), fill_gaps):
+        for slots in _slots(of_readings, range(start, stop, step), self._hold if fill_gaps else 1):
             first, end = np.searchsorted(of_readings, slots), np.searchsorted(of_readings, slots, "right")
             # For each tag, group and interval: the last reading of that series before the interval's end.
             at = np.searchsorted(ordered, series * count + end) - 1
@@ -222,9 +254,12 @@ class PivotReader(Reader):
             found = np.where((at < 0) | (found < 0), -1, found)
             self._passed_over -= int((found >= first).sum())
             found = found.transpose(0, 2, 1).reshape(n_tags, -1)
-            live = found.max(axis=0) >= 0
+            # A group has rows from its first reading on, but for long silences.
+            latest, starts = found.max(axis=0), np.repeat(slots, n_groups)
+            live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
+            found = found[:, live]
             rows = np.repeat(readings.rows[np.minimum(first, end - 1)], n_groups)[live]
-            yield self._table(readings, found[:, live], np.repeat(slots * self._every, n_groups)[live]), rows
+            yield self._table(readings, found, starts[live] * self._every), rows, found < 0
 
     def _table(self, readings: LongRows, found: np.ndarray, ticks: np.ndarray | None) -> pa.Table:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
@@ -260,19 +295,16 @@ def _repeats(keys: np.ndarray) -> np.ndarray:
     return repeats
 
 
-def _slots(of_readings: np.ndarray, rows: np.ndarray, span: range, fill_gaps: bool) -> Iterator[np.ndarray]:
-    """The intervals of a `span`, its step at a time: all, or only those with a reading."""
+def _slots(of_readings: np.ndarray, span: range, longest: int) -> Iterator[np.ndarray]:
+    """The intervals of a `span`, its step at a time: those with a reading, and gaps up to the `longest`."""
     present = np.unique(of_readings[of_readings >= span.start])
-    if not fill_gaps:
-        present = present[present < span.stop]
-        return (present[i : i + span.step] for i in range(0, len(present), span.step))
-    if (gaps := np.diff(present) > MAX_EMPTY_INTERVALS).any():
-        row = rows[np.searchsorted(of_readings, present[gaps.argmax() + 1])]
-        raise InputError(
-            f"row {row} follows over {MAX_EMPTY_INTERVALS:,} empty intervals; "
-            "check its time, or lengthen --every"
-        )
-    return (np.arange(i, min(i + span.step, span.stop)) for i in span)
+    gaps = np.diff(present, append=present[-1] + 1)
+    lengths = np.where(gaps <= longest, gaps, 1) * (present < span.stop)
+    ends = np.cumsum(lengths)
+    for start in range(0, int(ends[-1]), span.step):
+        places = np.arange(start, min(start + span.step, ends[-1]))
+        after = np.searchsorted(ends, places, "right")
+        yield present[after] + places - (ends - lengths)[after]
 
 
 def _warn(message: str) -> None:

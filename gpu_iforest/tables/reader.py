@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, to_numpy
+from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
 
 CHUNK_CELLS = 1 << 21
@@ -37,6 +39,17 @@ class Chunk:
     bad_cells: dict[str, int] = field(default_factory=dict)
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     progress: float | None = None
+    times: Times | None = None
+    unheard: dict[str, np.ndarray] = field(default_factory=dict)
+    """With --every, by tag, a mask of the rows before its first reading."""
+
+
+Finish = Callable[[Chunk], Chunk]
+"""More work on a chunk, for the thread that parsed it. Its rows are not numbered yet."""
+
+
+def unchanged(chunk: Chunk) -> Chunk:
+    return chunk
 
 
 class RowError(Exception):
@@ -71,6 +84,8 @@ class Reader(ABC):
     """The rows in each row group of a Parquet file."""
     partitions: tuple[str, ...] = ()
     """The columns that come from the names of folders."""
+    has_unfinished_line: bool = False
+    """Whether a last line was left unread, as it is still being written."""
 
     def estimated_rows(self) -> int:
         """The number of rows. A table of unknown length counts as long."""
@@ -95,7 +110,7 @@ class Reader(ABC):
         """`head`, then runs of consecutive rows from further on, in order."""
 
     @abstractmethod
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
         """All the rows in order, in at least one chunk."""
 
 
@@ -150,6 +165,11 @@ def run_ahead(tasks: Iterator[Callable[[], T]], may_block: bool = False) -> Gene
     If drawing a task `may_block` for ever, as on a pipe, it happens in the caller's thread, which
     Ctrl-C can interrupt.
     """
+    first = list(islice(tasks, 2))
+    if len(first) < 2:  # Threads would cost more than a small file does.
+        yield from (task() for task in first)
+        return
+    tasks = chain((first.pop(0) for _ in range(2)), tasks)
     drawer, workers = ThreadPoolExecutor(1), ThreadPoolExecutor(worker_count())
 
     def start() -> Future[T] | None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import to_arrow, to_numpy
+from gpu_iforest.tables.inputs import NoRows
 
 MAX_READINGS_AT_ONCE = 5_000_000
 RUN_BYTES = 32 << 20
@@ -73,7 +74,7 @@ class SortedRows:
                 writer.write_batch(batch)
                 self._starts.append(int(run.ticks[start]))
         if writer is None:
-            raise InputError("the table has no readings with a time and a tag")
+            raise NoRows("the table has no readings with a time and a tag")
         writer.close()
         self._pieces = pa.ipc.open_file(pa.PythonFile(file, "r"))
 

@@ -1,12 +1,11 @@
 """An open input: its columns' roles, and its rows in batches."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,89 +13,24 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.context import MAX_CONTEXT
 from gpu_iforest.features.states import indicator_names
-from gpu_iforest.tables.cells.arrays import to_arrow
-from gpu_iforest.tables.cells.numbers import NumberFormat
-from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader
+from gpu_iforest.tables.batch import Batch
+from gpu_iforest.tables.cells.arrays import texts
 from gpu_iforest.tables.columns.profiling import Opener, Profiler, state_cells
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.selection import Selector
 from gpu_iforest.tables.columns.times import Clock, Period
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.inputs import (
-    STANDARD_STREAM,
-    STDIN_NAME,
-    Input,
-    errors_from,
-    open_input,
-    scratch_file,
-)
+from gpu_iforest.tables.formats import open_reader
+from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.reader import Chunk, Reader
-from gpu_iforest.tables.text.delimited import DelimitedReader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
-from gpu_iforest.tables.text.json_lines import JsonLinesReader, is_json_lines
-from gpu_iforest.tables.text.records import Utf8Stream
-from gpu_iforest.tables.text.workbooks import write_sheet
+from gpu_iforest.tables.text.records import Growing
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Consecutive rows of a source. There may be none, as when --since skips a whole block."""
-
-    source: "Source"
-    features: np.ndarray
-    """(rows, features), column-major, NaN where missing. float32 if every column is, else float64."""
-    table: pa.Table
-    """The other columns as written, in the input's order; with `keep_features`, all columns."""
-    rows: np.ndarray
-    """int64 (rows,): each row's number among the input's rows of readings, from 1."""
-    bad_cells: dict[str, int]
-    """By column, the cells that --bad-cells missing let through."""
-    progress: float | None
-    """The share of the input that has been read, where its size is known."""
-    left_out: np.ndarray | None = None
-    """bool (rows,): those that are neither learnt nor scored, as by --where. None if no option asks that."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @staticmethod
-    def joined(batches: Sequence["Batch"]) -> "Batch":
-        """Consecutive batches of one source as one."""
-        if len(batches) == 1:
-            return batches[0]
-        masks = [batch.left_out for batch in batches if batch.left_out is not None]
-        return replace(
-            batches[-1],
-            features=np.concatenate([batch.features.T for batch in batches], axis=1).T,
-            table=pa.concat_tables([batch.table for batch in batches]),
-            rows=np.concatenate([batch.rows for batch in batches]),
-            bad_cells=sum((Counter(batch.bad_cells) for batch in batches), Counter()),
-            left_out=np.concatenate(masks) if masks else None,
-        )
-
-    def take(self, places: np.ndarray) -> "Batch":
-        """The rows at some places, from 0."""
-        table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
-        left_out = None if self.left_out is None else self.left_out[places]
-        return replace(
-            self, features=self.features[places], table=table, rows=self.rows[places], left_out=left_out
-        )
-
-    def written_times(self) -> pa.Array:
-        """Each row's time as the input has it. The source must have `time_columns`."""
-        return self.source.clock.written(self.table)
-
-    def times(self) -> np.ndarray:
-        """Each row's time as datetime64[us], in UTC if the input has zones; NaT where empty.
-
-        The source must have `time_columns`. Unreadable or ambiguous times are an `InputError`.
-        """
-        with errors_from(self.source.name):
-            return self.source.clock.read(self.table).instants
+FRAME_NAME = "the frame"
 
 
 class Source:
@@ -154,9 +88,10 @@ class Source:
             watching["context"] = _checked_context(self._selector.context, self._sensors)
         self.muted_in = muted_places(given, schema)
         self.muted = self.muted_in.pop("", [])
+        whose = "the model's " if schema and schema.where == given.where else ""
         self._conditions = [
-            replace(each, column=self._selector.names.find(each.column, "--where"))
-            for each in map(Condition.of, given.where)
+            replace(each, column=self._selector.names.find(each.column, f"{whose}--where"))
+            for each in map(Condition.of, filter(None, given.where))
         ]
         reader.find_units(self._sensors, schema.units if schema else ())
         units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
@@ -180,8 +115,17 @@ class Source:
             decimal=options.decimal,
             date_order=options.date_order or (self._clock.order if self._clock else None),
             left_out={name: str(role) for name, role in self.roles.items() if role is not Role.FEATURE},
+            where=tuple(filter(None, given.where)),
+            settle=given.settle or None,
+            encoding=given.encoding,
+            step=self._usual_step(),
             **watching,
         )
+
+    def _usual_step(self) -> float | None:
+        times = self._clock.times(self._reader.head[:5000]).instants if self._clock else np.empty(0, "M8[us]")
+        steps = np.diff(np.unique(times[~np.isnat(times)]))
+        return float(np.median(steps / np.timedelta64(1, "s"))) if len(steps) else None
 
     @cached_property
     def _clock(self) -> Clock | None:
@@ -205,6 +149,11 @@ class Source:
         return self._selector.is_newest_first
 
     @property
+    def has_unfinished_line(self) -> bool:
+        """Whether a `growing` input's last line was left unread. It is known once the batches are read."""
+        return self._reader.has_unfinished_line
+
+    @property
     def tested(self) -> list[int]:
         """The places of the sensors that --where tests, unless they are muted."""
         names = {each.column for each in self._conditions}
@@ -221,7 +170,7 @@ class Source:
         others.pop(Role.FEATURE, None)
         lines = {
             f"Using {count:,} column{'s' * (count != 1)}": listing(self._sensors),
-            "Watched by their steps, as they never fall": listing(schema.steps),
+            "Watched by their steps, as meters": listing(schema.steps),
             "Watched by their states": listing(states),
             "Context, which never alerts": listing(schema.context),
             "Muted": listing([name for place, name in enumerate(self._sensors) if place in self.muted]),
@@ -240,34 +189,62 @@ class Source:
         numeric = [
             name for place, name in enumerate(self._sensors) if place not in (*states.known, *self.muted)
         ]
-        with errors_from(self.name), closing(self._reader.chunks(numeric)) as chunks:
-            for chunk in map(self._in_period, chunks):
-                features = self._completed(chunk, numeric) if states or self.muted else chunk.features
-                yield Batch(
-                    self,
-                    self._muted_by_group(features, chunk.table) if self.muted_in else features,
-                    chunk.table.select(kept),
-                    chunk.rows,
-                    chunk.bad_cells,
-                    chunk.progress,
-                    self._failing(chunk, numeric) if self.options.leaves_out else None,
-                )
+        with errors_from(self.name):
+            finish = partial(_timed, self._clock)
+            with closing(self._reader.chunks(numeric, finish)) as chunks:
+                for chunk in chunks:
+                    batch = self._batch(chunk, numeric)
+                    yield replace(batch, table=batch.table.select(kept))
 
-    def _muted_by_group(self, features: np.ndarray, table: pa.Table) -> np.ndarray:
-        features, (indices, names) = features.copy(order="F"), group_codes(table, self.by_columns)
-        for group, places in self.muted_in.items():
-            features[np.ix_(np.array([name == group for name in names], bool)[indices], places)] = np.nan
-        return features
+    def _batch(self, chunk: Chunk, numeric: list[str]) -> Batch:
+        """A chunk's rows within --since and --until, with all its columns."""
+        features = chunk.features if len(numeric) == len(self.features) else self._completed(chunk, numeric)
+        if self.muted_in:
+            features[self._muted_cells(chunk.table, np.arange(len(self.features)))] = np.nan
+        times = chunk.times and replace(chunk.times, doubt=chunk.times.doubt_at(chunk.rows))
+        inside = self._period.holds(chunk.table, times) if self._period else None
+        times = replace(times, doubt=f"{self.name}: {times.doubt}") if times and times.doubt else times
+        batch = Batch(self, features, chunk.table, chunk.rows, chunk.bad_cells, chunk.progress, None, times)
+        batch = replace(batch, unheard=self._unheard(chunk)) if chunk.unheard else batch
+        if self.options.leaves_out:
+            batch = replace(batch, left_out=self.failing(batch))
+        return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
 
-    def _failing(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
-        """(rows,) bool: those that fail a condition of --where."""
-        met = np.ones(len(chunk.rows), bool)
-        for each in self._conditions if len(met) else ():
-            if each.column in numeric:
-                met &= each.met_by_readings(chunk.features[:, numeric.index(each.column)])
+    def _muted_cells(self, table: pa.Table, places: np.ndarray) -> np.ndarray:
+        """(rows, places) bool: whether each of some features is muted for each row."""
+        muted = np.tile(np.isin(places, self.muted), (len(table), 1))
+        if self.muted_in:
+            indices, names = group_codes(table, self.by_columns)
+            by_group = [np.isin(places, self.muted_in.get(name, ())) for name in names]
+            muted |= np.array(by_group, bool).reshape(-1, len(places))[indices]
+        return muted
+
+    def _unheard(self, chunk: Chunk) -> np.ndarray | None:
+        heard = np.zeros(len(chunk.rows), bool)
+        sensors = np.column_stack([chunk.unheard.get(name, heard) for name in self._sensors])
+        unheard = np.isnan(self.schema.state_features.widened(np.where(sensors, np.nan, 0)))
+        unheard &= ~self._muted_cells(chunk.table, np.arange(len(self.features)))
+        return unheard if unheard.any() else None
+
+    def failing(self, batch: Batch) -> np.ndarray:
+        """(rows,) bool: those that fail a condition of --where. One on a muted sensor is passed over."""
+        failed, states = np.zeros(len(batch), bool), self.schema.state_features
+        for each in self._conditions if len(batch) else ():
+            if each.column not in self._sensors:
+                failed |= ~each.met_by(batch.table[each.column], self._reader.numbers)
+                continue
+            readings = batch.features[:, place := self._sensors.index(each.column)]
+            if place not in states.known:
+                met = each.met_by_readings(readings)
+            elif batch.unheard is None and each.column in batch.table.column_names:
+                met = each.met_by(batch.table[each.column], self._reader.numbers)
             else:
-                met &= each.met_by(chunk.table[each.column], self._reader.numbers)
-        return ~met
+                numbers, indices = np.unique(readings, return_inverse=True)
+                met = each.met_by(texts(states.name(place, n) for n in numbers), self._reader.numbers)[
+                    indices
+                ]
+            failed |= ~(met | self._muted_cells(batch.table, np.array([place]))[:, 0])
+        return failed
 
     def _completed(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
         """All the features, from a chunk that has the `numeric` ones."""
@@ -279,13 +256,13 @@ class Source:
             sensors[:, place] = states.numbers(place, written)[indices]
         return states.widened(sensors)
 
-    def _in_period(self, chunk: Chunk) -> Chunk:
-        if self._period is None or (inside := self._period.holds(chunk.table)).all():
-            return chunk
-        features = np.compress(inside, chunk.features.T, axis=1).T
-        return replace(
-            chunk, table=chunk.table.filter(to_arrow(inside)), features=features, rows=chunk.rows[inside]
-        )
+
+def _timed(clock: Clock | None, chunk: Chunk) -> Chunk:
+    if clock:
+        chunk.times = clock.times(chunk.table)
+        if chunk.times.passed_over:
+            chunk.bad_cells[clock.columns[0]] = chunk.times.passed_over
+    return chunk
 
 
 def _checked_context(context: list[str], sensors: list[str]) -> tuple[str, ...]:
@@ -317,83 +294,63 @@ def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[
 
 @contextmanager
 def open_source(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | pa.Table,
     options: ReadOptions | None = None,
     schema: Schema | None = None,
     *,
     rereadable: bool = False,
     row_groups: range | None = None,
     name: str | None = None,
-    others: Sequence[str] = (),
+    others: Sequence[str | pa.Table] = (),
+    growing: Growing = False,
 ) -> Iterator[Source]:
-    """Open a file, or standard input for "-", and work out its layout and columns from a sample.
+    """Open a file, a table or standard input for "-", and work out its layout and columns from a sample.
 
     With a model's `schema`, its features are looked up and its options apply. `rereadable` copies a
     stream to a temporary file, so that it can be read twice. `row_groups` picks part of a Parquet file.
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
-    `name` is the path as the user gave it, where `path` is another way to the same file.
-    Without a `schema`, the files `others` are sampled too, to decide what each column is.
+    One with no rows is a `NoRows`. `name` is the path as the user gave it, or what a table is called.
+    Without a `schema`, the inputs `others` are sampled too, to decide what each column is.
+    If plain text is `growing`, a last line with no line end is not read; once it has "stopped" growing,
+    that line is read if it is a whole row.
     """
-    path = os.fspath(path)
-    name = name or (STDIN_NAME if path == STANDARD_STREAM else path)
-    options = options or ReadOptions()
-    options = schema.fill(options) if schema else options
+    given = path if isinstance(path, pa.Table) else os.fspath(path)
+    name = name or (given if isinstance(given, str) else FRAME_NAME)
+    name = STDIN_NAME if name == STANDARD_STREAM else name
+    options = _filled(options or ReadOptions(), schema)
     with ExitStack() as stack:
         with errors_from(name):
-            opened = open_input(path, rereadable, stack)
-            if row_groups is not None and (opened.format != "parquet" or options.pivot):
-                raise InputError("only a Parquet file without --pivot can be read by row groups")
-            numbers = _number_format(options, schema)
-            reader = with_partitions(_reader(opened, options, numbers, row_groups, stack), name)
-            source = Source(
-                name, reader, options, schema, [partial(_profiler, each, options) for each in others]
-            )
+            reader = open_reader(given, options, schema, stack, rereadable, row_groups, growing)
+            openers = [partial(_profiler, each, options, growing) for each in others]
+            source = Source(name, with_partitions(reader, name), options, schema, openers)
         yield source
 
 
+def _filled(options: ReadOptions, schema: Schema | None) -> ReadOptions:
+    options = schema.fill(options) if schema else options
+    if options.settle and not options.leaves_out:
+        raise InputError("--settle follows the rows that --where or --skip-periods leave out; give one")
+    return options
+
+
 @contextmanager
-def _profiler(path: str, options: ReadOptions) -> Iterator[Profiler]:
+def _profiler(path: str | pa.Table, options: ReadOptions, growing: Growing) -> Iterator[Profiler]:
     """Open an input only to sample it. The empty schema keeps it from choosing sensors."""
     with (
-        open_source(path, replace(options, where=(), settle=None), Schema(())) as source,
+        open_source(path, replace(options, where=(), settle=None), Schema(()), growing=growing) as source,
         errors_from(source.name),
     ):
         yield source._selector.profiler
-
-
-def _number_format(options: ReadOptions, schema: Schema | None) -> NumberFormat:
-    """What the options and the model say of numbers, before any cell is seen."""
-    strict, remembered = options.bad_cells != "missing", schema.decimal if schema else None
-    return NumberFormat(options.decimal, options.decimal is not None, options.missing, strict, remembered)
-
-
-def _reader(
-    opened: Input, options: ReadOptions, numbers: NumberFormat, row_groups: range | None, stack: ExitStack
-) -> Reader:
-    path = opened.path or Path()
-    if opened.format == "parquet":
-        return ParquetReader(path, numbers, row_groups)
-    if opened.format == "arrow":
-        return ArrowReader(path, numbers)
-    if opened.format == "npy":
-        return NpyReader(path, numbers)
-    if opened.format == "xlsx":
-        write_sheet(path, options.sheet, sheet := scratch_file(stack))
-        opened = Input(stack.enter_context(sheet.open("rb")), sheet, "text")
-        options = replace(options, separator=",", encoding="utf-8")
-    text = Utf8Stream(opened.unpacked(opened.file), options.encoding)
-    if is_json_lines(text.peek()):
-        return JsonLinesReader(text, scratch_file(stack), numbers)
-    return DelimitedReader(opened, text, options, numbers)
 
 
 def open_feed(
     feed: Feed, options: ReadOptions, schema: Schema | None, sample: int, show: Callable[[pa.Table], None]
 ) -> Source:
     """Without a `schema`, the first `sample` rows choose the columns, and go to `show` as they come."""
-    options = schema.fill(options) if schema else options
+    options = _filled(options, schema)
     with errors_from(STDIN_NAME):
-        reader = FeedReader(feed, options, _number_format(options, schema))
+        reader = open_reader(feed, options, schema, ExitStack())
+        assert isinstance(reader, FeedReader)
         if schema is None:
             # A misspelt name is refused now, and not after the sample.
             Selector(reader, options, None).names.find_all(

@@ -12,13 +12,13 @@ from gpu_iforest.tables.text import delimited, records
 def read(tmp_path):
     """Read text, bytes or a path to the end."""
 
-    def read(content, schema=None, **options):
+    def read(content, schema=None, growing=False, others=(), **options):
         path = content
         if isinstance(content, str | bytes):
             path = tmp_path / "input.csv"
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         path = "-" if path is None else path
-        with open_source(path, ReadOptions(**options), schema) as source:
+        with open_source(path, ReadOptions(**options), schema, growing=growing, others=others) as source:
             batches = list(source.batches())
             return SimpleNamespace(
                 source=source,

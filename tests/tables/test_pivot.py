@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables import sorting
+from gpu_iforest.tables import Batch, sorting
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
@@ -221,3 +221,47 @@ def test_numbered_channels_with_a_quality_get_the_hint(read, order):
         read(table.to_csv(index=False))
     fast = table.assign(what=np.random.default_rng(0).integers(0, 40, 300))
     assert read(fast.to_csv(index=False)).names == ["what", "x", "q"]
+
+
+def on_change(*readings):
+    lines = (f"{time if len(time) > 5 else f'2025-01-13 {time}'},{rest}" for time, rest in readings)
+    return "\n".join(["time,unit,tag,value", *lines, ""])
+
+
+@pytest.fixture
+def model(read):
+    content = on_change(*((f"10:0{i}", f"A,{tag},{i % 3}.5") for i in range(9) for tag in ("flow", "valve")))
+    return read(content, pivot="tag,value", every="1min", by="unit", where=("valve > 0",)).source.schema
+
+
+def test_an_absent_tag_is_missing_until_it_is_heard(read, model):
+    readings = [("10:00", "A,flow,1"), ("10:01", "A,flow,2"), ("10:02", "A,flow,NA")]
+    batch = Batch.joined(read(on_change(*readings), model).batches)
+    assert_array_equal(batch.features, [[1, np.nan], [2, np.nan], [np.nan, np.nan]])
+    assert batch.unheard.tolist() == [[False, True]] * 3
+    batch = Batch.joined(read(on_change(*readings, ("10:01", "A,valve,0")), model).batches)
+    assert batch.take(np.array([1, 0])).unheard.tolist() == [[False, False], [False, True]]
+    held = batch.holding(np.array([7.0, 40.0]))
+    assert_array_equal(held.features, [[1, 40], [2, 0], [np.nan, 0]])
+    assert (batch.left_out.tolist(), held.left_out.tolist()) == ([True] * 3, [False, True, True])
+    with pytest.raises(InputError, match="no column 'flow'"):
+        read(on_change(("10:00", "A,other,1")), model)
+
+
+@pytest.mark.parametrize("wrong", ["2031-01-13 10:00", "1970-01-01 00:00"])
+def test_a_wrong_clock_gives_one_row(read, model, wrong):
+    readings = [(time, f"{unit},flow,1") for time in ("10:00", "10:05") for unit in "AB"]
+    result = read(on_change(*readings, (wrong, "A,flow,9")), model)
+    rows = list(zip(result.other["time"], result.other["unit"], result.X[:, 0], strict=True))
+    rows.remove((pd.Timestamp(wrong), "A", 9))
+    assert rows == [
+        (t, unit, 1) for t in pd.date_range("2025-01-13 10:00", periods=6, freq="min") for unit in "AB"
+    ]
+
+
+@pytest.mark.parametrize("every", [None, "1min"])
+def test_a_reading_with_a_garbled_time_can_be_passed_over(read, every):
+    table = blocks().astype({"when": str})
+    table.loc[150, "when"] = "2024-03-05 0#:10"
+    result = read(table.to_csv(index=False), pivot="what,x", every=every, bad_cells="missing")
+    assert len(result.X) == 100 and Batch.joined(result.batches).bad_cells == {"when": 1}

@@ -65,10 +65,11 @@ def is_numeric(kind: pa.DataType) -> bool:
 def flat(column: Column) -> pa.Array:
     """The column as one array of plain values: no chunks, no dictionary, one type of string."""
     if isinstance(column, pa.ChunkedArray):
-        column = pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
+        chunks = column.chunks or [pa.nulls(0, column.type)]
+        column = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary.cast(_plain(column.type.value_type)).take(column.indices)
-    return column.cast(_plain(column.type))
+    return column if (kind := _plain(column.type)) == column.type else column.cast(kind)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -114,13 +115,13 @@ def joint_codes(table: pa.Table, names: Sequence[str]) -> np.ndarray:
 
 
 def string_bytes(cells: pa.Array) -> tuple[np.ndarray, pa.Buffer]:
-    """Where each string starts in the bytes of them all, and those bytes."""
+    """Where each string starts in the bytes of them all, and then where the last ends; and those bytes."""
     _, offsets, data = cells.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
-    return bounds[:-1] - bounds[0], (data or pa.py_buffer(b""))[int(bounds[0]) : int(bounds[-1])]
+    return bounds - bounds[0], (data or pa.py_buffer(b""))[int(bounds[0]) : int(bounds[-1])]
 
 
 def first_bytes(cells: pa.Array) -> np.ndarray:
     """Each string's first byte, much quicker than a pattern is matched. An empty one gets its neighbour's."""
-    starts, data = string_bytes(cells)
-    return np.frombuffer(data or b"\0", np.uint8).take(starts, mode="clip")
+    bounds, data = string_bytes(cells)
+    return np.frombuffer(data or b"\0", np.uint8).take(bounds[:-1], mode="clip")

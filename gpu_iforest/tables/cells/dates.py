@@ -1,52 +1,66 @@
-"""Reading dates and times of day from text. A pattern cuts a cell into pieces, and Arrow parses those."""
+"""Reading dates and times of day from text.
+
+Cells that differ only in their digits have one shape, such as 00/00/0000 00:00. A pattern finds the fields
+of each shape once, and NumPy then reads them in all its cells.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import mask, matches, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import mask, string_bytes, texts, to_numpy
 
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 _WORDED_DATE = rf"\d{{1,4}}[-/ ]{_MONTH}[-/ ]\d{{2,4}}|{_MONTH} \d{{1,2}},? \d{{4}}"
 _SPACED_DATE = r"[0-3]?\d [0-3]?\d (?:19|20)\d\d|(?:19|20)\d\d [01]?\d [0-3]?\d"
 DATE = rf"(?:\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|{_SPACED_DATE}|{_WORDED_DATE})"
-CLOCK = r"\d{1,2}(?::\d\d(?::\d\d(?:[.,]\d+|:\d{3})?)?|\.\d\d\.\d\d) ?(?:[ap]m)?"
+_HALF = r"[ap]\.? *m\.?"
+CLOCK = (
+    r"(?:\d+(?: days?,? |\.))?(?:\d{1,5}(?::\d\d|:\d\d?:\d\d?(?:[.,]\d+|:\d{3})?)|\d\d?\.\d\d\.\d\d)"
+    f"[ \xa0\u202f]?(?:{_HALF})?"
+)
+"""A time of day, or an elapsed time such as 26:00:00 or "1 day, 2:00:00"."""
 _ZONE = r"(?:z|utc|[a-z]{2,3}t|[-+]\d\d:?(?:\d\d)?)?"
+PACKED = rf"(?:19|20)\d\d[01]\d[0-3]\d[t _]?[0-2]\d[0-5]\d(?:[0-5]\d(?:\.\d+)?)?{_ZONE}"
+"""20240131T2200. As a number it has 12 or 14 digits, which no Unix time here has."""
 STAMP = (
-    rf"{DATE}(?:t|,? +|_)(?:{CLOCK} ?{_ZONE}|[01]?\d(?: ?[ap]m)?|2[0-4])|\d{{8}}[t _]\d{{6}}(?:\.\d+)?{_ZONE}"
+    rf"{DATE}(?:t|,? +|_)(?:(?:{CLOCK}|\d\d?:\d) ?{_ZONE}|[01]?\d(?: ?{_HALF})?|2[0-4])"
+    rf"|\d{{8}}[t _]\d{{6}}(?:\.\d+)?{_ZONE}"
 )
 """A date with a time of day, or with its hour."""
 TIME = f"{STAMP}|{DATE}|{CLOCK}"
 
-_PACKED = r"((?:19|20)\d\d)([01]\d)([0-3]\d)[Tt _]?([0-2]\d)([0-5]\d)"
-"""20240131T2200, before any seconds. As a number it has 12 or 14 digits, which no Unix time here has."""
-_DAY = rf"(?P<date>{DATE})(?:t|,? +|_|$)"
-_OFFSET = r"(?P<zone>z|utc|gmt|[-+]\d\d:?(?:\d\d)?)"
-_PIECES = (
-    r"(?P<clock>\d\d?(?:[:.]\d\d){0,2})?(?:[.,:](?P<fraction>\d+))? ?(?P<half>[ap]m)? ?"
-    rf"{_OFFSET}?(?:[a-z]{{2,3}}t)?$"  # A name such as CST stands for several zones, so it counts as local.
+_OFFSET = r"(?P<zone>z|utc|gmt|(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)"
+# A name such as CST stands for several zones, so it counts as local.
+_ENDING = rf"(?:[.,:](?P<fraction>\d{{1,6}})\d*)? *(?P<half>{_HALF})? ?{_OFFSET}?(?:[a-z]{{2,3}}t)?"
+_TIME_OF_DAY = r"(?P<hour>\d{1,5})(?:(?P<mark>[:.])(?P<minute>\d\d?)(?:(?P=mark)(?P<second>\d\d?))?)?"
+_DATED_SHAPES = (
+    rf"(?P<a>\d{{1,4}}|{_MONTH})[-/. ](?P<b>\d\d?|{_MONTH})(?:[-/. ]|, )(?P<c>\d{{1,4}})"
+    rf"(?:(?:t|,? +|_)(?:{_TIME_OF_DAY})?{_ENDING})?",
+    rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)"
+    rf"(?:[t _]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?{_ENDING})?",
 )
-_DATE_FORMATS = {
-    "dmy": ("%d %m %y", "%d %m %Y", "%d %b %y"),
-    "mdy": ("%m %d %y", "%m %d %Y", "%d %b %y"),
-    "ymd": ("%y %m %d", "%y %b %d"),
-}
-_PLAIN_DATE_FORMATS = ("%d %b %Y", "%b %d %Y", "%Y %m %d", "%Y %b %d")
-"""Dates that show their own order."""
-ORDERS = tuple(_DATE_FORMATS)
+_UNDATED_SHAPES = (rf"(?:(?P<days>\d{{1,5}})(?: days?,? |\.(?=\d+:)))?{_TIME_OF_DAY}{_ENDING}",)
+_DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
+"""No one writes 01.02.2024 or 01-Feb-24 with the day anywhere else."""
+
+ORDERS = ("dmy", "mdy", "ymd")
 NAT = np.datetime64("NaT", "us")
+_NO_TICKS = np.iinfo(np.int64).min
 _EPOCH, _STRPTIME_EPOCH = np.datetime64(0, "us"), np.datetime64("1900-01-01", "us")
-_DAY_LENGTH = np.timedelta64(1, "D")
+_DAY = 86_400_000_000  # microseconds
 
 
 @dataclass(frozen=True)
 class Times:
-    """Parsed times, as datetime64[us] with NaT for an empty cell."""
+    """Parsed times, as datetime64[us] with NaT for a cell that is empty or is no time."""
 
     local: np.ndarray
     """As the file's clock shows them."""
@@ -54,158 +68,215 @@ class Times:
     """Where the file gives a zone."""
     dated: bool = True
     """False for times of day and elapsed seconds, which count from 1970-01-01."""
+    doubt: str | None = None
+    """What is wrong with a garbled or ambiguous time among them, and which flag settles it."""
+    doubted: int | None = None
+    """The place of that time, if it is garbled, among those that were parsed together."""
+    passed_over: int = 0
+    """How many of those were garbled, where --bad-cells missing lets them be."""
 
     @property
     def instants(self) -> np.ndarray:
         """Times that don't jump when the clocks change, if the file allows it."""
         return self.local if self.utc is None else self.utc
 
+    @property
+    def ticks(self) -> np.ndarray:
+        """`instants` as int64 microseconds, of which NaT is the lowest."""
+        return self.instants.view(np.int64)
+
+    def doubt_at(self, rows: np.ndarray) -> str | None:
+        """The `doubt`, after the number of its row."""
+        return self.doubt if self.doubted is None else f"row {rows[self.doubted]}, {self.doubt}"
+
+    def sure(self) -> "Times":
+        """These times, for a use that needs them right: a `doubt` is an `InputError`."""
+        if self.doubt:
+            raise InputError(self.doubt)
+        return self
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Times":
+        return Times(self.local[which], None if self.utc is None else self.utc[which], self.dated, self.doubt)
+
+    @staticmethod
+    def joined(parts: Sequence["Times"]) -> "Times":
+        zoned = any(part.utc is not None for part in parts)
+        return Times(
+            np.concatenate([part.local for part in parts]),
+            np.concatenate([part.instants for part in parts]) if zoned else None,
+            parts[0].dated,
+            next((part.doubt for part in parts if part.doubt), None),
+        )
+
 
 def stamps(column: pa.Array) -> np.ndarray:
     """Arrow's timestamps or dates as datetime64[us]."""
-    ticks = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False).cast(pa.int64())
-    return np.where(mask(ticks.is_null()), NAT, to_numpy(ticks, np.int64).view("M8[us]"))
-
-
-def duration(seconds: np.ndarray) -> np.ndarray:
-    return np.rint(np.minimum(seconds, 1e12) * 1e6).astype(np.int64).view("m8[us]")
-
-
-def is_packed(cells: pa.Array) -> bool:
-    """Whether the first cell is a time without separators, such as 20240131220000."""
-    return bool(matches(cells.drop_null()[:1], rf"{_PACKED}(?:[0-5]\d(?:\.\d+)?{_ZONE})?").any())
+    kind = pa.timestamp("us", getattr(column.type, "tz", None))
+    ticks = column if column.type == kind else column.cast(kind, safe=False)
+    times = to_numpy(ticks.view(pa.int64()), np.int64).view("M8[us]")
+    if ticks.null_count:
+        times[mask(ticks.is_null())] = NAT
+    return times
 
 
 def from_iso(cells: pa.Array) -> Times | None:
-    """The quick way, if every cell is in ISO 8601, and either none has a zone or all are in UTC."""
+    """The quickest way, if every cell is in ISO 8601, and either none has a zone or all are in UTC."""
+    first = (cells[0].as_py() if len(cells) else None) or ""
+    utc = first.endswith("Z") and bool(mask(pc.ends_with(cells, "Z")).all())
+    # Arrow is slow to refuse a whole column.
+    if not re.fullmatch(r"\d{4}-\d\d-\d\d(?:[T ][\d:]{2,8}(?:\.\d{1,6})?)?" + "Z" * utc, first):
+        return None
     try:
-        utc = bool(mask(pc.ends_with(cells[:1], "Z")).any() and mask(pc.ends_with(cells, "Z")).all())
-        kind = pa.timestamp("us", "UTC" if utc else None)
-        cells[:1].cast(kind)  # Arrow is slow to refuse a whole column.
-        times = stamps(cells.cast(kind))
+        times = stamps(cells.cast(pa.timestamp("us", "UTC" if utc else None)))
     except pa.ArrowInvalid:
         return None
     return Times(times, times if utc else None)
 
 
-def from_text(cells: pa.Array, orders: Sequence[str]) -> Times:
-    """Times in any usual spelling, NaT where a cell is none. The dates must settle the order."""
-    if is_packed(cells):
-        cells = pc.replace_substring_regex(cells, f"^{_PACKED}", r"\1-\2-\3 \4:\5:")
-        cells = pc.replace_substring_regex(cells, ":$", "")
-    if iso := from_iso(cells):
-        return iso
-    dated = bool(matches(cells.drop_null()[:200], f"{DATE}.*").any())
-    pieces = _pieces(cells, f"(?i)^{_DAY if dated else ''}{_PIECES}")
-    local = _time_of_day(pieces) + (_unambiguous_dates(pieces["date"], orders) if dated else _EPOCH)
-    return _zoned(local, pieces["zone"], dated)
+def from_text(cells: pa.Array, orders: Sequence[str], dated: bool) -> Times:
+    """Times in any usual spelling. Each date is read in the first of the `orders` that makes it real."""
+    readings, ahead = _in_each_order(cells, orders, dated)
+    ticks, doubt = readings[0], None
+    for other in readings[1:]:
+        ticks = np.where(ticks == _NO_TICKS, other, ticks)
+        if (differs := (other != ticks) & (other != _NO_TICKS)).any():
+            at = int(differs.argmax())
+            dates = zip(orders, readings[:, at].view("M8[us]").astype("M8[D]"), strict=True)
+            choices = " or ".join(f"{order} for {date}" for order, date in dates if not np.isnat(date))
+            if not (orders[0] == "dmy" and _DAY_FIRST.match(cells[at].as_py())):
+                doubt = f"{cells[at].as_py()!r} could be several dates; give --date-order {choices}"
+    local = ticks.view("M8[us]")
+    return Times(local, None if ahead is None else local - ahead.view("m8[us]"), dated, doubt)
+
+
+def possible_orders(cells: pa.Array, orders: Sequence[str], in_sequence: bool) -> tuple[str, ...]:
+    """Those `orders` of day, month and year that make most of the dates real.
+
+    Rows `in_sequence` also run one way if any order lets them, and their times of day don't step by years.
+    """
+    readings = [ticks[ticks != _NO_TICKS] for ticks in _in_each_order(cells, orders, True)[0]]
+    most = max(map(len, readings))
+    real = {order: ticks for order, ticks in zip(orders, readings, strict=True) if len(ticks) == most}
+    if len(real) == 1 or not in_sequence:
+        return tuple(real)
+    steps = {order: (step := np.diff(ticks // _DAY))[step != 0] for order, ticks in real.items()}
+    one_way = [order for order, step in steps.items() if (step > 0).all() or (step < 0).all()] or list(steps)
+    timed = [order for order in one_way if (real[order] % _DAY).any() and (abs(steps[order]) < 365).any()]
+    return tuple(timed or one_way)
+
+
+def _in_each_order(cells: pa.Array, orders: Sequence[str], dated: bool) -> tuple[np.ndarray, Any]:
+    """(orders, cells) local microseconds; and how far each is ahead of UTC, or None if no cell says."""
+    readings, ahead = np.full((len(orders), len(cells)), _NO_TICKS), None
+    for shape, rows in _shapes(cells, _DATED_SHAPES if dated else _UNDATED_SHAPES):
+        time, is_time = shape.time_of_day(24 if dated else 99_999)
+        for ticks, order in zip(readings, orders, strict=True):
+            day, is_day = shape.day(order) if dated else (shape["days"], True)
+            ticks[rows] = np.where(is_time & is_day, day * np.int64(_DAY) + time, _NO_TICKS)
+        if shape.text("zone"):
+            ahead = np.zeros(len(cells), np.int64) if ahead is None else ahead
+            minutes = (shape["zone_hour"] * 60 + shape["zone_minute"]) * (
+                -1 if shape.text("sign") == "-" else 1
+            )
+            ahead[rows] = minutes * np.int64(60_000_000)
+    return readings, ahead
+
+
+class _Shape:
+    """The fields of the cells that begin at `starts` among `digits`, and all fit one `match`."""
+
+    def __init__(self, match: re.Match[str], digits: np.ndarray, starts: np.ndarray) -> None:
+        self._match, self._texts, self._digits, self._starts = match, match.groupdict(), digits, starts
+        self._numbers: dict[str, Any] = {}
+
+    def text(self, field: str) -> str:
+        return (self._texts.get(field) or "").lower()
+
+    def __getitem__(self, field: str) -> Any:
+        """The field's number in each cell; 0 if the shape has no such field."""
+        if field not in self._numbers:
+            number: Any = np.int32(0)
+            if self.text(field).isalpha():
+                number += _MONTHS.index(self.text(field)[:3]) + 1
+            elif self.text(field):
+                for place in range(*self._match.span(field)):
+                    number = number * np.int32(10) + self._digits[place:].take(self._starts)
+            self._numbers[field] = number
+        return self._numbers[field]
+
+    def time_of_day(self, last_hour: int) -> tuple[Any, Any]:
+        """Microseconds since midnight, and whether each is a real time."""
+        hour, minute, second = self["hour"], self["minute"], self["second"]
+        if self.text("fraction") and not self.text("second"):  # as in 59:30.5, which has no hours
+            hour, minute, second = hour // 60, hour % 60, minute
+        if half := self.text("half"):
+            hour = np.where((hour >= 1) & (hour <= 12), hour % 12 + 12 * half.startswith("p"), hour)
+        micro = self["fraction"] * 10 ** (6 - len(self.text("fraction")))
+        real = (hour <= last_hour) & (minute < 60) & (second <= 60)
+        return (hour * 3600 + minute * 60 + second) * np.int64(1_000_000) + micro, real
+
+    def day(self, order: str) -> tuple[Any, Any]:
+        """Days since 1970, and whether each is a real date. A month's name or a full year shows the order."""
+        a, b, c = map(self.text, "abc")
+        if a.isalpha() or len(a) == 4:
+            order = "mdy" if a.isalpha() else "ymd"
+        elif b.isalpha() and (order == "mdy" or len(c) == 4):
+            order = "dmy"
+        fields = dict(zip(order, "abc", strict=True))
+        year, month, day = (self[fields[part]] for part in "ymd")
+        digits = len(self.text(fields["y"]))
+        if digits not in (2, 4) or len(self.text(fields["d"])) > 2:
+            return 0, False
+        year = year if digits == 4 else (year + 31) % 100 + 1969  # as strptime has it
+        months = (year - 1970) * 12 + month - 1
+        first = months.min()
+        starts = np.arange(first, months.max() + 2).astype("M8[M]").astype("M8[D]").view(np.int64)
+        days = starts.take(months - first) + (day - 1)
+        real = (year >= 1000) & (month >= 1) & (month <= 12) & (day >= 1)
+        return days, real & (days < starts[1:].take(months - first))
+
+
+def _shapes(cells: pa.Array, patterns: Sequence[str]) -> Iterator[tuple[_Shape, Any]]:
+    """Each shape that fits a pattern, and the places of its cells."""
+    bounds, data = string_bytes(cells)
+    text = np.frombuffer(data, np.uint8)
+    digits = text - np.uint8(ord("0"))
+    zeroed = pa.py_buffer(text - digits * (digits < 10))
+    encoded = pa.StringArray.from_buffers(len(cells), pa.py_buffer(bounds), zeroed).dictionary_encode()
+    places, shapes = to_numpy(encoded.indices, np.int32), encoded.dictionary.to_pylist()
+    if cells.null_count:  # A null may still have bytes.
+        places[mask(cells.is_null())] = len(shapes)
+    groups: Sequence[Any] = [slice(None)]
+    if places.any():
+        order = np.argsort(places.astype(np.min_scalar_type(len(shapes))), kind="stable")
+        groups = np.split(order, np.cumsum(np.bincount(places)))
+    for shape, rows in zip(shapes, groups, strict=False):
+        # Fields are found by their bytes, so a wide space, as before PM, counts as several.
+        shape = re.sub(r"\s", lambda space: " " * len(space[0].encode()), shape)
+        fitting = (re.fullmatch(f'[ "]*{each}[ "]*', shape, re.IGNORECASE | re.ASCII) for each in patterns)
+        if (match := next(filter(None, fitting), None)) and len(starts := bounds[:-1][rows].astype(np.intp)):
+            yield _Shape(match, digits, starts), rows
 
 
 def from_pattern(cells: pa.Array, pattern: str) -> Times:
     """Times as a strptime pattern spells them, NaT where a cell doesn't fit."""
-    zones = fractions = pa.nulls(len(cells), pa.string())
+    fraction: Any = 0
+    ahead = None
     if pattern.endswith("%z"):  # Arrow would give UTC alone, and lose the file's own clock.
-        cells, zones = _pieces(cells, rf"(?i)^(?P<rest>.*?) ?{_OFFSET}$").values()
-        pattern = pattern.removesuffix("%z").rstrip()
+        cells, zones, *_ = pc.extract_regex(cells, rf"(?i)^(?P<rest>.*?) ?{_OFFSET}$").flatten()
+        midnights = pc.binary_join_element_wise(texts(["0"])[0], zones, texts([" "])[0])
+        ahead, pattern = _in_each_order(midnights, ORDERS[:1], False)[1], pattern.removesuffix("%z").rstrip()
     if "%f" in pattern:  # Arrow has no %f.
-        before, fractions, after = _pieces(cells, r"^(?P<a>.*?)(?P<fraction>\d+)(?P<b>\D*)$").values()
-        cells = pc.binary_join_element_wise(before, after, texts([""])[0])
-        pattern = pattern.replace("%f", "")
-    local = _parsed(cells, [pattern]) + _fraction(fractions)
+        before, digits, after = pc.extract_regex(cells, r"^(?P<a>.*?)(?P<f>\d+)(?P<b>\D*)$").flatten()
+        cells, pattern = pc.binary_join_element_wise(before, after, texts([""])[0]), pattern.replace("%f", "")
+        fraction = to_numpy(pc.utf8_slice_codeunits(pc.utf8_rpad(digits, 6, "0"), 0, 6), np.int64)
+    local = stamps(pc.strptime(cells, pattern, "s", error_is_null=True))
+    real = local >= np.datetime64("1000")  # %Y takes 24 for the year 24.
+    if "%d" in pattern:
+        # Older Arrows turn 30 February into 1 March. Read as a minute, the day stays as written.
+        written = pc.strptime(cells, pattern.replace("%M", "%S").replace("%d", "%M"), "s", error_is_null=True)
+        day = (local.astype("M8[D]") - local.astype("M8[M]")).view(np.int64) + 1
+        real &= day == to_numpy(pc.minute(written), np.int64)
     dated = bool(re.search("%[YyFDcx]", pattern))
-    return _zoned(local if dated else local + (_EPOCH - _STRPTIME_EPOCH), zones, dated)
-
-
-def possible_orders(cells: pa.Array) -> tuple[str, ...]:
-    """The orders of day, month and year that a run of rows leaves open.
-
-    All dates must be real; they run one way if any order lets them; and times of day don't step by years.
-    """
-    dates = _pieces(cells, f"(?i)^{_DAY}")["date"].drop_null()
-    readings = _dates_by_order(dates, ORDERS)
-    steps = {order: np.diff(days[~np.isnat(days)]) / _DAY_LENGTH for order, days in readings.items()}
-    steps = {order: step[step != 0] for order, step in steps.items()}
-    orders = [o for o, step in steps.items() if (step > 0).all() or (step < 0).all()] or list(steps)
-    if matches(cells[:200], STAMP).any():
-        orders = [o for o in orders if (abs(steps[o]) < 365).any()] or orders
-    return tuple(orders)
-
-
-def _pieces(cells: pa.Array, pattern: str) -> dict[str, pa.Array]:
-    """The pattern's named groups, null where a cell doesn't match."""
-    found = pc.extract_regex(cells, pattern)
-    return dict(zip((field.name for field in found.type), found.flatten(), strict=True))
-
-
-def _parsed(cells: pa.Array, patterns: Sequence[str]) -> np.ndarray:
-    """Each cell by the first pattern that fits it."""
-    parsed = np.full(len(cells), NAT)
-    for pattern in patterns:
-        tried = stamps(pc.strptime(cells, pattern, "s", error_is_null=True))
-        real = tried >= np.datetime64("1000")  # %Y takes 24 for the year 24.
-        if "%d" in pattern and real.any():
-            # Older Arrows turn 30 February into 1 March. Read as a minute, the day stays as written.
-            written = pc.strptime(
-                cells, pattern.replace("%M", "%S").replace("%d", "%M"), "s", error_is_null=True
-            )
-            day = (tried.astype("M8[D]") - tried.astype("M8[M]")).view(np.int64) + 1
-            real &= day == to_numpy(pc.minute(written), np.int64)
-        parsed = np.where(np.isnat(parsed) & real, tried, parsed)
-    return parsed
-
-
-def _distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The distinct cells, null among them, and each cell's place in them."""
-    encoded = cells.dictionary_encode(null_encoding="encode")
-    return encoded.dictionary, to_numpy(encoded.indices, np.int64)
-
-
-def _dates_by_order(dates: pa.Array, orders: Sequence[str]) -> dict[str, np.ndarray]:
-    """The dates in each of those `orders` that make most of them real."""
-    distinct, places = _distinct(dates)
-    spaced = pc.replace_substring_regex(distinct, "[-/., ]+", " ")
-    spaced = pc.replace_substring_regex(spaced, "([a-zA-Z]{3})[a-zA-Z]+", r"\1")
-    days = {order: _parsed(spaced, _DATE_FORMATS[order] + _PLAIN_DATE_FORMATS) for order in orders}
-    fewest = min(np.isnat(read).sum() for read in days.values())
-    return {order: read[places] for order, read in days.items() if np.isnat(read).sum() == fewest}
-
-
-def _unambiguous_dates(dates: pa.Array, orders: Sequence[str]) -> np.ndarray:
-    readings = _dates_by_order(dates, orders)
-    first, *others = readings.values()
-    for other in others:
-        if (differs := first.view(np.int64) != other.view(np.int64)).any():
-            # No one writes 01.02.2024 or 01-Feb-24 with the day anywhere else.
-            if "dmy" in readings and matches(dates.drop_null(), rf".*\.\d{{4}}|.*{_MONTH}.*").all():
-                return readings["dmy"]
-            at = int(differs.argmax())
-            choices = " or ".join(
-                f"{order} for {days[at].astype('M8[D]')}" for order, days in readings.items()
-            )
-            raise InputError(f"{dates[at].as_py()!r} could be several dates; give --date-order {choices}")
-    return first
-
-
-def _time_of_day(pieces: dict[str, pa.Array]) -> np.ndarray:
-    """timedelta64 since midnight. A day may end at 24:00."""
-    clocks, places = _distinct(pc.binary_join_element_wise(pieces["clock"], pieces["half"], texts([" "])[0]))
-    late = matches(clocks, "24.*")
-    clocks = pc.replace_substring_regex(pc.replace_substring(clocks, ".", ":"), "^(?:24|)( |:)", r"0\1")
-    clocks = pc.replace_substring_regex(clocks, r"(?i)^(00?|1[3-9]|2\d)(\D[\d:]* ?)[ap]m", r"\1\2")
-    patterns = ("%H:%M:%S ", "%H:%M ", "%H ", "%I:%M:%S %p", "%I:%M %p", "%I %p")
-    since_midnight = _parsed(clocks, patterns) - _STRPTIME_EPOCH + late * _DAY_LENGTH
-    return since_midnight[places] + _fraction(pieces["fraction"])
-
-
-def _fraction(digits: pa.Array) -> np.ndarray:
-    micro = pc.utf8_slice_codeunits(pc.utf8_rpad(digits, 6, "0"), 0, 6)
-    return to_numpy(micro.cast(pa.int64()), np.int64).view("m8[us]")
-
-
-def _zoned(local: np.ndarray, zones: pa.Array, dated: bool) -> Times:
-    names, places = _distinct(zones)
-    if not matches(names, ".+").any():
-        return Times(local, dated=dated)
-    offsets = pc.replace_substring_regex(names, "^[a-zA-Z]*$", "+00")
-    behind = _parsed(offsets, ["%z"]) - _STRPTIME_EPOCH
-    return Times(local, local + behind[places], dated)
+    local = np.where(real, local if dated else local + (_EPOCH - _STRPTIME_EPOCH), NAT) + fraction
+    return Times(local, None if ahead is None else local - ahead.view("m8[us]"), dated)

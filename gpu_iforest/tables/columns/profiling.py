@@ -15,6 +15,7 @@ from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric, to_arrow
 from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
 from gpu_iforest.tables.columns.time_columns import ClockFinder
 from gpu_iforest.tables.columns.times import Period
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, group_codes
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.reader import Reader
@@ -160,7 +161,7 @@ class Profiler:
 
         learn(self)
         for opener in self._others:
-            with opener() as other:
+            with suppress(NoRows), opener() as other:
                 learn(other)
         return found
 

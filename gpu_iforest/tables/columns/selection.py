@@ -18,6 +18,7 @@ from gpu_iforest.tables.columns.profiling import Opener, Profiler
 from gpu_iforest.tables.columns.roles import Role, beside_results, saved_index
 from gpu_iforest.tables.columns.time_columns import ClockFinder
 from gpu_iforest.tables.columns.times import Clock
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, listing, words
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Reader
@@ -102,7 +103,7 @@ class Selector:
 
     def _choose(self, given: dict[str, Role]) -> tuple[list[str], dict[str, Role]]:
         if not len(self._reader.head):
-            raise InputError("the table has no rows")
+            raise NoRows("the table has no rows")
         roles = self._guess(given)
         features = [name for name, role in roles.items() if role is Role.FEATURE]
         if not features:

@@ -12,7 +12,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import Column, flat, joint_codes, matches, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, STAMP, TIME, possible_orders
 from gpu_iforest.tables.cells.numbers import NumberFormat
-from gpu_iforest.tables.columns.times import DAYS, DAYS_OR_SECONDS, Clock, epoch_scale
+from gpu_iforest.tables.columns.times import DAYS, DAYS_OR_SECONDS, SECONDS, Clock, epoch_scale
 from gpu_iforest.tables.names import Names, fold, words
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Reader
@@ -73,9 +73,9 @@ class ClockFinder:
         return found
 
     def _fits(self, clock: Clock) -> bool:
-        with suppress(InputError, pa.ArrowNotImplementedError):
-            return not np.isnat(clock.read(self._reader.head[:20]).local).all()
-        return False
+        """Whether a pattern reads most of the first times."""
+        times = replace(clock, numbers=replace(clock.numbers, strict=False)).times(self._reader.head[:20])
+        return bool((~np.isnat(times.local)).sum() > times.passed_over)
 
     def times(self, names: Sequence[str], or_meter: bool = False) -> list[str]:
         """Those of `names` that hold times. A column that only might is one if no other is.
@@ -130,6 +130,7 @@ class ClockFinder:
         if columns and columns not in self._clocks:
             clock = Clock(columns, self._reader.numbers)
             clock = replace(clock, format=self._format(clock))
+            clock = clock.settled_by(clock.written(self._reader.head))
             self._clocks[columns] = replace(clock, orders=self._orders(clock))
         return self._clocks.get(columns)
 
@@ -155,7 +156,13 @@ class ClockFinder:
             return None
         if remembered and "%" not in remembered:
             return remembered
-        return DAYS if said & _DATE_WORDS else DAYS_OR_SECONDS
+        if said & _DATE_WORDS:
+            return DAYS
+        steps = np.diff(np.unique(_numbers(self._reader.head[name], clock.numbers)))
+        if not (len(steps) and self._schema and self._schema.step):
+            return DAYS_OR_SECONDS
+        # Whichever puts the rows nearer to the model's pace.
+        return DAYS if np.median(steps) * 86_400**0.5 < self._schema.step else SECONDS
 
     def _orders(self, clock: Clock) -> tuple[str, ...]:
         """The user's order of day, month and year; or those that the rows leave open, or the model's."""
@@ -166,9 +173,9 @@ class ClockFinder:
         cells = trimmed(clock.written(self._reader.head))
         if not matches(cells[:50], r"\d\d?[-/. ]\w+[-/. ].*").any():
             return clock.orders
-        orders = possible_orders(cells)
+        orders = possible_orders(cells, clock.orders, in_sequence=True)
         if len(orders) > 1 and not self._reader.complete:
-            orders = possible_orders(trimmed(clock.written(self._sample)))
+            orders = possible_orders(trimmed(clock.written(self._sample)), clock.orders, in_sequence=True)
         remembered = self._schema.date_order if self._schema else None
         return (remembered,) if remembered and remembered in orders else orders
 

@@ -3,28 +3,32 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, mask, matches, texts, to_numpy, trimmed
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, mask, matches, texts, to_arrow, trimmed
 from gpu_iforest.tables.cells.dates import (
+    DATE,
     NAT,
     ORDERS,
+    PACKED,
     Times,
-    duration,
     from_iso,
     from_pattern,
     from_text,
-    is_packed,
+    possible_orders,
     stamps,
 )
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 
 DAYS, SECONDS, DAYS_OR_SECONDS = "days", "seconds", "days or seconds"
 """What a clock's numbers count. Days are a spreadsheet's dates, such as 45322.5."""
+DATED, UNDATED, UNIX, COUNTED = "dates", "times of day", "Unix times", "other numbers"
+"""The forms that a clock's cells take."""
 
 _SECONDS = {
     **dict.fromkeys(("ms", "millisecond"), 1e-3),
@@ -34,6 +38,10 @@ _SECONDS = {
     **dict.fromkeys(("d", "day"), 86400.0),
 }
 _EPOCH_SECONDS = (3e8, 4.2e9)  # 1979 to 2103
+_UNIX_SIZES, _UNIX_TICKS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
+_DIGIT, _NUMBER, _PACKED, _DATED = (
+    re.compile(each, re.I) for each in (r"\d", NUMBER, PACKED, f"{DATE}|{PACKED}")
+)
 _SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
 _BEFORE_PARTS = "-- ::"
 """What stands before the month, day, hour, minute and second."""
@@ -55,12 +63,6 @@ def epoch_scale(values: np.ndarray) -> float | None:
     return next((s for s in scales if low * s <= values.min() and values.max() <= high * s), None)
 
 
-class TimeError(InputError):
-    """A cell that is no time, at some `position` among those given."""
-
-    position = 0
-
-
 @dataclass(frozen=True)
 class Clock:
     """Reads a table's time: one column, a date and a time of day, or the year, month, day and so on."""
@@ -71,6 +73,8 @@ class Clock:
     """The orders of day, month and year that are still possible."""
     format: str | None = None
     """A strptime pattern, or what numbers count."""
+    form: str | None = None
+    """Settled from the first rows, so that a time doesn't depend on the rows that are read with it."""
 
     @property
     def order(self) -> str | None:
@@ -93,81 +97,108 @@ class Clock:
         if len(others) == 1 or self.has_pattern:
             return pc.binary_join_element_wise(first, *others, texts([" "])[0])
         for mark, part in zip(_BEFORE_PARTS, others, strict=False):
-            part = pc.replace_substring_regex(part, r"^(\d)(\D|$)", r"0\1\2")
-            first = pc.binary_join_element_wise(first, part, texts([mark])[0])
-        return pc.replace_substring_regex(first, r"\.0*([- :]|$)", r"\1")  # as in 2024.0, saved from floats
+            first = pc.binary_join_element_wise(
+                _whole(first), pc.ascii_lpad(_whole(part), 2, "0"), texts([mark])[0]
+            )
+        return first
+
+    def settled_by(self, column: pa.Array) -> "Clock":
+        """This clock with the form that most of the first cells have."""
+        if self.has_pattern or not (is_numeric(column.type) or column.type == pa.string()):
+            return self
+        cells = (str(cell).strip(' "') for cell in column.drop_null()[:1000].to_pylist())
+        first = list(islice(filter(_DIGIT.search, cells), 15))
+        numbers = [cell for cell in first if _NUMBER.fullmatch(cell) and not _PACKED.fullmatch(cell)]
+        if 2 * len(numbers) > len(first):
+            values = self.numbers.settled_by([texts(numbers)]).sampled(texts(numbers))
+            unix = self.format != SECONDS and epoch_scale(np.sort(values)[len(values) // 2 :][:1])
+            return replace(self, form=UNIX if unix else COUNTED)
+        return replace(self, form=DATED if any(map(_DATED.match, first)) else UNDATED) if first else self
+
+    def times(self, table: pa.Table) -> Times:
+        """Each row's time. Nothing is an error: see `Times.doubt`."""
+        column = self.written(table)
+        times = (self if self.form else self.settled_by(column))._times(column)
+        return (
+            replace(times, doubt=f"column {', '.join(self.columns)}: {times.doubt}") if times.doubt else times
+        )
 
     def read(self, table: pa.Table) -> Times:
-        """Parse each row's time. One that can't be read is an error."""
-        try:
-            return self.parse(self.written(table))
-        except InputError as error:
-            error.args = (f"column {', '.join(self.columns)}: {error}",)
-            raise
+        """Each row's time, where one that is garbled or ambiguous is an error."""
+        return self.times(table).sure()
 
     def ticks(self, table: pa.Table) -> np.ndarray:
-        """Each row's time as int64 microseconds, to compare with other rows'; NaT's if unreadable.
-
-        What is ambiguous is settled alike for every row, which at worst makes some steps look like gaps.
-        """
-        column = self.written(table)
-        if pa.types.is_timestamp(column.type):
-            return stamps(column).view(np.int64)
-        counts = SECONDS if self.format == DAYS_OR_SECONDS else self.format
-        try:
-            times = replace(self, orders=self.orders[:1], format=counts).parse(column, strict=False).instants
-        except (InputError, pa.ArrowNotImplementedError):
-            times = np.full(len(column), NAT)
-        return times.view(np.int64)
+        return self.times(table).ticks
 
     def parse(self, column: pa.Array, strict: bool = True) -> Times:
-        """Parse a column of times, text or numbers. Unless `strict`, a cell that is no time gives NaT."""
+        """Times from elsewhere, in whatever form they have. Unless `strict`, a garbled one is NaT."""
+        clock = replace(self, numbers=replace(self.numbers, strict=strict), form=None).settled_by(column)
+        if clock.form == DATED and column.type == pa.string() and not self.order:
+            clock = replace(clock, orders=possible_orders(column, self.orders, in_sequence=False))
+        return clock._times(column).sure()
+
+    def _times(self, column: pa.Array) -> Times:
+        times = self._parsed(column)
+        blank = np.flatnonzero(np.isnat(times.local))
+        if not len(blank) or pa.types.is_temporal(column.type):
+            return times
+        cells = self.numbers.present(_as_text(column.take(to_arrow(blank))))
+        garbled = np.flatnonzero(mask(cells.is_valid()))
+        if not (len(garbled) and self.numbers.strict):
+            return replace(times, passed_over=len(garbled))
+        doubt = (
+            f"{cells[int(garbled[0])].as_py()[:60]!r} can't be read as a time; check --time, --date-order "
+            "and --time-format, or go on with --bad-cells missing"
+        )
+        return replace(times, doubt=doubt, doubted=int(blank[garbled[0]]))
+
+    def _parsed(self, column: pa.Array) -> Times:
         kind = column.type
         if pa.types.is_timestamp(kind) and kind.tz:
-            return Times(stamps(pc.local_timestamp(column)), stamps(column))
+            utc = stamps(column)
+            return Times(utc if kind.tz == "UTC" else stamps(pc.local_timestamp(column)), utc)
         if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             return Times(stamps(column))
         if pa.types.is_duration(kind):
             return Times(stamps(column.cast(pa.int64()).cast(pa.timestamp(kind.unit))), dated=False)
-        if is_numeric(kind) and not self.has_pattern and not is_packed(trimmed(column.drop_null()[:1])):
-            return self._from_numbers(to_numpy(column))
-        tidy = kind == pa.string() and not self.has_pattern and not self.numbers.missing
-        if tidy and (iso := from_iso(column)):
-            return iso
-        cells = self.numbers.present(trimmed(column))
+        if self.form in (UNIX, COUNTED):
+            return self._from_numbers(self.numbers.settled_by([column[:2000]]).sampled(column))
+        cells = _as_text(column)
         if self.has_pattern:
-            times = from_pattern(cells, self.format or "")
-        elif is_packed(cells) or not matches(cells.drop_null()[:1], NUMBER).all():
-            times = from_text(cells, self.orders)
-        else:
-            times = self._from_numbers(to_numpy(self.numbers.settled_by([cells]).parse(cells)[0]))
-        if strict and (bad := np.isnat(times.instants) & mask(cells.is_valid())).any():
-            error = TimeError(
-                f"{cells[int(bad.argmax())].as_py()[:60]!r} can't be read as a time; check --time, "
-                "--date-order and --time-format"
-            )
-            error.position = int(bad.argmax())
-            raise error
-        return times
+            return from_pattern(self.numbers.present(cells), self.format or "")
+        cells = self.numbers.present(cells) if self.numbers.missing else cells
+        dated = self.form != UNDATED and not pa.types.is_time(kind)
+        return (dated and from_iso(cells)) or from_text(cells, self.orders, dated)
 
     def _from_numbers(self, values: np.ndarray) -> Times:
         """Unless the format says otherwise, Unix times in s, ms, us or ns; other numbers count seconds."""
-        known = np.isfinite(values)
+        unix, doubt = self.form == UNIX and self.format != DAYS, None
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.format == DAYS:
+                ticks = np.rint((values - _SHEET_EPOCH) * 86400e3) * 1e3
+            else:
+                ticks = values * (_UNIX_TICKS[np.searchsorted(_UNIX_SIZES, values)] if unix else 1e6)
+            known = np.abs(ticks) < 9e18
+            local = np.where(known, np.rint(ticks).astype(np.int64).view("M8[us]"), NAT)
         if self.format == DAYS_OR_SECONDS and known.any():
-            raise InputError(
+            doubt = (
                 f"{values[known][0]:.10g} could be a spreadsheet's day number or a count of seconds; "
                 "give --time-format days or --time-format seconds"
             )
-        if self.format == DAYS:
-            seconds = np.round((np.where(known, values, 0) - _SHEET_EPOCH) * 86400.0, 3)
-            return Times(np.where(known, np.datetime64(0, "us") + duration(seconds), NAT))
-        unix = known.any() and self.format != SECONDS
-        scale = epoch_scale(np.median(values[known], keepdims=True)) if unix else None
-        ticks = np.where(known, values, 0) * (1e6 / (scale or 1))
-        if np.abs(ticks).max(initial=0) > 9e18:
-            raise InputError(f"{values[np.abs(ticks).argmax()]:.0f} can't be read as a time; check --time")
-        local = np.where(known, np.rint(ticks).astype(np.int64).view("M8[us]"), NAT)
-        return Times(local, local if scale else None, dated=scale is not None)
+        return Times(local, local if unix else None, unix or self.format == DAYS, doubt)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Lists and bytes are spelt as Python spells them, and are then found to be no times."""
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return column.cast(pa.string())
+    return texts(map(str, column.to_pylist()))
+
+
+def _whole(part: pa.Array) -> pa.Array:
+    """A part of a date without the .0 that it has when it is saved from floats."""
+    pointed = mask(pc.match_substring(part, ".")).any()
+    return pc.replace_substring_regex(part, r"\.0*$", "") if pointed else part
 
 
 class Period:
@@ -191,9 +222,9 @@ class Period:
                     return limit
         raise InputError(f"{flag} takes a time such as 2024-01-31 or '2024-01-31 22:00', not {text!r}")
 
-    def holds(self, table: pa.Table) -> np.ndarray:
-        """Which rows lie in the period. A limit without a zone is read on the file's own clock."""
-        times = self._clock.read(table)
+    def holds(self, table: pa.Table, times: Times | None = None) -> np.ndarray:
+        """Which rows lie in the period, given their `times` if known. A limit with no zone is local."""
+        times = self._clock.read(table) if times is None or self._clock.format == DAYS else times.sure()
         inside = ~np.isnat(times.local)
         for flag, limit in self._limits.items() if inside.any() else ():
             if limit.dated != times.dated:

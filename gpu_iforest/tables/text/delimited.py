@@ -2,8 +2,9 @@
 
 import io
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,12 +12,12 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NumberFormat
-from gpu_iforest.tables.inputs import NOT_A_TABLE, Input
+from gpu_iforest.tables.inputs import NOT_A_TABLE, Input, NoRows
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, run_ahead
+from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, run_ahead, unchanged
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import warn_left_out, without_footer
-from gpu_iforest.tables.text.layout import find_layout
+from gpu_iforest.tables.text.layout import Layout, find_layout, is_whole_row
 from gpu_iforest.tables.text.records import line_offset, whole_lines
 from gpu_iforest.tables.text.splitting import Splitter
 
@@ -53,9 +54,9 @@ class DelimitedReader(Reader):
             raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
             raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
-        self._layout = find_layout(
-            self._start if self._ended else whole_lines(self._start), self._ended, options
-        )
+        self._layout = self._find_layout(options)
+        if self._ended:
+            self._start += self._last_line(self._start, text)
         self._skipped = line_offset(self._start, self._layout.data_line)
         body = self._start[self._skipped :]
         end = len(body) if self._ended else records.records_end(body, self._layout.separator)
@@ -67,6 +68,25 @@ class DelimitedReader(Reader):
         self.names, self.named = self.head.column_names, self._layout.header is not None
         self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
+
+    def _find_layout(self, options: ReadOptions) -> Layout:
+        try:
+            return find_layout(self._start if self._ended else whole_lines(self._start), self._ended, options)
+        except NoRows as error:
+            unfinished = self._stream.unfinished
+            if self._stream.decoding.growing == "stopped":  # The only row may be the one with no line end.
+                with suppress(InputError):
+                    layout = find_layout(self._start + unfinished, True, options)
+                    if layout.width >= len(layout.header or ()) and (layout.header or not self._start):
+                        return layout
+            raise NoRows(str(error), bool(unfinished.strip())) from None
+
+    def _last_line(self, before: bytes, ended: records.Utf8Stream) -> bytes:
+        """What follows the last line end of a growing text, if that is to be read."""
+        line, above = ended.unfinished, (before[-(1 << 16) :].rstrip().splitlines() or [b""])[-1]
+        is_read = ended.decoding.growing == "stopped" and is_whole_row(line, above, self._layout)
+        self.has_unfinished_line = bool(line.strip()) and not is_read
+        return line if is_read else b""
 
     def _read_start(self, size: int) -> None:
         while not self._ended and len(self._start) < size:
@@ -98,12 +118,13 @@ class DelimitedReader(Reader):
             runs.append(self._splitter.loose_rows(without_footer(run[line_offset(run, 2) :])[0]))
         return pa.concat_tables([self.head, *runs])
 
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
         if self._spent:
             raise InputError("a stream can be read only once; save it to a file")
         self._spent = not self.rereadable
+        tasks = (partial(self._parse, *block, features, finish) for block in self._blocks())
         line, row = self._layout.data_line, 1
-        with closing(run_ahead(self._tasks(features), may_block=self._spent)) as results:
+        with closing(run_ahead(tasks, may_block=self._spent)) as results:
             try:
                 for chunk, lines, summary in results:
                     chunk.rows = np.arange(row, row + len(chunk.table))
@@ -114,26 +135,27 @@ class DelimitedReader(Reader):
             except RowError as error:
                 raise error.at(f"line {line + error.position}") from None
 
-    def _tasks(self, features: Sequence[str]) -> Iterator[Callable[[], tuple[Chunk, int, list[str]]]]:
-        if self._input.path is None:
-            for block, last in records.blocks(
-                self._start[self._skipped :], self._stream, self._layout.separator
-            ):
-                yield partial(self._parse, block, last, features, None)
+    def _blocks(self) -> Iterator[tuple[memoryview, bool, float | None]]:
+        """The rows in blocks, each with whether it is the last, and the share of the file read by then."""
+        if self.complete:
+            yield memoryview(self._start)[self._skipped :], True, 1.0 if self.rereadable else None
             return
-        with self._input.path.open("rb") as raw:
-            size = os.fstat(raw.fileno()).st_size
-            stream = records.Utf8Stream(self._input.unpacked(raw), self._stream.encoding)
-            start = b""
+        with ExitStack() as stack:
+            start, stream, size = self._start, self._stream, 0
+            if self._input.path:
+                raw = stack.enter_context(self._input.path.open("rb"))
+                decoding = replace(stream.decoding, given=stream.encoding)
+                start, stream = b"", records.Utf8Stream(self._input.unpacked(raw), decoding)
+                size = os.fstat(raw.fileno()).st_size
             while len(start) <= self._skipped and (more := stream.read(records.BLOCK_BYTES)):
                 start += more
             for block, last in records.blocks(start[self._skipped :], stream, self._layout.separator):
-                yield partial(
-                    self._parse, block, last, features, 1.0 if last else min(raw.tell() / size, 0.99)
-                )
+                if last and stream.unfinished:
+                    block = memoryview((data := bytes(block)) + self._last_line(data, stream))
+                yield block, last, None if not size else 1.0 if last else min(raw.tell() / size, 0.99)
 
     def _parse(
-        self, block: memoryview, last: bool, features: Sequence[str], progress: float | None
+        self, block: memoryview, last: bool, progress: float | None, features: Sequence[str], finish: Finish
     ) -> tuple[Chunk, int, list[str]]:
         """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
         summary: list[str] = []
@@ -145,7 +167,7 @@ class DelimitedReader(Reader):
         if not last and lines > len(chunk.table):
             self._refuse_stray_quote(bytes(block))
         chunk.progress = progress
-        return chunk, lines, summary
+        return finish(chunk), lines, summary
 
     def _refuse_stray_quote(self, block: bytes) -> None:
         start = records.stray_quote(block, self._layout.separator, len(self.names), ended=True)

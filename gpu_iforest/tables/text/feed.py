@@ -13,7 +13,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Chunk, Reader, RowError
+from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, unchanged
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import warn_left_out, without_footer
 from gpu_iforest.tables.text.layout import Layout, find_layout
@@ -72,8 +72,10 @@ class FeedReader(Reader):
 
     rereadable = False
 
-    def __init__(self, feed: Feed, options: ReadOptions, numbers: NumberFormat) -> None:
-        self._feed, self._text, self.numbers = feed, records.Utf8Stream(feed, options.encoding), numbers
+    def __init__(
+        self, feed: Feed, text: records.Utf8Stream, options: ReadOptions, numbers: NumberFormat
+    ) -> None:
+        self._feed, self._text, self.numbers = feed, text, numbers
         self._layout, start = self._find_layout(options)
         self._splitter = Splitter(self._layout)
         self._blocks = self._cut(start[line_offset(start, self._layout.data_line) :])
@@ -143,9 +145,9 @@ class FeedReader(Reader):
     def sample(self) -> pa.Table:
         return self.head
 
-    def chunks(self, features: Sequence[str]) -> Generator[Chunk, None, None]:
+    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
         """All the rows, from the first, including any that `preview` has shown."""
-        yield from self._chunks(self._replayed(keep=False), features)
+        yield from map(finish, self._chunks(self._replayed(keep=False), features))
 
     def _replayed(self, keep: bool) -> Iterator[bytes]:
         yield b"".join(self._previewed)

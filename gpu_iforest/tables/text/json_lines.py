@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader, flattened, head_rows
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width
 from gpu_iforest.tables.reader import RowError, chunk_rows, run_ahead
 from gpu_iforest.tables.text import records
 
 BLOCK_BYTES = 1 << 18  # Small, as a block takes memory for each key on each line, and keys may all differ.
+_NULL_LINE = re.compile(rb"\n\s*null")
 
 
 def is_json_lines(start: bytes) -> bool:
@@ -34,7 +36,7 @@ class JsonLinesReader(TypedReader):
     def __init__(self, text: records.Utf8Stream, spool: Path, numbers: NumberFormat) -> None:
         self._spool, self._types, self.n_rows = spool, dict[str, pa.DataType](), 0
         line = 1
-        tasks = (partial(_parsed, block, numbers.strict) for block in _blocks(text))
+        tasks = (partial(_parsed, block, numbers.strict) for block in self._blocks(text))
         with closing(run_ahead(tasks, may_block=True)) as results, pa.OSFile(str(spool), "wb") as file:
             try:
                 for table, lines in results:
@@ -45,6 +47,8 @@ class JsonLinesReader(TypedReader):
                     line, self.n_rows = line + lines, self.n_rows + len(table)
             except RowError as error:
                 raise error.at(f"line {line + error.position}") from None
+        if not self.n_rows:
+            raise NoRows("the file has no rows", self.has_unfinished_line)
         if not self._types:
             raise InputError("no line is a JSON object with a value in it")
         first = next(self._pieces())()
@@ -72,15 +76,19 @@ class JsonLinesReader(TypedReader):
         columns = [pa.concat_arrays([cells(table, name) for table in tables]) for name in self._types]
         return pa.Table.from_arrays(columns, list(self._types))
 
-
-def _blocks(text: records.Utf8Stream) -> Iterator[bytes]:
-    data = b""
-    while more := text.read(BLOCK_BYTES):
-        whole, end, data = (data + more).rpartition(b"\n")
-        if len(data) > records.MAX_LINE_BYTES:
-            raise records.line_too_long()
-        yield whole + end
-    yield data
+    def _blocks(self, text: records.Utf8Stream) -> Iterator[bytes]:
+        data = b""
+        while more := text.read(BLOCK_BYTES):
+            whole, end, data = (data + more).rpartition(b"\n")
+            if len(data) > records.MAX_LINE_BYTES:
+                raise records.line_too_long()
+            yield whole + end
+        self.has_unfinished_line = bool(text.unfinished.strip())
+        if text.decoding.growing == "stopped":
+            with suppress(RowError):
+                _as_text(text.unfinished, strict=True)
+                data, self.has_unfinished_line = data + text.unfinished, False
+        yield data
 
 
 def _common(known: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
@@ -98,6 +106,8 @@ def _parsed(block: bytes, strict: bool) -> tuple[pa.Table, int]:
     """
     from pyarrow import json as arrow_json
 
+    if _NULL_LINE.search(b"\n" + block):  # Before version 27, it crashes Arrow.
+        return _as_text(block, strict), block.count(b"\n")
     whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 16)
     read = partial(arrow_json.read_json, read_options=whole)
     try:

@@ -14,10 +14,11 @@ from itertools import pairwise
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.dates import TIME
 from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
-from gpu_iforest.tables.text.records import ALIGNED, SPACES, delimiter, split_rows, tabbed
+from gpu_iforest.tables.text.records import ALIGNED, SPACES, delimiter, field_quotes, split_rows, tabbed
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -35,6 +36,8 @@ _UNIT = re.compile(
     r"|\d+[a-z]",
     re.IGNORECASE,
 )
+_LONE_NUMBER = re.compile(r"(?<![\w.\[(^])(?:\d+(?![\w\])])|true|false)", re.IGNORECASE)
+_TITLE_LINES = 5
 _TIME_WORDS = {"time", "timestamp", "date", "datetime"}
 
 
@@ -260,7 +263,7 @@ class _Candidate:
         ):
             data_line = below[0].line  # These are bad readings, which must not vanish.
         if not data_line:
-            raise _no_readings()
+            raise NoRows("the table has no rows") if header and not below else _no_readings()
         above = [
             row for row in self.rows if row.line < data_line and row is not header and row.kind(0) == "X"
         ]
@@ -294,17 +297,33 @@ def _no_readings() -> InputError:
 def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
     """The layout of a file that starts with the UTF-8 lines `head`, which are all of it if `complete`."""
     start = _searched(without_footer(head)[0] if complete else head, options)
-    if not start.strip():
-        raise InputError("the file is empty")
+    if not start.strip(b" \t,;\r\n\0") and complete:
+        raise NoRows("the file is empty")
     if re.match(rb'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)', start, re.IGNORECASE):
         raise InputError("this is JSON or markup, not delimited text; export it as CSV")
+    if complete and _ends_with_names(start.decode(errors="replace").strip().splitlines()):
+        raise NoRows("the table has no rows")
+    return _likeliest_layout(start, options)
+
+
+def _ends_with_names(lines: list[str]) -> bool:
+    """Whether some lines are a header block with nothing below it."""
+    *above, last = lines
+    if not above and len(cells := re.split(r'"?[,;\t|]"?', last.strip('"'))) > 1:
+        return not _values("".join(map(_kind, cells))) and not any(map(_WITH_UNIT.match, cells))
+    numbered = [line for line in above if _LONE_NUMBER.search(line)]
+    titles = len(numbered) <= _TITLE_LINES and not any(re.match(r'[ "]*[-+.\d]', line) for line in numbered)
+    return titles and len(above) <= 100 and not _LONE_NUMBER.search(last)
+
+
+def _likeliest_layout(start: bytes, options: ReadOptions) -> Layout:
     given = options.separator_mark
     if given is None:
         # A separator that isn't there stands for a single column, where a comma is a decimal mark.
         separators = [s for s in _SEPARATORS if s == ";" or s[0].encode() in start]
     else:
         separators = list(ALIGNED) if given == SPACES else [given]
-    last_line = start.rstrip().splitlines()[-1]
+    last_line = (start.rstrip().splitlines() or [b""])[-1]
     check_width(max((last_line.count(s.encode()) for s in separators if s not in ALIGNED), default=0) // 2)
     candidates: list[_Candidate] = []
     for separator in separators:
@@ -331,6 +350,17 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
             "Check --separator, or give the line of the names with --header-line (0 for none)"
         )
     return layout
+
+
+def is_whole_row(line: bytes, above: bytes, layout: Layout) -> bool:
+    """Whether a line has all its cells, with a number or a time wherever the line `above` it has one."""
+    text = above + b"\n" + line
+    text = tabbed(text, layout.separator) if layout.separator in ALIGNED else text
+    rows = [_Row(0, cells, frozenset(_MISSING)) for _, cells in split_rows(text, delimiter(layout.separator))]
+    cut = any(was in "NT" and now == "X" for was, now in zip(rows[0].kinds(), rows[-1].kinds(), strict=False))
+    return (
+        len(rows[-1].cells) >= layout.width and not cut and not len(field_quotes(line, layout.separator)) % 2
+    )
 
 
 def _searched(head: bytes, options: ReadOptions) -> bytes:

@@ -6,8 +6,9 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +23,8 @@ SPACES, WIDE_SPACES, SPACES_AROUND_TIMES = " ", "  ", " :"
 """Separators of aligned text: any run of spaces; two or more; any but the one inside a date and time."""
 ALIGNED = (SPACES, SPACES_AROUND_TIMES, WIDE_SPACES)
 
+Growing = bool | Literal["stopped"]
+
 _QUOTE, _LF, _CR, _TAB, _SPACE = b'"\n\r\t '
 _MARKED = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -33,48 +36,89 @@ _MARKED = {
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
 
 
-def find_encoding(text: bytes) -> str:
-    """The encoding of some whole characters: that of a byte-order mark, or UTF-8, or else Windows-1252."""
+def find_encoding(text: bytes, usual: str | None) -> str | None:
+    """The encoding of a byte-order mark, or UTF-8, or else the `usual` one or Windows-1252; None for ASCII.
+
+    The first line that isn't ASCII decides, so that a garbled byte further on changes no name.
+    """
     if marked := [encoding for mark, encoding in _MARKED.items() if text.startswith(mark)]:
         return marked[0]
-    for encoding in ("utf-8", "cp1252"):
+    is_wide = bool(usual and usual.startswith(("utf-16", "utf-32")))
+    if is_wide and b"\0" in text[:64]:
+        return usual
+    if text.isascii():
+        return None
+    line = next(line for line in text.splitlines(keepends=True) if not line.isascii())
+    for encoding in ("utf-8", usual if usual and not is_wide else "cp1252", "cp1252"):
         with suppress(UnicodeDecodeError):
-            text.decode(encoding)
+            codecs.getincrementaldecoder(encoding)().decode(line)  # The line may end in mid-character.
             return encoding
     return "latin-1"  # It has the five bytes that Windows-1252 lacks.
 
 
 def not_all(encoding: str) -> InputError:
     """The refusal of text whose encoding changes, or isn't the one given."""
-    return InputError(f"the text is not all {encoding}; give its --encoding")
+    return InputError(
+        f"the text is not all {encoding}; give its --encoding, or go on with --bad-cells missing"
+    )
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How bytes become text.
+
+    given, usual  the user's encoding, and the one that a model remembers
+    strict        whether a garbled byte is an error
+    growing       as for `open_source`
+    """
+
+    given: str | None = None
+    usual: str | None = None
+    strict: bool = True
+    growing: Growing = False
 
 
 class Utf8Stream:
-    """Text in any encoding, read as UTF-8. `encoding` is None while all of it has been ASCII."""
+    """Text in any encoding, read as UTF-8. `encoding` is None while all of it has been ASCII.
 
-    def __init__(self, raw: Any, encoding: str | None) -> None:
-        self._raw, self.encoding = raw, encoding and codecs.lookup(encoding).name
+    Text that is growing is read up to its last line end, and what follows that is left in `unfinished`.
+    """
+
+    def __init__(self, raw: Any, decoding: Decoding) -> None:
+        self._raw, self.decoding, self.unfinished = raw, decoding, b""
+        self.encoding, self._usual = (
+            each and codecs.lookup(each).name for each in (decoding.given, decoding.usual)
+        )
         self._decoder: codecs.IncrementalDecoder | None = None
-        self._ready = self._decoded(raw.read(1 << 16)).removeprefix(codecs.BOM_UTF8)
+        self._ready = b""
+        self._ready = self.read(1 << 16).removeprefix(codecs.BOM_UTF8)
 
     def peek(self) -> bytes:
         """The start of the text, before any is read."""
-        return self._ready
+        return self._ready or self.unfinished
 
     def read(self, size: int) -> bytes:
         """Some bytes, usually about `size`; none only at the end. It never waits while it has any."""
         ready, self._ready = self._ready, b""
-        return ready or self._decoded(self._raw.read(max(size, 16)))
+        while not ready:
+            ready = self._decoded(data := self._raw.read(max(size, 16)))
+            if self.decoding.growing:
+                ready = whole_lines(text := self.unfinished + ready)
+                self.unfinished = text[len(ready) :]
+                if len(self.unfinished) > MAX_LINE_BYTES:
+                    raise line_too_long()
+            if not data:
+                break
+        return ready
 
     def _decoded(self, data: bytes) -> bytes:
-        if not self.encoding and not data.isascii():
-            whole = data[: data.rfind(b"\n") + 1] or data
-            self.encoding = codecs.lookup(find_encoding(whole)).name
-        if not self.encoding or self.encoding == "utf-8":
+        self.encoding = self.encoding or find_encoding(data, self._usual)
+        if not self.encoding or (self.encoding == "utf-8" and self.decoding.strict):
             return data
-        self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)()
+        errors = "strict" if self.decoding.strict else "replace"
+        self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)(errors)
         try:
-            return self._decoder.decode(data, not data).encode()
+            return self._decoder.decode(data, not (data or self.decoding.growing)).encode()
         except UnicodeError:
             raise not_all(self.encoding) from None
 
@@ -202,7 +246,8 @@ def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def whole_lines(data: bytes) -> bytes:
-    return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+    end = data.rfind(b"\n") + 1
+    return data[: max(end, data.rfind(b"\r", end) + 1)]
 
 
 def line_offset(data: bytes, line: int) -> int:

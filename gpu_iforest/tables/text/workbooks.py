@@ -9,6 +9,7 @@ from typing import Any
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NUMBER
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, listing
 
 MAX_BYTES = 1 << 30  # unpacked; a sheet is held in memory whole
@@ -56,7 +57,7 @@ def _only_table(book: Any, names: list[str]) -> Any:
             f"choose one, as with --sheet {tables[0].name!r}"
         )
     if not tables:
-        raise InputError("the workbook is empty")
+        raise NoRows("the workbook is empty")
     return tables[0]
 
 

@@ -157,3 +157,34 @@ def test_a_meter_of_time_beside_a_clock_is_no_time(read):
 def test_a_date_beside_small_numbers_is_no_hour(read):
     result = read("2024-01-01 15\n2024-01-02 12\n2024-01-03 17\n")
     assert_array_equal(result.X[:, 0], [15, 12, 17])
+
+
+@pytest.mark.parametrize(("step", "counts"), [(60, "days"), (1 / 1440, "seconds")])
+def test_the_models_pace_settles_days_or_seconds(read, step, counts):
+    schema = read(table(time=pd.Timestamp("2024") + pd.to_timedelta(np.arange(9) * step, "s"))).source.schema
+    content = table(time=45_322 + np.arange(9) / 1440)
+    assert_array_equal(times_of(read(content, schema)), times_of(read(content, time_format=counts)))
+
+
+SPELLINGS = {
+    "iso": QUARTER_DAYS.astype(str),
+    "day first": QUARTER_DAYS.strftime("%-d/%-m/%Y %-H:%M"),
+    "packed": QUARTER_DAYS.strftime("%Y%m%d%H%M"),
+    "unix": (QUARTER_DAYS - pd.Timestamp(0)).total_seconds().astype(int).astype(str),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_garbled_time_spoils_no_other_however_rows_are_cut(read, spelling):
+    cells, expected = SPELLINGS[spelling].tolist(), QUARTER_DAYS.to_numpy().copy()
+    cells[100:103], expected[100:103] = ["1.2025 04:59", "", "04:59"], np.datetime64("NaT")
+    content = table(time=cells)
+    (batch,) = read(content).batches
+    assert batch.parsed_times.doubt.partition(": ")[2].startswith("row 101, column time: '1.2025 04:59'")
+    assert_array_equal(batch.parsed_times.instants, expected)
+    alone = [batch.source.clock.ticks(batch.table[row : row + 1]) for row in range(len(cells))]
+    assert_array_equal(np.concatenate(alone), batch.parsed_times.ticks)
+    with pytest.raises(InputError, match=r"row 101, .*--bad-cells missing"):
+        read(content, since="2024-01-01")
+    (batch,) = read(content, since="2024-01-01", bad_cells="missing").batches
+    assert (len(batch), batch.bad_cells) == (237, {"time": 2})
