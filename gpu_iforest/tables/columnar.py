@@ -73,9 +73,11 @@ class TypedReader(Reader):
             runs.append(table.take(to_arrow(chosen if len(table) > 32 * length else np.arange(len(table)))))
         return pa.concat_tables(runs) if runs else self.head
 
-    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
+    def chunks(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+    ) -> Generator[Chunk, None, None]:
         def load(piece: Piece) -> Chunk:
-            return finish(make_chunk(self._tidied(piece()), features, self.numbers))
+            return finish(make_chunk(self._tidied(piece()), features, numbers))
 
         done = 0
         with closing(run_ahead(partial(load, piece) for piece in self._pieces())) as results:
@@ -88,7 +90,7 @@ class TypedReader(Reader):
             except RowError as error:
                 raise error.at(f"row {self._first_row + done + error.position}") from None
         if not done:
-            yield finish(make_chunk(self.head[:0], features, self.numbers))
+            yield finish(make_chunk(self.head[:0], features, numbers))
 
 
 def flattened(table: pa.Table) -> pa.Table:

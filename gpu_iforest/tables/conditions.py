@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import Column, codes, flat, texts
-from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
 from gpu_iforest.tables.names import fold
 
 _COMPARISONS = {
@@ -26,7 +26,6 @@ _COMPARISONS = {
 _CONDITION = re.compile(
     rf"""\s*("[^"]+"|'[^']+'|[^<>=]+?)\s*({"|".join(_COMPARISONS)})\s*([^<>=\s][^<>=]*)"""
 )
-_TRUTH = {"true": "1", "false": "0"}
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,14 @@ class Condition:
 
     @property
     def number(self) -> float | None:
-        value = _TRUTH.get(fold(self.value), self.value)
+        value = {"true": "1", "false": "0"}.get(fold(self.value), self.value)
         return float(value) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value) else None
 
     def met_by_readings(self, readings: np.ndarray) -> np.ndarray:
-        if self.number is None:
+        if (number := TRUTHS.get(fold(self.value), self.number)) is None:
             raise InputError(f"--where compares {self.column!r}, which holds numbers, with {self.value!r}")
         with np.errstate(over="ignore"):  # As the readings' own type, so that 0.1 equals float32's 0.1.
-            return _COMPARISONS[self.sign](readings, readings.dtype.type(self.number)) & ~np.isnan(readings)
+            return _COMPARISONS[self.sign](readings, readings.dtype.type(number)) & ~np.isnan(readings)
 
     def met_by(self, column: Column, numbers: NumberFormat) -> np.ndarray:
         """(rows,) bool, for a column as it is written."""
@@ -71,7 +70,7 @@ class Condition:
         if self.number is None:
             met = [_COMPARISONS[self.sign](fold(cell), fold(self.value)) for cell in written]
             return np.array(met, bool)[indices]
-        cells = texts(_TRUTH.get(cell.lower(), cell) for cell in written)
+        cells = texts(written)
         numbers = numbers.settled_by([cells])
         return self.met_by_readings(numbers.sampled(cells, numbers.unit_of(cells)))[indices]
 

@@ -1,5 +1,6 @@
 """Choosing the reader for an input's format."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +28,12 @@ def open_reader(
     rereadable: bool = False,
     row_groups: range | None = None,
     growing: Growing = False,
+    names: Sequence[str] = (),
 ) -> Reader:
-    """The reader of a path, a table or a feed, which lasts until `stack` closes. See `open_source`."""
+    """The reader of a path, a table or a feed, which lasts until `stack` closes.
+
+    A line of text that holds all the `names` is its header. See `open_source` for the rest.
+    """
     strict, known = options.bad_cells != "missing", schema or Schema(())
     numbers = NumberFormat(options.decimal, bool(options.decimal), options.missing, strict, known.decimal)
     decoding = Decoding(options.encoding, known.encoding, strict)
@@ -54,4 +59,4 @@ def open_reader(
     text = Utf8Stream(opened.unpacked(opened.file), decoding)
     if is_json_lines(text.peek()):
         return JsonLinesReader(text, scratch_file(stack), numbers)
-    return DelimitedReader(opened, text, options, numbers)
+    return DelimitedReader(opened, text, options, numbers, names)

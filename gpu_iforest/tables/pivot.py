@@ -23,10 +23,12 @@ import pyarrow as pa
 
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.columns.long_layout import SeriesSample, mixed_series
-from gpu_iforest.tables.columns.selection import Selector
-from gpu_iforest.tables.columns.time_columns import ClockFinder
+from gpu_iforest.tables.columns.sample import Sample
+from gpu_iforest.tables.columns.selection import given_roles
+from gpu_iforest.tables.columns.time_columns import find_clock, time_roles
 from gpu_iforest.tables.columns.times import SECONDS, parse_interval
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import NoRows
@@ -51,30 +53,26 @@ class PivotReader(Reader):
     """The options for reading the pivoted rows."""
 
     def __init__(self, long: Reader, options: ReadOptions, schema: Schema | None) -> None:
-        selector = Selector(long, options, schema)
+        sample = Sample(long)
+        given_roles(sample, replace(options, exclude=()), schema)  # It refuses a name that no column has.
+        self._label, self._labels = sample.names.get(options.label or ""), LabelReader.of(options)
+        self._by = sample.names.find_all([options.by or ""], "--by")
+        self._copied = [name for name in dict.fromkeys((*self._by, self._label)) if name]
         whose = "the model's " if schema and schema.pivot == options.pivot else ""
-        pair = selector.names.find_all([options.pivot or ""], f"{whose}--pivot")
+        pair = sample.names.find_all([options.pivot or ""], f"{whose}--pivot")
         if len(pair) != 2:
             raise InputError(f"--pivot takes two columns as TAG,VALUE, not {options.pivot!r}")
-        clock = selector.clock(pair)
+        clock = find_clock(sample, options, schema, [*pair, *self._copied])
         if clock is None:
             raise InputError("--pivot needs a time column; name it with --time")
         self._every = int(parse_interval(options.every).astype(np.int64)) if options.every else 0
         self._hold = int(np.clip(_HOLD_TICKS // max(self._every, 1), *_HOLD_INTERVALS))
-        self._clock, self._by = clock if self._every else clock.unitless(), selector.by_columns
+        self._clock = clock if self._every else clock.unitless()
         self._tag, self._value = pair
         self.time_columns = clock.columns[:1] if self._every else clock.columns
-        self._copied = [name for name in dict.fromkeys((*self._by, selector.label)) if name]
-        self._label, self._labels = selector.label, LabelReader.of(options)
-        self.numbers = long.numbers
-        excluded = selector.names.split(options.exclude)
-        times = ClockFinder(long, options, schema, pair)
-        ignored = [
-            *map(selector.names.get, excluded),
-            *times.times(long.names),
-            *times.date_parts(long.names),
-        ]
-        self._check_series(long, ignored, fitting=schema is None)
+        self.numbers, excluded = long.numbers, sample.names.split(options.exclude)
+        used = {*clock.columns, *self._copied, *pair, *map(sample.names.get, excluded)}
+        self._check_series(sample, [name for name in long.names if name not in used], fitting=schema is None)
         self._places: dict[str, int] = {}
         self._garbled = 0
         try:
@@ -87,12 +85,13 @@ class PivotReader(Reader):
         self._passed_over, self._warned = 0, False
         self.names = unique_names([*self.time_columns, *self._copied, *self._places])
         self.head = self._first_rows()
+        self.n_rows = self._sorted.count
         self.options = replace(
             options,
             time=",".join(self.time_columns),
             time_format=SECONDS if self._every else options.time_format,
             date_order=clock.order,
-            exclude=tuple(n for n in excluded if Names(self.names).get(n) or not selector.names.get(n)),
+            exclude=tuple(n for n in excluded if Names(self.names).get(n) or not sample.names.get(n)),
         )
 
     def _add_absent_tags(self, sensors: Sequence[str], tested: Sequence[str]) -> None:
@@ -104,19 +103,20 @@ class PivotReader(Reader):
                 if found is None or (found != tag and found in sensors):  # P is not p, if both are known.
                     self._places.setdefault(tag, len(self._places))
 
-    def _check_series(self, long: Reader, ignored: Sequence[str | None], fitting: bool) -> None:
+    def _check_series(self, long: Sample, others: Sequence[str], fitting: bool) -> None:
         """Stop a fit that would mix several series in a tag, and warn of rows that would hold one reading."""
-        sample = long.sample()
-        used = {*self._clock.columns, *self._copied, self._tag, self._value, *ignored}
-        others = [name for name in long.names if name not in used]
-        if mixed := mixed_series(sample, others, self._clock, self._by, self._tag, self._value):
+        timed = time_roles(long, self._clock, others) if others else {}
+        others = [name for name in others if name not in timed]
+        if others and (
+            mixed := mixed_series(long.table, others, self._clock, self._by, self._tag, self._value)
+        ):
             if fitting:
                 raise InputError(mixed)
             _warn(f"In this input {mixed.partition('. Give')[0]}; fit with --by to keep them apart")
         if (
             fitting
             and not self._every
-            and (every := SeriesSample(sample, self._clock, self._by).interval(self._tag))
+            and (every := SeriesSample(long.table, self._clock, self._by).interval(self._tag))
         ):
             _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
 
@@ -125,7 +125,7 @@ class PivotReader(Reader):
         no_sensor: Counter[str] = Counter()
         spellings: dict[str, str] = {}
         kept = list(dict.fromkeys([*self._clock.columns, *self._copied, self._value]))
-        with closing(long.chunks(())) as chunks:
+        with closing(long.chunks((), long.numbers)) as chunks:
             for chunk in chunks:
                 tag_codes, written = codes(chunk.table[self._tag])
                 tags = [spellings.setdefault(_plain(tag), tag) for tag in written]
@@ -176,11 +176,13 @@ class PivotReader(Reader):
     def sample(self) -> pa.Table:
         return self.head
 
-    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
+    def chunks(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+    ) -> Generator[Chunk, None, None]:
         garbled = {self.time_columns[0]: self._garbled} if self._garbled else {}
         for table, rows, blank in self._pivoted(fill_gaps=True):
             try:
-                chunk = make_chunk(table, features, self.numbers)
+                chunk = make_chunk(table, features, numbers)
             except RowError as error:
                 time = " ".join(str(table[name][error.position]) for name in self.time_columns)
                 raise error.at(f"in the readings at {time}") from None
@@ -279,6 +281,15 @@ class PivotReader(Reader):
             copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
         columns = [values.take(to_arrow(places, places < 0)) for places in found]
         return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
+
+
+def pivoted(reader: Reader, options: ReadOptions, schema: Schema | None) -> tuple[Reader, ReadOptions]:
+    """The reader with a row for each time, if it is in long layout; and the options for those rows."""
+    if options.pivot:
+        return (wide := PivotReader(reader, options, schema)), wide.options
+    if options.every:
+        raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
+    return reader, options
 
 
 def _plain(tag: str) -> str:

@@ -1,12 +1,10 @@
 """What every format's reader offers: chunks of rows, parsed ahead on all cores."""
 
-import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -19,8 +17,6 @@ from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
 
 CHUNK_CELLS = 1 << 21
-_BARE = re.compile(r" *[-+]?[0.,]*[1-9][\d.,]* *")
-"""A number with no unit after it. Zero is often written so in any column."""
 
 
 def chunk_rows(width: int) -> int:
@@ -74,12 +70,14 @@ class Reader(ABC):
     aside: Sequence[str] = ()
     """The columns that hold settings beside the readings."""
     numbers: NumberFormat
+    """How the first rows write their numbers."""
     head: pa.Table
     """The first rows, as written."""
     complete: bool = False
     """Whether `head` is the whole table."""
     rereadable: bool = True
     n_rows: int | None = None
+    """How many rows there are, or roughly for text, where that is known."""
     group_rows: Sequence[int] = ()
     """The rows in each row group of a Parquet file."""
     partitions: tuple[str, ...] = ()
@@ -91,27 +89,15 @@ class Reader(ABC):
         """The number of rows. A table of unknown length counts as long."""
         return len(self.head) if self.complete else self.n_rows or 1_000_000
 
-    def find_units(self, features: Sequence[str], known: Sequence[str]) -> None:
-        """Settle each feature's unit: the one that is `known` from a model, or that of its own cells."""
-        units = {name: unit for name, unit in zip(features, known, strict=False) if unit}
-        sample = cache(self.sample)
-        for name in features if len(self.head) else ():
-            column = self.head[name]
-            # Patterns are slow, so a column whose first cell is a bare number is skipped.
-            if name in units or is_numeric(column.type) or _BARE.fullmatch(str(column[0])):
-                continue
-            if flat(column[:0]).type == pa.string():
-                cells = self.numbers.present(column).drop_null()
-                units[name] = self.numbers.unit_of(cells if len(cells) else sample()[name])
-        self.numbers = replace(self.numbers, units=units)
-
     @abstractmethod
     def sample(self) -> pa.Table:
         """`head`, then runs of consecutive rows from further on, in order."""
 
     @abstractmethod
-    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
-        """All the rows in order, in at least one chunk."""
+    def chunks(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+    ) -> Generator[Chunk, None, None]:
+        """All the rows in order, in at least one chunk, with their `features` read as `numbers` says."""
 
 
 def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) -> Chunk:

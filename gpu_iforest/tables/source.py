@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.features.context import MAX_CONTEXT
 from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.batch import Batch
 from gpu_iforest.tables.cells.arrays import texts
-from gpu_iforest.tables.columns.profiling import Opener, Profiler, state_cells
 from gpu_iforest.tables.columns.roles import Role
-from gpu_iforest.tables.columns.selection import Selector
+from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
+from gpu_iforest.tables.columns.selection import given_roles, infer, match, roles_beside
+from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
 from gpu_iforest.tables.columns.times import Clock, Period
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.formats import open_reader
@@ -25,7 +25,7 @@ from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.partitions import with_partitions
-from gpu_iforest.tables.pivot import PivotReader
+from gpu_iforest.tables.pivot import pivoted
 from gpu_iforest.tables.reader import Chunk, Reader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
 from gpu_iforest.tables.text.records import Growing
@@ -67,69 +67,36 @@ class Source:
         schema: Schema | None,
         others: Sequence[Opener] = (),
     ) -> None:
-        given, self.estimated_rows = options, reader.estimated_rows()
-        if options.pivot:
-            reader = PivotReader(reader, options, schema)
-            options = reader.options
-        elif options.every:
-            raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
-        self.name, self._reader, self.options = name, reader, given
-        self.row_group_rows = list(reader.group_rows)
-        self.partitions = reader.partitions
-        self._selector = Selector(reader, options, schema, others)
-        self.by, self.label = self._selector.by, self._selector.label
-        self.by_columns, self._missing = self._selector.by_columns, options.missing
-        self._sensors, self.roles = self._selector.roles()
-        watching = (
-            {} if schema else self._selector.profiler.steps_and_states(self._sensors, self._selector.included)
-        )
-        self.features = self._sensors + indicator_names(schema.states if schema else watching["states"])
-        if schema is None:
-            watching["context"] = _checked_context(self._selector.context, self._sensors)
-        self.muted_in = muted_places(given, schema)
+        self.name, self.options = name, options
+        self._reader, wide = pivoted(reader, options, schema)
+        self.estimated_rows, self.row_group_rows = reader.estimated_rows(), list(self._reader.group_rows)
+        self._sample, self.partitions = Sample(self._reader), self._reader.partitions
+        names, given = self._sample.names, given_roles(self._sample, wide, schema)
+        self.by_columns = tuple(names.find_all([options.by or ""], "--by"))
+        self.by, self.label = ",".join(self.by_columns) or None, names.get(options.label or "")
+        if schema:
+            self.schema, self._sensors = schema, match(self._sample, wide, schema, given)
+            self.roles = roles_beside(self._sample, self._sensors, given)
+        else:
+            self.schema = infer(self._sample, wide, others)
+            if options.pivot:  # The flags are remembered as they apply to the long rows.
+                self.schema = replace(self.schema, time=options.time, time_format=options.time_format)
+            self._sensors, left_out = list(self.schema.sensors), self.schema.left_out
+            self.roles = {name: Role(left_out.get(name, Role.FEATURE)) for name in self._reader.names}
+        self.features = self._sensors + indicator_names(self.schema.states)
+        self.muted_in = muted_places(options, schema)
         self.muted = self.muted_in.pop("", [])
-        whose = "the model's " if schema and schema.where == given.where else ""
+        whose = "the model's " if schema and schema.where == options.where else ""
         self._conditions = [
-            replace(each, column=self._selector.names.find(each.column, f"{whose}--where"))
-            for each in map(Condition.of, filter(None, given.where))
+            replace(each, column=names.find(each.column, f"{whose}--where"))
+            for each in map(Condition.of, filter(None, options.where))
         ]
-        reader.find_units(self._sensors, schema.units if schema else ())
-        units = tuple(reader.numbers.units.get(feature, "") for feature in self._sensors)
-        self._period = (
-            Period(self.clock, options.since, options.until) if options.since or options.until else None
+        numbers = self._reader.numbers if schema else self._sample.numbers
+        self._numbers = replace(numbers, units=self._sample.units(self._sensors, self.schema.units))
+        self._clock = find_clock(
+            self._sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label}
         )
-        places = {column: i for i, column in enumerate(reader.names)}
-        self.schema = schema or Schema(
-            features=tuple(self.features),
-            named=reader.named,
-            positions=tuple(places[feature] for feature in self._sensors),
-            width=len(places),
-            missing=options.missing,
-            bad_cells=options.bad_cells,
-            by=self.by,
-            time=given.time,
-            time_format=given.time_format,
-            units=units if any(units) else (),
-            pivot=options.pivot,
-            every=options.every,
-            decimal=options.decimal,
-            date_order=options.date_order or (self._clock.order if self._clock else None),
-            left_out={name: str(role) for name, role in self.roles.items() if role is not Role.FEATURE},
-            where=tuple(filter(None, given.where)),
-            settle=given.settle or None,
-            encoding=given.encoding,
-            step=self._usual_step(),
-            **watching,
-        )
-
-    def _usual_step(self) -> float | None:
-        times = self._clock.times(self._reader.head[:5000]).instants if self._clock else np.empty(0, "M8[us]")
-        steps = np.diff(np.unique(times[~np.isnat(times)]))
-        return float(np.median(steps / np.timedelta64(1, "s"))) if len(steps) else None
-
-    @cached_property
-    def _clock(self) -> Clock | None:
-        return self._selector.clock(self.features)
+        self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
 
     @property
     def clock(self) -> Clock:
@@ -141,12 +108,12 @@ class Source:
     @property
     def time_columns(self) -> tuple[str, ...]:
         """The time column, a date and a time column, or nothing."""
-        with errors_from(self.name):
-            return self._clock.columns if self._clock else ()
+        return self._clock.columns if self._clock else ()
 
-    @property
+    @cached_property
     def is_newest_first(self) -> bool:
-        return self._selector.is_newest_first
+        with errors_from(self.name):
+            return is_newest_first(self._sample, self._clock)
 
     @property
     def has_unfinished_line(self) -> bool:
@@ -191,7 +158,7 @@ class Source:
         ]
         with errors_from(self.name):
             finish = partial(_timed, self._clock)
-            with closing(self._reader.chunks(numeric, finish)) as chunks:
+            with closing(self._reader.chunks(numeric, self._numbers, finish)) as chunks:
                 for chunk in chunks:
                     batch = self._batch(chunk, numeric)
                     yield replace(batch, table=batch.table.select(kept))
@@ -231,18 +198,16 @@ class Source:
         failed, states = np.zeros(len(batch), bool), self.schema.state_features
         for each in self._conditions if len(batch) else ():
             if each.column not in self._sensors:
-                failed |= ~each.met_by(batch.table[each.column], self._reader.numbers)
+                failed |= ~each.met_by(batch.table[each.column], self._numbers)
                 continue
             readings = batch.features[:, place := self._sensors.index(each.column)]
             if place not in states.known:
                 met = each.met_by_readings(readings)
             elif batch.unheard is None and each.column in batch.table.column_names:
-                met = each.met_by(batch.table[each.column], self._reader.numbers)
+                met = each.met_by(batch.table[each.column], self._numbers)
             else:
                 numbers, indices = np.unique(readings, return_inverse=True)
-                met = each.met_by(texts(states.name(place, n) for n in numbers), self._reader.numbers)[
-                    indices
-                ]
+                met = each.met_by(texts(states.name(place, n) for n in numbers), self._numbers)[indices]
             failed |= ~(met | self._muted_cells(batch.table, np.array([place]))[:, 0])
         return failed
 
@@ -252,7 +217,7 @@ class Source:
         sensors = np.full((len(chunk.rows), states.sensors), np.nan, chunk.features.dtype, order="F")
         sensors[:, np.isin(self._sensors, numeric)] = chunk.features
         for place in states.known.keys() - self.muted:
-            indices, written = state_cells(chunk.table, self._sensors[place], self._missing)
+            indices, written = state_cells(chunk.table, self._sensors[place], self.options.missing)
             sensors[:, place] = states.numbers(place, written)[indices]
         return states.widened(sensors)
 
@@ -263,14 +228,6 @@ def _timed(clock: Clock | None, chunk: Chunk) -> Chunk:
         if chunk.times.passed_over:
             chunk.bad_cells[clock.columns[0]] = chunk.times.passed_over
     return chunk
-
-
-def _checked_context(context: list[str], sensors: list[str]) -> tuple[str, ...]:
-    if len(context) > MAX_CONTEXT:
-        raise InputError(f"--context names {len(context)} columns, more than the limit of {MAX_CONTEXT}")
-    if len(context) == len(sensors):
-        raise InputError("--context leaves no sensor to watch")
-    return tuple(context)
 
 
 def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
@@ -320,8 +277,10 @@ def open_source(
     options = _filled(options or ReadOptions(), schema)
     with ExitStack() as stack:
         with errors_from(name):
-            reader = open_reader(given, options, schema, stack, rereadable, row_groups, growing)
-            openers = [partial(_profiler, each, options, growing) for each in others]
+            names = _names_in_header(options, schema.sensors if schema and schema.named else ())
+            reader = open_reader(given, options, schema, stack, rereadable, row_groups, growing, names)
+            names = _names_in_header(options, [each for each in reader.header if each])
+            openers = [partial(_sample_of, each, options, growing, names) for each in others]
             source = Source(name, with_partitions(reader, name), options, schema, openers)
         yield source
 
@@ -333,14 +292,18 @@ def _filled(options: ReadOptions, schema: Schema | None) -> ReadOptions:
     return options
 
 
+def _names_in_header(options: ReadOptions, sensors: Sequence[str]) -> Sequence[str]:
+    return options.pivot.split(",") if options.pivot else sensors
+
+
 @contextmanager
-def _profiler(path: str | pa.Table, options: ReadOptions, growing: Growing) -> Iterator[Profiler]:
-    """Open an input only to sample it. The empty schema keeps it from choosing sensors."""
-    with (
-        open_source(path, replace(options, where=(), settle=None), Schema(()), growing=growing) as source,
-        errors_from(source.name),
-    ):
-        yield source._selector.profiler
+def _sample_of(
+    given: str | pa.Table, options: ReadOptions, growing: Growing, names: Sequence[str]
+) -> Iterator[Sample]:
+    name = given if isinstance(given, str) else FRAME_NAME
+    with ExitStack() as stack, errors_from(name):
+        reader = open_reader(given, options, None, stack, growing=growing, names=names)
+        yield Sample(pivoted(with_partitions(reader, name), options, Schema(()))[0])
 
 
 def open_feed(
@@ -353,9 +316,9 @@ def open_feed(
         assert isinstance(reader, FeedReader)
         if schema is None:
             # A misspelt name is refused now, and not after the sample.
-            Selector(reader, options, None).names.find_all(
-                options.columns + options.exclude, "--columns or --exclude"
-            )
+            sample_so_far = Sample(reader)
+            given_roles(sample_so_far, options, None)
+            sample_so_far.names.find_all(options.columns, "--columns")
     for table in reader.preview(sample) if schema is None else ():
         show(table)
     with errors_from(STDIN_NAME):

@@ -5,6 +5,7 @@ it is installed. That adds 0.25 s of CPU time to the 0.63 s that `score` takes o
 So `to_arrow`, `texts` and `to_numpy` go through buffers, and jobs use them in place of the library's.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+_FEW = 12
 
 
 def to_arrow(values: np.ndarray, null: np.ndarray | None = None) -> pa.Array:
@@ -98,6 +100,38 @@ def trimmed(column: Column) -> pa.Array:
     return pc.utf8_trim_whitespace(flat(column).cast(pa.string()))
 
 
+def first_cells(column: Column) -> list[str]:
+    """A few of a column's first cells that hold a digit, as text: enough to show how it is spelt."""
+    cells = column.drop_null() if column.null_count else column
+    for count in (_FEW, 1000):
+        found = [
+            text for cell in cells[:count].to_pylist() if re.search(r"\d", text := str(cell).strip(' "'))
+        ]
+        if len(found) > _FEW // 2 or len(cells) <= count:
+            break
+    return found[:_FEW]
+
+
+def shapes(cells: pa.Array, keep_zeros: bool = False) -> tuple[np.ndarray, list[str]]:
+    """Each cell's index among the distinct cells once all digits are 1, and those shapes. Nulls come after.
+
+    With `keep_zeros`, a 0 that starts a run of digits stays.
+    """
+    bounds, data = string_bytes(cells)
+    text = np.frombuffer(data, np.uint8)
+    changed = text - np.uint8(ord("0")) < 10
+    if keep_zeros:
+        starts = np.r_[True, ~changed]
+        starts[bounds] = True
+        changed &= ~starts[:-1] | (text != ord("0"))
+    ones = pa.py_buffer(text - (text - np.uint8(ord("1"))) * changed)
+    encoded = pa.StringArray.from_buffers(len(cells), pa.py_buffer(bounds), ones).dictionary_encode()
+    places, found = to_numpy(encoded.indices, np.int32), encoded.dictionary.to_pylist()
+    if cells.null_count:  # A null may still have bytes.
+        places[mask(cells.is_null())] = len(found)
+    return places, found
+
+
 def codes(column: Column) -> tuple[np.ndarray, list[str]]:
     """Each cell's index among the distinct trimmed values, and those values in order of appearance."""
     encoded = trimmed(column).fill_null(texts([""])[0]).dictionary_encode()
@@ -122,6 +156,6 @@ def string_bytes(cells: pa.Array) -> tuple[np.ndarray, pa.Buffer]:
 
 
 def first_bytes(cells: pa.Array) -> np.ndarray:
-    """Each string's first byte, much quicker than a pattern is matched. An empty one gets its neighbour's."""
+    """Each string's first byte, or 0 if it is empty: much quicker than a pattern is matched."""
     bounds, data = string_bytes(cells)
-    return np.frombuffer(data or b"\0", np.uint8).take(bounds[:-1], mode="clip")
+    return np.frombuffer(data or b"\0", np.uint8).take(bounds[:-1], mode="clip") * (bounds[1:] > bounds[:-1])

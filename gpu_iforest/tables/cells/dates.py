@@ -1,6 +1,6 @@
 """Reading dates and times of day from text.
 
-Cells that differ only in their digits have one shape, such as 00/00/0000 00:00. A pattern finds the fields
+Cells that differ only in their digits have one shape, such as 11/11/1111 11:11. A pattern finds the fields
 of each shape once, and NumPy then reads them in all its cells.
 """
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import mask, string_bytes, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import mask, shapes, string_bytes, texts, to_numpy
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -28,7 +28,8 @@ CLOCK = (
 )
 """A time of day, or an elapsed time such as 26:00:00 or "1 day, 2:00:00"."""
 _ZONE = r"(?:z|utc|[a-z]{2,3}t|[-+]\d\d:?(?:\d\d)?)?"
-PACKED = rf"(?:19|20)\d\d[01]\d[0-3]\d[t _]?[0-2]\d[0-5]\d(?:[0-5]\d(?:\.\d+)?)?{_ZONE}"
+PACKED_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+PACKED = rf"{PACKED_DATE}[t _]?[0-2]\d[0-5]\d(?:[0-5]\d(?:\.\d+)?)?{_ZONE}"
 """20240131T2200. As a number it has 12 or 14 digits, which no Unix time here has."""
 STAMP = (
     rf"{DATE}(?:t|,? +|_)(?:(?:{CLOCK}|\d\d?:\d) ?{_ZONE}|[01]?\d(?: ?{_HALF})?|2[0-4])"
@@ -46,6 +47,7 @@ _DATED_SHAPES = (
     rf"(?:(?:t|,? +|_)(?:{_TIME_OF_DAY})?{_ENDING})?",
     rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)"
     rf"(?:[t _]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?{_ENDING})?",
+    rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)[t _]{_TIME_OF_DAY}{_ENDING}",
 )
 _UNDATED_SHAPES = (rf"(?:(?P<days>\d{{1,5}})(?: days?,? |\.(?=\d+:)))?{_TIME_OF_DAY}{_ENDING}",)
 _DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
@@ -239,18 +241,12 @@ class _Shape:
 def _shapes(cells: pa.Array, patterns: Sequence[str]) -> Iterator[tuple[_Shape, Any]]:
     """Each shape that fits a pattern, and the places of its cells."""
     bounds, data = string_bytes(cells)
-    text = np.frombuffer(data, np.uint8)
-    digits = text - np.uint8(ord("0"))
-    zeroed = pa.py_buffer(text - digits * (digits < 10))
-    encoded = pa.StringArray.from_buffers(len(cells), pa.py_buffer(bounds), zeroed).dictionary_encode()
-    places, shapes = to_numpy(encoded.indices, np.int32), encoded.dictionary.to_pylist()
-    if cells.null_count:  # A null may still have bytes.
-        places[mask(cells.is_null())] = len(shapes)
+    digits, (places, found) = np.frombuffer(data, np.uint8) - np.uint8(ord("0")), shapes(cells)
     groups: Sequence[Any] = [slice(None)]
     if places.any():
-        order = np.argsort(places.astype(np.min_scalar_type(len(shapes))), kind="stable")
+        order = np.argsort(places.astype(np.min_scalar_type(len(found))), kind="stable")
         groups = np.split(order, np.cumsum(np.bincount(places)))
-    for shape, rows in zip(shapes, groups, strict=False):
+    for shape, rows in zip(found, groups, strict=False):
         # Fields are found by their bytes, so a wide space, as before PM, counts as several.
         shape = re.sub(r"\s", lambda space: " " * len(space[0].encode()), shape)
         fitting = (re.fullmatch(f'[ "]*{each}[ "]*', shape, re.IGNORECASE | re.ASCII) for each in patterns)

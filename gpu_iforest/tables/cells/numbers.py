@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -18,6 +18,7 @@ from gpu_iforest.tables.cells.arrays import (
     is_numeric,
     mask,
     matches,
+    shapes,
     texts,
     to_arrow,
     to_numpy,
@@ -31,6 +32,9 @@ _SCALED = re.compile(
 )
 MULTIPLIERS = ("k", "M", "G")
 """These suffixes are not units: 1.2k appears among plain numbers such as 950."""
+FLAG = "yes or no"
+"""The unit of a column of such words. Among other readings, "off" is no 0."""
+TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0", "on": "1", "off": "0"}
 
 
 def ratio(unit: str, wanted: str) -> float | None:
@@ -67,7 +71,7 @@ _THOUSANDS = "|".join(  # More than four groups are a list.
     rf"\d{{1,3}}(?:[{group}{_GAPS}]\d{{3}}){{1,3}}(?:[{decimal}]\d+)?" for group, decimal in (",.", ".,")
 )
 _DIGITS = rf"(?:\d+(?:\.\d*|,\d+)?|[.,]\d+){_EXPONENT}|{_THOUSANDS}"
-NUMBER = rf"(?:[-+−] *)?(?:{_DIGITS}|inf|infinity)"
+NUMBER = rf"(?:[-+−] *)?(?:{_DIGITS}|inf|infinity|∞)"
 """A number in any convention. Python and Arrow read these patterns alike."""
 WITH_UNIT = f"^(?P<number>(?:[-+−] *)?(?:{_DIGITS}))[ \xa0\u202f]?(?P<unit>{UNIT})$"
 
@@ -82,14 +86,31 @@ def _either_way(mark: str) -> str:
 
 
 @lru_cache(maxsize=16)
-def _spellings(missing: tuple[str, ...]) -> tuple[list[str], pa.Array]:
-    words = (*MISSING_WORDS, _BUOY_GAP, *missing)
+def _spellings(missing: tuple[str, ...], all_words: bool = True) -> tuple[list[str], pa.Array]:
+    usual = (word for word in (*MISSING_WORDS, _BUOY_GAP) if all_words or word in ("", "NA") or "NaN" in word)
+    words = (*usual, *missing)
     forms = sorted({form for word in words for form in (word, word.lower(), word.upper())})
     return forms, texts(form.strip() for form in forms)
 
 
 def _other(mark: str) -> str:
     return "," if mark == "." else "."
+
+
+@lru_cache(maxsize=1 << 12)
+def _signs(cell: str) -> tuple[str, ...]:
+    """What a cell shows: its decimal mark, that the other mark groups thousands, or that either may."""
+    cell = cell.strip(' \t"')
+    cell = found["number"] if (found := re.match(WITH_UNIT, cell)) else cell
+    for mark in ".,":
+        if re.fullmatch(_either_way(mark), cell):
+            return (f"either{mark}",)
+    for mark in ".,":
+        if re.fullmatch(_grouped(f"[{_other(mark)}]", mark), cell):
+            return mark, f"grouped{mark}"
+        if re.fullmatch(rf"[-+−]? *(?:\d[\d{_GAPS}]*)?[{mark}]\d+{_EXPONENT}", cell):
+            return (mark,)
+    return ()
 
 
 @dataclass(frozen=True)
@@ -108,10 +129,9 @@ class NumberFormat:
     units: Mapping[str, str] = field(default_factory=dict)
     """By column, the unit that its numbers are read in, where cells have one."""
 
-    @property
-    def spellings(self) -> list[str]:
-        """The usual exact spellings of a missing value, for Arrow's parser."""
-        return _spellings(tuple(self.missing))[0]
+    def spellings(self, all_words: bool) -> list[str]:
+        """Exact spellings of a missing value, for Arrow's parser: all the usual ones, or the commonest."""
+        return _spellings(tuple(self.missing), all_words)[0]
 
     @cached_property
     def sentinels(self) -> list[float]:
@@ -126,11 +146,11 @@ class NumberFormat:
                 values[values == (np.float32(sentinel) if stored == pa.float32() else sentinel)] = np.nan
         return values
 
-    def sampled(self, column: Column, unit: str = "") -> np.ndarray:
+    def sampled(self, column: Column, unit: str | None = "") -> np.ndarray:
         """Any column as float64, for judging what it holds: whatever is no reading is NaN, and no error."""
         cells = flat(column)
         if cells.type == pa.string():
-            cells = replace(self, grouped=True).parse(cells, unit)[0]
+            cells = replace(self, grouped=True).parse(cells, unit or "")[0]
         elif not (is_numeric(cells.type) or pa.types.is_decimal(cells.type)):
             return np.full(len(cells), np.nan)
         return self.blank_sentinels(to_numpy(cells), cells.type)
@@ -141,40 +161,40 @@ class NumberFormat:
 
     def settled_by(self, columns: Sequence[Column]) -> "NumberFormat":
         """This format with the decimal mark that most of the cells show, if it had none."""
-        strings = [flat(column) for column in columns]
-        strings = [column for column in strings if column.type == pa.string()]
-        if self.decimal or not strings:
+        strings = [] if self.decimal else [cells for cells in map(flat, columns) if cells.type == pa.string()]
+        if not strings:
             return self
-        cells = pc.utf8_trim(pa.concat_arrays(strings), ' \t"')
-        if matches(pa.concat_arrays([column[:20] for column in strings]), WITH_UNIT).any():
-            cells = _parted(cells)[0]
-        if not mask(pc.match_substring(cells, ",")).any():
-            return replace(self, decimal="." if matches(cells[:2000], r"[-+]?\d*\.\d+").any() else None)
-        votes, grouped = {}, {}
-        for mark in ".,":
-            fraction = matches(cells, rf"[-+−]?(?:\d[\d{_GAPS}]*)?[{mark}]\d+{_EXPONENT}")
-            thousands = matches(cells, _grouped(f"[{_other(mark)}]", mark))
-            grouped[mark] = int((thousands & ~matches(cells, _either_way(_other(mark)))).sum())
-            votes[mark] = int((fraction & ~matches(cells, _either_way(mark))).sum()) + grouped[mark]
-        if any(votes.values()):
-            mark = max(votes, key=votes.__getitem__)
-            return replace(self, decimal=mark, grouped=grouped[mark] > 0 or mark == self.remembered)
-        if self.remembered and matches(cells, _either_way(",")).any():
-            return replace(self, decimal=self.remembered, grouped=True)
-        return self
+        places, found = shapes(pa.concat_arrays(strings), keep_zeros=True)
+        votes: Counter[str] = Counter()
+        for shape, count in zip(found, np.bincount(places, minlength=len(found)).tolist(), strict=False):
+            votes.update(dict.fromkeys(_signs(shape) if "." in shape or "," in shape else (), count))
+        if votes["."] or votes[","]:
+            mark = "," if votes[","] > votes["."] else "."
+            return replace(self, decimal=mark, grouped=votes[f"grouped{mark}"] > 0 or mark == self.remembered)
+        if votes["either,"]:
+            return replace(self, decimal=self.remembered, grouped=True) if self.remembered else self
+        return replace(self, decimal=".") if votes["either."] else self
 
     def present(self, column: Column) -> pa.Array:
         """Text cells, trimmed, and null where they spell a missing value."""
         cells = pc.utf8_trim(pc.utf8_trim_whitespace(flat(column)), '"')
         return _blanked(cells, mask(pc.is_in(pc.utf8_lower(cells), self._words)))
 
-    def unit_of(self, column: Column) -> str:
-        """The commonest unit after a column's numbers, if most readings are in it or in its multiples."""
-        cells = self.present(column).drop_null()
-        cells = cells.filter(pc.invert(pc.is_in(cells, texts(["0", "0.0", "0,0"]))))[:200]
+    def unit_of(self, column: Column) -> str | None:
+        """The commonest unit after a column's numbers, if most readings are in it or in its multiples.
+
+        None if the column has no readings.
+        """
+        if not len(cells := self.present(column).drop_null()):
+            return None
+        cells = cells.filter(pc.invert(pc.is_in(cells, texts(["0", "0.0", "0,0"]))))
         with suppress(pa.ArrowInvalid):
-            self._cast(cells)
+            self._cast(cells[:200])
             return ""
+        spelt = {word.lower() for word in pc.unique(cells)[:20].to_pylist()}
+        if spelt <= TRUTHS.keys() and spelt - {"true", "false"}:
+            return FLAG
+        cells = cells[:200]
         counts = Counter(unit for unit in _parted(cells)[1].to_pylist() if unit and unit not in MULTIPLIERS)
         unit = max(counts, key=counts.__getitem__, default="")
         fitting = sum(count for other, count in counts.items() if ratio(other, unit))
@@ -185,6 +205,8 @@ class NumberFormat:
 
         With a `unit`, a number may be followed by it or by a multiple of it, which is converted.
         """
+        if unit == FLAG:
+            return self.parse(_as_digits(self.present(column), TRUTHS))
         if unit:
             return self._parse_in(unit, self.present(column))
         cells = flat(column)
@@ -218,15 +240,13 @@ class NumberFormat:
         """The cells in Python's spelling of numbers, where they are numbers in this format."""
         if not mask(pc.string_is_ascii(cells.drop_null())).all():
             cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "−", "-")
+            cells = pc.replace_substring(cells, "∞", "inf")
         cells = pc.replace_substring_regex(cells, r"^([-+]) +", r"\1")  # Loggers pad after the sign.
         decimal = self.decimal or "."
         for group in (_GAP, f"[{_other(decimal)}]") if self.grouped else (_GAP,):
             if (found := matches(cells, _grouped(group, decimal))).any():
                 cells = pc.if_else(to_arrow(found), pc.replace_substring_regex(cells, group, ""), cells)
-        for word, digit in (("true", "1"), ("false", "0")):
-            if (found := matches(cells, word)).any():
-                cells = pc.if_else(to_arrow(found), texts([digit])[0], cells)
-        return self._with_points(cells)
+        return self._with_points(_as_digits(cells, ("true", "false")))
 
     def first_error(self, column: Column, bad: np.ndarray, unit: str = "") -> tuple[int, str] | None:
         """The position of the first bad cell that must stop the job, and what to say about it."""
@@ -245,6 +265,10 @@ class NumberFormat:
         shown = repr(value if len(value) <= 60 else value[:57] + "...")
         if doubtful[first]:
             advice = "could be a decimal or have a thousands separator; give the decimal mark with --decimal"
+        elif unit == FLAG:
+            advice = (
+                "is not yes, no, on or off. Fit with --include to watch states, or give --bad-cells missing"
+            )
         elif unit and not ratio(units[first].as_py() or unit, unit):
             advice = f"is not in {unit}, the column's unit. Convert it, or go on with --bad-cells missing"
         elif re.fullmatch(NUMBER, numbers[first].as_py() if unit else value, re.IGNORECASE):
@@ -264,6 +288,12 @@ def _parted(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Each cell without its unit, and the unit or null."""
     numbers, units = pc.extract_regex(cells, WITH_UNIT).flatten()
     return pc.coalesce(numbers, cells), units
+
+
+def _as_digits(cells: pa.Array, words: Collection[str]) -> pa.Array:
+    """The cells with 1 or 0 for those of the `TRUTHS` that are among some `words`."""
+    places = pc.index_in(pc.ascii_lower(cells), texts(words))
+    return pc.coalesce(texts(TRUTHS[word] for word in words).take(places), cells)
 
 
 def _blanked(cells: pa.Array, where: np.ndarray) -> pa.Array:

@@ -1,176 +1,136 @@
-"""Sampling a job's inputs to find what each column holds."""
+"""Looking through a job's inputs for what the first one's sample leaves unclear."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.features.meters import meter_fields
 from gpu_iforest.features.states import known_states
-from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric, to_arrow
-from gpu_iforest.tables.columns.roles import Profile, RowOrder, profile_of
-from gpu_iforest.tables.columns.time_columns import ClockFinder
-from gpu_iforest.tables.columns.times import Period
-from gpu_iforest.tables.inputs import NoRows
-from gpu_iforest.tables.names import Names, group_codes
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, to_arrow
+from gpu_iforest.tables.columns.roles import Profile, Role, RowOrder, profile_of
+from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
+from gpu_iforest.tables.columns.time_columns import find_clock, has_open_order, is_newest_first
+from gpu_iforest.tables.columns.times import Clock, Period
+from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Reader
 
 _LATE_CELLS = 200
 _SAMPLED_INPUTS = 16
 _PERIOD_ROWS = 20  # With fewer sampled rows between --since and --until, the whole sample is used.
 
-Opener = Callable[[], AbstractContextManager["Profiler"]]
-"""Opens another of the job's inputs."""
 
-
-def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """`codes` for a column of states. Only --missing words are gaps, as Offline may be a state."""
-    if pa.types.is_nested(table[name].type):
-        raise InputError(f"column {name!r} holds {table[name].type}, which is no state")
-    indices, written = codes(table[name])
-    blank = {word.strip().casefold() for word in missing}
-    return indices, ["" if cell.casefold() in blank else cell for cell in written]
-
-
-class Profiler:
-    """Profiles one reader's columns, and samples the `others` for columns that it leaves unclear."""
+class Survey:
+    """What one input's `sample` shows, helped by the `others`. Some columns' roles are `given`."""
 
     def __init__(
-        self,
-        reader: Reader,
-        options: ReadOptions,
-        by_columns: Sequence[str],
-        times: ClockFinder,
-        others: Sequence[Opener] = (),
+        self, sample: Sample, options: ReadOptions, others: Sequence[Opener], given: dict[str, Role]
     ) -> None:
-        self._reader, self._options, self._times, self._others = reader, options, times, others
-        self._names, self._by_columns = Names(reader.names), by_columns
-        self._profiles: dict[str, Profile] = {}
+        self.sample, self._options, self._others, self._given = sample, options, others, given
+        self.by_columns = sample.names.find_all([options.by or ""], "--by")
+        self._spread = {*np.linspace(0, len(others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
+
+    def _other(self, number: int) -> Iterator["Survey"]:
+        """Another input, unless it is empty or bad: the job will meet its fault, and report it."""
+        with suppress(InputError), self._others[number]() as sample:
+            yield Survey(sample, self._options, (), self._given)
 
     @cached_property
-    def sample(self) -> pa.Table:
-        return self._reader.sample()
-
-    def steps_and_states(self, sensors: Sequence[str], included: Sequence[str]) -> dict[str, Any]:
-        """The meter fields and the `states` of a `Schema` for these sensors."""
-        profiles = self.profiles(sensors)
-        rising = meter_fields({name: profiles[name].runs for name in sensors})["steps"]
-        meters = meter_fields({name: profiles[name].runs for name in rising if not self._is_sorted_by(name)})
-        worded = [name for name in sensors if name in included and profiles[name].is_text]
-        return meters | {"states": self._states(worded) if worded else {}}
-
-    def _is_sorted_by(self, name: str) -> bool:
-        """Whether a column rises because the rows were sorted by it: many of its rises go back in time."""
-        with suppress(InputError):
-            if (own := self._names.get(name)) and (clock := self._times.clock(())):
-                sample, order = self._ordered_sample()
-                values = self._reader.numbers.sampled(sample[own])
-                rows, groups = order.series(np.where(np.isfinite(values), np.arange(len(values)), np.nan))
-                rows = rows.astype(np.intp)
-                rises = (np.diff(values[rows]) > 0) & (np.diff(groups) == 0)
-                back = np.diff(clock.ticks(sample).view("M8[us]")[rows]) < np.timedelta64(0, "s")
-                return bool(4 * (rises & back).sum() > rises.sum())
-        return False
-
-    def settle_numbers(self, names: Sequence[str]) -> None:
-        self._reader.numbers = self._reader.numbers.settled_by([self.sample[name] for name in names])
+    def clock(self) -> Clock | None:
+        """A day's file may not show the order of its dates, but a month of them does."""
+        taken = [name for name, role in self._given.items() if role in (Role.FEATURE, Role.GROUP, Role.LABEL)]
+        clock = find_clock(self.sample, self._options, None, taken)
+        for number in sorted(self._spread) if self._others else ():
+            if not (clock and has_open_order(clock, self.sample)):
+                break
+            for other in self._other(number):
+                with suppress(InputError):
+                    shared = [order for order in clock.orders if other.clock and order in other.clock.orders]
+                    clock = replace(clock, orders=tuple(shared) or clock.orders)
+        return clock
 
     def profiles(self, names: Sequence[str]) -> dict[str, Profile]:
-        """The profiles of some columns.
-
-        An unclear column is also sampled in inputs spread evenly through the job, and an empty one in all.
-        """
-        names = [name for name in names if name not in self._profiles]
+        """An unclear column is also sampled in inputs spread through the job, and an empty one in all."""
         found = self._own_profiles(names, names)
-        spread = {*np.linspace(0, len(self._others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
-        for number, opener in enumerate(self._others):
+        for number in range(len(self._others)):
             empty = [name for name in names if found[name].is_empty]
-            doubtful = [name for name in names if not found[name].wanders] if number in spread else empty
-            if doubtful:
-                with suppress(InputError), opener() as other:  # The job will meet a fault, and report it.
-                    for name, more in other._own_profiles(doubtful, empty).items():
-                        found[name] += more
-        self._profiles |= found
-        return self._profiles
-
-    def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
-        return {name: own for name in wanted if (own := self._names.get(name))}
-
-    def _own_profiles(self, wanted: Sequence[str], sought: Sequence[str]) -> dict[str, Profile]:
-        """The whole input is searched for those of the `sought` columns that are empty in its sample."""
-        if not (names := self._own_names(wanted)):
-            return {}
-        self.settle_numbers([*names.values()])
-        reader, (sample, order) = self._reader, self._ordered_sample()
-        found = {name: profile_of(sample[own], reader.numbers, order) for name, own in names.items()}
-        empty = {names[name]: name for name in sought if name in found and found[name].is_empty}
-        if empty and reader.rereadable and not reader.complete:
-            for own, cells in self._first_cells([*empty]).items():
-                found[empty[own]] = profile_of(cells, reader.numbers, RowOrder())
+            doubtful = (
+                [name for name in names if not found[name].wanders] if number in self._spread else empty
+            )
+            for other in self._other(number) if doubtful else ():
+                with suppress(InputError):
+                    found |= {
+                        name: found[name] + more
+                        for name, more in other._own_profiles(doubtful, empty).items()
+                    }
         return found
 
-    def _ordered_sample(self) -> tuple[pa.Table, RowOrder]:
-        """Only the rows of the period show a trend, if the sample has enough of them."""
-        sample = self.sample
-        groups = group_codes(sample, self._by_columns)[0] if self._by_columns else None
-        with suppress(InputError):
-            if (inside := self._in_period(sample)) is not None and inside.sum() >= _PERIOD_ROWS:
-                groups = np.where(inside, 0 if groups is None else groups, -1)
-        return sample, RowOrder(groups, self._times.is_newest_first)
+    def _own_profiles(self, wanted: Sequence[str], sought: Collection[str]) -> dict[str, Profile]:
+        """The whole input is searched for those of the `sought` columns that are empty in its sample."""
+        sample, names = self.sample, self._own_names(wanted)
+        found = {
+            name: profile_of(sample.table[own], sample.numbers, lambda: self._order)
+            for name, own in names.items()
+        }
+        late: dict[str, list[pa.Array]] = {
+            name: [] for name in names if name in sought and found[name].is_empty
+        }
+        for table in sample.all_rows() if late else ():
+            if not (waiting := [name for name in late if sum(map(len, late[name])) < _LATE_CELLS]):
+                break
+            for name in waiting:
+                cells = flat(table[names[name]])
+                if is_numeric(cells.type):
+                    cells = cells.filter(to_arrow(~np.isnan(sample.numbers.sampled(cells))))
+                late[name].append(
+                    (sample.numbers.present(cells) if cells.type == pa.string() else cells).drop_null()
+                )
+        for name, parts in late.items():
+            found[name] = profile_of(pa.chunked_array(parts), sample.numbers, RowOrder)
+        return found
 
-    def _in_period(self, table: pa.Table) -> np.ndarray | None:
-        return self._period.holds(table) if self._period else None
+    def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
+        return {name: own for name in wanted if (own := self.sample.names.get(name))}
 
     @cached_property
     def _period(self) -> Period | None:
         since, until = self._options.since, self._options.until
-        return Period(clock, since, until) if (since or until) and (clock := self._times.clock(())) else None
+        return Period(self.clock, since, until) if (since or until) and self.clock else None
 
-    def _first_cells(self, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        """Read on until the columns that are empty in the sample show what they hold."""
-        numbers = self._reader.numbers
-        found: dict[str, list[pa.Array]] = {name: [] for name in names}
-        waiting = list(found)
-        with closing(self._reader.chunks(())) as chunks:
-            for chunk in chunks:
-                for name in waiting:
-                    cells = flat(chunk.table[name])
-                    if is_numeric(cells.type):
-                        cells = cells.filter(to_arrow(~np.isnan(numbers.sampled(cells))))
-                    elif cells.type == pa.string():
-                        cells = numbers.present(cells)
-                    found[name] += [cells.drop_null()] if cells.null_count < len(cells) else []
-                if not (waiting := [name for name in waiting if sum(map(len, found[name])) < _LATE_CELLS]):
-                    break
-        return {name: pa.chunked_array(parts) for name, parts in found.items() if parts}
+    @cached_property
+    def _order(self) -> RowOrder:
+        """Only the rows of the period show a trend, if the sample has enough of them."""
+        groups = group_codes(self.sample.table, self.by_columns)[0] if self.by_columns else None
+        with suppress(InputError):
+            if self._period and (inside := self._period.holds(self.sample.table)).sum() >= _PERIOD_ROWS:
+                groups = np.where(inside, 0 if groups is None else groups, -1)
+        return RowOrder(groups, is_newest_first(self.sample, self.clock))
 
-    def _states(self, names: Sequence[str]) -> dict[str, list[str]]:
+    def is_sorted_by(self, name: str) -> bool:
+        """Whether a column rises because the rows were sorted by it: many of its rises go back in time."""
+        if not self.clock:
+            return False
+        values = self.sample.values(name)
+        rows, groups = self._order.series(np.where(np.isfinite(values), np.arange(len(values)), np.nan))
+        values, times = (
+            values[rows.astype(np.intp)],
+            self.clock.times(self.sample.table).instants[rows.astype(np.intp)],
+        )
+        rises = (np.diff(values) > 0) & (np.diff(groups) == 0)
+        return bool(4 * (rises & (times[1:] < times[:-1])).sum() > rises.sum())
+
+    def states(self, names: Sequence[str]) -> dict[str, list[str]]:
         """The states in every row that will be fitted to; of a stream, in its start."""
         found: dict[str, list[str]] = {name: [] for name in names}
-
-        def learn(profiler: "Profiler") -> None:
-            for table in profiler._tables():
-                for name, own in profiler._own_names(names).items():
+        others = (other for number in range(len(self._others)) for other in self._other(number))
+        for survey in chain([self], others) if names else ():
+            for table in survey.sample.all_rows():
+                table = table.filter(to_arrow(survey._period.holds(table))) if survey._period else table
+                for name, own in survey._own_names(names).items():
                     written = state_cells(table, own, self._options.missing)[1]
                     found[name] = known_states(name, found[name] + written)
-
-        learn(self)
-        for opener in self._others:
-            with suppress(NoRows), opener() as other:
-                learn(other)
         return found
-
-    def _tables(self) -> Iterator[pa.Table]:
-        def within(table: pa.Table) -> pa.Table:
-            return table if (inside := self._in_period(table)) is None else table.filter(to_arrow(inside))
-
-        if not self._reader.rereadable:
-            yield within(self.sample)
-            return
-        with closing(self._reader.chunks(())) as chunks:
-            yield from (within(chunk.table) for chunk in chunks)

@@ -1,7 +1,7 @@
 """Telling sensors from text and row counters. Values decide."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -129,23 +129,23 @@ class RowOrder:
         return values[at], np.zeros(len(at), np.int8) if self.groups is None else self.groups[at]
 
 
-def profile_of(column: Column, numbers: NumberFormat, order: RowOrder) -> Profile:
+def profile_of(column: Column, numbers: NumberFormat, order: Callable[[], RowOrder]) -> Profile:
     """What a sample of a column's cells shows."""
     cells = flat(column)
     if pa.types.is_boolean(cells.type):
         cells = cells.cast(pa.int8())
     if is_numeric(cells.type) or pa.types.is_decimal(cells.type):
-        return _profile_of_numbers(numbers.sampled(cells), order)
+        return _profile_of_numbers(numbers.sampled(cells), order())
     if cells.type != pa.string():
         return Profile(words=len(cells) - cells.null_count)
     cells = numbers.present(cells)
-    written, unit = cells.drop_null(), ""
-    if not _are_plain_numbers(written[:200]) and not (unit := numbers.unit_of(written)) and _is_text(written):
+    written, unit = cells.drop_null(), numbers.unit_of(cells)
+    if unit is None or (not unit and not _are_plain_numbers(written[:200]) and _is_text(written)):
         return Profile(words=len(written))
     values = numbers.sampled(cells, unit)
     if np.isnan(values).all() and np.isnan(replace(numbers, missing=()).sampled(cells, unit)).all():
         return Profile(readings=len(written), graded=len(written))  # The job will name the bad cells.
-    return _profile_of_numbers(values, order)
+    return _profile_of_numbers(values, order())
 
 
 def _is_text(cells: pa.Array) -> bool:

@@ -10,141 +10,161 @@ steps by one, from 0 or 1 or for 30 rows, and may skip ahead or start again.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+
+import numpy as np
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.context import MAX_CONTEXT
+from gpu_iforest.features.meters import meter_fields
+from gpu_iforest.features.states import indicator_names
+from gpu_iforest.tables.cells.numbers import FLAG
 from gpu_iforest.tables.columns.long_layout import refuse_long_layout
-from gpu_iforest.tables.columns.profiling import Opener, Profiler
-from gpu_iforest.tables.columns.roles import Role, beside_results, saved_index
-from gpu_iforest.tables.columns.time_columns import ClockFinder
-from gpu_iforest.tables.columns.times import Clock
+from gpu_iforest.tables.columns.profiling import Survey
+from gpu_iforest.tables.columns.roles import Profile, Role, beside_results, saved_index
+from gpu_iforest.tables.columns.sample import Opener, Sample
+from gpu_iforest.tables.columns.time_columns import given_times, time_roles
+from gpu_iforest.tables.columns.times import DAYS_OR_SECONDS, Clock
 from gpu_iforest.tables.inputs import NoRows
-from gpu_iforest.tables.names import Names, listing, words
+from gpu_iforest.tables.names import listing, words
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Reader
 
 
-class Selector:
-    """Works out what a reader's columns are. `others` opens the job's other inputs."""
-
-    def __init__(
-        self, reader: Reader, options: ReadOptions, schema: Schema | None, others: Sequence[Opener] = ()
-    ) -> None:
-        self._reader, self._options, self._schema = reader, options, schema
-        self.names = Names(reader.names)
-        whose = "the model's " if schema and schema.by == options.by else ""
-        self.by_columns = tuple(self.names.find_all([options.by or ""], f"{whose}--by"))
-        self.by = ",".join(self.by_columns) or None
-        self.label = self.names.find(options.label, "--label") if options.label else None
-        self._times = ClockFinder(reader, options, schema, (*self.by_columns, self.label))
-        self.profiler = Profiler(reader, options, self.by_columns, self._times, others)
-
-    @cached_property
-    def included(self) -> list[str]:
-        return list(dict.fromkeys(self.names.find_all(self._options.include, "--include") + self.context))
-
-    @cached_property
-    def context(self) -> list[str]:
-        return self.names.find_all(self._options.context, "--context")
-
-    def _given_roles(self) -> dict[str, Role]:
-        given = dict.fromkeys(self._reader.partitions, Role.PARTITION) | dict.fromkeys(
-            self._reader.aside, Role.TEXT
-        )
-        given = {name: role for name, role in given.items() if name not in self.included}
-        given |= dict.fromkeys(self.names.find_all(self._options.exclude, "--exclude"), Role.EXCLUDED)
-        given |= dict.fromkeys(self._times.given, Role.TIME) | dict.fromkeys(self.by_columns, Role.GROUP)
-        return given | ({self.label: Role.LABEL} if self.label else {})
-
-    def roles(self) -> tuple[list[str], dict[str, Role]]:
-        """The sensors in the model's order, and the role of every column."""
-        given = self._given_roles()
-        if self._schema:
-            features = self._match(self._schema)
-        elif clash := [name for name in self.included if name in given]:
-            flag = "--context" if clash[0] in self.context else "--include"
-            raise InputError(f"{flag} {clash[0]!r} contradicts another flag: it is the {given[clash[0]]}")
-        elif self._options.columns:
-            features = [*self.names.find_all(self._options.columns, "--columns"), *self.included]
-            features = [name for name in dict.fromkeys(features) if given.get(name) is not Role.EXCLUDED]
-            if not features:
-                raise InputError("--columns and --exclude leave no column to score")
-        else:
-            return self._choose(given | dict.fromkeys(self.included, Role.FEATURE))
-        if clash := [name for name in features if given.get(name) in (Role.GROUP, Role.LABEL)]:
-            raise InputError(f"column {clash[0]!r} can't be both a feature and the {given[clash[0]]}")
-        roles = dict.fromkeys(self._reader.names, Role.UNUSED) | given
-        return features, roles | dict.fromkeys(features, Role.FEATURE)
-
-    def _guess(self, given: dict[str, Role]) -> dict[str, Role]:
-        reader = self._reader
-        free = [name for name in reader.names if name not in given]
-        self.profiler.settle_numbers(
-            [name for name in reader.names if given.get(name, Role.FEATURE) is Role.FEATURE]
-        )
-        roles = given | dict.fromkeys(self._times.date_parts(free), Role.CALENDAR)
-        roles |= dict.fromkeys(self._times.times(free), Role.TIME)
-        profiles = self.profiler.profiles([name for name in free if name not in roles] + self.included)
-        roles = {name: roles.get(name) or profiles[name].role(name) for name in reader.names}
-        roles |= beside_results(roles)
-        roles |= saved_index(roles, reader.head, reader.header) | given
-        if reader.complete or reader.rereadable:
-            return roles
-        # What a stream has yet to send is unknown: better an error later than a sensor silently left out.
-        empty = [name for name, role in roles.items() if role is Role.EMPTY]
-        return roles | {
-            n: Role.FEATURE for n in empty if not words(n) & {"comment", "comments", "note", "notes"}
-        }
-
-    @property
-    def is_newest_first(self) -> bool:
-        """Whether the first rows run backwards in time."""
-        return self._times.is_newest_first
-
-    def _choose(self, given: dict[str, Role]) -> tuple[list[str], dict[str, Role]]:
-        if not len(self._reader.head):
-            raise NoRows("the table has no rows")
-        roles = self._guess(given)
-        features = [name for name, role in roles.items() if role is Role.FEATURE]
-        if not features:
+def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -> Schema:
+    """The schema of a model that is fitted on an input, and on the `others` that follow it."""
+    reader, given = sample.reader, given_roles(sample, options, None)
+    context = sample.names.find_all(options.context, "--context")
+    included = list(dict.fromkeys(sample.names.find_all(options.include, "--include") + context))
+    given = {name: role for name, role in given.items() if name not in included or role not in _BESIDE}
+    if clash := [name for name in included if name in given]:
+        flag = "--context" if clash[0] in context else "--include"
+        raise InputError(f"{flag} {clash[0]!r} contradicts another flag: it is the {given[clash[0]]}")
+    survey = Survey(sample, options, others, given | dict.fromkeys(included, Role.FEATURE))
+    if options.columns:
+        sensors = [*sample.names.find_all(options.columns, "--columns"), *included]
+        if not (sensors := [name for name in dict.fromkeys(sensors) if given.get(name) is not Role.EXCLUDED]):
+            raise InputError("--columns and --exclude leave no column to score")
+        roles, profiles = roles_beside(sample, sensors, given), survey.profiles(sensors)
+    else:
+        roles, profiles = _guessed(survey, given | dict.fromkeys(included, Role.FEATURE))
+        if not (sensors := [name for name, role in roles.items() if role is Role.FEATURE]):
             found = listing([f"{name} ({role})" for name, role in roles.items()])
             raise InputError(f"no column looks like a sensor: {found}. Name the sensors with --columns")
-        if not self.included:
-            self._refuse_long_layout(roles)
-        return features, roles
+        if not (included or options.pivot):
+            refuse_long_layout(sample.table, roles, survey.clock)
+    if len(context) > MAX_CONTEXT:
+        raise InputError(f"--context names {len(context)} columns, more than the limit of {MAX_CONTEXT}")
+    if len(context) == len(sensors):
+        raise InputError("--context leaves no sensor to watch")
 
-    def _refuse_long_layout(self, roles: dict[str, Role]) -> None:
-        if not self._options.pivot:
-            refuse_long_layout(self.profiler.sample, roles, self.clock(()))
+    units, clock, places = (
+        sample.units(sensors),
+        survey.clock,
+        {name: i for i, name in enumerate(reader.names)},
+    )
+    worded = [
+        name for name in included if name in sensors and (profiles[name].is_text or units.get(name) == FLAG)
+    ]
+    states = survey.states(worded)
+    rising = meter_fields({name: profiles[name].runs for name in sensors})["steps"]
+    parts = (
+        ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
+    )  # A short file won't show them.
+    return Schema(
+        features=(*sensors, *indicator_names(states)),
+        named=reader.named,
+        positions=tuple(places[name] for name in sensors),
+        width=len(places),
+        by=",".join(survey.by_columns) or None,
+        time=options.time or parts,
+        date_order=options.date_order or (clock.order if clock else None),
+        step=_usual_step(sample, clock) if clock and clock.columns[0] not in sensors else None,
+        units=tuple(units.get(name, "") for name in sensors) if units else (),
+        left_out={name: str(role) for name, role in roles.items() if role is not Role.FEATURE},
+        states=states,
+        context=tuple(context),
+        where=tuple(filter(None, options.where)),
+        settle=options.settle or None,
+        **{name: getattr(options, name) for name in _REMEMBERED},
+        **meter_fields({name: profiles[name].runs for name in rising if not survey.is_sorted_by(name)}),
+    )
 
-    def _match(self, schema: Schema) -> list[str]:
-        names = self._reader.names
-        if schema.named and self._reader.named:
-            absent = [name for name in schema.sensors if self.names.get(name) is None]
-            if absent:
-                self._refuse_long_layout(self._guess(dict.fromkeys(self.by_columns, Role.GROUP)))
-            asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
-            features = [self.names.find(name, asker) for name in schema.sensors]
-            if len(set(features)) < len(features):
-                raise InputError(
-                    "two of the model's columns differ only in case, and the file has one of them"
-                )
-            return features
-        given = self._given_roles()
-        found = self.names.find_all(self._options.columns, "--columns") or names
-        found = [name for name in found if name not in given]
-        if not self._options.columns:
-            if schema.positions and len(names) == schema.width:
-                return [names[i] for i in schema.positions]
-            if len(found) != len(schema.sensors):
-                found = [name for name, role in self._guess(given).items() if role is Role.FEATURE]
-        if len(found) != len(schema.sensors):
-            raise InputError(
-                f"without names, columns match by position, but the model has {len(schema.sensors)} "
-                f"features and the file {len(found)}: {listing(found)}"
-            )
-        return found
 
-    def clock(self, features: Sequence[str]) -> Clock | None:
-        """The reader of the time column, which is none of the `features`."""
-        return self._times.clock(features)
+_REMEMBERED = ("missing", "bad_cells", "time_format", "pivot", "every", "decimal", "encoding")
+_BESIDE = (Role.PARTITION, Role.TEXT)
+
+
+def _usual_step(sample: Sample, clock: Clock) -> float | None:
+    times = replace(clock, orders=clock.orders[:1]).times(sample.head[:5000]).instants
+    steps = np.diff(np.unique(times[~np.isnat(times)])) / np.timedelta64(1, "s")
+    return float(np.median(steps)) if len(steps) and clock.format != DAYS_OR_SECONDS else None
+
+
+def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:
+    """The roles that flags give, and those of columns that are no part of the table itself."""
+    whose = "the model's " if schema and schema.by == options.by else ""
+    given = dict.fromkeys(sample.reader.partitions, Role.PARTITION) | dict.fromkeys(
+        sample.reader.aside, Role.TEXT
+    )
+    given |= dict.fromkeys(sample.names.find_all(options.exclude, "--exclude"), Role.EXCLUDED)
+    given |= dict.fromkeys(given_times(sample, options, schema), Role.TIME)
+    given |= dict.fromkeys(sample.names.find_all([options.by or ""], f"{whose}--by"), Role.GROUP)
+    return given | ({sample.names.find(options.label, "--label"): Role.LABEL} if options.label else {})
+
+
+def roles_beside(sample: Sample, sensors: Sequence[str], given: dict[str, Role]) -> dict[str, Role]:
+    """The role of every column, where the sensors were named."""
+    if clash := [name for name in sensors if given.get(name) in (Role.GROUP, Role.LABEL)]:
+        raise InputError(f"column {clash[0]!r} can't be both a feature and the {given[clash[0]]}")
+    return dict.fromkeys(sample.reader.names, Role.UNUSED) | given | dict.fromkeys(sensors, Role.FEATURE)
+
+
+def _guessed(survey: Survey, given: dict[str, Role]) -> tuple[dict[str, Role], dict[str, Profile]]:
+    """The role of every column, and the profiles of those that may be sensors."""
+    reader = survey.sample.reader
+    if not len(reader.head):
+        raise NoRows("the table has no rows")
+    known = (
+        time_roles(survey.sample, survey.clock, [name for name in reader.names if name not in given]) | given
+    )
+    profiles = survey.profiles(
+        [name for name in reader.names if known.get(name, Role.FEATURE) is Role.FEATURE]
+    )
+    roles = {name: known.get(name) or profiles[name].role(name) for name in reader.names}
+    roles |= beside_results(roles)
+    roles |= saved_index(roles, reader.head, reader.header) | given
+    if not (reader.complete or reader.rereadable):
+        # What a stream has yet to send is unknown: better an error later than a sensor silently left out.
+        empty = [name for name, role in roles.items() if role is Role.EMPTY]
+        roles |= {n: Role.FEATURE for n in empty if not words(n) & {"comment", "comments", "note", "notes"}}
+    return roles, profiles
+
+
+def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str, Role]) -> list[str]:
+    """The input's columns for a model's sensors."""
+    names = sample.reader.names
+    if schema.named and sample.reader.named:
+        absent = [name for name in schema.sensors if sample.names.get(name) is None]
+        if absent and not options.pivot:
+            survey = Survey(sample, options, (), given)
+            refuse_long_layout(sample.table, _guessed(survey, given)[0], survey.clock)
+        asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
+        sensors = [sample.names.find(name, asker) for name in schema.sensors]
+        if len(set(sensors)) < len(sensors):
+            raise InputError("two of the model's columns differ only in case, and the file has one of them")
+        return sensors
+    found = [
+        name for name in sample.names.find_all(options.columns, "--columns") or names if name not in given
+    ]
+    if not options.columns:
+        if schema.positions and len(names) == schema.width:
+            return [names[i] for i in schema.positions]
+        if len(found) != len(schema.sensors) and schema.sensors:
+            roles = _guessed(Survey(sample, options, (), given), given)[0]
+            found = [name for name, role in roles.items() if role is Role.FEATURE]
+    if len(found) != len(schema.sensors):
+        raise InputError(
+            f"without names, columns match by position, but the model has {len(schema.sensors)} "
+            f"features and the file {len(found)}: {listing(found)}"
+        )
+    return found

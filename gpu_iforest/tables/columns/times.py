@@ -3,19 +3,28 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, mask, matches, texts, to_arrow, trimmed
+from gpu_iforest.tables.cells.arrays import (
+    first_cells,
+    flat,
+    is_numeric,
+    mask,
+    matches,
+    texts,
+    to_arrow,
+    trimmed,
+)
 from gpu_iforest.tables.cells.dates import (
     DATE,
     NAT,
     ORDERS,
     PACKED,
+    PACKED_DATE,
     Times,
     from_iso,
     from_pattern,
@@ -39,12 +48,11 @@ _SECONDS = {
 }
 _EPOCH_SECONDS = (3e8, 4.2e9)  # 1979 to 2103
 _UNIX_SIZES, _UNIX_TICKS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
-_DIGIT, _NUMBER, _PACKED, _DATED = (
-    re.compile(each, re.I) for each in (r"\d", NUMBER, PACKED, f"{DATE}|{PACKED}")
-)
-_SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
-_BEFORE_PARTS = "-- ::"
-"""What stands before the month, day, hour, minute and second."""
+_NUMBER = re.compile(f"(?!(?:{PACKED}|{PACKED_DATE})$)(?:{NUMBER})", re.IGNORECASE)
+_DATED = re.compile(f"{DATE}|{PACKED_DATE}", re.IGNORECASE)
+SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
+AFTER_YEAR, AFTER_DATE = "-- ::", " ::"
+"""What joins the month, day, hour, minute and second to a year, or the last three to a date."""
 
 
 def parse_interval(text: str, flag: str = "--every") -> np.timedelta64:
@@ -75,6 +83,9 @@ class Clock:
     """A strptime pattern, or what numbers count."""
     form: str | None = None
     """Settled from the first rows, so that a time doesn't depend on the rows that are read with it."""
+    joints: str = AFTER_DATE
+    unread: str | None = None
+    """A column beside a bare date that seems to hold the time of day, in a spelling that is not known."""
 
     @property
     def order(self) -> str | None:
@@ -96,7 +107,7 @@ class Clock:
         first, *others = (self.numbers.present(trimmed(table[name])) for name in self.columns)
         if len(others) == 1 or self.has_pattern:
             return pc.binary_join_element_wise(first, *others, texts([" "])[0])
-        for mark, part in zip(_BEFORE_PARTS, others, strict=False):
+        for mark, part in zip(self.joints, others, strict=False):
             first = pc.binary_join_element_wise(
                 _whole(first), pc.ascii_lpad(_whole(part), 2, "0"), texts([mark])[0]
             )
@@ -106,9 +117,8 @@ class Clock:
         """This clock with the form that most of the first cells have."""
         if self.has_pattern or not (is_numeric(column.type) or column.type == pa.string()):
             return self
-        cells = (str(cell).strip(' "') for cell in column.drop_null()[:1000].to_pylist())
-        first = list(islice(filter(_DIGIT.search, cells), 15))
-        numbers = [cell for cell in first if _NUMBER.fullmatch(cell) and not _PACKED.fullmatch(cell)]
+        first = first_cells(column)
+        numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
         if 2 * len(numbers) > len(first):
             values = self.numbers.settled_by([texts(numbers)]).sampled(texts(numbers))
             unix = self.format != SECONDS and epoch_scale(np.sort(values)[len(values) // 2 :][:1])
@@ -175,7 +185,7 @@ class Clock:
         unix, doubt = self.form == UNIX and self.format != DAYS, None
         with np.errstate(over="ignore", invalid="ignore"):
             if self.format == DAYS:
-                ticks = np.rint((values - _SHEET_EPOCH) * 86400e3) * 1e3
+                ticks = np.rint((values - SHEET_EPOCH) * 86400e3) * 1e3
             else:
                 ticks = values * (_UNIX_TICKS[np.searchsorted(_UNIX_SIZES, values)] if unix else 1e6)
             known = np.abs(ticks) < 9e18
@@ -208,6 +218,12 @@ class Period:
         given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
         self._clock = clock.unitless() if matches(texts(given.values()), NUMBER).all() else clock
         self._limits = {flag: self._limit(flag, text) for flag, text in given.items()}
+        for flag, limit in self._limits.items() if clock.unread else ():
+            if limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
+                raise InputError(
+                    f"{flag} has a time of day, but those in column {clock.unread} can't be read; give "
+                    f"--time '{clock.columns[0]},{clock.unread}' with their --time-format"
+                )
         first, last = self._limits.get("--since"), self._limits.get("--until")
         if first and last and first.dated == last.dated and first.instants >= last.instants:
             raise InputError(f"--since {since} is not before --until {until}")

@@ -22,6 +22,7 @@ from gpu_iforest.tables.text.records import line_offset, whole_lines
 from gpu_iforest.tables.text.splitting import Splitter
 
 _HEAD_BYTES = 1 << 18
+_GLANCE_BYTES, _GLANCE_LINES = 1 << 13, 40
 _STREAM_SAMPLE_BYTES = 16 << 20
 _USUAL_COMPRESSION = 4
 _RUNS, _RUN_BYTES = 24, 1 << 16
@@ -31,7 +32,12 @@ class DelimitedReader(Reader):
     """CSV and its relatives, plain or compressed, from a file or a stream."""
 
     def __init__(
-        self, source: Input, text: records.Utf8Stream, options: ReadOptions, numbers: NumberFormat
+        self,
+        source: Input,
+        text: records.Utf8Stream,
+        options: ReadOptions,
+        numbers: NumberFormat,
+        known: Sequence[str],
     ) -> None:
         self._input = source
         self.rereadable = source.path is not None
@@ -49,42 +55,55 @@ class DelimitedReader(Reader):
             if len(self._start) > _STREAM_SAMPLE_BYTES:
                 break
             self._read_start(2 * len(self._start))
-        self.complete = self._ended
+        self._is_held = self._ended
         if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
             raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
             raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
-        self._layout = self._find_layout(options)
+        self._layout = self._find_layout(options, known)
         if self._ended:
             self._start += self._last_line(self._start, text)
         self._skipped = line_offset(self._start, self._layout.data_line)
         body = self._start[self._skipped :]
-        end = len(body) if self._ended else records.records_end(body, self._layout.separator)
-        self._head_end = self._skipped + end
-        self._splitter = Splitter(self._layout)
-        self.head = self._splitter.first_rows(
-            without_footer(body, self._layout.grouped)[0] if self._ended else body[:end]
+        # Where the columns are known and each has a name, a few rows show all that is left to find.
+        named = (
+            self._layout.header
+            and all(self._layout.header)
+            and len(self._layout.header) >= self._layout.width
         )
+        first = body[: max(_GLANCE_BYTES, line_offset(body, _GLANCE_LINES))] if known and named else body
+        self.complete = self._ended and len(first) == len(body)
+        end = len(body) if self.complete else records.records_end(first, self._layout.separator) or len(body)
+        self._head_end, self._splitter = self._skipped + end, Splitter(self._layout)
+        self.head = self._splitter.first_rows(self._without_footer(body[:end]) if self._ended else body[:end])
         self.names, self.named = self.head.column_names, self._layout.header is not None
         self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
+        if source.path:
+            size = source.path.stat().st_size * (1 if source.format == "text" else _USUAL_COMPRESSION)
+            self.n_rows = (len(body) if self._ended else size) * len(self.head) // max(end, 1)
 
-    def _find_layout(self, options: ReadOptions) -> Layout:
+    def _without_footer(self, rows: bytes) -> bytes:
+        return without_footer(rows, self._layout.grouped)[0]
+
+    def _find_layout(self, options: ReadOptions, known: Sequence[str]) -> Layout:
         try:
-            return find_layout(self._start if self._ended else whole_lines(self._start), self._ended, options)
+            return find_layout(
+                self._start if self._ended else whole_lines(self._start), self._ended, options, known
+            )
         except NoRows as error:
             unfinished = self._stream.unfinished
             if self._stream.decoding.growing == "stopped":  # The only row may be the one with no line end.
                 with suppress(InputError):
-                    layout = find_layout(self._start + unfinished, True, options)
+                    layout = find_layout(self._start + unfinished, True, options, known)
                     if layout.width >= len(layout.header or ()) and (layout.header or not self._start):
                         return layout
             raise NoRows(str(error), bool(unfinished.strip())) from None
 
     def _last_line(self, before: bytes, ended: records.Utf8Stream) -> bytes:
         """What follows the last line end of a growing text, if that is to be read."""
-        line, above = ended.unfinished, (before[-(1 << 16) :].rstrip().splitlines() or [b""])[-1]
-        is_read = ended.decoding.growing == "stopped" and is_whole_row(line, above, self._layout)
+        line, above = ended.unfinished, before.rstrip().rpartition(b"\n")[2]
+        is_read = line and ended.decoding.growing == "stopped" and is_whole_row(line, above, self._layout)
         self.has_unfinished_line = bool(line.strip()) and not is_read
         return line if is_read else b""
 
@@ -93,15 +112,11 @@ class DelimitedReader(Reader):
             more = self._stream.read(size - len(self._start))
             self._start, self._ended = self._start + more, not more
 
-    def estimated_rows(self) -> int:
-        if self.complete or self._input.path is None:
-            return super().estimated_rows()
-        size = self._input.path.stat().st_size * (1 if self._input.format == "text" else _USUAL_COMPRESSION)
-        return size * len(self.head) // max(self._head_end, 1)
-
     def sample(self) -> pa.Table:
         if self.complete:
             return self.head
+        if self._is_held:
+            return self._splitter.loose_rows(self._without_footer(self._start[self._skipped :]))
         if self.rereadable and self._input.format == "text" and self._stream.encoding in (None, "utf-8"):
             text = self._input.file
         else:
@@ -118,11 +133,13 @@ class DelimitedReader(Reader):
             runs.append(self._splitter.loose_rows(without_footer(run[line_offset(run, 2) :])[0]))
         return pa.concat_tables([self.head, *runs])
 
-    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
+    def chunks(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+    ) -> Generator[Chunk, None, None]:
         if self._spent:
             raise InputError("a stream can be read only once; save it to a file")
         self._spent = not self.rereadable
-        tasks = (partial(self._parse, *block, features, finish) for block in self._blocks())
+        tasks = (partial(self._parse, *block, features, numbers, finish) for block in self._blocks())
         line, row = self._layout.data_line, 1
         with closing(run_ahead(tasks, may_block=self._spent)) as results:
             try:
@@ -137,7 +154,7 @@ class DelimitedReader(Reader):
 
     def _blocks(self) -> Iterator[tuple[memoryview, bool, float | None]]:
         """The rows in blocks, each with whether it is the last, and the share of the file read by then."""
-        if self.complete:
+        if self._is_held:
             yield memoryview(self._start)[self._skipped :], True, 1.0 if self.rereadable else None
             return
         with ExitStack() as stack:
@@ -155,7 +172,13 @@ class DelimitedReader(Reader):
                 yield block, last, None if not size else 1.0 if last else min(raw.tell() / size, 0.99)
 
     def _parse(
-        self, block: memoryview, last: bool, progress: float | None, features: Sequence[str], finish: Finish
+        self,
+        block: memoryview,
+        last: bool,
+        progress: float | None,
+        features: Sequence[str],
+        numbers: NumberFormat,
+        finish: Finish,
     ) -> tuple[Chunk, int, list[str]]:
         """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
         summary: list[str] = []
@@ -163,7 +186,7 @@ class DelimitedReader(Reader):
             data, summary = without_footer(bytes(block), self._layout.grouped)
             block = memoryview(data)
             self._refuse_stray_quote(data)
-        chunk, lines = self._splitter.chunk(block, features, self.numbers), records.count_lines(block)
+        chunk, lines = self._splitter.chunk(block, features, numbers), records.count_lines(block)
         if not last and lines > len(chunk.table):
             self._refuse_stray_quote(bytes(block))
         chunk.progress = progress

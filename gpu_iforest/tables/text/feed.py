@@ -135,7 +135,7 @@ class FeedReader(Reader):
         """The first `rows` rows as they come. They then become the `head`."""
         tables: list[pa.Table] = []
         with errors_from(STDIN_NAME):
-            for chunk in self._chunks(self._replayed(keep=True), ()):
+            for chunk in self._chunks(self._replayed(keep=True), (), self.numbers):
                 tables.append(chunk.table[: rows - sum(map(len, tables))])
                 yield tables[-1]
                 if sum(map(len, tables)) == rows:
@@ -145,9 +145,11 @@ class FeedReader(Reader):
     def sample(self) -> pa.Table:
         return self.head
 
-    def chunks(self, features: Sequence[str], finish: Finish = unchanged) -> Generator[Chunk, None, None]:
+    def chunks(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+    ) -> Generator[Chunk, None, None]:
         """All the rows, from the first, including any that `preview` has shown."""
-        yield from map(finish, self._chunks(self._replayed(keep=False), features))
+        yield from map(finish, self._chunks(self._replayed(keep=False), features, numbers))
 
     def _replayed(self, keep: bool) -> Iterator[bytes]:
         yield b"".join(self._previewed)
@@ -155,23 +157,25 @@ class FeedReader(Reader):
             self._previewed += [block] if keep else []
             yield block
 
-    def _chunks(self, blocks: Iterator[bytes], features: Sequence[str]) -> Iterator[Chunk]:
+    def _chunks(
+        self, blocks: Iterator[bytes], features: Sequence[str], numbers: NumberFormat
+    ) -> Iterator[Chunk]:
         line, row = self._layout.data_line, 1
         for block in blocks:
             fault = None
             try:
-                chunk = self._chunk(block, features)
+                chunk = self._chunk(block, features, numbers)
             except RowError as error:  # The rows before a bad one are still answered.
                 fault = error.at(f"line {line + error.position}")
-                chunk = self._chunk(block[: line_offset(block, error.position + 1)], features)
+                chunk = self._chunk(block[: line_offset(block, error.position + 1)], features, numbers)
             chunk.rows = np.arange(row, row + len(chunk.table))
             line, row = line + records.count_lines(block), row + len(chunk.table)
             yield chunk
             if fault:
                 raise fault
 
-    def _chunk(self, block: bytes, features: Sequence[str]) -> Chunk:
-        written = self._splitter.chunk(memoryview(block), (), self.numbers)
+    def _chunk(self, block: bytes, features: Sequence[str], numbers: NumberFormat) -> Chunk:
+        written = self._splitter.chunk(memoryview(block), (), numbers)
         if not features:
             return written
-        return replace(self._splitter.chunk(memoryview(block), features, self.numbers), table=written.table)
+        return replace(self._splitter.chunk(memoryview(block), features, numbers), table=written.table)

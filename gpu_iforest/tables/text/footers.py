@@ -44,11 +44,6 @@ def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]
     return data[: -sum(map(len, lines[start:]))], [line.decode(errors="replace") for line in found]
 
 
-def start_with_times(cells: list[str]) -> bool:
-    """Whether most of a column's cells start with a date or a time of day."""
-    return _mostly(_TIME_FIRST, [cell.encode() for cell in cells])
-
-
 def _mostly(pattern: re.Pattern[bytes], lines: list[bytes]) -> bool:
     return sum(bool(pattern.match(line)) for line in lines) > len(lines) / 2
 

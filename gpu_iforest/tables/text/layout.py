@@ -7,6 +7,7 @@ unlike the rows above, so a machine called `Max` keeps its rows.
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -15,10 +16,18 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.dates import TIME
 from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
 from gpu_iforest.tables.inputs import NoRows
-from gpu_iforest.tables.names import Names, check_width, unique_names, words
+from gpu_iforest.tables.names import MAX_COLUMNS, Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
-from gpu_iforest.tables.text.records import ALIGNED, SPACES, delimiter, field_quotes, split_rows, tabbed
+from gpu_iforest.tables.text.records import (
+    ALIGNED,
+    SPACES,
+    delimiter,
+    field_quotes,
+    line_offset,
+    split_rows,
+    tabbed,
+)
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -28,7 +37,7 @@ _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
 _NUMBER, _TIME = re.compile(f"{NUMBER}|true|false", re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
 _WITH_UNIT = re.compile(WITH_UNIT)
-_MISSING = {word.lower() for word in MISSING_WORDS}
+_MISSING = frozenset(word.lower() for word in MISSING_WORDS)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[-=_ ]+|.{0,4}[°%‰²³µμΩ^].{0,5}|\w{1,4}/\w{1,4}|deg ?\w*|[yYmMdDhHsS:/. -]{8,}"
     r"|[mk]?(?:[vawgjnlms]|pa|hz|wh|va|var|bar|ohm|nm)|[ckfh]|hpa|bar[ag]|psi[ag]?|rpm|pp[mb]|db|cm|ft|in|mmhg"
@@ -37,7 +46,7 @@ _UNIT = re.compile(
     re.IGNORECASE,
 )
 _LONE_NUMBER = re.compile(r"(?<![\w.\[(^])(?:\d+(?![\w\])])|true|false)", re.IGNORECASE)
-_TITLE_LINES = 5
+_TITLE_LINES, _PLAIN_LINES = 5, 12
 _TIME_WORDS = {"time", "timestamp", "date", "datetime"}
 
 
@@ -112,12 +121,10 @@ def _weight_as_name(cell: str) -> float:
 class _Candidate:
     """The start of a file as one separator would split it."""
 
-    def __init__(self, start: bytes, separator: str, options: ReadOptions) -> None:
-        self.separator, self._options = separator, options
-        missing = frozenset(_MISSING | {word.lower() for word in options.missing if _kind(word) == "X"})
-        text = tabbed(start, separator) if separator in ALIGNED else start
-        rows = [_Row(before + 1, cells, missing) for before, cells in split_rows(text, delimiter(separator))]
-        self.rows = [row for row in rows if "".join(row.cells).strip(" \t,;")]
+    def __init__(self, start: bytes, separator: str, options: ReadOptions, known: Sequence[str]) -> None:
+        self.separator, self._options, self._known = separator, options, known
+        missing = _MISSING | {word.lower() for word in options.missing if _kind(word) == "X"}
+        self.rows = _filled_rows(start, separator, missing)
         if with_units := _columns_with_units(self.rows[-5:]):
             self.rows = [replace(row, with_units=with_units) for row in self.rows]
         # Whatever stands above the table, the last lines searched are readings: they show what a row is like.
@@ -128,6 +135,7 @@ class _Candidate:
         by_column = ["".join(row.kind(i) for row in self.typical) for i in range(min(self.width, 200))]
         self.value_columns = [i for i, kinds in enumerate(by_column) if _values(kinds) > kinds.count("X")]
         self._time_first = bool(by_column) and "T" in by_column[0]
+        self._time_columns = [i for i, kinds in enumerate(by_column) if 2 * kinds.count("T") > len(kinds)][:1]
         self._aside = self._set_aside(by_column)
 
     def _set_aside(self, by_column: list[str]) -> int:
@@ -196,12 +204,16 @@ class _Candidate:
     def _header_score(self, row: _Row) -> float:
         cells = [cell.strip() for cell in self._names(row)]
         distinct = sum(_weight_as_name(cell) for cell in sorted(set(cells[: self.width])))
+        distinct -= sum(row.kind(i) == "E" for i in self.value_columns if i)  # as sub-headings leave gaps
         timed = self._time_first and bool(words(cells[0]) & _TIME_WORDS)
         misfit = len(cells) != self.width and (self.separator in ALIGNED or self._is_too_wide(row))
         return distinct + timed / 2 - misfit * self.width
 
     def _header(self) -> _Row | None:
-        first = next((i for i, row in enumerate(self.rows) if self._is_typical(row)), len(self.rows))
+        timed = (i for i, row in enumerate(self.rows) if row.kinds(self._time_columns) in ("", "T"))
+        first = next((i for i in timed if self._is_typical(self.rows[i])), len(self.rows))
+        if known := [row for row in self.rows[: first + 1] if _holds_names(self._names(row), self._known)]:
+            return known[-1]
         above = [row for row in self.rows[:first] if self._could_name(row)]
         if not above:  # A line of the title block, such as a date or "Serial,1234", may look like readings.
             later = self.rows[first : first + 30]
@@ -270,9 +282,9 @@ class _Candidate:
         labels = frozenset(row.cells[0] for row in above if not self._text_first)
         names = tuple(self._names(header)) if header else None
         aside = 0 if names and any(names[: self._aside]) else self._aside
-        columns = Names(unique_names(names or [""])[:1])
-        grouped = any(map(columns.get, columns.split([self._options.by or ""])))
-        return Layout(self.separator, names, data_line, self.width, labels, aside, grouped)
+        return Layout(
+            self.separator, names, data_line, self.width, labels, aside, _is_grouped(names, self._options)
+        )
 
     def header_fits(self) -> bool:
         header = self._header()
@@ -294,8 +306,13 @@ def _no_readings() -> InputError:
     )
 
 
-def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
-    """The layout of a file that starts with the UTF-8 lines `head`, which are all of it if `complete`."""
+def find_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequence[str] = ()) -> Layout:
+    """The layout of a file that starts with the UTF-8 lines `head`, which are all of it if `complete`.
+
+    Of the lines that could be the header, one that holds all the `known` names is.
+    """
+    if known and (plain := _plain_layout(head, complete, options, known)):
+        return plain
     start = _searched(without_footer(head)[0] if complete else head, options)
     if not start.strip(b" \t,;\r\n\0") and complete:
         raise NoRows("the file is empty")
@@ -303,20 +320,66 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions) -> Layout:
         raise InputError("this is JSON or markup, not delimited text; export it as CSV")
     if complete and _ends_with_names(start.decode(errors="replace").strip().splitlines()):
         raise NoRows("the table has no rows")
-    return _likeliest_layout(start, options)
+    return _likeliest_layout(start, options, known)
+
+
+def _plain_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequence[str]) -> Layout | None:
+    """The quick way: the `known` names, any lines of words, then rows that start with a time or a number."""
+    text = head[: (end := line_offset(head, _PLAIN_LINES))]
+    if options.header_line is not None or options.data_line or options.separator_mark == SPACES:
+        return None
+    for mark in (mark for mark in options.separator_mark or ",\t;|" if mark.encode() in text):
+        rows = _filled_rows(text, mark, _MISSING)
+        first = next((i for i, row in enumerate(rows) if row.kind(0) in "NT"), len(rows))
+        above, header = (
+            rows[:first],
+            next((r for r in rows[:first][::-1] if _holds_names(r.cells, known)), None),
+        )
+        if not header or any(_values(row.kinds()) for row in above if row.line > header.line):
+            continue
+        if header is rows[-1] and complete and end == len(head):
+            raise NoRows("the table has no rows")
+        names, widths = header.cells, {len(row.cells) for row in rows[first:]}
+        if (
+            len(widths) != 1
+            or "".join(rows[first].cells[len(names) :]).strip()
+            or names[0][:1] in ("#", "/", "%")
+        ):
+            continue
+        if (width := widths.pop()) > 1:
+            labels = frozenset(row.cells[0] for row in above if row is not header and row.kind(0) == "X")
+            return Layout(mark, tuple(names), rows[first].line, width, labels, 0, _is_grouped(names, options))
+    return None
+
+
+def _filled_rows(text: bytes, separator: str, missing: frozenset[str]) -> list[_Row]:
+    rows = split_rows(tabbed(text, separator) if separator in ALIGNED else text, delimiter(separator))
+    return [_Row(before + 1, cells, missing) for before, cells in rows if "".join(cells).strip(" \t,;")]
+
+
+def _holds_names(cells: Sequence[str], known: Sequence[str]) -> bool:
+    """Whether a line's cells are words, and give columns with all the `known` names."""
+    if not known or len(cells) > MAX_COLUMNS or all(name.startswith("column_") for name in known):
+        return False
+    return {*known} <= {*cells} or all(map(Names(unique_names(cells)).get, known))
+
+
+def _is_grouped(header: Sequence[str] | None, options: ReadOptions) -> bool:
+    first = Names(unique_names((header or [""])[:1]))
+    return any(map(first.get, first.split([options.by or ""])))
 
 
 def _ends_with_names(lines: list[str]) -> bool:
     """Whether some lines are a header block with nothing below it."""
     *above, last = lines
     if not above and len(cells := re.split(r'"?[,;\t|]"?', last.strip('"'))) > 1:
-        return not _values("".join(map(_kind, cells))) and not any(map(_WITH_UNIT.match, cells))
+        return not _values(kinds_of(cells))
     numbered = [line for line in above if _LONE_NUMBER.search(line)]
     titles = len(numbered) <= _TITLE_LINES and not any(re.match(r'[ "]*[-+.\d]', line) for line in numbered)
     return titles and len(above) <= 100 and not _LONE_NUMBER.search(last)
 
 
-def _likeliest_layout(start: bytes, options: ReadOptions) -> Layout:
+def _likeliest_layout(start: bytes, options: ReadOptions, known: Sequence[str]) -> Layout:
     given = options.separator_mark
     if given is None:
         # A separator that isn't there stands for a single column, where a comma is a decimal mark.
@@ -331,7 +394,7 @@ def _likeliest_layout(start: bytes, options: ReadOptions) -> Layout:
             r.separator != "," and r.width > 1 for r in candidates if r.separator not in ALIGNED
         ):
             break
-        if (candidate := _Candidate(start, separator, options)).value_columns:
+        if (candidate := _Candidate(start, separator, options, known)).value_columns:
             candidates.append(candidate)
     if not candidates:
         raise _no_readings()
@@ -354,13 +417,17 @@ def _likeliest_layout(start: bytes, options: ReadOptions) -> Layout:
 
 def is_whole_row(line: bytes, above: bytes, layout: Layout) -> bool:
     """Whether a line has all its cells, with a number or a time wherever the line `above` it has one."""
-    text = above + b"\n" + line
-    text = tabbed(text, layout.separator) if layout.separator in ALIGNED else text
-    rows = [_Row(0, cells, frozenset(_MISSING)) for _, cells in split_rows(text, delimiter(layout.separator))]
+    if not (rows := _filled_rows(above + b"\n" + line, layout.separator, _MISSING)):
+        return False
     cut = any(was in "NT" and now == "X" for was, now in zip(rows[0].kinds(), rows[-1].kinds(), strict=False))
     return (
         len(rows[-1].cells) >= layout.width and not cut and not len(field_quotes(line, layout.separator)) % 2
     )
+
+
+def kinds_of(cells: list[str]) -> str:
+    """A letter for each cell: see `_Row.kind`."""
+    return _Row(0, cells, _MISSING, frozenset(range(len(cells)))).kinds(list(range(len(cells))))
 
 
 def _searched(head: bytes, options: ReadOptions) -> bytes:

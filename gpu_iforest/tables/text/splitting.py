@@ -16,17 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from gpu_iforest.tables.cells.arrays import first_bytes, mask, matches, texts, to_arrow
+from gpu_iforest.tables.cells.arrays import first_bytes, flat, mask, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.reader import Chunk, RowError, make_chunk
 from gpu_iforest.tables.text import records
-from gpu_iforest.tables.text.footers import STATISTIC, start_with_times, warn_left_out
-from gpu_iforest.tables.text.layout import Layout
+from gpu_iforest.tables.text.footers import STATISTIC, warn_left_out
+from gpu_iforest.tables.text.layout import Layout, kinds_of
 
 _FILLER = " \t,;"
 """What a spreadsheet leaves in cells and rows that hold nothing."""
-_SUBTOTAL = f" *(?:{STATISTIC}):? *"
+_SUBTOTAL = re.compile(f" *(?:{STATISTIC}):? *", re.IGNORECASE)
 
 
 class Splitter:
@@ -40,31 +40,27 @@ class Splitter:
         self._header += [""] * (layout.width - len(header))
         self._fields = unique_names([unguarded(name) for name in self._header])
         self._names = self._fields
-        self._dated = False
-        self._flags: list[str] = []
+        self._first: list[str] = []  # row
+        self._time: int | None = None  # the place of a column of times
+        self._needs_all_words = False
 
     def first_rows(self, block: bytes) -> pa.Table:
         """The first block as text. It settles which cells are only trailing separators."""
-        table = self.loose_rows(block)
-        count = len(self._fields)
+        first = self._plain(block[: records.line_offset(block, 2)])
+        self._first = next(records.split_rows(first, self._mark), (0, []))[1][: len(self._fields)]
+        place = kinds_of(self._first[:3]).find("T")
+        self._time = place if place >= 0 and self._first[place].strip()[:1].isdigit() else None
+        table, count = self.loose_rows(block), len(self._fields)
         while count > 1 and not self._header[count - 1] and _blank(table.column(count - 1)).all():
             count -= 1
         self._names = self._fields[:count]
-        self._dated = start_with_times(table.column(0)[:50].to_pylist())
-        table = table.filter(to_arrow(~self._labelled(table))).select(self._names)
-        firsts = {
-            name: str(column[0])
-            for name, column in zip(self._names, table.columns, strict=True)
-            if len(column)
-        }
-        self._flags = [name for name, cell in firsts.items() if cell.lower() in ("true", "false")]
-        return table
+        return table.select(self._names)
 
     def loose_rows(self, block: bytes) -> pa.Table:
         """A block as text, for a sample: rows that don't fit are dropped."""
         data = self._plain(block)
         try:
-            table = self._read(data, self._layout.width)
+            table = self._read(data)
         except pa.ArrowInvalid:
             rows = [
                 row for _, row in self._rows(data) if self._layout.width - 1 <= len(row) and self._fits(row)
@@ -75,16 +71,21 @@ class Splitter:
     def chunk(self, block: memoryview, features: Sequence[str], numbers: NumberFormat) -> Chunk:
         """A block's rows. The position of a `RowError` is the number of lines before the faulty one."""
         aligned = self._layout.separator in records.ALIGNED
-        with suppress(pa.ArrowInvalid):
-            table = self._read(
-                self._plain(bytes(block)) if aligned else block, self._layout.width, features, numbers
-            )
-            if self._is_clean(table, features):
-                return make_chunk(table.select(self._names), features, numbers)
+        plain = self._plain(bytes(block)) if aligned else block
+        # Each spelling of a gap slows Arrow down, so the rare ones are tried only once they are needed.
+        for all_words in (False, True)[self._needs_all_words :] if features else ():
+            with suppress(pa.ArrowInvalid):
+                table = self._read(
+                    plain, features, numbers.decimal, numbers.spellings(all_words and len(features) <= 256)
+                )
+                self._needs_all_words = all_words
+                if self._is_clean(table, features):
+                    return make_chunk(table.select(self._names), features, numbers)
+                break
         data = self._plain(bytes(block))
         cut: Counter[str] = Counter()
         try:
-            table = self._read(data, self._layout.width)
+            table = self._read(data)
         except pa.ArrowInvalid:
             table = None
         if table is None or not self._has_no_extras(table):
@@ -108,18 +109,20 @@ class Splitter:
     def _read(
         self,
         data: bytes | memoryview,
-        width: int,
         features: Sequence[str] = (),
-        numbers: NumberFormat | None = None,
+        decimal: str | None = None,
+        missing: Sequence[str] = (),
+        width: int = 0,
     ) -> pa.Table:
-        """Every field, from rows of `width` cells: the `features` as float64 and the others as text."""
-        types = dict.fromkeys(self._fields, pa.string()) | dict.fromkeys(features, pa.float64())
-        flags = [name for name in self._flags if types[name] == pa.float64()]
-        types |= dict.fromkeys(flags, pa.bool_())  # or one such column would slow the whole table
-        # Arrow builds a look-up table of the spellings for each column, too much memory for thousands.
-        missing = (
-            [] if not numbers else numbers.spellings if len(features) <= 256 else ["", "NA", "NaN", "nan"]
-        )
+        """Every field, from rows of the usual `width`: the `features` as float64 and the others as text."""
+        width, types = width or self._layout.width, dict.fromkeys(self._fields, pa.string())
+        flags = {
+            name
+            for name, cell in zip(self._fields, self._first, strict=False)
+            if cell.lower() in ("true", "false")
+        }
+        flags &= {*features}  # One such column would otherwise slow the whole table.
+        types |= dict.fromkeys(features, pa.float64()) | dict.fromkeys(flags, pa.bool_())
         table = arrow_csv.read_csv(
             pa.BufferReader(pa.py_buffer(data or b"\n")),
             arrow_csv.ReadOptions(
@@ -129,7 +132,7 @@ class Splitter:
             arrow_csv.ConvertOptions(
                 column_types=types,
                 null_values=missing,
-                decimal_point=(numbers and numbers.decimal) or ".",
+                decimal_point=decimal or ".",
             ),
         )
         for name in flags:
@@ -140,7 +143,7 @@ class Splitter:
 
     def _is_clean(self, table: pa.Table, features: Sequence[str]) -> bool:
         """Whether no row could be empty, a repeated header or too long."""
-        if not features or not self._has_no_extras(table) or self._labelled(table).any():
+        if not self._has_no_extras(table) or self._suspects(table).any():
             return False
         if any(not table[name].null_count for name in features):
             return True
@@ -152,51 +155,49 @@ class Splitter:
                 return True
         return False
 
-    def _labelled(self, table: pa.Table) -> np.ndarray:
-        """The rows that start like a line of the header block, or with "Total" in the place of a time."""
-        firsts, found = table.column(0), np.zeros(len(table), bool)
-        if firsts.type != pa.string():
-            return found
-        if self._layout.labels:
-            found |= mask(pc.is_in(firsts, texts(self._layout.labels)))
-        if self._dated and any((first_bytes(cells) >= ord("A")).any() for cells in firsts.chunks):
-            subtotals = matches(firsts, _SUBTOTAL) & ~found
-            for place in np.flatnonzero(subtotals)[:1].tolist():
-                warn_left_out(firsts[place].as_py())
-            found |= subtotals
+    def _suspects(self, table: pa.Table) -> np.ndarray:
+        """The rows that start like a line of the header block, or have a word or nothing for their time."""
+        found = np.zeros(len(table), bool)
+        if self._layout.labels and table.column(0).type == pa.string():
+            found |= mask(pc.is_in(table.column(0), texts(self._layout.labels)))
+        if self._time is not None and table.column(self._time).type == pa.string():
+            starts = first_bytes(flat(table.column(self._time)))
+            found |= (starts > ord("9")) | ((starts < ord("0")) & (starts != ord(" ")))
         return found
 
     def _has_no_extras(self, table: pa.Table) -> bool:
         return all(_blank(table[name]).all() for name in self._fields[len(self._names) :])
 
     def _real_rows(self, table: pa.Table) -> pa.Table:
-        """A table of text without its empty rows and repeats of the header."""
-        if (labelled := self._labelled(table)).any():
-            table = table.filter(to_arrow(~labelled))
-        empty = np.ones(len(table), bool)
-        repeat = np.full(len(table), any(self._header))
-        for column, name in zip(table.columns, self._header, strict=True):
-            if not (empty.any() or repeat.any()):
-                return table
-            cells = pc.utf8_trim(column, _FILLER + "\ufeff")
-            empty &= _blank(cells)
-            repeat &= mask(pc.equal(cells, texts([name])[0]))
-        return table.filter(to_arrow(~(empty | repeat)))
+        """A table of text without the lines that are no rows."""
+        key = next((i for i, cell in enumerate(self._first) if cell.strip()), 0)
+        cells = pc.utf8_trim(table.column(key), _FILLER + "\ufeff")
+        dropped = self._suspects(table) | mask(pc.is_in(cells, texts(["", self._header[key]])))
+        if not dropped.any():
+            return table
+        suspects = (column.to_pylist() for column in table.filter(to_arrow(dropped)).columns)
+        dropped[dropped] = [not self._is_row(list(row)) for row in zip(*suspects, strict=True)]
+        return table.filter(to_arrow(~dropped))
 
     def _rows(self, data: bytes) -> Iterator[tuple[int, list[str]]]:
         """The records that are rows of the table, each with the number of lines before it."""
-        header = [name for name in self._header if name]
         for line, row in records.split_rows(data, self._mark):
-            if not "".join(row).strip(_FILLER) or (row[0].startswith("#") and len(row) != self._layout.width):
-                continue
-            if row[0] in self._layout.labels:
-                continue
-            if self._dated and re.fullmatch(_SUBTOTAL, row[0], re.IGNORECASE):
-                warn_left_out(row[0])
-                continue
-            might_repeat = header and header[0] in "".join(row[:2])
-            if not might_repeat or [c for cell in row if (c := cell.strip(_FILLER + "\ufeff"))] != header:
+            if self._is_row(row) and not (row[0].startswith("#") and len(row) != self._layout.width):
                 yield line, row
+
+    def _is_row(self, row: list[str]) -> bool:
+        """Not if it is empty or repeats the header block; nor, among timed rows, a total or only words."""
+        first = next(filter(None, filled := (cell.strip(_FILLER + "\ufeff") for cell in row)), "")
+        if not first or row[0] in self._layout.labels:
+            return False
+        if first in self._header and [first, *filter(None, filled)] == [*filter(None, self._header)]:
+            return False
+        if self._time is None or "".join(row[self._time : self._time + 1]).strip()[:1].isdigit():
+            return True
+        if _SUBTOTAL.fullmatch(row[0]) or not (kinds_of(row).strip("XE") or first.startswith("#")):
+            warn_left_out(self._mark.join(row))
+            return False
+        return True
 
     def _fits(self, row: list[str]) -> bool:
         return not "".join(row[len(self._names) :]).strip(_FILLER)
@@ -207,8 +208,12 @@ class Splitter:
         """The rows. In one with too many or too few cells nothing says which is which, so none is used."""
         places = {name: i for i, name in enumerate(self._names)}
         used = {places[name] for name in features}
-        needed = max(used, default=-1) + 1
+        # Only a remark may be left off a row's end.
+        needed = max([*(i + 1 for i in used), len(kinds_of(self._first).rstrip("XE"))])
         for line, row in self._rows(data):
+            row = (
+                row[:-1] if len(row) < self._layout.width > len(self._names) and not row[-1].strip() else row
+            )
             if len(row) >= needed and self._fits(row):
                 yield row
             elif strict:
@@ -229,7 +234,7 @@ class Splitter:
         csv.writer(text, delimiter=self._mark).writerows(
             row[:width] + [""] * (width - len(row)) for row in rows
         )
-        return self._read(text.getvalue().encode(), width)
+        return self._read(text.getvalue().encode(), width=width)
 
 
 def _blank(column: pa.ChunkedArray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import csv
 import re
 import zipfile
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, listing
 
 MAX_BYTES = 1 << 30  # unpacked; a sheet is held in memory whole
+_DAY_ZERO = {1900: datetime(1899, 12, 31), 1904: datetime(1904, 1, 1)}
+"""Of Excel's two calendars. The first counts a 29 February 1900."""
 
 
 def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
@@ -32,10 +34,14 @@ def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
     except calamine.CalamineError as error:
         raise InputError(f"the workbook is damaged or too large ({error})") from None
     check_width(sheet.width)
-    rows = sheet.to_python()
+    rows, (top, left) = sheet.to_python(), sheet.start or (0, 0)
+    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+        if first >= top and 0 <= column - left < sheet.width:  # A merged cell holds for all its rows.
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = rows[first - top][column - left]
     timed = {i for row in rows for i, cell in enumerate(row) if isinstance(cell, datetime)}
     with target.open("w", encoding="utf-8", newline="") as text:
-        text.write("\n" * (sheet.start[0] if sheet.start else 0))
+        text.write("\n" * top)
         lines = ([_written(cell, i in timed) for i, cell in enumerate(row)] for row in rows)
         csv.writer(text, lineterminator="\n").writerows(lines)
 
@@ -44,11 +50,11 @@ def _named_sheet(book: Any, wanted: str) -> Any:
     sheets = {name.strip(): name for name in book.sheet_names}
     if (name := Names(list(sheets)).get(wanted)) is None:
         raise InputError(f"there is no sheet {wanted!r}. The sheets are {listing(book.sheet_names)}")
-    return book.get_sheet_by_name(sheets[name], load_merged_cells=False)
+    return book.get_sheet_by_name(sheets[name], load_merged_cells=True)
 
 
 def _only_table(book: Any, names: list[str]) -> Any:
-    sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+    sheets = [book.get_sheet_by_name(name, load_merged_cells=True) for name in names]
     filled = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in filled if len(filled) == 1 or _has_numbers(sheet)] or filled
     if len(tables) > 1:
@@ -72,4 +78,9 @@ def _written(cell: Any, timed: bool) -> Any:
         return int(cell) if cell.is_integer() and abs(cell) < 1e15 else cell
     if isinstance(cell, str):
         return " ".join(cell.splitlines())
+    if isinstance(cell, date) and cell.year in _DAY_ZERO:  # A time of day has run past midnight.
+        moment = cell if isinstance(cell, datetime) else datetime(cell.year, cell.month, cell.day)
+        cell = moment - _DAY_ZERO[cell.year] + timedelta(cell.year == 1900 and cell.month > 2)
+    if isinstance(cell, timedelta):
+        return f"{cell.days * 24 + cell.seconds // 3600}:{str(cell).partition(':')[2]}"
     return f"{cell} 00:00:00" if timed and type(cell) is date else cell

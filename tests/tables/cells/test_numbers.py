@@ -57,3 +57,20 @@ def test_words_for_no_reading_are_gaps(read, word):
 def test_a_list_of_codes_is_no_number_with_thousands(read):
     content = "a,status\n1.5,\n" + '0.5,"202,201,201,202,200"\n2.5,"201,201,200,202,200"\n'
     assert read(content).names == ["a"]
+
+
+@pytest.mark.parametrize(("yes", "no"), [("Yes", "No"), ("ON", "off")])
+def test_yes_and_no_are_a_flag(read, yes, no):
+    schema = read(timed(no, no, "", no)).source.schema
+    assert_array_equal(read(timed(no, yes, "", 1), schema).X[:, 0], [0, 1, np.nan, 1])
+    assert read(timed(no, yes), schema, where=(f"power == {yes}",)).batches[0].left_out.tolist() == [
+        True,
+        False,
+    ]
+    assert read(timed(no, yes), include=("power",)).source.schema.states
+    with pytest.raises(InputError, match=f"'{no}' is not a number"):
+        read(timed(1.5, 2.5, no))
+
+
+def test_the_sign_for_infinity_is_a_number(read):
+    assert read(timed(1.5, "∞", "-∞")).X[:, 0].tolist() == [1.5, np.inf, -np.inf]

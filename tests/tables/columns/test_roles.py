@@ -65,7 +65,7 @@ def noise(n):
         ("ID fan", RANDOM.integers(900, 999, 300), "feature"),
         ("HR", RANDOM.integers(30, 60, 300), "feature"),
         ("x", ["Sensor fault"] * 295 + noise(5).tolist(), "feature"),
-        ("Millitm", RANDOM.integers(0, 999, 300), "part of a date"),
+        ("ms", RANDOM.integers(0, 999, 300), "feature"),
         ("batch", ["007", "012", "100"], "feature"),
         ("machine_id", [3, 1, 7, 3], "feature"),
         ("x", ["ok", "7", "fine", "ok"], "text"),
@@ -86,11 +86,6 @@ def test_true_and_false_are_one_and_zero(read, small_blocks, odd):
     result = read(csv(time=1_700_000_000 + np.arange(3000), trip=trip))
     assert_array_equal(result.X[:, 0], [0, 1, np.nan] * 1000)
     assert result.source.describe() == "Using 1 column: trip.\nLeft out: time (time)."
-
-
-def test_short_names_are_parts_of_a_date_among_others(read):
-    parts = {"Year": [2024] * 300, "DD": 1 + STEP // 99, "Min": STEP // 7, "Sec": STEP * 7 % 60}
-    assert read(csv(**parts, HR=noise(300))).names == ["HR"]
 
 
 def test_totals_are_found_within_groups_and_newest_first(read):

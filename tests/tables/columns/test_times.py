@@ -188,3 +188,93 @@ def test_a_garbled_time_spoils_no_other_however_rows_are_cut(read, spelling):
         read(content, since="2024-01-01")
     (batch,) = read(content, since="2024-01-01", bad_cells="missing").batches
     assert (len(batch), batch.bad_cells) == (237, {"time": 2})
+
+
+TEN_MINUTES = pd.date_range("2025-01-06", periods=600, freq="10min")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"年": "%Y", "月": "%-m", "日": "%-d", "時": "%-H", "分": "%-M"},
+        {"jour": "%d", "mois": "%m", "année": "%Y", "heure": "%H", "min.": "%M"},
+        {"luna": "%m", "zi": "%d", "an": "%Y", "ora": "%H:%M"},
+        {"год": "%y", "месяц": "%m", "день": "%d", "час": "%H", "минута": "%M"},
+        {"Datum": "%d.%m.%Y", "Std": "%-H", "Minuten": "%-M"},
+        {"jour": "%Y%m%d", "heure": "%H:%M"},
+    ],
+)
+def test_parts_are_told_by_their_values_and_remembered(read, parts):
+    def content(times):
+        columns = {name: times.strftime(pattern) for name, pattern in parts.items()}
+        return table(**columns, trip=0, rpm=2000, gear=np.arange(len(times)) * 7 % 5 + 1)
+
+    result = read(content(TEN_MINUTES), date_order="ymd" if "год" in parts else None)
+    assert result.names == ["trip", "rpm", "gear", "a"]
+    assert_array_equal(times_of(result), TEN_MINUTES)
+    assert_array_equal(times_of(read(content(TEN_MINUTES[7:8]), result.source.schema)), TEN_MINUTES[7:8])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("Stunde", (TEN_MINUTES.hour + 2) % 24),
+        ("jour de la semaine", TEN_MINUTES.dayofweek + 1),
+        ("año", TEN_MINUTES.year),
+        ("month", TEN_MINUTES.month),
+        ("hhmm", TEN_MINUTES.strftime("%H%M")),
+        ("Millitm", np.arange(600) * 371 % 1000),
+        ("horodatage", 1_736_121_600_000 + 600_000 * np.arange(600)),
+        ("série", 45_663 + np.arange(600) / 144),
+        ("durée", 600 * np.arange(600)),
+    ],
+)
+def test_a_column_that_repeats_the_clock_is_no_sensor(read, name, values):
+    result = read(table(at=TEN_MINUTES, **{name: values}))
+    assert (result.names, result.source.time_columns) == (["a"], ("at",))
+
+
+@pytest.mark.parametrize("name", ["year", "second", "hour", "day", "time", "label", "time_on"])
+@pytest.mark.parametrize("digits", [0, 2])
+def test_a_sensor_is_not_dropped_for_its_name(read, name, digits):
+    values = np.random.default_rng(1).normal(12, 2, 600).round(digits)
+    assert read(table(at=TEN_MINUTES, **{name: values})).names == [name, "a"]
+
+
+def test_each_channel_may_have_its_own_times(read):
+    content = table(x=np.arange(50) / 100, force=np.arange(50) * 7 % 11, x_2=np.arange(50) / 40)
+    result = read(content.replace("x_2", "x").replace("x", "Temps"))
+    assert (result.names, result.source.time_columns) == (["force", "a"], ("Temps",))
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [("13:59:0.895", 50_340.895), ("126:00:01", 453_601), ("1 day, 2:00:00", 93_600), ("1:05 p.m.", 47_100)],
+)
+def test_unpadded_and_elapsed_times_are_a_clock(read, cell, seconds):
+    result = read(table(at=["0:0:0", cell]))
+    assert result.batches[0].parsed_times.ticks.tolist() == [0, round(seconds * 1e6)]
+
+
+@pytest.mark.parametrize("spelling", ["%Hh%M", "%H時%M分"])
+def test_an_unread_time_of_day_does_not_leave_the_date_as_the_clock(read, spelling):
+    content = table(day=TEN_MINUTES.strftime("%Y-%m-%d"), at=TEN_MINUTES.strftime(spelling))
+    assert len(read(content, until="2025-01-07").X) == 144
+    with pytest.raises(InputError, match="--time 'day,at' with their --time-format"):
+        read(content, until="2025-01-06 10:00")
+    flags = {"time": "day,at", "time_format": f"%Y-%m-%d {spelling}"}
+    assert len(read(content, until="2025-01-06 10:00", **flags).X) == 60
+
+
+def test_later_files_settle_the_order_of_the_first_ones_dates(read, tmp_path):
+    first, later = (
+        table(time=pd.date_range(day, periods=9, freq="h").strftime("%m/%d/%Y %H:%M"))
+        for day in ("2025-01-02", "2025-01-13")
+    )
+    (tmp_path / "later.csv").write_text(later)
+    assert times_of(read(first, others=[str(tmp_path / "later.csv")]))[0] == np.datetime64("2025-01-02")
+
+
+def test_a_large_fleet_may_be_newest_first(read):
+    times = TEN_MINUTES[:20].repeat(700)
+    assert [read(table(time=each)).source.is_newest_first for each in (times, times[::-1])] == [False, True]

@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.tables import Schema, reader
+from gpu_iforest.tables.text import layout
 
 X = np.random.default_rng(0).normal([20, 1300, 0], [2, 50, 1], (12, 3)).round(2)
 NAMES = ["temp", "pressure", "offset"]
@@ -340,3 +342,63 @@ def test_a_table_may_hold_only_true_and_false(read, mark):
 def test_a_space_inside_a_time_is_no_separator(read):
     content = "time,a\n" + "".join(f"240131 22{minute:02},{minute % 7}.5\n" for minute in range(60))
     assert read(content, time_format="%y%m%d %H%M", since="2024-01-31 22:58").X.tolist() == [[2.5], [3.5]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_models_names_find_the_same_table_quickly_or_slowly(read, monkeypatch, form):
+    quick = read(FORMS[form], Schema(tuple(NAMES)))
+    monkeypatch.setattr(layout, "_plain_layout", lambda *_: None)
+    slow = read(FORMS[form], Schema(tuple(NAMES)))
+    assert (quick.other, quick.rows, quick.X.tolist()) == (slow.other, slow.rows, X.tolist())
+
+
+def test_a_small_file_is_read_without_threads_or_a_search(read, monkeypatch):
+    monkeypatch.setattr(reader, "ThreadPoolExecutor", None)
+    monkeypatch.setattr(layout, "_Candidate", None)
+    assert len(read(text(rows=ROWS * 100, below=["UTC,°C,kPa,mm"]), Schema(tuple(NAMES))).X) == 1200
+
+
+@pytest.mark.parametrize(
+    ("above", "names", "below"),
+    [
+        (
+            [",1,2,3", "S/N,101,101,101", "Type,Mk2,Mk2,derived", "Place,Store room,Store room,Store room"],
+            NAMES,
+            [],
+        ),
+        ([",north,north,north"], ["temp", "temp", "pressure"], [",,quality,"]),
+    ],
+)
+def test_names_come_from_the_row_that_names_most_columns(read, above, names, below):
+    result = read(text(above=above, names=["time", *names], below=below))
+    assert ([name.removesuffix("_2") for name in result.names], result.X.tolist()) == (names, X.tolist())
+
+
+def test_a_model_that_took_its_names_from_another_row_still_finds_them(read):
+    assert_array_equal(read(text(above=["Type,Mk2,Mk2,derived"]), Schema(("Mk2_2", "derived"))).X, X[:, 1:])
+
+
+@pytest.mark.parametrize("devices", [",Chip: X1,Board: A,Chip: X1", ",Chip: X1,Board: A, rev 2,Chip: X1"])
+def test_a_line_of_words_among_timed_rows_is_left_out_aloud(read, devices):
+    closing = f"time,{','.join(NAMES)}\n{devices}\n"
+    with pytest.warns(DataWarning, match="Chip"):
+        assert_array_equal(read(text(rows=ROWS[:5]) + closing + text(rows=ROWS[5:]) + closing).X, X)
+
+
+@pytest.mark.parametrize("columns", [(), ("temp",)])
+@pytest.mark.parametrize("end", ["\n", ",\n"])
+def test_a_short_row_is_not_read_shifted(read, columns, end):
+    content = text(rows=[*ROWS[:4], [ROWS[4][0], *ROWS[4][2:]], *ROWS[5:]], end=end)
+    with pytest.raises(InputError, match=r"line 6, .*has 3 cells"):
+        read(content, columns=columns)
+    assert np.isnan(read(content, columns=columns, bad_cells="missing").X[4]).all()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("row", [5, 11_000])
+def test_a_garbled_byte_is_one_bad_cell(read, small_blocks, encoding, row):
+    content = long_file(**{f"r{row}": "x,1,@"}).replace(",a,", ",°C,").encode(encoding).replace(b"@", b"\x81")
+    with pytest.raises(InputError, match="--bad-cells missing"):
+        read(content)
+    result = read(content, bad_cells="missing")
+    assert (result.names, np.argwhere(np.isnan(result.X)).tolist()) == (["°C", "b"], [[row, 1]])

@@ -54,7 +54,7 @@ def test_whole_numbers_may_turn_decimal_late(read):
     assert read(content).X[-2:, 0].tolist() == [19_999 * 7 % 13, 2.5]
 
 
-@pytest.mark.parametrize("bad", ['{"ts": "2024-03-05", "te', "[1, 2]", "reconnecting", "12"])
+@pytest.mark.parametrize("bad", ['{"ts": "2024-03-05", "te', "[1, 2]", "reconnecting", "12", "null"])
 def test_a_bad_line_is_named_or_left_unscored(read, bad):
     with pytest.raises(InputError, match=r"line 2501, .*--bad-cells missing"):
         read(lines(r2500=bad))
@@ -70,3 +70,9 @@ def test_a_recording_may_begin_in_mid_line(read):
 
 def test_its_result_is_named_as_csv():
     assert {result_name(name) for name in ("a.jsonl", "a.ndjson", "a.jsonl.gz")} == {"a.csv"}
+
+
+@pytest.mark.parametrize("first", ["null", " null", "\nnull"])
+def test_a_first_line_of_null_is_named(read, first):
+    with pytest.raises(InputError, match=r"line [12], which starts ' ?null'"):
+        read(lines(r0=first))

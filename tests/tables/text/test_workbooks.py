@@ -67,3 +67,23 @@ def test_an_empty_or_damaged_workbook_is_refused(read, workbook):
         read(workbook())
     with pytest.raises(InputError, match="damaged"):
         read(workbook(Data=ROWS).read_bytes()[:-500])
+
+
+def test_a_merged_cell_holds_for_all_its_rows(read, workbook):
+    book = openpyxl.load_workbook(path := workbook(Data=[[], *([None, *row] for row in ROWS)]))
+    book["Data"]["C23"] = 8
+    for cells in ("C3:C22", "C23:C32"):
+        book["Data"].merge_cells(cells)
+    book.save(path)
+    assert read(path, by="pump").other["pump"] == ["7"] * 20 + ["8"] * 10
+
+
+@pytest.mark.parametrize("shown", ["hh:mm:ss", "[h]:mm:ss"])
+def test_times_may_run_past_midnight(read, workbook, shown):
+    book = openpyxl.load_workbook(
+        path := workbook(Data=[["at", "a", "b"], *([i / 8, *x] for i, x in enumerate(X))])
+    )
+    for cell in book["Data"]["A"]:
+        cell.number_format = shown
+    book.save(path)
+    assert (read(path).batches[0].parsed_times.ticks / 3600e6).tolist() == list(range(0, 90, 3))
