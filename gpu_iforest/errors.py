@@ -9,6 +9,10 @@ class InputError(Error, ValueError):
     """The data or an option can't be used as given."""
 
 
+class TooShortError(InputError):
+    """There are too few consecutive rows to learn how a series moves."""
+
+
 class ModelFileError(Error, ValueError):
     """A model is damaged, too large, or from a newer release."""
 

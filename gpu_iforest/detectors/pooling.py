@@ -75,10 +75,9 @@ def grow_temporal(
     `grow(rows, labelled)` makes a small robust forest, and `paths(forest, rows)` scores with one.
     Also returns the rows' signs, each from forests that had not seen its period.
     """
-    past, grown, standard, (low, high) = stretches.past, stretches.with_past, level.scaling, limits.trusted
-    rows = stretches.healthy
-    rows = np.where((rows < low) | (rows > high), np.nan, rows)  # Sentinels are gaps.
-    series = Series(past, rows, standard, limits)
+    past, grown, standard, rows = stretches.past, stretches.with_past, level.scaling, stretches.healthy
+    with np.errstate(over="ignore"):  # in a last digit of 1e308
+        series = Series(past, rows, standard, limits)
     count = np.count_nonzero(grown)
     folds = PERIODS if count < AMPLE_ROWS else 2
     periods = (np.cumsum(grown) - grown) * PERIODS // count % folds

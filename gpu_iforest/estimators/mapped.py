@@ -1,25 +1,26 @@
 """The forests that split a map of the readings: curves' projections or networks' outputs."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.inputs import as_row
 from gpu_iforest.forest.atoms import oversize
-from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.review import importance, tracing
 
 
 class MappedForest(BaseForest):
     @property
-    def _map(self) -> ColumnMap:
-        return cast(MappedDetector, self.detector_).column_map
+    def _map(self) -> Any:
+        """The `ColumnMap`. A window forest on too few rows has none."""
+        return getattr(self.detector_, "column_map", None)
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`, which test the map's columns."""
+        if self._map is None:
+            return super().trace(np.atleast_2d(x)[-1], tree)
         names = self._map.names(tracing.feature_names(self.model_.names, self.n_features_in_))
         return tracing.trace(self.detector_, self._columns(x), tree, names)
 
@@ -29,6 +30,8 @@ class MappedForest(BaseForest):
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: the columns' importances, shared among what makes each."""
+        if self._map is None:
+            return super().feature_importances_
         shares = self._map.credited(importance.importances(self.detector_.forest))
         return shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
 

@@ -1,23 +1,46 @@
 """The forests for a time series, which judge each row with the rows before it in the same X."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from gpu_iforest.backends import Output
-from gpu_iforest.errors import InputError
+from gpu_iforest.detectors import METHODS, Detector, Settings
+from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS
+from gpu_iforest.errors import DataWarning, InputError, TooShortError
 from gpu_iforest.estimators import lazy, tensors
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.coding import credited
-from gpu_iforest.estimators.inputs import as_rows
+from gpu_iforest.estimators.inputs import as_rows, on_host
 from gpu_iforest.estimators.mapped import MappedForest
-from gpu_iforest.estimators.oblique import ObliqueForest
+from gpu_iforest.forest.temporal import VIEWS
+from gpu_iforest.forest.views import RECENT
 from gpu_iforest.review import shares
+
+FEWEST_ROWS = ENOUGH_ROWS + RECENT  # With fewer, `--method auto` takes the robust forest too.
 
 
 class SeriesForest(BaseForest):
+    """Its rows overlap, so it takes no `sample_weight`."""
+
+    def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
+        """Grow the trees on X, (rows, features) oldest first, and fix the alert threshold. `y` is ignored."""
+        return self._learn(X, None)
+
+    def _fit(self, rows: Any, settings: Settings, **how: Any) -> Detector:
+        METHODS[self.method].sampled_map(settings, rows.shape[1])  # refuses a bad option
+        reason = f"a dependable threshold in time needs {FEWEST_ROWS} rows"
+        if rows.shape[0] >= FEWEST_ROWS:
+            try:
+                return super()._fit(rows, settings, **how)
+            except TooShortError as error:
+                reason = str(error)
+        warnings.warn(f"each row will be judged alone, as {reason}", DataWarning, stacklevel=4)
+        return super()._fit(rows, replace(settings, method="robust", options={}), **how)
+
     def _evaluate(self, X: Any, output: Output, finish: Callable[[Any], Any] | None = None) -> Any:
         if lazy.is_lazy(X):
             raise InputError(
@@ -27,12 +50,13 @@ class SeriesForest(BaseForest):
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class TemporalIsolationForest(SeriesForest, ObliqueForest):
+class TemporalIsolationForest(SeriesForest):
     """For evenly spaced readings, oldest first: it watches each sensor's level, surprise and movement.
 
     A small robust forest judges each of the three, and their evidence is pooled over a few rows. So it
     finds a stuck sensor, a changed vibration or a small shift that lasts, as well as a spike. A row's result
     depends on at most 135 rows before it in the same X, and the first 8 rows are judged on their level alone.
+    With under 308 rows to fit to, it warns and judges every row so.
 
     Parameters
     ----------
@@ -62,19 +86,27 @@ class TemporalIsolationForest(SeriesForest, ObliqueForest):
 
     method = "temporal"
 
+    def fit(self, X: Any, y: Any = None, *, labels: Any = None) -> Self:  # type: ignore[override]
+        """Grow the trees on X, (rows, features) oldest first, and fix the alert threshold.
+
+        `labels` is -1 for a known anomaly, 1 for a known normal row and 0 for unknown. `y` is ignored.
+        """
+        return self._learn(X, None, labels=None if labels is None else on_host(labels))
+
     def explain_views(self, X: Any) -> dict[str, Any]:
         """`explain`, parted among "level", "surprise" and "movement": (rows, features) for each."""
         detector, rows = self.detector_, as_rows(self, X, reset=False)
         with tensors.reading(X, rows):
             found = shares.explain(detector, rows, self.backend, self._threads(), by_view=True)
-            return {view: credited(self, found[:, at]) for at, view in enumerate(detector.views)}
+            return {view: credited(self, found[:, at]) for at, view in enumerate(detector.views or VIEWS[:1])}
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class WindowIsolationForest(SeriesForest, MappedForest):
     """For a time series: each row is judged with the rows before it in the same X, so order matters.
 
-    It finds a stuck sensor or a changed vibration, whose single readings look normal.
+    It finds a stuck sensor or a changed vibration, whose single readings look normal. With under 308 rows
+    or four windows to fit to, it warns and judges each row alone.
 
     Parameters
     ----------

@@ -4,8 +4,7 @@ Each level of n readings has a margin of 0.25 + 50/n times its range, more for a
 and a half steps. Levels whose margins touch are one. Fences stand at the margins, but never a whole range
 out, and a row outside one passes any automatic threshold. A reading two margins out is a finding.
 
-A sentinel fills at most 5% of the rows, and lies over 30 ranges from the rest; or over 2, if the same
-non-zero value repeats in a continuous signal or is a usual code such as 9999, 32767 or 1e30.
+A value that is held for many rows and never comes back is one reading, if the sensor has five or more such.
 
 The temporal forest fences only the readings, at nearly two margins: its other views find smaller faults.
 """

@@ -13,6 +13,7 @@ BRIEF_MARGIN = 0.02
 STATES = 8  # a step of over 1 / STATES of the largest reading is a change of state, not rounding
 JITTER = 2.0**-40  # of a reading: a smaller step is the rounding of float64 arithmetic
 GAP_STEPS = 12  # mean steps between neighbouring readings, which a gap must exceed
+HELD_VALUES = 5  # With fewer values that are each held once, they are set points.
 
 
 def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -57,6 +58,30 @@ def flags(limits: Limits) -> np.ndarray:
         return two & _has_states(limits.resolution, np.abs(limits.extremes).max(axis=0))
 
 
+def separate_readings(
+    columns: np.ndarray, ordered: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`ordered` and its `counts`, with one row for each value that was measured once and then held.
+
+    `columns` are the same (sensors, rows) in time order. A set point comes back, or is one of a few that
+    lie well apart, and so keeps its rows.
+    """
+    held = np.flatnonzero(2 * np.count_nonzero(columns[:, 1:] == columns[:, :-1], axis=1) > counts)
+    ordered, counts = ordered.copy() if len(held) else ordered, counts.copy()
+    for sensor in held:
+        values, rows = np.unique(ordered[sensor, : counts[sensor]], return_counts=True)
+        read = columns[sensor, ~np.isnan(columns[sensor])]
+        visits = np.sort(read[np.append(True, read[1:] != read[:-1])])
+        once = visits.searchsorted(values, "right") - visits.searchsorted(values) == 1
+        if np.sum(once & (rows > 1)) >= max(HELD_VALUES, len(values) / 2) and not _has_states(
+            np.diff(values).min(), np.ptp(values)
+        ):
+            kept = np.repeat(values, np.where(once, 1, rows))
+            ordered[sensor], counts[sensor] = np.nan, len(kept)
+            ordered[sensor, : len(kept)] = kept
+    return ordered, counts
+
+
 def find_levels(
     ordered: np.ndarray, counts: np.ndarray, apart: bool = True, strict: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +121,11 @@ def _states(ordered: np.ndarray, moves: np.ndarray, resolution: np.ndarray, whic
     sensors = which[sensors]
     outer = np.stack([np.diff(sensors, prepend=-1), np.diff(sensors, append=len(ordered))]) > 0
     values = ordered[sensors, places]
-    return np.vstack([sensors, values, values, np.where(outer, STEPS, MARGIN) * resolution[sensors]])
+    # The distance between two values is a last digit only if they are multiples of it.
+    steps = values / resolution[sensors]
+    digit = resolution[sensors] * np.where(values != 0, np.minimum(np.abs(steps), 1), 1)
+    outer &= np.bincount(sensors, np.abs(steps - np.rint(steps)) > 1 / STATES**3)[sensors] == 0
+    return np.vstack([sensors, values, values, np.where(outer, STEPS, MARGIN) * digit])
 
 
 def _wide(steps: np.ndarray, span: np.ndarray, counts: np.ndarray, step: Any) -> np.ndarray:

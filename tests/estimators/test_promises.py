@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpu_iforest import RobustIsolationForest
+from gpu_iforest import RobustIsolationForest, TemporalIsolationForest
 from tests.detectors.kinds.test_robust import flagged, having
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
@@ -126,3 +126,33 @@ def test_long_tails_do_not_flood(plant, tail):
     }[tail]()
     plant.fit(x[:5000], trees=100)
     assert plant.flagged(x[5000:]) <= 0.003
+
+
+@pytest.mark.parametrize("forest", [RobustIsolationForest, TemporalIsolationForest])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_reading_that_is_held_all_day_is_no_set_point(forest, seed):
+    rng = np.random.default_rng(seed)
+    days = rng.normal(2e6, 4e5, 10)
+    x = np.c_[np.repeat([*days, *rng.uniform(days.min(), days.max(), 10)], 48), rng.normal(size=960)]
+    model = forest(n_estimators=30, random_state=0).fit(x[:480])
+    assert flagged(model, x[480:]) < 0.02
+    assert flagged(model, having(x, 0, days.max() + np.ptp(days))) == 1
+
+
+@pytest.mark.parametrize("visits", [[50, 52, 55, 57], [0, 700, 1450, 1480, 2200, 2900] * 2])
+def test_set_points_that_are_few_or_come_back_keep_their_promise(visits):
+    x = np.c_[np.repeat(visits, 200), np.random.default_rng(0).normal(size=200 * len(visits))]
+    model = RobustIsolationForest(n_estimators=25, random_state=0).fit(x)
+    assert flagged(model, having(x, 0, (visits[1] + visits[2]) / 2)) == 1 and flagged(model, x) < 0.01
+
+
+@pytest.mark.parametrize("code", [-9.9e37, -9999, 4294967295, -7777, 850, 3276.7])
+@pytest.mark.parametrize(("noise", "share"), [(1, 0.1), (1, 0.9), (0, 0.5)])
+def test_a_frequent_code_widens_no_limit(code, noise, share):
+    rng = np.random.default_rng(0)
+    x = rng.normal(60, [noise, 1], (1000, 2))
+    coded = having(x, 0, np.where(rng.random(1000) < share, code, x[:, 0]))
+    model = RobustIsolationForest(n_estimators=10, random_state=0).fit(coded)
+    assert flagged(model, having(x[:3], 0, [5000, 90, 30])) == 1
+    assert flagged(model, x) * (1 - share) < 0.01
+    assert (flagged(model, having(x, 0, code)) == 1) == (code in (-9.9e37, -9999, 4294967295))

@@ -11,10 +11,12 @@ from sklearn.utils import fixes
 from sklearn.utils._test_common.instance_generator import _get_expected_failed_checks
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
 
-from gpu_iforest import IsolationForest
+from gpu_iforest import IsolationForest, TemporalIsolationForest, WindowIsolationForest
 from tests.estimators.kinds import FORESTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
+
+SERIES = TemporalIsolationForest, WindowIsolationForest
 
 # These read scikit-learn's private attributes or patch its private functions.
 PRIVATE = ("chunks_works", "max_samples_consistency", "average_path_length")
@@ -40,14 +42,14 @@ def test_their_public_tests_pass_with_our_class(name, monkeypatch):
 
 
 @parametrize_with_checks(
-    [forest(n_estimators=10) for forest in FORESTS],
+    [forest(n_estimators=10) for forest in (*FORESTS, *SERIES)],
     expected_failed_checks=lambda _: _get_expected_failed_checks(ensemble.IsolationForest()),
 )
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("forest", FORESTS)
+@pytest.mark.parametrize("forest", [*FORESTS, *SERIES])
 def test_column_names_are_checked(forest):
     check_dataframe_column_names_consistency(forest.__name__, forest(n_estimators=5))
 

@@ -114,6 +114,9 @@ def test_a_fit_reads_only_its_samples(kind):
         (lambda rng: np.r_[np.zeros(970), rng.lognormal(size=30)], 0),
         (lambda rng: np.r_[rng.normal(0, 0.01, 960), rng.normal(3000, 1, 40)], 0),
         (lambda rng: rng.lognormal(0, 1.5, 1000), 0),
+        (lambda rng: np.r_[rng.normal(size=200), [-9.9e37, 9.9e37] * 400], 800),
+        (lambda rng: np.repeat([0, 32767.0], 500), 0),
+        (lambda rng: np.r_[np.zeros(500), rng.integers(997, 1000, 500)], 0),
     ],
 )
 def test_sentinels_are_told_from_flags_modes_and_tails(rng, column, sentinels):

@@ -18,7 +18,7 @@ from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.labels import ANOMALY
 from gpu_iforest.detectors.pooling import Stretches, grow_temporal
 from gpu_iforest.detectors.settings import Settings
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import MAX_SENSORS, THRESHOLD, VIEWS, Charts, Pooling, TemporalForest
@@ -146,7 +146,7 @@ class ViewFit(RobustFit):
     """For a view whose sentinels are already gaps, and which needs no fences between levels."""
 
     def statistics(self, sample: Subsamples) -> Statistics:
-        return Statistics.of(spaced(sample.rows, self.measured_rows(sample.rows.shape[1])), tail=0)
+        return Statistics.of(spaced(sample.rows, self.measured_rows(sample.rows.shape[1])), sentinels=False)
 
 
 @dataclass
@@ -159,12 +159,15 @@ class TemporalFit(RobustFit):
     consecutive = True
 
     def run(self) -> Detector:
-        settings, stretches = self.settings, self._checked_stretches()
+        if (sensors := self.rows.shape[1]) > MAX_SENSORS:
+            raise InputError(f"the temporal forest takes at most {MAX_SENSORS:,} sensors; got {sensors:,}")
+        settings = self.settings
         # The limits are measured on as many rows as a robust forest's, though the level has fewer trees.
         sample = self.draw(max(settings.n_estimators, len(VIEWS)))
         stats, trees = self.statistics(sample), max(1, settings.n_estimators // len(VIEWS))
         level = self.grown(replace(sample, picks=sample.picks[2 * trees :]), stats)
         limits = self.limits(sample, stats)
+        stretches = self._checked_stretches(stats)
         self.warn_of_oddities(level, sample, stats)
 
         def grow(rows: np.ndarray, labelled: Labelled | None) -> Forest:
@@ -199,12 +202,9 @@ class TemporalFit(RobustFit):
             )
         return detector if self.threshold is None else detector.with_threshold(self.threshold)
 
-    def _checked_stretches(self) -> Stretches:
+    def _checked_stretches(self, stats: Statistics) -> Stretches:
+        """With gaps for sentinels."""
         count, sensors = self.rows.shape
-        if self.weights is not None and (self.labels is None or (self.weights != (self.labels >= 0)).any()):
-            raise InputError("sample_weight does not apply to the temporal forest, whose rows overlap")
-        if sensors > MAX_SENSORS:
-            raise InputError(f"the temporal forest takes at most {MAX_SENSORS:,} sensors; got {sensors:,}")
         if (stretches := self.stretches) is None:
             at, starts = np.arange(count), None
             if count > (most := self.stretch_rows(sensors)):
@@ -213,8 +213,9 @@ class TemporalFit(RobustFit):
                 at = (firsts[:, None] + np.arange(length)).ravel()
             labels = None if self.labels is None else self.labels[at]
             stretches = Stretches(np.asarray(dense(self.rows[at]), np.float64), starts, labels)
+        stretches = stretches._replace(rows=np.where(stats.sentinels(stretches.rows), np.nan, stretches.rows))
         if (usable := np.count_nonzero(stretches.with_past)) < FEWEST_ROWS:
-            raise InputError(
+            raise TooShortError(
                 f"the temporal forest needs {FEWEST_ROWS} rows that each follow {RECENT} others without a "
                 f"gap in time, and there are {usable:,} samples like that: use the robust forest"
             )

@@ -13,7 +13,7 @@ from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.detectors.settings import Settings, require_count
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest.windows import LONGEST, SHORTEST, Windows
 from gpu_iforest.growing.space import MAX_FEATURES
 
@@ -52,8 +52,6 @@ class WindowFit(Fit):
     consecutive = True
 
     def run(self) -> Detector:
-        if self.weights is not None:
-            raise InputError("sample_weight does not apply to the window forest, whose windows overlap")
         count, sensors = self.rows.shape
         windows = self.sampled_map(self.settings, sensors)
         sample = windows.of(self.rows, np.arange(0, count, -(-count * windows.columns // SAMPLE_CELLS)))
@@ -77,7 +75,7 @@ class WindowFit(Fit):
         windows = cls.sampled_map(settings, features)
         whole = ~empty_rows(sample[:, features:])
         if seen < FEWEST_WINDOWS * windows.length or not whole.any():
-            raise InputError(
+            raise TooShortError(
                 f"a window of {windows.length:,} needs {FEWEST_WINDOWS * windows.length:,} consecutive rows "
                 f"to fit to, and there are {seen:,} samples: shorten the window"
             )

@@ -49,7 +49,7 @@ def test_a_deep_score_grows_with_distance():
 
 @pytest.mark.parametrize("forest", MAPPED)
 def test_a_saved_model_scores_and_explains_alike(forest, tmp_path):
-    x = gapped()
+    x = np.tile(gapped(), (2, 1))
     model = forest(n_estimators=20, random_state=0).fit(x)
     model.save(tmp_path / "model.npz")
     loaded = gpu_iforest.load(tmp_path / "model.npz")

@@ -3,9 +3,10 @@ from functools import cache
 import numpy as np
 import pytest
 from scipy.signal import lfilter
+from sklearn.utils.validation import has_fit_parameter
 
 import gpu_iforest
-from gpu_iforest import InputError, TemporalIsolationForest
+from gpu_iforest import DataWarning, TemporalIsolationForest, WindowIsolationForest
 from gpu_iforest.forest.views import HISTORY, RECENT
 
 
@@ -164,11 +165,13 @@ def test_onnx_gives_the_same_bits(sensors):
         np.testing.assert_array_equal(alerts, model.predict(x) == -1)
 
 
-def test_what_it_cannot_fit():
-    with pytest.raises(InputError, match="needs 64 rows"):
-        TemporalIsolationForest().fit(readings(50))
-    with pytest.raises(InputError, match="sample_weight"):
-        TemporalIsolationForest().fit(readings(500), sample_weight=np.arange(500))
+@pytest.mark.parametrize("forest", [TemporalIsolationForest, WindowIsolationForest])
+def test_too_few_rows_are_judged_alone_with_a_warning(forest):
+    with pytest.warns(DataWarning, match="judged alone, as .* needs"):
+        model = forest(random_state=0).fit(x := readings(50))
+    np.testing.assert_array_equal(model.anomaly_score(x[::-1])[::-1], model.anomaly_score(x))
+    assert (model.predict(x + 20) == -1).all() and not has_fit_parameter(model, "sample_weight")
+    assert model.feature_importances_.sum() == pytest.approx(1) and model.trace(x[:1])
 
 
 def flagged(model, x):

@@ -50,7 +50,9 @@ def test_the_past_begins_afresh_at_each_start(backend):
 
 def test_too_few_rows_name_the_window():
     with pytest.raises(InputError, match="window of 32"):
-        WindowIsolationForest().fit(series(40, 0))
+        fit(series(40, 0), "window")
+    with pytest.warns(UserWarning, match="judged alone, as a window of 200"):
+        WindowIsolationForest(window=200).fit(series(400, 0))
 
 
 def test_options_of_other_forests_are_refused():
