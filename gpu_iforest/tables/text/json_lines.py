@@ -106,7 +106,8 @@ def _parsed(block: bytes, strict: bool) -> tuple[pa.Table, int]:
     """
     from pyarrow import json as arrow_json
 
-    if _NULL_LINE.search(b"\n" + block):  # Before version 27, it crashes Arrow.
+    # Arrow takes null for a row, and before version 27 crashes if that is the first.
+    if not block.lstrip().startswith(b"{") or _NULL_LINE.search(block):
         return _as_text(block, strict), block.count(b"\n")
     whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 16)
     read = partial(arrow_json.read_json, read_options=whole)
