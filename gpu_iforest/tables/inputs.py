@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
@@ -70,7 +70,7 @@ def unpacked_name(path: Path) -> Path:
 
 def is_table_name(path: Path) -> bool:
     """Whether a file's name says that it holds a table, compressed or not."""
-    return any(name.suffix.lower() in _TABLE_SUFFIXES for name in (path, unpacked_name(path)))
+    return path.suffix.lower() in _TABLE_SUFFIXES or unpacked_name(path).suffix.lower() in _TABLE_SUFFIXES
 
 
 def expand_inputs(
@@ -84,41 +84,45 @@ def expand_inputs(
     that are, unless they are hidden.
     """
     found: dict[str, str] = {}
-    others = []
-    for given in [os.fspath(entry) for entry in inputs]:
-        folder, names = Path(given), [given]
+    others: dict[str, str] = {}
+    for given in (os.fspath(entry) for entry in inputs):
+        folder = Path(given)
         if given != STANDARD_STREAM and not folder.exists():
             raise InputError(f"{given}: no such file or folder")
-        if given != STANDARD_STREAM and folder.is_dir():
-            tables = {path: _is_table(folder, path) for path in _files_in(folder)}
-            names = [str(path) for path in tables if tables[path] and not is_result(folder, path)]
-            others += [str(path) for path in tables if not tables[path]]
-            if not names:
-                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
-        for name in names:
-            found.setdefault(os.path.realpath(name), name)
-    for name in dict.fromkeys(others):
-        if os.path.realpath(name) not in found:
-            pass_over(name)
+        if given == STANDARD_STREAM or not folder.is_dir():
+            found.setdefault(os.path.realpath(given), given)
+            continue
+        files = sorted(_files_in(folder, os.path.realpath(folder), False), key=lambda file: _natural(file[0]))
+        others |= {real: str(path) for path, real, is_table in files if not is_table}
+        if not (tables := [file for file in files if file[2] and not is_result(folder, file[0])]):
+            raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
+        for path, real, _ in tables:
+            found.setdefault(real, str(path))
+    for name in (name for real, name in others.items() if real not in found):
+        pass_over(name)
     return list(found.values())
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Links to other folders are among them, as those aren't followed."""
-    paths = [
-        path
-        for path in folder.rglob("*")
-        if (path.is_symlink() or not path.is_dir())
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
+def _files_in(folder: Path, real: str, is_marked: bool) -> Iterator[tuple[Path, str, bool]]:
+    """Each file that isn't hidden, its real path, and whether it is a table. No link to a folder is followed.
+
+    Spark's markers and unfinished parts, and Excel's lock files, hold no readings.
+    """
+    with suppress(PermissionError), os.scandir(folder) as entries:
+        for entry in (entry for entry in entries if not entry.name.startswith(".")):
+            path = folder / entry.name
+            own = (
+                os.path.realpath(path) if entry.is_symlink() else f"{real.rstrip(os.sep)}{os.sep}{entry.name}"
+            )
+            marked = is_marked or (entry.name.startswith(("_", "~$")) and not PARTITION.fullmatch(entry.name))
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files_in(path, own, marked)
+            else:
+                yield path, own, not marked and is_table_name(path) and entry.is_file()
 
 
-def _is_table(folder: Path, path: Path) -> bool:
-    """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
-    parts = path.relative_to(folder).parts
-    marked = any(part.startswith(("_", "~$")) and not PARTITION.fullmatch(part) for part in parts)
-    return not marked and is_table_name(path) and path.is_file()
+def _natural(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
 @dataclass(frozen=True)

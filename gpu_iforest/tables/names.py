@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ def unguarded(name: str) -> str:
     return re.sub(r"^'(?=[-=+@＝＋－＠])", "", name)
 
 
+@lru_cache(maxsize=1 << 14)
 def fold(name: str) -> str:
     """The name without differences of case, spacing and Unicode form."""
     name = name.encode(errors="surrogateescape").decode(errors="replace")  # as typed in an ASCII locale

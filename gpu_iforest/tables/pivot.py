@@ -78,6 +78,8 @@ class PivotReader(Reader):
         try:
             self._sorted = SortedRows(self._read(long))
         except NoRows as error:
+            if self._garbled:
+                raise InputError("no reading's time can be read; check --time and --time-format") from None
             raise NoRows(str(error), long.has_unfinished_line) from None
         self.has_unfinished_line = long.has_unfinished_line
         if schema and schema.named:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import codes, flat
+from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import Names
 from gpu_iforest.tables.reader import Reader
@@ -54,12 +54,15 @@ class Sample:
     def units(self, sensors: Sequence[str], known: Sequence[str] = ()) -> dict[str, str]:
         """Each sensor's unit, if it has one: that which is `known` from a model, or that of its own cells."""
         numbers, units = self.reader.numbers, dict(zip(sensors, known, strict=False))
-        firsts = self.head.select(list(sensors))[:1].to_pylist()
-        # Patterns are slow, so a column whose first cell is a bare number is skipped.
-        for name, cell in firsts[0].items() if firsts else ():
-            if units.get(name) or not isinstance(cell, str | None) or _BARE.fullmatch(cell or ""):
+        for name in sensors if len(self.head) else ():
+            # Patterns are slow, so a column whose first cell is a bare number is skipped.
+            if (
+                units.get(name)
+                or is_numeric((column := self.head[name]).type)
+                or _BARE.fullmatch(str(column[0]))
+            ):
                 continue
-            if (cells := flat(self.head[name])).type == pa.string():
+            if (cells := flat(column)).type == pa.string():
                 found = numbers.unit_of(cells)
                 units[name] = (numbers.unit_of(self.table[name]) if found is None else found) or ""
         return {name: unit for name, unit in units.items() if unit}

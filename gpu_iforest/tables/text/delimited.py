@@ -17,7 +17,8 @@ from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, run_ahead, unchanged
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import warn_left_out, without_footer
-from gpu_iforest.tables.text.layout import Layout, find_layout, is_whole_row
+from gpu_iforest.tables.text.layout import Layout, find_layout
+from gpu_iforest.tables.text.lines import lines_of
 from gpu_iforest.tables.text.records import line_offset, whole_lines
 from gpu_iforest.tables.text.splitting import Splitter
 
@@ -102,8 +103,13 @@ class DelimitedReader(Reader):
 
     def _last_line(self, before: bytes, ended: records.Utf8Stream) -> bytes:
         """What follows the last line end of a growing text, if that is to be read."""
-        line, above = ended.unfinished, before.rstrip().rpartition(b"\n")[2]
-        is_read = line and ended.decoding.growing == "stopped" and is_whole_row(line, above, self._layout)
+        line, is_read = ended.unfinished, False
+        if ended.decoding.growing == "stopped" and line.strip():
+            rows = lines_of(before.rstrip().rpartition(b"\n")[2] + b"\n" + line, self._layout.separator)
+            # It must have all its cells, with a number or a time wherever the line above has one.
+            is_cut = rows and {("N", "X"), ("T", "X")} & {*zip(rows[0].kinds, rows[-1].kinds, strict=False)}
+            is_open = len(records.field_quotes(line, self._layout.separator)) % 2
+            is_read = not rows or (len(rows[-1].cells) >= self._layout.width and not (is_cut or is_open))
         self.has_unfinished_line = bool(line.strip()) and not is_read
         return line if is_read else b""
 

@@ -30,6 +30,8 @@ def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]
     A word alone doesn't make a closing line, as a machine may be called Max: the line must also be
     unlike the rows above it. `grouped` says that the first column names machines, even if by number.
     """
+    if data[-(1 << 16) :].rstrip().rpartition(b"\n")[2][:1].isdigit() and b"\n" in data:
+        return data, []
     lines = data[-(1 << 16) :].splitlines(keepends=True)[1:]
     dated = _mostly(_TIME_FIRST, lines[-_COMPARED_ROWS:])
     start = len(lines)

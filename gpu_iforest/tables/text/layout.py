@@ -8,26 +8,17 @@ unlike the rows above, so a machine called `Max` keeps its rows.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise, zip_longest
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.dates import TIME
-from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import MAX_COLUMNS, Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
-from gpu_iforest.tables.text.records import (
-    ALIGNED,
-    SPACES,
-    delimiter,
-    field_quotes,
-    line_offset,
-    split_rows,
-    tabbed,
-)
+from gpu_iforest.tables.text.lines import Line, count_values, kind_of, kinds_of, lines_of
+from gpu_iforest.tables.text.records import ALIGNED, SPACES, line_offset
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -35,9 +26,6 @@ _MAX_UNIT_ROWS = 12
 _AXIS_POINTS = 5
 _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
-_NUMBER, _TIME = re.compile(f"{NUMBER}|true|false", re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
-_WITH_UNIT = re.compile(WITH_UNIT)
-_MISSING = frozenset(word.lower() for word in MISSING_WORDS)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[-=_ ]+|.{0,4}[°%‰²³µμΩ^].{0,5}|\w{1,4}/\w{1,4}|deg ?\w*|[yYmMdDhHsS:/. -]{8,}"
     r"|[mk]?(?:[vawgjnlms]|pa|hz|wh|va|var|bar|ohm|nm)|[ckfh]|hpa|bar[ag]|psi[ag]?|rpm|pp[mb]|db|cm|ft|in|mmhg"
@@ -46,7 +34,7 @@ _UNIT = re.compile(
     re.IGNORECASE,
 )
 _LONE_NUMBER = re.compile(r"(?<![\w.\[(^])(?:\d+(?![\w\])])|true|false)", re.IGNORECASE)
-_TITLE_LINES, _PLAIN_LINES = 5, 12
+_TITLE_LINES, _GLANCED_LINES = 5, 8
 _TIME_WORDS = {"time", "timestamp", "date", "datetime"}
 
 
@@ -69,49 +57,9 @@ class Layout:
     """Whether the first column is one of --by."""
 
 
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    cells: list[str]
-    missing: frozenset[str]
-    with_units: frozenset[int] = frozenset()
-    """The columns whose readings end in a unit. Elsewhere 5V is a name."""
-
-    def kind(self, i: int) -> str:
-        """N for a number, true or false, T for a time, M for a missing value, E for empty and X for text."""
-        cell = self.value(i) if i < len(self.cells) else ""
-        return "M" if cell and cell.lower() in self.missing else _kind(cell)
-
-    def value(self, i: int) -> str:
-        """A cell without its unit."""
-        cell = self.cells[i].strip()
-        return match["number"] if i in self.with_units and (match := _WITH_UNIT.match(cell)) else cell
-
-    def kinds(self, columns: list[int] | None = None) -> str:
-        return "".join(map(self.kind, range(min(len(self.cells), 200)) if columns is None else columns))
-
-
-@lru_cache(maxsize=1 << 14)
-def _kind(cell: str) -> str:
-    if not cell.strip(",;"):
-        return "E"
-    return "N" if _NUMBER.fullmatch(cell) else "T" if _TIME.fullmatch(cell) else "X"
-
-
-def _values(kinds: str) -> int:
-    return len(kinds) - kinds.count("X") - kinds.count("E")
-
-
-def _columns_with_units(rows: list[_Row]) -> frozenset[int]:
-    found = Counter(
-        i for row in rows for i, cell in enumerate(row.cells[:200]) if _WITH_UNIT.match(cell.strip())
-    )
-    return frozenset(i for i, count in found.items() if count > len(rows) / 2)
-
-
 def _weight_as_name(cell: str) -> float:
     """How like a column name a cell is: 0 for a unit, less than 1 for a lone letter or several words."""
-    if _kind(cell) != "X":
+    if kind_of(cell) not in "XUM":
         return 0
     if _UNIT.fullmatch(cell):
         return 0.6 if len(cell) == 1 and cell.isalpha() else 0
@@ -123,19 +71,22 @@ class _Candidate:
 
     def __init__(self, start: bytes, separator: str, options: ReadOptions, known: Sequence[str]) -> None:
         self.separator, self._options, self._known = separator, options, known
-        missing = _MISSING | {word.lower() for word in options.missing if _kind(word) == "X"}
-        self.rows = _filled_rows(start, separator, missing)
-        if with_units := _columns_with_units(self.rows[-5:]):
-            self.rows = [replace(row, with_units=with_units) for row in self.rows]
+        self.rows, missing = lines_of(start, separator), [word.lower() for word in options.missing]
+        by_column = _by_column([kinds_of(row.cells[:200]) for row in self.rows[-5:]])
+        with_units = [i for i, kinds in enumerate(by_column) if 2 * kinds.count("U") > len(kinds)]
+        for row in self.rows:
+            row.missing, row.with_units = missing, with_units
         # Whatever stands above the table, the last lines searched are readings: they show what a row is like.
-        last = [row for row in self.rows[-40:] if _values(row.kinds())]
-        shapes = Counter((len(row.cells), row.kind(0) == "X") for row in reversed(last[-5:]))
-        self.width, self._text_first = shapes.most_common(1)[0][0] if last else (0, False)
-        self.typical = [r for r in last if (len(r.cells), r.kind(0) == "X") == (self.width, self._text_first)]
-        by_column = ["".join(row.kind(i) for row in self.typical) for i in range(min(self.width, 200))]
-        self.value_columns = [i for i, kinds in enumerate(by_column) if _values(kinds) > kinds.count("X")]
-        self._time_first = bool(by_column) and "T" in by_column[0]
-        self._time_columns = [i for i, kinds in enumerate(by_column) if 2 * kinds.count("T") > len(kinds)][:1]
+        last = [row for row in self.rows[-40:] if count_values(row.kinds)]
+        shapes = Counter((len(row.cells), row.kinds[0] == "X") for row in reversed(last[-5:]))
+        self.width, self.text_first = shapes.most_common(1)[0][0] if last else (0, False)
+        self.typical = [r for r in last if (len(r.cells), r.kinds[0] == "X") == (self.width, self.text_first)]
+        by_column = _by_column([row.kinds for row in self.typical])
+        self.value_columns = [
+            i for i, kinds in enumerate(by_column) if count_values(kinds) > kinds.count("X")
+        ]
+        self.time_column = [i for i, kinds in enumerate(by_column) if 2 * kinds.count("T") > len(kinds)][:1]
+        self._time_first = self.time_column == [0]
         self._aside = self._set_aside(by_column)
 
     def _set_aside(self, by_column: list[str]) -> int:
@@ -147,70 +98,76 @@ class _Candidate:
         beside = [
             row
             for row in self.rows
-            if "".join(row.cells[:lead]).strip() and not row.kinds(self.value_columns).strip("NT")
+            if "".join(row.cells[:lead]).strip() and not row.kinds_in(self.value_columns).strip("NT")
         ]
         beside = [row for row in beside if not self._describes(row)]
         for row in beside:
-            row.cells[:lead] = [""] * lead
+            row.cells[:lead], row.kinds = [""] * lead, "E" * lead + row.kinds[lead:]
         return lead if beside else 0
 
     def explained(self) -> int:
         """The characters of the last rows that are numbers or times: the right separator explains most."""
         rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
         return sum(
-            len(row.value(i)) + 1 for row in rows for i in range(len(row.cells)) if row.kind(i) in "NTM"
+            len(cell.strip()) + 1
+            for row in rows
+            for cell, kind in zip(row.cells, row.kinds, strict=False)
+            if kind in "NTM"
         )
 
-    def _describes(self, row: _Row) -> bool:
+    def _describes(self, row: Line) -> bool:
         """Whether a row's numbers are about the readings, as in "High limit,100,500"."""
         label = r"\D+" if self._time_first else f"({STATISTIC}):?"
-        labelled = row.kind(0) == "X" and re.fullmatch(label, row.cells[0].strip(), re.IGNORECASE)
-        return bool(labelled) and not self._text_first
+        labelled = row.kinds[0] == "X" and re.fullmatch(label, row.cells[0].strip(), re.IGNORECASE)
+        return bool(labelled) and not self.text_first
 
-    def _is_too_wide(self, row: _Row) -> bool:
+    def _is_too_wide(self, row: Line) -> bool:
         """As the rows of another table are, such as one of channels' settings."""
         return bool("".join(row.cells[self.width + 2 :]).strip())
 
-    def _has_readings(self, row: _Row) -> bool:
-        kinds = row.kinds(self.value_columns)
-        if row.kind(0) in "NT" and row.kind(0) == self.typical[-1].kind(0):
+    def _has_readings(self, row: Line) -> bool:
+        kinds = row.kinds_in(self.value_columns)
+        if row.kinds[0] in "NT" and row.kinds[0] == self.typical[-1].kinds[0]:
             return True
         dashes = not "".join(row.cells).strip("- ")  # A rule under the names, or "no unit".
         if dashes or self._describes(row) or (self._time_first and "N" not in kinds):
             return False
-        return _values(kinds) > 0 and (
-            "X" not in kinds or _values(kinds.replace("M", "")) >= kinds.count("X")
+        return count_values(kinds) > 0 and (
+            "X" not in kinds or count_values(kinds.replace("M", "")) >= kinds.count("X")
         )
 
-    def _is_typical(self, row: _Row) -> bool:
-        fits = len(row.cells) > self.value_columns[-1] and (self._text_first or row.kind(0) != "X")
+    def _is_typical(self, row: Line) -> bool:
+        fits = len(row.cells) > self.value_columns[-1] and (self.text_first or row.kinds[0] != "X")
         return fits and not self._is_too_wide(row) and self._has_readings(row)
 
-    def _names(self, row: _Row) -> list[str]:
+    def _names(self, row: Line) -> list[str]:
         """The row as a header: without a comment mark, and with a blank over row labels that have no name."""
         cells = [re.sub(r"^(#|//|%)\s+|^#(?=[^\W\d])", "", row.cells[0].strip()), *row.cells[1:]]
         if self.separator in ALIGNED and cells[0] in ("#", "%") and len(cells) > self.width:
             cells = cells[1:]
         firsts = [typical.cells[0].strip() for typical in self.typical[-2:]]
         counts_rows = all(map(str.isdecimal, firsts)) and int(firsts[-1]) - int(firsts[0]) == 1
-        if counts_rows and len(cells) == self.width - 1 and self.typical[-1].kind(self.width - 1) != "E":
+        if counts_rows and len(cells) == self.width - 1 and self.typical[-1].kinds[-1] != "E":
             return ["", *cells]
         return cells
 
-    def _could_name(self, row: _Row) -> bool:
-        kinds = _Row(row.line, self._names(row), frozenset()).kinds(self.value_columns)
-        return kinds.count("X") * 2 > len(kinds) or (row.kind(0) == "E" and kinds[1:] == "X")
+    def _could_name(self, row: Line) -> bool:
+        kinds = Line(0, self._names(row)).kinds_in(self.value_columns)
+        return kinds.count("X") * 2 > len(kinds) or (row.kinds[0] == "E" and kinds[1:] == "X")
 
-    def _header_score(self, row: _Row) -> float:
+    def _header_score(self, row: Line) -> float:
         cells = [cell.strip() for cell in self._names(row)]
         distinct = sum(_weight_as_name(cell) for cell in sorted(set(cells[: self.width])))
-        distinct -= sum(row.kind(i) == "E" for i in self.value_columns if i)  # as sub-headings leave gaps
+        distinct -= sum(
+            kind == "E" for kind in row.kinds_in(filter(None, self.value_columns))
+        )  # as sub-headings leave gaps
         timed = self._time_first and bool(words(cells[0]) & _TIME_WORDS)
         misfit = len(cells) != self.width and (self.separator in ALIGNED or self._is_too_wide(row))
         return distinct + timed / 2 - misfit * self.width
 
-    def _header(self) -> _Row | None:
-        timed = (i for i, row in enumerate(self.rows) if row.kinds(self._time_columns) in ("", "T"))
+    @cached_property
+    def header(self) -> Line | None:
+        timed = (i for i, row in enumerate(self.rows) if row.kinds_in(self.time_column) in ("", "T"))
         first = next((i for i in timed if self._is_typical(self.rows[i])), len(self.rows))
         if known := [row for row in self.rows[: first + 1] if _holds_names(self._names(row), self._known)]:
             return known[-1]
@@ -220,33 +177,33 @@ class _Candidate:
             return next((row for row in later if self._is_plainly_names(row)), self._numeric_header(first))
         # Names, units and descriptions stand together, just above the readings.
         together = [above.pop()]
-        while above and above[-1].line == together[-1].line - 1:
+        while above and above[-1].number == together[-1].number - 1:
             together.append(above.pop())
         return max(together, key=self._header_score)
 
-    def _is_plainly_names(self, row: _Row) -> bool:
+    def _is_plainly_names(self, row: Line) -> bool:
         distinct = len(set(row.cells)) >= self.width - 1 and len(row.cells) >= self.width > 1
-        return distinct and not _values(row.kinds()) and self._could_name(row)
+        return distinct and not count_values(row.kinds) and self._could_name(row)
 
-    def _numeric_header(self, first: int) -> _Row | None:
+    def _numeric_header(self, first: int) -> Line | None:
         """A header that is mostly numbers: 0,1,2 as pandas writes, time,400,410, or a spectrum's axis."""
         top = self.rows[first] if first < len(self.rows) else self.rows[0]
-        counted = [cell.strip() for cell in top.cells[top.kind(0) == "E" :]]
+        counted = [cell.strip() for cell in top.cells[top.kinds[0] == "E" :]]
         whole = all(cell.strip().isdecimal() for row in self.typical for cell in row.cells)
         if len(counted) > 1 and counted == [str(i) for i in range(len(counted))] and not whole:
             return top
         if self._is_axis(top):
             return top
         before = self.rows[first - 1]
-        if first and len(before.cells) == self.width and "E" not in before.kinds():
+        if first and len(before.cells) == self.width and "E" not in before.kinds:
             return before
-        cut_short = first and before.line == top.line - 1 and len(before.cells) > 1
-        return before if cut_short and set(before.kinds()) == {"X"} and before.cells[0][:1] != "#" else None
+        cut_short = first and before.number == top.number - 1 and len(before.cells) > 1
+        return before if cut_short and set(before.kinds) == {"X"} and before.cells[0][:1] != "#" else None
 
-    def _is_axis(self, top: _Row) -> bool:
+    def _is_axis(self, top: Line) -> bool:
         """Whether a row steps evenly, as wavelengths do, and lies far from the readings below it."""
-        columns = [i for i in self.value_columns if top.kind(i) == "N"]
-        below = [row for row in self.typical if row is not top and set(row.kinds(columns)) == {"N"}]
+        columns = [i for i in self.value_columns if top.kinds_in([i]) == "N"]
+        below = [row for row in self.typical if row is not top and set(row.kinds_in(columns)) == {"N"}]
         if len(columns) < _AXIS_POINTS or len(below) < 2:
             return False
         try:
@@ -262,41 +219,46 @@ class _Candidate:
     def layout(self) -> Layout:
         """The layout, if this is the separator."""
         line = self._options.header_line
-        header = self._header() if line is None else next((r for r in self.rows if r.line == line), None)
+        header = self.header if line is None else next((r for r in self.rows if r.number == line), None)
         if line and header is None:
             raise InputError(f"line {line}, the --header-line, is empty or past the end")
-        below = [row for row in self.rows if header is None or row.line > header.line]
+        below = [row for row in self.rows if header is None or row.number > header.number]
         is_data = self._has_readings if header else self._is_typical
-        data_line = self._options.data_line or next((row.line for row in below if is_data(row)), 0)
+        data_line = self._options.data_line or next((row.number for row in below if is_data(row)), 0)
         if (
-            sum(row.line < data_line for row in below) > _MAX_UNIT_ROWS
-            and header
+            header
             and not self._options.data_line
+            and sum(row.number < data_line for row in below) > _MAX_UNIT_ROWS
         ):
-            data_line = below[0].line  # These are bad readings, which must not vanish.
+            data_line = below[0].number  # These are bad readings, which must not vanish.
         if not data_line:
             raise NoRows("the table has no rows") if header and not below else _no_readings()
         above = [
-            row for row in self.rows if row.line < data_line and row is not header and row.kind(0) == "X"
+            row for row in self.rows if row.number < data_line and row is not header and row.kinds[0] == "X"
         ]
-        labels = frozenset(row.cells[0] for row in above if not self._text_first)
+        labels = frozenset(row.cells[0] for row in above if not self.text_first)
         names = tuple(self._names(header)) if header else None
         aside = 0 if names and any(names[: self._aside]) else self._aside
-        return Layout(
-            self.separator, names, data_line, self.width, labels, aside, _is_grouped(names, self._options)
-        )
+        filled = max(len(row.kinds.rstrip("E")) for row in self.typical)
+        if names and len(names) < filled and line is None:
+            raise InputError(
+                f"the header has {len(names)} names but line {self.typical[0].number} has {filled} cells. "
+                "Check --separator, or give the line of the names with --header-line (0 for none)"
+            )
+        first = Names(unique_names((names or [""])[:1]))
+        grouped = any(map(first.get, first.split([self._options.by or ""])))
+        return Layout(self.separator, names, data_line, self.width, labels, aside, grouped)
 
     def header_fits(self) -> bool:
-        header = self._header()
-        return header is not None and len(self._names(header)) == self.width
+        return self.header is not None and len(self._names(self.header)) == self.width
 
     def rank(self) -> tuple[int, bool, bool]:
         """Higher is likelier. A header of the right width settles a tie, and then plain numbers do."""
-        return (
-            self.explained(),
-            self.header_fits(),
-            any(_kind(cell.strip()) == "N" for cell in self.typical[-1].cells[:200]),
-        )
+        return self.explained(), self.header_fits(), "N" in kinds_of(self.typical[-1].cells[:200])
+
+
+def _by_column(kinds: list[str]) -> list[str]:
+    return ["".join(column) for column in zip_longest(*kinds, fillvalue="E")]
 
 
 def _no_readings() -> InputError:
@@ -311,7 +273,7 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequen
 
     Of the lines that could be the header, one that holds all the `known` names is.
     """
-    if known and (plain := _plain_layout(head, complete, options, known)):
+    if known and (plain := _glanced_layout(head, options, known)):
         return plain
     start = _searched(without_footer(head)[0] if complete else head, options)
     if not start.strip(b" \t,;\r\n\0") and complete:
@@ -323,57 +285,31 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequen
     return _likeliest_layout(start, options, known)
 
 
-def _plain_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequence[str]) -> Layout | None:
-    """The quick way: the `known` names, any lines of words, then rows that start with a time or a number."""
-    text = head[: (end := line_offset(head, _PLAIN_LINES))]
-    if options.header_line is not None or options.data_line or options.separator_mark == SPACES:
-        return None
-    for mark in (mark for mark in options.separator_mark or ",\t;|" if mark.encode() in text):
-        rows = _filled_rows(text, mark, _MISSING)
-        first = next((i for i, row in enumerate(rows) if row.kind(0) in "NT"), len(rows))
-        above, header = (
-            rows[:first],
-            next((r for r in rows[:first][::-1] if _holds_names(r.cells, known)), None),
-        )
-        if not header or any(_values(row.kinds()) for row in above if row.line > header.line):
-            continue
-        if header is rows[-1] and complete and end == len(head):
-            raise NoRows("the table has no rows")
-        names, widths = header.cells, {len(row.cells) for row in rows[first:]}
-        if (
-            len(widths) != 1
-            or "".join(rows[first].cells[len(names) :]).strip()
-            or names[0][:1] in ("#", "/", "%")
-        ):
-            continue
-        if (width := widths.pop()) > 1:
-            labels = frozenset(row.cells[0] for row in above if row is not header and row.kind(0) == "X")
-            return Layout(mark, tuple(names), rows[first].line, width, labels, 0, _is_grouped(names, options))
+def _glanced_layout(head: bytes, options: ReadOptions, known: Sequence[str]) -> Layout | None:
+    """The first lines are enough, if they show the `known` names above rows that are plainly readings."""
+    start = head[: line_offset(head, _GLANCED_LINES + 1)]
+    marks = () if options.header_line or options.data_line else options.separator_mark or ",\t;|"
+    for mark in sorted((m for m in marks if m != SPACES and m.encode() in start), key=lambda m: m == ","):
+        candidate = _Candidate(start, mark, options, known)
+        is_plain = len(candidate.typical) > 2 and (candidate.time_column or not candidate.text_first)
+        header = candidate.header if is_plain and candidate.value_columns else None
+        if header and len(header.cells) > 1 and _holds_names(header.cells, known):
+            return candidate.layout()
     return None
 
 
-def _filled_rows(text: bytes, separator: str, missing: frozenset[str]) -> list[_Row]:
-    rows = split_rows(tabbed(text, separator) if separator in ALIGNED else text, delimiter(separator))
-    return [_Row(before + 1, cells, missing) for before, cells in rows if "".join(cells).strip(" \t,;")]
-
-
 def _holds_names(cells: Sequence[str], known: Sequence[str]) -> bool:
-    """Whether a line's cells are words, and give columns with all the `known` names."""
-    if not known or len(cells) > MAX_COLUMNS or all(name.startswith("column_") for name in known):
+    """Whether a line's cells give columns with all the `known` names."""
+    if not 0 < len(known) <= len(cells) <= MAX_COLUMNS or all(name.startswith("column_") for name in known):
         return False
     return {*known} <= {*cells} or all(map(Names(unique_names(cells)).get, known))
-
-
-def _is_grouped(header: Sequence[str] | None, options: ReadOptions) -> bool:
-    first = Names(unique_names((header or [""])[:1]))
-    return any(map(first.get, first.split([options.by or ""])))
 
 
 def _ends_with_names(lines: list[str]) -> bool:
     """Whether some lines are a header block with nothing below it."""
     *above, last = lines
     if not above and len(cells := re.split(r'"?[,;\t|]"?', last.strip('"'))) > 1:
-        return not _values(kinds_of(cells))
+        return not count_values(kinds_of(cells))
     numbered = [line for line in above if _LONE_NUMBER.search(line)]
     titles = len(numbered) <= _TITLE_LINES and not any(re.match(r'[ "]*[-+.\d]', line) for line in numbered)
     return titles and len(above) <= 100 and not _LONE_NUMBER.search(last)
@@ -405,29 +341,7 @@ def _likeliest_layout(start: bytes, options: ReadOptions, known: Sequence[str]) 
         candidates = [c for c in candidates if c.separator not in ALIGNED or c.header_fits()]
     best = max(candidates, key=_Candidate.rank)
     check_width(best.width)
-    layout = best.layout()
-    filled = max(i for row in best.typical for i in range(best.width) if row.kind(i) != "E") + 1
-    if layout.header and len(layout.header) < filled and options.header_line is None:
-        raise InputError(
-            f"the header has {len(layout.header)} names but line {best.typical[0].line} has {filled} cells. "
-            "Check --separator, or give the line of the names with --header-line (0 for none)"
-        )
-    return layout
-
-
-def is_whole_row(line: bytes, above: bytes, layout: Layout) -> bool:
-    """Whether a line has all its cells, with a number or a time wherever the line `above` it has one."""
-    if not (rows := _filled_rows(above + b"\n" + line, layout.separator, _MISSING)):
-        return False
-    cut = any(was in "NT" and now == "X" for was, now in zip(rows[0].kinds(), rows[-1].kinds(), strict=False))
-    return (
-        len(rows[-1].cells) >= layout.width and not cut and not len(field_quotes(line, layout.separator)) % 2
-    )
-
-
-def kinds_of(cells: list[str]) -> str:
-    """A letter for each cell: see `_Row.kind`."""
-    return _Row(0, cells, _MISSING, frozenset(range(len(cells)))).kinds(list(range(len(cells))))
+    return best.layout()
 
 
 def _searched(head: bytes, options: ReadOptions) -> bytes:

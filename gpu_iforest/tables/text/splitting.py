@@ -22,7 +22,8 @@ from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.reader import Chunk, RowError, make_chunk
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import STATISTIC, warn_left_out
-from gpu_iforest.tables.text.layout import Layout, kinds_of
+from gpu_iforest.tables.text.layout import Layout
+from gpu_iforest.tables.text.lines import kinds_of
 
 _FILLER = " \t,;"
 """What a spreadsheet leaves in cells and rows that hold nothing."""

@@ -347,14 +347,14 @@ def test_a_space_inside_a_time_is_no_separator(read):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_models_names_find_the_same_table_quickly_or_slowly(read, monkeypatch, form):
     quick = read(FORMS[form], Schema(tuple(NAMES)))
-    monkeypatch.setattr(layout, "_plain_layout", lambda *_: None)
+    monkeypatch.setattr(layout, "_glanced_layout", lambda *_: None)
     slow = read(FORMS[form], Schema(tuple(NAMES)))
     assert (quick.other, quick.rows, quick.X.tolist()) == (slow.other, slow.rows, X.tolist())
 
 
 def test_a_small_file_is_read_without_threads_or_a_search(read, monkeypatch):
     monkeypatch.setattr(reader, "ThreadPoolExecutor", None)
-    monkeypatch.setattr(layout, "_Candidate", None)
+    monkeypatch.setattr(layout, "_likeliest_layout", None)
     assert len(read(text(rows=ROWS * 100, below=["UTC,°C,kPa,mm"]), Schema(tuple(NAMES))).X) == 1200
 
 
