@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
-_FEW = 12
+_FEW = 8
 
 
 def to_arrow(values: np.ndarray, null: np.ndarray | None = None) -> pa.Array:

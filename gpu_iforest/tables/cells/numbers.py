@@ -267,7 +267,7 @@ class NumberFormat:
             advice = "could be a decimal or have a thousands separator; give the decimal mark with --decimal"
         elif unit == FLAG:
             advice = (
-                "is not yes, no, on or off. Fit with --include to watch states, or give --bad-cells missing"
+                "is not yes, no, on or off. Give --include to watch states, --exclude or --bad-cells missing"
             )
         elif unit and not ratio(units[first].as_py() or unit, unit):
             advice = f"is not in {unit}, the column's unit. Convert it, or go on with --bad-cells missing"

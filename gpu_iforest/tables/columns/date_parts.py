@@ -21,108 +21,161 @@ _RANGES = {
     "second": (0, 60),
 }
 PARTS = tuple(_RANGES)
+_MILLI = re.compile("ms|msec|milli.*")
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> bool:
     """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        steps = np.diff(values[np.isfinite(values)])
+    steps = np.diff(values[np.isfinite(values)])
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
     return min(rises, falls) <= strays * max(rises, falls) and rises + falls >= min(
         max(len(steps), 1), changes
     )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
-    """Neighbours among the `free` columns that make a time together, from its year down."""
-    found = []
-    for at in range(len(free) - 2):
-        a, b, c = free[at : at + 3]
-        for date in ((a, b, c), (c, b, a), (c, a, b)):
-            year, month, day = date
-            if not (_holds(sample, day, 1, 31) and _holds(sample, month, 1, 12)):
-                continue
-            if not (is_full := _holds(sample, year, *_RANGES["year"])) and not _holds(sample, year, 0, 99):
-                continue
-            days = (sample.values(year) * 12 + sample.values(month)) * 31 + sample.values(day)
-            finer, times = finer_parts(sample, days, free[at + 3 :])
-            named = sum(map(_is_called, date, PARTS))
-            varying = sum(_distinct(sample.values(name)) > 1 for name in (*date, *finer))
-            if named == 3 or (runs_one_way(times, 0.1) and varying >= 2 - is_full):
-                # Of several orders, that is right in which days step, and not months or years.
-                found.append((-named // 3, np.nanmax(days) - np.nanmin(days), -named, (*date, *finer)))
-        if found:
-            return min(found)[-1]
+    """Those of the `free` columns that make a time together, from its year down."""
+    named = [next((name for name in free if _is_called(name, part)), "") for part in PARTS[:3]]
+    slow = {name for name in free if _is_slow(sample.values(name, first=True))}
+    beside = [three for three in zip(free, free[1:], free[2:], strict=False) if slow.issuperset(three)]
+    for date in [named] * all(named) + [d for a, b, c in beside for d in ([a, b, c], [c, b, a], [c, a, b])]:
+        if not (_holds(sample, date[2], 1, 31) and _holds(sample, date[1], 1, 12)):
+            continue
+        if not (is_full := _holds(sample, date[0], *_RANGES["year"])) and not _holds(sample, date[0], 0, 99):
+            continue
+        year, month, day = map(sample.values, date)
+        days = (year * 12 + month) * 31 + day
+        finer, times = finer_parts(sample, days, free[max(map(free.index, date)) + 1 :])
+        # Settings may be small whole numbers too, but they are round, and don't roll over as a calendar does.
+        rolls = _rolls_over(month, days, 3) or (finer and _rolls_over(days, times))
+        is_sorted = _changes(year) <= _changes(month) <= _changes(day) and runs_one_way(times, 0.1)
+        if date is named or (is_sorted and (rolls or (is_full and np.nanmax(year) % 50))):
+            return (*date, *finer)
     return ()
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The first of the `following` columns, if they count the hour, minute and second within some `days`.
 
-    Also gives a number for each row, which rises with the time that they all make.
+    Also gives the time that they all make, in the last one's unit.
     """
     count, times, taken = 0, days, days
     for place, (name, part) in enumerate(zip(following, PARTS[3:], strict=False), 1):
         if not _holds(sample, name, *_RANGES[part], whole=part != "second"):
             break
-        values = sample.values(name)
-        coarse, times = times, times * 100 + values
-        # Machines are numbered within a day too, but seldom up to half of an hour's range.
-        is_wide = np.nanmax(values) - np.nanmin(values) >= _RANGES[part][1] / 2
-        counts = runs_one_way(times, 0.1) and _distinct(times) > _distinct(coarse)
+        coarse, times = times, times * (24 if part == "hour" else 60) + sample.values(name)
+        counts = _rolls_over(coarse, times) if _changes(coarse) else _distinct(times) > 2
         if _is_called(name, part) or (
-            counts and (is_wide or (_distinct(coarse) == 1 < _distinct(values) - 1))
+            counts and runs_one_way(times, 0.1) and _changes(times) > _changes(coarse)
         ):
             count, taken = place, times
     return list(following[:count]), taken
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def other_parts(
-    sample: Sample, free: Sequence[str], local: np.ndarray | None, timed: Sequence[str]
+    sample: Sample, free: Sequence[str], local: np.ndarray | None, timed: Sequence[str], parts: Sequence[str]
 ) -> list[str]:
-    """The `free` columns that repeat a part of the `local` times, or go on from a `timed` column."""
-    of_clock = [] if local is None else _parts_of(local)
+    """The `parts`, and the `free` columns that are parts of the `local` times or of a time with no date."""
     before = dict(zip(sample.reader.names[1:], sample.reader.names, strict=False))
-    found: list[str] = []
-    for name in (name for name in free if _holds(sample, name, 0, 2400)):
-        values, above = sample.values(name), before.get(name, "")
-        steady = runs_one_way(values, 1 / 3, 0)
-        is_named = steady and fold(name) in _RANGES and _holds(sample, name, *_RANGES[fold(name)])
-        # Loggers write the year, the day of the year and 2359; or milliseconds beside the time.
-        is_ordinal = above in found and _is_called(above, "year") and steady and _holds(sample, name, 1, 366)
-        is_hhmm = above in found and _is_called(before.get(above, ""), "year") and runs_one_way(values, 1 / 3)
-        is_milli = above in (*timed, *found) and re.fullmatch("ms|msec|milli.*", fold(name))
-        if is_named or is_ordinal or is_hhmm or is_milli or any(_repeats(values, *part) for part in of_clock):
+    # A part that is not slow goes up and down by a few fixed steps, as 0 and 30 minutes do.
+    likely = (
+        n
+        for n in free
+        if _is_slow(first := sample.values(n, first=True))
+        or _distinct(np.diff(first)) < 5
+        or _MILLI.fullmatch(fold(n))
+    )
+    small, found = [name for name in likely if _holds(sample, name, 0, 2400)], list(parts)
+    of_clock = _parts_of(local) if small and local is not None else {}
+    for name in small:
+        values, left = sample.values(name), before.get(name, "")
+        if left in (*timed, *found) and _MILLI.fullmatch(fold(name)):
             found.append(name)
-    return found
+        elif of_clock:
+            found += [name] * any(
+                _repeats(values, *each, fold(name) == part, left in found) for part, each in of_clock.items()
+            )
+        elif left in small and _holds(sample, left, 0, 60) and _counts_within(values, sample.values(left)):
+            found += [left, name]
+        elif runs_one_way(values, 1 / 3, 0) and (left in found or np.nanmax(values)):
+            # A logger may write the year, the day of the year, and the time of day as 2359.
+            after_year = (
+                left in found and "year" in (fold(left), fold(before.get(left, ""))) and _changes(values)
+            )
+            found += [name] * bool(
+                after_year or (fold(name) in PARTS and _holds(sample, name, *_RANGES[fold(name)]))
+            )
+    lefts = (before.get(name, "") for name in found)
+    return found + [
+        n
+        for n in lefts
+        if n in small and any(_is_called(n, p) and _holds(sample, n, *_RANGES[p]) for p in PARTS)
+    ]
 
 
-def _parts_of(local: np.ndarray) -> list[tuple[np.ndarray, int]]:
-    """Each part that a table may hold beside its times, and how many values that part has."""
+def _parts_of(local: np.ndarray) -> dict[str, tuple[np.ndarray, int]]:
+    """Each part that a table may hold beside its times, and its length where it may count from anywhere."""
 
     def counted(unit: str, within: str) -> np.ndarray:
         return (local.astype(f"M8[{unit}]") - local.astype(f"M8[{within}]")) / np.ones(1, f"m8[{unit}]")
 
-    days, hours, minutes = counted("D", "Y"), counted("h", "D"), counted("m", "h")
-    years = np.where(np.isnat(local), np.nan, local.astype("M8[Y]").view(np.int64) + 1970)
-    return [
-        *((years, 9999), (counted("M", "Y") + 1, 12), (counted("D", "M") + 1, 31), (days + 1, 366)),
-        *((counted("D", "W"), 7), (hours, 24), (minutes, 60), (hours * 100 + minutes, 2400)),
-        *((counted("s", "m"), 60), (counted("ms", "s"), 1000)),
-    ]
+    hours, minutes = counted("h", "D"), counted("m", "h")
+    return {
+        "year": (local.astype("M8[Y]").view(np.int64) + 1970 + 0 * hours, 0),
+        "month": (counted("M", "Y") + 1, 0),
+        "day": (counted("D", "M") + 1, 0),
+        "doy": (counted("D", "Y") + 1, 0),
+        "weekday": (counted("D", "W"), 7),
+        "hour": (hours, 24),
+        "minute": (minutes, 0),
+        "hhmm": (hours * 100 + minutes, 0),
+        "second": (counted("s", "m"), 0),
+        "millisecond": (counted("ms", "s"), 0),
+    }
 
 
-def _repeats(values: np.ndarray, part: np.ndarray, size: int) -> bool:
-    """Hours may be those of another zone, and weekdays may count from any day."""
+def _repeats(values: np.ndarray, part: np.ndarray, cycle: int, is_named: bool, follows_part: bool) -> bool:
+    """Whether a column says what a part of the clock does. One that stands still might do so by chance."""
     known = ~np.isnan(values + part)
-    values, part = values[known], part[known]
-    if not len(values) or values.max() > size:
+    if not known.any() or (cycle and values[known].max() > cycle):
         return False
-    shifts = (values - part) % size
-    shift = shifts[0] if size in (7, 24) else 0
-    return bool(
-        (shifts == shift).mean() > 0.98 and _distinct(part) >= (1 if size == 9999 else 4 if shift else 3)
+    shifts = (values - part)[known] % (cycle or np.inf)
+    same = (shifts == (shifts[0] if cycle and (is_named or _distinct(part) > 3) else 0)).mean()
+    if is_named:  # Its days may be those of another zone.
+        return bool(same > 0.4 and (follows_part or values[known].any()))
+    is_telling = _distinct(part) > 2 or values[known].min() > 1900 or (follows_part and values[known].all())
+    return bool(same > 0.98 and is_telling)
+
+
+def _counts_within(fine: np.ndarray, coarse: np.ndarray) -> bool:
+    """Whether one column counts the days, hours or minutes within another."""
+    times = (coarse * size + fine for size in (24, 31, 60) if size / 2 < np.nanmax(fine) <= size)
+    return _changes(fine) >= 10 and any(
+        _rolls_over(coarse, each) and runs_one_way(each, 0.1) for each in times
     )
+
+
+def _rolls_over(coarse: np.ndarray, times: np.ndarray, slack: int = 0) -> bool:
+    """Whether `times` mostly take no more than their usual step, and some `slack`, where `coarse` ticks."""
+    steps, ticks = np.abs(np.diff(times)), np.abs(np.diff(coarse)) == 1
+    return bool(
+        ticks.any()
+        and (steps > 0).any()
+        and np.median(steps[ticks]) <= 1.5 * np.median(steps[steps > 0]) + slack
+    )
+
+
+def _is_slow(values: np.ndarray) -> bool:
+    """Whether numbers seldom turn back, like the parts of a date. Most sensors fail this quick test."""
+    return _changes(values) < 5 or runs_one_way(values, 0.6, 0)
+
+
+def _changes(values: np.ndarray) -> int:
+    return int(np.count_nonzero(np.diff(values[~np.isnan(values)])))
 
 
 def _holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -> bool:

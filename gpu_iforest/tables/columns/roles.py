@@ -139,8 +139,12 @@ def profile_of(column: Column, numbers: NumberFormat, order: Callable[[], RowOrd
     if cells.type != pa.string():
         return Profile(words=len(cells) - cells.null_count)
     cells = numbers.present(cells)
-    written, unit = cells.drop_null(), numbers.unit_of(cells)
-    if unit is None or (not unit and not _are_plain_numbers(written[:200]) and _is_text(written)):
+    written, unit = cells.drop_null(), ""
+    if not len(written) or (
+        not _are_plain_numbers(written[:200])
+        and not (unit := numbers.unit_of(written) or "")
+        and _is_text(written)
+    ):
         return Profile(words=len(written))
     values = numbers.sampled(cells, unit)
     if np.isnan(values).all() and np.isnan(replace(numbers, missing=()).sampled(cells, unit)).all():

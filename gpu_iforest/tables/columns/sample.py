@@ -39,8 +39,10 @@ class Sample:
     def values(self, name: str, first: bool = False) -> np.ndarray:
         """A column of the `table`, or its `first` rows, as float64: NaN where a cell is no plain number."""
         if (name, first) not in self._values:
-            numbers, table = (self.reader.numbers, self.head[:200]) if first else (self.numbers, self.table)
-            self._values[name, first] = numbers.sampled(table[name])
+            numbers, cells = (
+                (self.reader.numbers, self.head[name][:200]) if first else (self.numbers, self.table[name])
+            )
+            self._values[name, first] = numbers.sampled(cells)
         return self._values[name, first]
 
     def all_rows(self) -> Iterator[pa.Table]:

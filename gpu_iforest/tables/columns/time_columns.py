@@ -130,7 +130,11 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
         )
         local, own = read.local if read.dated else None, written.get(clock.columns[0])
         seconds = (read.local - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-        times += [name for name in free if name in clock.columns or name == clock.unread]
+        times += [
+            name
+            for name in free
+            if name in clock.columns or (name == clock.unread and not np.isfinite(sample.values(name)).any())
+        ]
         # Each channel may have a time column, of its own pace and under the same name.
         times += [
             name
@@ -138,10 +142,11 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
             if runs_one_way(sample.values(name, first=True))
             and ((own and written.get(name) == own) or _keeps_time(sample.values(name), seconds))
         ]
-    parts += other_parts(sample, [name for name in numbered if name not in times], local, [*times, *parts])
+    parts = other_parts(sample, [name for name in numbered if name not in times], local, times, parts)
     return dict.fromkeys(times, Role.TIME) | dict.fromkeys(parts, Role.CALENDAR)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _keeps_time(values: np.ndarray, seconds: np.ndarray) -> bool:
     """Whether numbers say what the clock does, as Unix times, a spreadsheet's days or elapsed seconds."""
     known = np.isfinite(values) & np.isfinite(seconds)
@@ -149,7 +154,13 @@ def _keeps_time(values: np.ndarray, seconds: np.ndarray) -> bool:
     if len(values) < 3:
         return False
     start, end = np.quantile(seconds, [0.05, 0.95])
-    for counted in (*(values / scale for scale in (1, 1e3, 1e6, 1e9)), (values - SHEET_EPOCH) * 86_400):
+    # Minutes and hours must count from the first row, as a machine's running hours keep step too.
+    longer = [values * scale for scale in (60, 3600) if 0 <= values.min() * scale <= (end - start) / 100]
+    for counted in (
+        *(values / scale for scale in (1, 1e3, 1e6, 1e9)),
+        (values - SHEET_EPOCH) * 86_400,
+        *longer,
+    ):
         low, high = np.quantile(counted - seconds, [0.05, 0.95])
         is_placed = abs(low) <= 86_400 or (0 <= counted.min() <= end - start)
         if is_placed and high - low < (end - start) / 500:
@@ -160,6 +171,8 @@ def _keeps_time(values: np.ndarray, seconds: np.ndarray) -> bool:
 def _spelling(sample: Sample, name: str) -> set[str]:
     """Whether most of a column's first cells are a stamp, a date or a clock. 18.00.00 may be either."""
     kind = sample.head.schema.field(name).type
+    if pa.types.is_duration(kind):
+        return {"elapsed"}
     if pa.types.is_temporal(kind):
         return {"stamp" if pa.types.is_timestamp(kind) else "date" if pa.types.is_date(kind) else "clock"}
     cells = first_cells(sample.head[name])
@@ -176,6 +189,7 @@ def _spelling(sample: Sample, name: str) -> set[str]:
     return {"stamp"} if {"stamp"} in fitting else set.union(*fitting)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _evidence(sample: Sample, name: str) -> _Evidence:
     values = sample.values(name, first=True)
     if not len(values := values[np.isfinite(values)]):
@@ -188,15 +202,15 @@ def _evidence(sample: Sample, name: str) -> _Evidence:
     if not one_way:  # TS is also a measure of solids.
         is_plain = only_time and len(said) == 1 and not said & {"ts", "elapsed"}
         return _Evidence.UNLESS_ANOTHER_DOES if is_plain else _Evidence.NONE
-    with np.errstate(over="ignore", invalid="ignore"):
-        steps = (steps := np.diff(values))[steps != 0]
-        unevenness = np.quantile(np.abs(steps / np.median(steps) - 1), 0.9)
+    steps = (steps := np.diff(values))[steps != 0]
+    unevenness = np.quantile(np.abs(steps / np.median(steps) - 1), 0.9)
     is_axis = name == "t" or bool(said and said <= _SECOND_WORDS)
     if unix or is_named:  # pump_time may be a meter of running hours.
         return _Evidence.UNLESS_ANOTHER_DOES if is_axis or unevenness <= 0.02 else _Evidence.UNLESS_A_SENSOR
     is_first = name == sample.reader.names[len(sample.reader.aside)] and len(sample.reader.names) > 1
-    is_axis |= bool((values % 1).any() and (len(steps) >= 30 if not said else is_first and len(steps) > 2))
-    is_axis |= bool(is_first and values[0] == 0 and steps[0] > 1 and len(steps) > 2)
+    from_zero = "x" in said or values.min() <= np.ptp(values) / 10
+    is_axis |= bool(is_first and from_zero and len(steps) > 2 and abs(steps[0]) != 1)
+    is_axis |= bool(not said and len(steps) >= 30 and (values % 1).any())
     return _Evidence.UNLESS_ANOTHER_DOES if is_axis and unevenness <= 1e-3 else _Evidence.NONE
 
 

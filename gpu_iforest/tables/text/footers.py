@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from itertools import takewhile
 
 from gpu_iforest.errors import DataWarning
+from gpu_iforest.tables.text.lines import count_values, kinds_of
 
 STATISTIC = (
     r"(grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|median|mittelwert|min(imum)?|max(imum)?|count"
@@ -40,10 +42,21 @@ def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]
     rows = lines[max(start - _COMPARED_ROWS, 0) : start]
     if start < len(lines) and not dated:
         start += _rows_among(lines[start:], rows, grouped)
+    # Words alone are no row if they start with a gap or follow others, as devices' names follow the header's.
+    wordy = [*takewhile(_has_only_words, reversed(lines))]
+    filled = {line.rstrip() for line in wordy if line.strip(_FILLER)}
+    if len(wordy) < len(lines) and (len(filled) > 1 or any(line[:1] in b",;|" for line in filled)):
+        start = min(start, len(lines) - len(wordy))
     found = [line.strip() for line in lines[start:] if line.strip(_FILLER)]
     if not found or len(found) > _MOST_LINES:
         return data, []
     return data[: -sum(map(len, lines[start:]))], [line.decode(errors="replace") for line in found]
+
+
+def _has_only_words(line: bytes) -> bool:
+    """Spaces may separate cells too, unless a mark does."""
+    text = line.decode(errors="replace").replace('"', "")
+    return not count_values(kinds_of(re.split("[,;|\t]" if re.search("[;|\t]|,\\D", text) else "[, ]", text)))
 
 
 def _mostly(pattern: re.Pattern[bytes], lines: list[bytes]) -> bool:

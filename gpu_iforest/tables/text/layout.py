@@ -158,9 +158,9 @@ class _Candidate:
     def _header_score(self, row: Line) -> float:
         cells = [cell.strip() for cell in self._names(row)]
         distinct = sum(_weight_as_name(cell) for cell in sorted(set(cells[: self.width])))
-        distinct -= sum(
-            kind == "E" for kind in row.kinds_in(filter(None, self.value_columns))
-        )  # as sub-headings leave gaps
+        kinds = row.kinds_in(self.value_columns)
+        if "E" in row.kinds_in(self.time_column):  # Sub-headings leave it blank, and some readings too.
+            distinct -= 1.5 * (kinds.count("E") - 1)
         timed = self._time_first and bool(words(cells[0]) & _TIME_WORDS)
         misfit = len(cells) != self.width and (self.separator in ALIGNED or self._is_too_wide(row))
         return distinct + timed / 2 - misfit * self.width

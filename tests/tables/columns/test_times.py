@@ -219,7 +219,7 @@ def test_parts_are_told_by_their_values_and_remembered(read, parts):
     ("name", "values"),
     [
         ("Stunde", (TEN_MINUTES.hour + 2) % 24),
-        ("jour de la semaine", TEN_MINUTES.dayofweek + 1),
+        ("jour de la semaine", TEN_MINUTES.strftime("%u")),
         ("año", TEN_MINUTES.year),
         ("month", TEN_MINUTES.month),
         ("hhmm", TEN_MINUTES.strftime("%H%M")),
@@ -278,3 +278,21 @@ def test_later_files_settle_the_order_of_the_first_ones_dates(read, tmp_path):
 def test_a_large_fleet_may_be_newest_first(read):
     times = TEN_MINUTES[:20].repeat(700)
     assert [read(table(time=each)).source.is_newest_first for each in (times, times[::-1])] == [False, True]
+
+
+@pytest.mark.parametrize("clock", [{}, {"at": TEN_MINUTES}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rpm": 2000, "mode": 1, "step": 1 + np.arange(600) // 40},
+        {
+            "batch": 1 + np.arange(600) // 200,
+            "phase": 1 + np.arange(600) // 50 % 4,
+            "step": 1 + np.arange(600) // 10 % 5,
+        },
+        {"setpoint": 20 + np.arange(600) / 10, "second": 0},
+    ],
+)
+def test_settings_that_count_up_are_no_time(read, settings, clock):
+    content = pd.DataFrame({**settings, **clock}).to_csv(index=False)
+    assert read(content).names == list(settings)

@@ -381,7 +381,7 @@ def test_a_model_that_took_its_names_from_another_row_still_finds_them(read):
 @pytest.mark.parametrize("devices", [",Chip: X1,Board: A,Chip: X1", ",Chip: X1,Board: A, rev 2,Chip: X1"])
 def test_a_line_of_words_among_timed_rows_is_left_out_aloud(read, devices):
     closing = f"time,{','.join(NAMES)}\n{devices}\n"
-    with pytest.warns(DataWarning, match="Chip"):
+    with pytest.warns(DataWarning, match="Left out"):
         assert_array_equal(read(text(rows=ROWS[:5]) + closing + text(rows=ROWS[5:]) + closing).X, X)
 
 
@@ -402,3 +402,9 @@ def test_a_garbled_byte_is_one_bad_cell(read, small_blocks, encoding, row):
         read(content)
     result = read(content, bad_cells="missing")
     assert (result.names, np.argwhere(np.isnan(result.X)).tolist()) == (["°C", "b"], [[row, 1]])
+
+
+@pytest.mark.parametrize("closing", ["a,b\nBoard A,Board B\n", ",Board B\n"])
+def test_device_names_may_close_a_table_with_no_times(read, closing):
+    with pytest.warns(DataWarning, match="closing line"):
+        assert read("a,b\n1.5,2\n0.5,1\n" + closing).X.tolist() == [[1.5, 2], [0.5, 1]]
