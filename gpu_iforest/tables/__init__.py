@@ -1,7 +1,7 @@
 """Sensor files in, result files out.
 
-`open_source` opens an input (`inputs`), picks a `Reader` for its format (`text/`, `columnar`), pivots it if
-asked, and chooses its sensors and clock (`columns/`) or finds those of a model's `Schema`:
+`open_source` opens an input (`inputs`), picks a `Reader` for it (`formats`), pivots it if asked, and infers
+a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
 
     with open_source(path, options, schema) as source, open_writer("out.csv") as out:
         for batch in source.batches():

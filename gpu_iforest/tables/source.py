@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -53,6 +53,7 @@ class Source:
     """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
+    is_newest_first: bool
     options: ReadOptions
     muted: list[int]
     """The places of the sensors that --mute names, and of their indicators. No row has a reading there."""
@@ -70,15 +71,15 @@ class Source:
         self.name, self.options = name, options
         self._reader, wide = pivoted(reader, options, schema)
         self.estimated_rows, self.row_group_rows = reader.estimated_rows(), list(self._reader.group_rows)
-        self._sample, self.partitions = Sample(self._reader), self._reader.partitions
-        names, given = self._sample.names, given_roles(self._sample, wide, schema)
+        sample, self.partitions = Sample(self._reader), self._reader.partitions
+        names, given = sample.names, given_roles(sample, wide, schema)
         self.by_columns = tuple(names.find_all([options.by or ""], "--by"))
         self.by, self.label = ",".join(self.by_columns) or None, names.get(options.label or "")
         if schema:
-            self.schema, self._sensors = schema, match(self._sample, wide, schema, given)
-            self.roles = roles_beside(self._sample, self._sensors, given)
+            self.schema, self._sensors = schema, match(sample, wide, schema, given)
+            self.roles = roles_beside(sample, self._sensors, given)
         else:
-            self.schema = infer(self._sample, wide, others)
+            self.schema = infer(sample, wide, others)
             if options.pivot:  # The flags are remembered as they apply to the long rows.
                 self.schema = replace(self.schema, time=options.time, time_format=options.time_format)
             self._sensors, left_out = list(self.schema.sensors), self.schema.left_out
@@ -91,11 +92,10 @@ class Source:
             replace(each, column=names.find(each.column, f"{whose}--where"))
             for each in map(Condition.of, filter(None, options.where))
         ]
-        numbers = self._reader.numbers if schema else self._sample.numbers
-        self._numbers = replace(numbers, units=self._sample.units(self._sensors, self.schema.units))
-        self._clock = find_clock(
-            self._sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label}
-        )
+        numbers = self._reader.numbers if schema else sample.numbers
+        self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
+        self._clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
+        self.is_newest_first = is_newest_first(sample, self._clock)
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
 
     @property
@@ -109,11 +109,6 @@ class Source:
     def time_columns(self) -> tuple[str, ...]:
         """The time column, a date and a time column, or nothing."""
         return self._clock.columns if self._clock else ()
-
-    @cached_property
-    def is_newest_first(self) -> bool:
-        with errors_from(self.name):
-            return is_newest_first(self._sample, self._clock)
 
     @property
     def has_unfinished_line(self) -> bool:

@@ -156,3 +156,10 @@ def test_a_batch_keeps_its_times_when_it_is_cut_and_joined(read, small_blocks):
 def test_a_lack_of_memory_is_not_blamed_on_the_file(error):
     with pytest.raises(MemoryError), errors_from("good.parquet"):
         raise error
+
+
+def test_damage_in_another_input_is_not_blamed_on_the_first(read, tmp_path):
+    packed = gzip.compress(plant(30_000, trip=0).to_csv(index=False).encode())
+    (tmp_path / "cut.gz").write_bytes(packed[:-100])
+    result = read(plant(trip=0).to_csv(index=False), others=[str(tmp_path / "cut.gz")])
+    assert result.names == ["flow", "power", "trip"]

@@ -29,9 +29,8 @@ def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> 
     """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
     steps = np.diff(values[np.isfinite(values)])
     rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
-    return min(rises, falls) <= strays * max(rises, falls) and rises + falls >= min(
-        max(len(steps), 1), changes
-    )
+    enough = rises + falls >= min(max(len(steps), 1), changes)
+    return enough and min(rises, falls) <= strays * max(rises, falls)
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -68,9 +67,8 @@ def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> t
             break
         coarse, times = times, times * (24 if part == "hour" else 60) + sample.values(name)
         counts = _rolls_over(coarse, times) if _changes(coarse) else _distinct(times) > 2
-        if _is_called(name, part) or (
-            counts and runs_one_way(times, 0.1) and _changes(times) > _changes(coarse)
-        ):
+        advances = runs_one_way(times, 0.1) and _changes(times) > _changes(coarse)
+        if _is_called(name, part) or (counts and advances):
             count, taken = place, times
     return list(following[:count]), taken
 
@@ -81,40 +79,34 @@ def other_parts(
 ) -> list[str]:
     """The `parts`, and the `free` columns that are parts of the `local` times or of a time with no date."""
     before = dict(zip(sample.reader.names[1:], sample.reader.names, strict=False))
-    # A part that is not slow goes up and down by a few fixed steps, as 0 and 30 minutes do.
-    likely = (
-        n
-        for n in free
-        if _is_slow(first := sample.values(n, first=True))
-        or _distinct(np.diff(first)) < 5
-        or _MILLI.fullmatch(fold(n))
-    )
-    small, found = [name for name in likely if _holds(sample, name, 0, 2400)], list(parts)
+    small, found = [name for name in free if _could_be_part(sample, name)], list(parts)
     of_clock = _parts_of(local) if small and local is not None else {}
     for name in small:
-        values, left = sample.values(name), before.get(name, "")
-        if left in (*timed, *found) and _MILLI.fullmatch(fold(name)):
-            found.append(name)
+        values, left, called = sample.values(name), before.get(name, ""), fold(name)
+        if left in (*timed, *found) and _MILLI.fullmatch(called):
+            is_part = True
         elif of_clock:
-            found += [name] * any(
-                _repeats(values, *each, fold(name) == part, left in found) for part, each in of_clock.items()
+            is_part = any(
+                _repeats(values, *of_clock[part], called == part, left in found) for part in of_clock
             )
         elif left in small and _holds(sample, left, 0, 60) and _counts_within(values, sample.values(left)):
-            found += [left, name]
-        elif runs_one_way(values, 1 / 3, 0) and (left in found or np.nanmax(values)):
+            is_part, found = True, [*found, left]
+        else:
             # A logger may write the year, the day of the year, and the time of day as 2359.
-            after_year = (
-                left in found and "year" in (fold(left), fold(before.get(left, ""))) and _changes(values)
-            )
-            found += [name] * bool(
-                after_year or (fold(name) in PARTS and _holds(sample, name, *_RANGES[fold(name)]))
-            )
-    lefts = (before.get(name, "") for name in found)
-    return found + [
-        n
-        for n in lefts
-        if n in small and any(_is_called(n, p) and _holds(sample, n, *_RANGES[p]) for p in PARTS)
-    ]
+            follows_year = left in found and "year" in (fold(left), fold(before.get(left, "")))
+            is_named = called in PARTS and _holds(sample, name, *_RANGES[called])
+            is_telling = (follows_year and _changes(values)) or (is_named and (left in found or values.any()))
+            is_part = bool(is_telling) and runs_one_way(values, 1 / 3, 0)
+        found += [name] if is_part else []
+    lefts = {before.get(name, "") for name in found} & {*small}
+    return found + [name for name in lefts if any(_is_called(name, part) for part in PARTS[:5])]
+
+
+def _could_be_part(sample: Sample, name: str) -> bool:
+    """One that is not slow goes up and down by a few fixed steps, as 0 and 30 minutes do."""
+    first = sample.values(name, first=True)
+    is_regular = _is_slow(first) or _distinct(np.diff(first)) < 5 or _MILLI.fullmatch(fold(name))
+    return bool(is_regular) and _holds(sample, name, 0, 2400)
 
 
 def _parts_of(local: np.ndarray) -> dict[str, tuple[np.ndarray, int]]:
@@ -154,19 +146,16 @@ def _repeats(values: np.ndarray, part: np.ndarray, cycle: int, is_named: bool, f
 def _counts_within(fine: np.ndarray, coarse: np.ndarray) -> bool:
     """Whether one column counts the days, hours or minutes within another."""
     times = (coarse * size + fine for size in (24, 31, 60) if size / 2 < np.nanmax(fine) <= size)
-    return _changes(fine) >= 10 and any(
-        _rolls_over(coarse, each) and runs_one_way(each, 0.1) for each in times
-    )
+    rolls = (_rolls_over(coarse, each) and runs_one_way(each, 0.1) for each in times)
+    return _changes(fine) >= 10 and any(rolls)
 
 
 def _rolls_over(coarse: np.ndarray, times: np.ndarray, slack: int = 0) -> bool:
     """Whether `times` mostly take no more than their usual step, and some `slack`, where `coarse` ticks."""
     steps, ticks = np.abs(np.diff(times)), np.abs(np.diff(coarse)) == 1
-    return bool(
-        ticks.any()
-        and (steps > 0).any()
-        and np.median(steps[ticks]) <= 1.5 * np.median(steps[steps > 0]) + slack
-    )
+    if not (ticks.any() and (steps > 0).any()):
+        return False
+    return bool(np.median(steps[ticks]) <= 1.5 * np.median(steps[steps > 0]) + slack)
 
 
 def _is_slow(values: np.ndarray) -> bool:
@@ -183,9 +172,8 @@ def _holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -
 
     def fits(values: np.ndarray) -> bool:
         values = values[np.isfinite(values)]
-        return bool(
-            len(values) and ((values >= low) & (values <= high) & ~(whole & (values % 1 > 0))).mean() > 0.98
-        )
+        inside = (values >= low) & (values <= high) & ~(whole & (values % 1 > 0))
+        return bool(inside.sum() > 0.98 * len(values))
 
     return fits(sample.values(name, first=True)) and fits(sample.values(name))
 

@@ -1,10 +1,9 @@
 """Looking through a job's inputs for what the first one's sample leaves unclear."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from gpu_iforest.tables.columns.roles import Profile, Role, RowOrder, profile_of
 from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
 from gpu_iforest.tables.columns.time_columns import find_clock, has_open_order, is_newest_first
 from gpu_iforest.tables.columns.times import Clock, Period
+from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.options import ReadOptions
 
@@ -34,9 +34,9 @@ class Survey:
         self.by_columns = sample.names.find_all([options.by or ""], "--by")
         self._spread = {*np.linspace(0, len(others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
 
+    @contextmanager
     def _other(self, number: int) -> Iterator["Survey"]:
-        """Another input, unless it is empty or bad: the job will meet its fault, and report it."""
-        with suppress(InputError), self._others[number]() as sample:
+        with self._others[number]() as sample:
             yield Survey(sample, self._options, (), self._given)
 
     @cached_property
@@ -47,10 +47,9 @@ class Survey:
         for number in sorted(self._spread) if self._others else ():
             if not (clock and has_open_order(clock, self.sample)):
                 break
-            for other in self._other(number):
-                with suppress(InputError):
-                    shared = [order for order in clock.orders if other.clock and order in other.clock.orders]
-                    clock = replace(clock, orders=tuple(shared) or clock.orders)
+            with suppress(InputError), self._other(number) as other:
+                shared = [order for order in clock.orders if other.clock and order in other.clock.orders]
+                clock = replace(clock, orders=tuple(shared) or clock.orders)
         return clock
 
     def profiles(self, names: Sequence[str]) -> dict[str, Profile]:
@@ -58,15 +57,11 @@ class Survey:
         found = self._own_profiles(names, names)
         for number in range(len(self._others)):
             empty = [name for name in names if found[name].is_empty]
-            doubtful = (
-                [name for name in names if not found[name].wanders] if number in self._spread else empty
-            )
-            for other in self._other(number) if doubtful else ():
-                with suppress(InputError):
-                    found |= {
-                        name: found[name] + more
-                        for name, more in other._own_profiles(doubtful, empty).items()
-                    }
+            unclear = [name for name in names if number in self._spread and not found[name].wanders] or empty
+            if unclear:  # The job will meet any fault in that input, and report it.
+                with suppress(InputError), self._other(number) as other:
+                    for name, more in other._own_profiles(unclear, empty).items():
+                        found[name] += more
         return found
 
     def _own_profiles(self, wanted: Sequence[str], sought: Collection[str]) -> dict[str, Profile]:
@@ -76,9 +71,7 @@ class Survey:
             name: profile_of(sample.table[own], sample.numbers, lambda: self._order)
             for name, own in names.items()
         }
-        late: dict[str, list[pa.Array]] = {
-            name: [] for name in names if name in sought and found[name].is_empty
-        }
+        late = {name: list[pa.Array]() for name in names if name in sought and found[name].is_empty}
         for table in sample.all_rows() if late else ():
             if not (waiting := [name for name in late if sum(map(len, late[name])) < _LATE_CELLS]):
                 break
@@ -86,9 +79,9 @@ class Survey:
                 cells = flat(table[names[name]])
                 if is_numeric(cells.type):
                     cells = cells.filter(to_arrow(~np.isnan(sample.numbers.sampled(cells))))
-                late[name].append(
-                    (sample.numbers.present(cells) if cells.type == pa.string() else cells).drop_null()
-                )
+                elif cells.type == pa.string():
+                    cells = sample.numbers.present(cells)
+                late[name].append(cells.drop_null())
         for name, parts in late.items():
             found[name] = profile_of(pa.chunked_array(parts), sample.numbers, RowOrder)
         return found
@@ -116,21 +109,19 @@ class Survey:
             return False
         values = self.sample.values(name)
         rows, groups = self._order.series(np.where(np.isfinite(values), np.arange(len(values)), np.nan))
-        values, times = (
-            values[rows.astype(np.intp)],
-            self.clock.times(self.sample.table).instants[rows.astype(np.intp)],
-        )
-        rises = (np.diff(values) > 0) & (np.diff(groups) == 0)
+        rows = rows.astype(np.intp)
+        times = self.clock.times(self.sample.table).instants[rows]
+        rises = (np.diff(values[rows]) > 0) & (np.diff(groups) == 0)
         return bool(4 * (rises & (times[1:] < times[:-1])).sum() > rises.sum())
 
     def states(self, names: Sequence[str]) -> dict[str, list[str]]:
         """The states in every row that will be fitted to; of a stream, in its start."""
         found: dict[str, list[str]] = {name: [] for name in names}
-        others = (other for number in range(len(self._others)) for other in self._other(number))
-        for survey in chain([self], others) if names else ():
-            for table in survey.sample.all_rows():
-                table = table.filter(to_arrow(survey._period.holds(table))) if survey._period else table
-                for name, own in survey._own_names(names).items():
-                    written = state_cells(table, own, self._options.missing)[1]
-                    found[name] = known_states(name, found[name] + written)
+        for number in range(-1, len(self._others)) if names else ():
+            with suppress(NoRows), nullcontext(self) if number < 0 else self._other(number) as survey:
+                for table in survey.sample.all_rows():
+                    table = table.filter(to_arrow(survey._period.holds(table))) if survey._period else table
+                    for name, own in survey._own_names(names).items():
+                        written = state_cells(table, own, self._options.missing)[1]
+                        found[name] = known_states(name, found[name] + written)
         return found

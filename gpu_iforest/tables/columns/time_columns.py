@@ -41,6 +41,7 @@ _SPELLINGS = {
     "date": re.compile(f"{DATE}|{PACKED_DATE}", re.IGNORECASE),
     "clock": re.compile(CLOCK, re.IGNORECASE),
 }
+_OPEN_ORDER = re.compile(r"\d\d?[-/. ]\w+[-/. ]\d")
 _LIKE_A_CLOCK = re.compile(r".{0,8}\d ?[^\d\s,/-] ?\d.{0,16}")
 
 
@@ -97,23 +98,20 @@ def find_clock(
 
 def has_open_order(clock: Clock, sample: Sample) -> bool:
     """Whether a clock's dates are such as 01/02/03, and their order is not settled."""
-    cells = first_cells(sample.head[clock.columns[0]])
-    return not (clock.order or clock.has_pattern) and any(
-        re.match(r"\d\d?[-/. ]\w+[-/. ]\d", cell) for cell in cells
-    )
+    is_open = any(map(_OPEN_ORDER.match, first_cells(sample.head[clock.columns[0]])))
+    return is_open and not (clock.order or clock.has_pattern)
 
 
 def is_newest_first(sample: Sample, clock: Clock | None) -> bool:
-    """Whether the rows run backwards in time."""
-
-    def steps(table: pa.Table) -> tuple[int, int]:
-        times = clock.times(table).instants if clock else np.empty(0, "M8[us]")
-        return int((times[1:] < times[:-1]).sum()), int((times[1:] > times[:-1]).sum())
-
-    falls, rises = steps(sample.head[:500])
-    if clock and falls + rises < 12:  # A fleet's first rows may all share a time.
-        falls, rises = steps(sample.table)
-    return falls > 10 * rises
+    """Whether the rows run backwards in time. A fleet's first rows may all share a time, so more are seen."""
+    if clock is None:
+        return False
+    for rows in (500, len(sample.head), None):
+        times = clock.times(sample.head[:rows] if rows is not None else sample.table).instants
+        falls, rises = (times[1:] < times[:-1]).sum(), (times[1:] > times[:-1]).sum()
+        if falls + rises > 11 or (rises > 1 and not falls):
+            break
+    return bool(falls > 10 * rises)
 
 
 def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict[str, Role]:
@@ -124,17 +122,13 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
     alone = clock and len(clock.columns) == 1 and not clock.has_pattern
     if clock and not (alone and numbered.get(clock.columns[0]) is _Evidence.UNLESS_A_SENSOR):
         parts += [name for name in clock.columns if name in numbered and len(clock.columns) > 1]
-        read, written = (
-            clock.times(sample.table),
-            dict(zip(sample.reader.names, sample.reader.header, strict=False)),
-        )
-        local, own = read.local if read.dated else None, written.get(clock.columns[0])
+        read = clock.times(sample.table)
+        local = read.local if read.dated else None
         seconds = (read.local - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-        times += [
-            name
-            for name in free
-            if name in clock.columns or (name == clock.unread and not np.isfinite(sample.values(name)).any())
-        ]
+        unread = [clock.unread] if clock.unread and np.isnan(sample.values(clock.unread)).all() else []
+        times += [name for name in (*clock.columns, *unread) if name in free]
+        written = dict(zip(sample.reader.names, sample.reader.header, strict=False))
+        own = written.get(clock.columns[0])
         # Each channel may have a time column, of its own pace and under the same name.
         times += [
             name

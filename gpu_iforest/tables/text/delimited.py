@@ -40,58 +40,51 @@ class DelimitedReader(Reader):
         numbers: NumberFormat,
         known: Sequence[str],
     ) -> None:
-        self._input = source
-        self.rereadable = source.path is not None
-        self._stream = text
+        self._input, self._stream, self.rereadable = source, text, source.path is not None
         self._start, self._ended, self._spent = b"", False, False
-        self._read_start(_HEAD_BYTES)
-        while not self._ended and records.count_lines(self._start) < 64 + (
-            options.data_line or options.header_line or 0
-        ):
-            if (
-                len(self._start) - max(self._start.rfind(b"\n"), self._start.rfind(b"\r"))
-                > records.MAX_LINE_BYTES
-            ):
-                raise records.line_too_long()
-            if len(self._start) > _STREAM_SAMPLE_BYTES:
-                break
-            self._read_start(2 * len(self._start))
+        self._read_lines(64 + (options.data_line or options.header_line or 0))
         self._is_held = self._ended
-        if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
-            raise InputError("this is a tar archive; unpack it and give the folder")
-        if b"\0" in self._start[:8]:
-            raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
         self._layout = self._find_layout(options, known)
         if self._ended:
             self._start += self._last_line(self._start, text)
         self._skipped = line_offset(self._start, self._layout.data_line)
         body = self._start[self._skipped :]
         # Where the columns are known and each has a name, a few rows show all that is left to find.
-        named = (
-            self._layout.header
-            and all(self._layout.header)
-            and len(self._layout.header) >= self._layout.width
-        )
+        header = self._layout.header or ()
+        named = all(header) and len(header) >= self._layout.width
         first = body[: max(_GLANCE_BYTES, line_offset(body, _GLANCE_LINES))] if known and named else body
         self.complete = self._ended and len(first) == len(body)
         end = len(body) if self.complete else records.records_end(first, self._layout.separator) or len(body)
         self._head_end, self._splitter = self._skipped + end, Splitter(self._layout)
         self.head = self._splitter.first_rows(self._without_footer(body[:end]) if self._ended else body[:end])
         self.names, self.named = self.head.column_names, self._layout.header is not None
-        self.header, self.aside = self._layout.header or (), self.names[: self._layout.aside]
+        self.header, self.aside = header, self.names[: self._layout.aside]
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
         if source.path:
             size = source.path.stat().st_size * (1 if source.format == "text" else _USUAL_COMPRESSION)
             self.n_rows = (len(body) if self._ended else size) * len(self.head) // max(end, 1)
 
+    def _read_lines(self, count: int) -> None:
+        """Read the start of the text, and refuse it if it is none."""
+        self._read_start(_HEAD_BYTES)
+        while not self._ended and records.count_lines(self._start) < count:
+            if len(self._start) - len(whole_lines(self._start)) > records.MAX_LINE_BYTES:
+                raise records.line_too_long()
+            if len(self._start) > _STREAM_SAMPLE_BYTES:
+                break
+            self._read_start(2 * len(self._start))
+        if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
+            raise InputError("this is a tar archive; unpack it and give the folder")
+        if b"\0" in self._start[:8]:
+            raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
+
     def _without_footer(self, rows: bytes) -> bytes:
         return without_footer(rows, self._layout.grouped)[0]
 
     def _find_layout(self, options: ReadOptions, known: Sequence[str]) -> Layout:
+        lines = self._start if self._ended else whole_lines(self._start)
         try:
-            return find_layout(
-                self._start if self._ended else whole_lines(self._start), self._ended, options, known
-            )
+            return find_layout(lines, self._ended, options, known)
         except NoRows as error:
             unfinished = self._stream.unfinished
             if self._stream.decoding.growing == "stopped":  # The only row may be the one with no line end.
