@@ -1,6 +1,6 @@
 """Fitting a temporal forest. Its limits come from periods that the forests judging them did not see."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu_iforest.arrays import empty_rows, spaced
 from gpu_iforest.detectors.labels import labelled_rows
+from gpu_iforest.detectors.threshold import longest_path
 from gpu_iforest.forest import LEAF_ONE, Forest, Limits
 from gpu_iforest.forest.envelope import MAX_FACTOR
 from gpu_iforest.forest.limits import GROSS, STEPS
@@ -20,6 +21,7 @@ from gpu_iforest.growing.sampling import Labelled
 
 PERIODS = 4
 AMPLE_ROWS = 4096  # with so many, half are enough to fit to, so alternate periods are left out together
+SAME_TREES = 1024  # With so many rows, trees hardly favour their own: only the envelope must be fitted again.
 COMMON_ROWS = 512  # that show how much longer one forest's paths are than another's
 MARGINS = 0.95 * GROSS  # just inside the gross limits, which leave no room between exact set points
 HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
@@ -32,7 +34,7 @@ SURE_ROWS = 8192  # Fewer rows show a tail less surely, so the rates shrink with
 EVENT_ROWS = 32  # alerts this close together are one event
 EVENT_SHARE = 0.5  # of a rule's rate may be separate events
 
-Grow = Callable[[np.ndarray, Labelled | None], Forest]
+Grow = Callable[[int, np.ndarray, Labelled | None, Forest | None], Forest]
 Paths = Callable[[Forest, np.ndarray], np.ndarray]
 
 
@@ -72,8 +74,9 @@ def grow_temporal(
 ) -> tuple[TemporalForest, list[np.ndarray]]:
     """Add time to a robust `level` forest, which has these `limits` and was steered by the `labelled` rows.
 
-    `grow(rows, labelled)` makes a small robust forest, and `paths(forest, rows)` scores with one.
-    Also returns the rows' signs, each from forests that had not seen its period.
+    `grow(view, rows, labelled, like)` makes a small robust forest, with the trees of `like` if that is given.
+    `paths(forest, rows)` scores with one. Also returns the rows' signs, each from a forecast and from
+    stand-in forests that had not seen its period.
     """
     past, grown, standard, rows = stretches.past, stretches.with_past, level.scaling, stretches.healthy
     with np.errstate(over="ignore"):  # in a last digit of 1e308
@@ -83,32 +86,31 @@ def grow_temporal(
     periods = (np.cumsum(grown) - grown) * PERIODS // count % folds
     products = np.stack([series.products(np.flatnonzero(grown & (periods == at))) for at in range(folds)])
 
-    def blurred(view: np.ndarray, step: np.ndarray) -> np.ndarray:
-        return view + (rng.random(view.shape, np.float32) - 0.5) * step.astype(np.float32)
-
-    def labelled_views(forecast: Forecast) -> Iterator[Labelled | None]:
+    def grown_on(view: int, forecast: Forecast, values: np.ndarray, like: Forest | None) -> Forest:
+        """A forest of surprises or movements, blurred by what a last digit can do to them."""
+        step = series.step * forecast.reach if view == 1 else series.move / np.sqrt(RECENT)
+        values = values + (rng.random(values.shape, np.float32) - 0.5) * (STEPS * step).astype(np.float32)
         if stretches.labels is None:
-            return iter((None, None))
-        views = forecast.views(past, np.ascontiguousarray(standard.apply(stretches.rows).T))
-        return (labelled_rows(view.T, stretches.labels) for view in views)
+            return grow(view, values, None, like)
+        every = forecast.views(past, np.ascontiguousarray(standard.apply(stretches.rows).T))[view - 1]
+        return grow(view, values, labelled_rows(every.T, stretches.labels), like)
 
-    def fitted(without: int | None, level: Forest) -> tuple[Forecast, list[Forest], list[np.ndarray]]:
-        """A forecast and three forests that leave one period out, and every row in each view."""
-        seen = grown & (periods != without)
-        forecast, surprises = series.forecast(products[np.arange(folds) != without].sum(axis=0), seen)
-        views = [rows, surprises.T, series.movements.T]
-        steps = STEPS * series.step * forecast.reach, STEPS * series.move / np.sqrt(RECENT)
-        others = map(grow, map(blurred, (view[seen] for view in views[1:]), steps), labelled_views(forecast))
-        return forecast, [_fenced(level, limits, 1.0), *others], views
-
-    forecast, forests, views = fitted(None, level)
+    forecast, surprises = series.forecast(products.sum(axis=0), grown)
+    views = [rows, surprises.T, series.movements.T]
+    forests = [
+        _fenced(level, limits, 1.0),
+        *(grown_on(at, forecast, views[at][grown], None) for at in (1, 2)),
+    ]
     common = spaced(np.flatnonzero(grown), COMMON_ROWS)
     finals = [paths(forest, view[common]) for forest, view in zip(forests, views, strict=True)]
     unseen, signs = np.full_like(series.movements, np.nan), np.full((3, len(rows)), np.nan)
+    kept = forests if count >= SAME_TREES else [None] * len(forests)
     for period in range(folds):
-        out, both = grown & (periods == period), periods[common] != period
-        _, stand_ins, views = fitted(period, grow(rows[periods != period], labelled))
-        unseen[:, out] = views[1][out].T
+        out, seen, both = grown & (periods == period), grown & (periods != period), periods[common] != period
+        partial, surprises = series.forecast(products[np.arange(folds) != period].sum(axis=0), seen)
+        views[1], unseen[:, out] = surprises.T, surprises[:, out]
+        stand_ins = [_fenced(grow(0, rows[periods != period], labelled, kept[0]), limits, 1.0)]
+        stand_ins += [grown_on(at, partial, views[at][seen], kept[at]) for at in (1, 2)]
         for sign, forest, view, final in zip(signs, stand_ins, views, finals, strict=True):
             # By chance, one small forest's paths are all a little longer than another's.
             own, found = np.split(paths(forest, np.vstack([view[common[both]], view[out]])), [both.sum()])
@@ -120,8 +122,7 @@ def grow_temporal(
     every = [*signs, *charts.signs(past, *whole)]
     pooling = _pooling(past, every, grown)
     # Whatever the level's limit, a row outside a fence must pass it.
-    longest = level.trees.leaves.max(axis=1).mean() / LEAF_ONE
-    breach = max(BREACH, float(2 * longest / pooling.limits[2]))
+    breach = max(BREACH, float(2 * longest_path(level) / pooling.limits[2]))
     return TemporalForest([_fenced(level, limits, breach), *forests[1:]], forecast, charts, pooling), every
 
 

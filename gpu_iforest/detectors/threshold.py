@@ -117,9 +117,14 @@ def _without_fences(forest: Forest) -> Forest:
     )
 
 
+def longest_path(forest: Forest) -> float:
+    """No row's mean path through the trees is longer."""
+    return float(forest.trees.leaves.max(axis=1).mean() / LEAF_ONE)
+
+
 def ceiling(forest: Forest) -> float:
     """A threshold that every row outside a fence still passes."""
     if forest.envelope is None:
         return 1.0
-    longest = forest.trees.leaves.max(axis=1).mean() / LEAF_ONE / forest.envelope.breach
+    longest = longest_path(forest) / forest.envelope.breach
     return float(half_power(np.float64(1.001 * longest / forest.normaliser)))

@@ -24,6 +24,7 @@ def thorough_rows(features: int) -> int:
 
 def fit_envelope(space: Space, limits: Limits) -> Envelope:
     """The readings' fences are those of `limits`. The residuals get theirs by the same rule."""
+    space, normal = space.parted()
     relations, most = space.relations, thorough_rows(space.rows.shape[1])
     precision = relations.precision
     weights = (precision / np.einsum("bii->bi", precision)[..., None]).astype(np.float32)
@@ -61,7 +62,8 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     found |= {"low": (low, -np.inf), "high": (high, np.inf)}
     with np.errstate(over="ignore"):
         ranges = {name: np.where(ignored, off, on).astype(np.float32) for name, (on, off) in found.items()}
-        return Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
+        envelope = Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
+    return _widened_for(envelope, normal)
 
 
 def _ranges(ordered: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
@@ -85,7 +87,7 @@ def standardised_fences(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, .
     return np.fmax(low, -np.inf), np.fmin(high, np.inf), void
 
 
-def widened_for(envelope: Envelope, normal: Space) -> Envelope:
+def _widened_for(envelope: Envelope, normal: Space) -> Envelope:
     """The envelope, widened along each axis on which a known `normal` row is far out."""
     if not len(normal.rows):
         return envelope

@@ -20,7 +20,7 @@ CHUNK_CELLS = 1 << 17
 TIGHT = 0.99  # a feature this correlated with another stays beside it
 
 
-def fit_relations(rows: np.ndarray) -> Relations:
+def fit_relations(rows: np.ndarray, largest_block: int = MAX_BLOCK) -> Relations:
     """Fit to bounded, standardised (rows, features) float32, which may have gaps."""
     rows = spaced(rows, ROWS)
     far = (np.abs(rows) > FAR).any(axis=1)
@@ -30,7 +30,7 @@ def fit_relations(rows: np.ndarray) -> Relations:
     filled = np.where(gaps, np.float32(0), rows)
     readings = len(rows) - gaps.sum(axis=0)
     paired = np.median(readings) ** 2 / len(rows)  # the rows in which two features are both read
-    size = int(np.clip(paired // ROWS_A_MEMBER, 1, MAX_BLOCK))
+    size = int(np.clip(paired // ROWS_A_MEMBER, 1, largest_block))
     scarce = readings < READINGS_A_MEMBER * min(size, len(readings))
     unrelated = (readings < len(rows)) & (scarce | ~filled.any(axis=0))
     rows[:, unrelated] = filled[:, unrelated] = 0

@@ -10,6 +10,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Scaling
 from gpu_iforest.forest.limits import STEPS
 from gpu_iforest.forest.normals import snapped
+from gpu_iforest.forest.relations import MAX_BLOCK
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.trees import depth_for
 from gpu_iforest.growing.directions import picked
@@ -45,7 +46,13 @@ class Space:
     anomalies: int = 0
 
     @staticmethod
-    def of(sample: Subsamples, stats: Statistics, robust: bool = False) -> "Space":
+    def of(
+        sample: Subsamples,
+        stats: Statistics,
+        robust: bool = False,
+        block: int = MAX_BLOCK,
+        scaling: Scaling | None = None,
+    ) -> "Space":
         """`robust` makes gaps of sentinels, and draws every gap: expected values pile up at the centre."""
         count, features = sample.rows.shape
         if features > MAX_FEATURES:
@@ -53,7 +60,7 @@ class Space:
                 f"oblique forests take at most {MAX_FEATURES:,} features, and there are {features:,}: "
                 "use the standard forest"
             )
-        scaling = _scaling(sample, stats)
+        scaling = scaling or _scaling(sample, stats)
         step = max(1, CHUNK_CELLS // features)
         chunks = [slice(start, start + step) for start in range(0, count, step)]
         gapped, rows = np.empty((2, count, features), np.float32)
@@ -62,7 +69,7 @@ class Space:
             gapped[chunk] = bounded(scaling.apply(raw))
             if robust and (stats.has_sentinels or count > stats.limits.rows):
                 gapped[chunk][stats.sentinels(raw)] = np.nan
-        relations = fit_relations(gapped)
+        relations = fit_relations(gapped, block)
         filled = gapped
         if robust:
             filled = completed(relations, gapped, np.random.default_rng(1))

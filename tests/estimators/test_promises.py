@@ -134,7 +134,7 @@ def test_a_reading_that_is_held_all_day_is_no_set_point(forest, seed):
     rng = np.random.default_rng(seed)
     days = rng.normal(2e6, 4e5, 10)
     x = np.c_[np.repeat([*days, *rng.uniform(days.min(), days.max(), 10)], 48), rng.normal(size=960)]
-    model = forest(n_estimators=30, random_state=0).fit(x[:480])
+    model = forest(random_state=0).fit(x[:480])
     assert flagged(model, x[480:]) < 0.02
     assert flagged(model, having(x, 0, days.max() + np.ptp(days))) == 1
 

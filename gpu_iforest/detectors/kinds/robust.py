@@ -3,14 +3,16 @@
 Anomalies are few and lie off to one side, so they skew the projections that would isolate them.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.forest import Forest, Normals
+from gpu_iforest.forest.relations import MAX_BLOCK
 from gpu_iforest.growing.directions import picked, some_of, to_integers, trimmed
-from gpu_iforest.growing.envelope import fit_envelope, thorough_rows, widened_for
+from gpu_iforest.growing.envelope import fit_envelope, thorough_rows
 from gpu_iforest.growing.grower import Level, Rule, Split
 from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
@@ -29,19 +31,24 @@ DENSITY = 0.5
 class RobustFit(Fit):
     takes_labels = finds_levels = True
     measured_rows = staticmethod(thorough_rows)
+    block = MAX_BLOCK  # the most sensors that are related to one another
 
     def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
-        exact = Space.of(sample, stats, robust=True)
+        exact = Space.of(sample, stats, robust=True, block=self.block)
         space = exact.dithered(stats.limits, self.rng)
 
         def choose(level: Level, rng: np.random.Generator) -> Split:
             return space.split(level, guided_normals(*space.node_rows(level, rng), rng))
 
         rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
-        pool, normal = exact.parted()
-        return space.forest(
-            rule, sample.picks, self.rng, widened_for(fit_envelope(pool, stats.limits), normal)
-        )
+        return space.forest(rule, sample.picks, self.rng, fit_envelope(exact, stats.limits))
+
+    def around(self, forest: Forest) -> Forest:
+        """Another `forest`'s trees, within an envelope of these rows."""
+        sample = replace(self.draw(self.settings.n_estimators), labelled=self.labelled)
+        stats = self.statistics(sample)
+        space = Space.of(sample, stats, robust=True, block=self.block, scaling=forest.scaling)
+        return replace(forest, relations=space.relations, envelope=fit_envelope(space, stats.limits))
 
 
 def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:

@@ -28,6 +28,7 @@ from gpu_iforest.growing.statistics import Statistics
 
 FEWEST_ROWS, ENOUGH_ROWS = 64, 300  # that have a past: to fit at all, and for a threshold worth having
 STRETCHES = 32  # of a long reference, evenly spread
+GROUP = 8  # trees that a GPU walks together
 ALERTING_ROWS = 0.003  # of steady readings, in under one event in 1,000 rows
 
 # Explanations weigh each view in squared standard deviations.
@@ -142,11 +143,15 @@ class TemporalDetector(Detector):
         return self.view_shares(standalone, probe).sum(axis=1)
 
 
-class ViewFit(RobustFit):
-    """For a view whose sentinels are already gaps, and which needs no fences between levels."""
+class LevelFit(RobustFit):
+    """For rows whose sentinels are already gaps, and which need no fences between levels."""
 
     def statistics(self, sample: Subsamples) -> Statistics:
         return Statistics.of(spaced(sample.rows, self.measured_rows(sample.rows.shape[1])), sentinels=False)
+
+
+class ViewFit(LevelFit):
+    block = 16  # Larger ones find no more faults in surprises or movements, and cost more to score.
 
 
 @dataclass
@@ -165,17 +170,19 @@ class TemporalFit(RobustFit):
         # The limits are measured on as many rows as a robust forest's, though the level has fewer trees.
         sample = self.draw(max(settings.n_estimators, len(VIEWS)))
         stats, trees = self.statistics(sample), max(1, settings.n_estimators // len(VIEWS))
+        trees -= trees % GROUP if trees > GROUP else 0
         level = self.grown(replace(sample, picks=sample.picks[2 * trees :]), stats)
         limits = self.limits(sample, stats)
         stretches = self._checked_stretches(stats)
         self.warn_of_oddities(level, sample, stats)
 
-        def grow(rows: np.ndarray, labelled: Labelled | None) -> Forest:
+        def grow(view: int, rows: np.ndarray, labelled: Labelled | None, like: Forest | None) -> Forest:
             if np.isnan(rows).all():  # a view that gaps hide throughout
                 rows = np.zeros_like(rows[:1])
             small = replace(settings, n_estimators=trees, max_samples=min(self.samples, len(rows)))
             how: dict[str, Any] = {"backend": self.backend, "threads": self.threads, "rng": self.rng}
-            return ViewFit(rows, small, labelled=labelled, **how).forest()
+            fit = (ViewFit if view else LevelFit)(rows, small, labelled=labelled, **how)
+            return fit.forest() if like is None else fit.around(like)
 
         def paths(forest: Forest, rows: np.ndarray) -> np.ndarray:
             return thresholds.with_gaps_drawn(partial(self.score, output="path"), forest, rows)

@@ -178,12 +178,25 @@ def flagged(model, x):
     return np.mean(model.predict(x) == -1)
 
 
-@pytest.mark.parametrize("rows, share", [(600, 0.3), (1000, 0.6), (5000, 0.15), (5000, 0.3)])
+@pytest.mark.parametrize("rows, share", [(1000, 0.6), (5000, 0.15), (5000, 0.3)])
 def test_whole_rows_after_a_reference_full_of_gaps_raise_no_flood(rows, share):
     x = readings(rows + 4000, 8, memory=0.5)
     x[:rows][np.random.default_rng(0).random((rows, 8)) < share] = np.nan
-    most = 0.02 if rows < 1000 else 0.01  # as for any reference that is too short for its threshold
-    assert flagged(TemporalIsolationForest(random_state=0).fit(x[:rows]), x[rows:]) < most
+    assert flagged(TemporalIsolationForest(random_state=0).fit(x[:rows]), x[rows:]) < 0.01
+
+
+def test_a_short_gappy_reference_gives_about_a_false_event_in_as_many_rows():
+    """A fresh period outdoes the oddest of 600 rows about once in 600, as the manual says of short ones.
+
+    One such reference may be lucky or not, so the bound is on the mean of several.
+    """
+    alerts = []
+    for seed in range(8):
+        x = readings(4600, 8, seed, memory=0.5)
+        x[:600][np.random.default_rng(seed).random((600, 8)) < 0.3] = np.nan
+        alerts.append(TemporalIsolationForest(random_state=seed).fit(x[:600]).predict(x[600:]) == -1)
+    assert np.mean([events(each) for each in alerts]) <= 4000 / 600
+    assert np.mean(alerts) < 0.01
 
 
 @pytest.mark.parametrize("rows, read", [(500, 100), (5000, 150), (5000, 2000)])
