@@ -118,6 +118,10 @@ class TemporalDetector(Detector):
         rows = np.asarray(dense(rows), np.float64)
         at, past = slice(None) if at is None else at, Past(ages_of(len(rows), starts))
         surprises, movements = self.temporal.views(past, rows)
+        if self.limits and (wild := self.limits.whole_range.outside(rows)).any():
+            # A wild reading upsets the other sensors' forecasts, which is no fault of theirs.
+            others = self.temporal.views(past, np.where(wild, np.nan, rows))[0]
+            surprises = np.where(wild.T, surprises, others)
         charts = [np.square(chart[:, at]) for chart in self.charts.deviations(past, surprises, movements)]
         # A surprise counts in full on its own row, and fades over the rows that pool it.
         faded = squares = np.minimum(np.square(past.filled(surprises)), MOST)

@@ -260,3 +260,12 @@ def test_a_flag_that_is_seldom_set_is_no_more_than_chance():
     rng = np.random.default_rng(0)
     x = np.c_[rng.random(25_000) < 0.003, rng.normal(size=(25_000, 5))]
     assert events(TemporalIsolationForest(random_state=0).fit(x[:5000]).predict(x[5000:]) == -1) / 20 <= 1.5
+
+
+@pytest.mark.parametrize("reading", [400, -9999])
+def test_a_lasting_wild_reading_is_not_blamed_on_the_forecasts_that_it_upsets(reading):
+    x = readings(600, seed=5, memory=0.9)
+    x[:, 1], x[300:, 4] = reading, 0.2
+    shares = fitted(0.9).explain(x)
+    assert shares[:300, 1].min() > 0.5
+    assert np.delete(shares[400:].mean(axis=0), [1, 4]).sum() < 0.05 < shares[400:, 4].mean()
