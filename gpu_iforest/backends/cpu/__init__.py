@@ -2,8 +2,8 @@
 
 `packing` lays a forest out for `kernels`, which take a tile of rows through `prepare`, `gaps`,
 `envelope`, `estimates` and `walk`. Those are written with `vectors` and `memory`, and imported, along
-with Numba, only when `loading` finds no compiled kernel on disk. `nodewise` and `shuffles` are
-other walks, each quicker for some forests.
+with Numba, only when `loading` finds no compiled kernel on disk. `nodewise` is
+another walk, which is quicker for some forests.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import loading, planes
+from gpu_iforest.backends.cpu import loading
 from gpu_iforest.backends.cpu.packing import Packed, heaps
 from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
@@ -30,10 +30,6 @@ ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4] 
 def _kernel_name(forest: Forest) -> str:
     if forest.normals is None:
         return "kernels.axis"
-    from gpu_iforest.backends.cpu.target import AVX2, AVX512  # which loads LLVM
-
-    if AVX2 and not AVX512 and forest.level_shared and forest.trees.depth <= planes.DEEPEST:
-        return "shuffles.oblique"
     if forest.level_shared or forest.columns * forest.features > MOST_DENSE:
         return "kernels.oblique"
     # Roughly the cycles of a register of rows, through the normals on their paths or through them all.
@@ -59,7 +55,7 @@ def startup_seconds(forest: Forest) -> float:
 class CpuScorer:
     def __init__(self, forest: Forest) -> None:
         name = _kernel_name(forest)
-        packed = Packed(forest, planes.fields(forest) if name == "shuffles.oblique" else None)
+        packed = Packed(forest)
         terms, self.tensors = packed.step_terms[packed.tree_steps[packed.trees]], []
         extra = [ctypes.py_object] * 2 * (name == "nodewise.oblique")
         self.kernel, self.packed = loading.kernel(name, *ARGUMENTS, *extra), ctypes.byref(packed)

@@ -60,14 +60,13 @@ class Packed(ctypes.Structure):
         ("breach", c_double),
     ]
 
-    def __init__(self, forest: Forest, walk: dict[str, Any] | None = None) -> None:
-        """`walk` is the fields from `roots` to `links`, for a kernel with a layout of its own."""
+    def __init__(self, forest: Forest) -> None:
         trees = len(forest.trees)
         fields: dict[str, Any] = {"features": forest.features, "trees": trees, "unit": trees * LEAF_ONE}
         fields |= {
             "normaliser": forest.normaliser,
             **forest.scaling.contents(),
-            **(walk or _walk_fields(forest)),
+            **_walk_fields(forest),
         }
         if forest.relations is not None:
             members = forest.relations.members

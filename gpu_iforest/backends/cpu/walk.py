@@ -12,11 +12,11 @@ from gpu_iforest.backends.cpu import estimates
 from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.memory import address, gather, load, lookup, pointer, store
 from gpu_iforest.backends.cpu.packing import LEAF
-from gpu_iforest.backends.cpu.target import LANES, TABLE, TILE, VNNI
+from gpu_iforest.backends.cpu.target import AVX2, LANES, TABLE, TILE, VNNI
 from gpu_iforest.backends.cpu.vectors import any_true, arange, by_register, convert, full, multiply_add, where
 
 GROUP = 32  # trees whose leaves sum within an int32
-WIDE = max(4, TABLE * TABLE // 2)  # a step of more nodes is quicker row by row than table by table
+WIDE = 16 * TABLE if AVX2 else 4  # a step of more nodes is quicker row by row than table by table
 SHORT = min(TABLE, LANES)  # a table in one register is a little quicker than one in two
 FEW = TILE // 4  # so few rows are quicker a register at a time than as a tile
 
@@ -89,7 +89,7 @@ def _advance_wide(forest: Any, step: int, spilled: Any, table: Any, by_column: b
 def _axis_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
     first, stop = forest.step_terms[step], forest.step_terms[step + 1]
     # Choosing among four columns costs about a table, and loading each row's own doubles the loads.
-    if forest.step_nodes[step + 1] - forest.step_nodes[step] + (stop - first) * TABLE // 4 > 2 * WIDE:
+    if forest.step_nodes[step + 1] - forest.step_nodes[step] + (stop - first) * TABLE // 4 > WIDE:
         spilled = pointer(spill, np.int32)
         store(spilled, 0, nodes)
         _advance_wide(forest, step, spilled, tile, True, len(nodes))
