@@ -5,7 +5,8 @@ NumPy and write the ONNX graph. The kernels do these operations in this order, a
 """
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Past:
     sqrt: Any = np.sqrt
     rint: Any = np.rint
     maximum: Any = np.maximum
+    concatenate: Any = staticmethod(np.concatenate)
 
     def __init__(self, ages: Any) -> None:
         self.ages = ages
@@ -103,13 +105,25 @@ def movement(past: Past, readings: Any) -> Any:
     return past.sqrt(recent_mean(past, past.abs(readings - past.earlier(readings, 1, NAN))))
 
 
+class UsedTerms(NamedTuple):
+    """The terms that count in each member's forecast, in their order: each array is (blocks, size, terms).
+
+    A term's place in its block is TERMS * its member + its kind. A short list ends with terms that weigh 0.
+    """
+
+    places: np.ndarray
+    weights: np.ndarray
+    doubts: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Forecast(Record):
     """A linear forecast of each standardised reading, from the pasts of the sensors in its block.
 
     trusted  (2, sensors) float32: a lone reading outside these bounds is no part of any row's past
     members  (blocks, size) int32: every sensor once; -1 pads a block
-    weights  (blocks, size, TERMS, size) float32: [b, j, t, i] weighs member j's term t for member i
+    weights  (blocks, size, TERMS, size) float32: [b, j, t, i] weighs member j's term t for member i.
+             Only those that are not 0 cost any work
     doubts   the same shape, whole numbers: the doubt cast on member i's forecast if that term is missing
     offset   (blocks, size) float32: the forecast when every term is 0, which a missing one counts as
     reach    (sensors,) float32: one over the forecast's usual error
@@ -143,14 +157,30 @@ class Forecast(Record):
     def sensors(self) -> int:
         return len(self.reach)
 
+    @cached_property
+    def used(self) -> UsedTerms:
+        blocks, size = self.members.shape
+        weights, doubts = (
+            each.reshape(blocks, -1, size).swapaxes(1, 2) for each in (self.weights, self.doubts)
+        )
+        used = (weights != 0) | (doubts != 0)
+        counts = np.count_nonzero(used, axis=2)
+        listed = np.arange(max(counts.max(), 1)) < counts[..., None]
+        found = UsedTerms(*(np.zeros(listed.shape, dtype) for dtype in (np.int32, np.float32, np.float32)))
+        found.places[:] = TERMS * np.arange(size)[:, None]
+        found.places[listed] = np.flatnonzero(used) % (TERMS * size)
+        found.weights[listed], found.doubts[listed] = weights[used], doubts[used]
+        return found
+
     def expected(self, past: Past, terms: list[Any]) -> Any:
         """Each reading's forecast, from its block's `forecast_terms`."""
-        members, filled = np.maximum(self.members, 0), [past.filled(term) for term in terms]
-        total = self.offset[..., None]
-        for member in range(members.shape[1]):
-            for kind, term in enumerate(filled):
-                total = term[members[:, member, None]] * self.weights[:, member, kind, :, None] + total
-        return self._by_sensor(total)
+        member, kind = np.divmod(self.used.places, TERMS)
+        sensor = self.members[np.arange(len(member))[:, None, None], member]
+        sources, weights = self._by_sensor(kind * self.sensors + sensor), self._by_sensor(self.used.weights)
+        filled, total = past.filled(past.concatenate(terms)), self._by_sensor(self.offset)
+        for source, weight in zip(sources.T, weights.T, strict=True):
+            total = filled[source] * weight[:, None] + total
+        return total
 
     def doubtful(self, past: Past, terms: list[Any]) -> Any:
         """Where too much of the past is missing for a forecast."""

@@ -26,12 +26,14 @@ from gpu_iforest.growing.relations import FAR, on_grid, related_blocks
 
 RIDGE = 0.01
 AS_READINGS = np.array([[1, -1, -1], [0, 1, 0], [0, 0, 1.0]])  # from the terms' weights to the readings'
+KEPT_TERMS = 32  # in one sensor's forecast. More find no more faults, and each costs a multiplication a row
 ROWS_A_MEMBER = 8  # with fewer, a block's forecast would mostly be overfitting
 DOUBT = 0.25  # of the usual error: how far missing terms may move a forecast that is still made
 SCARCE = 0.5  # a sensor that shows a view in fewer of the reference rows is never judged by that view
 FLICKER = 2.5  # last digits
 DIGIT = 2 / 3  # of a last digit: a chart that has stayed so far off throughout is one spread out
 LEAST_SPREAD = 2.0**-10  # in standardised units
+LEAST_VARIANCE = 1e-12  # of a term, whose whole variance is 1
 LENGTHS = np.array([[CHART], [LONG_CHART]])
 NOISE_SUMS = np.sqrt(np.vstack([LENGTHS, LENGTHS * RECENT / 2]))  # the spreads of the charts for pure noise
 
@@ -59,6 +61,41 @@ def as_if_whole(view: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         if not gaps.all() and (holes := np.count_nonzero(gaps & wanted)):
             values[gaps & wanted] = np.resize(values[~gaps][::-1], holes)
     return view
+
+
+def sparse_slopes(among: np.ndarray, with_readings: np.ndarray) -> np.ndarray:
+    """(terms, members): least squares on the KEPT_TERMS that serve each member best.
+
+    The arguments are a block's covariances: `among` its terms, and theirs `with_readings`.
+    """
+    if len(among) <= KEPT_TERMS:
+        return np.linalg.solve(among, with_readings)
+    kept, member = _forward_selection(among, with_readings), np.arange(with_readings.shape[1])[:, None]
+    slopes = np.zeros_like(with_readings)
+    systems = among[kept[:, :, None], kept[:, None]], with_readings[kept, member][..., None]
+    slopes[kept, member] = np.linalg.solve(*systems)[..., 0]
+    return slopes
+
+
+def _forward_selection(among: np.ndarray, with_readings: np.ndarray) -> np.ndarray:
+    """(members, KEPT_TERMS): each member's own terms, then one by one whichever lowers its error most."""
+    member = np.arange(with_readings.shape[1])
+    kept, factors = (
+        np.zeros((len(member), KEPT_TERMS), np.intp),
+        np.zeros((KEPT_TERMS, *with_readings.T.shape)),
+    )
+    # For each member, what its kept terms leave of every term's variance and covariance with the reading.
+    variance, covariance = np.tile(among.diagonal(), (len(member), 1)), with_readings.T.copy()
+    for step in range(KEPT_TERMS):
+        gains = covariance**2 / np.maximum(variance, LEAST_VARIANCE)
+        gains[member[:, None], kept[:, :step]] = -1
+        kept[:, step] = best = TERMS * member + step if step < TERMS else gains.argmax(axis=1)
+        spread = np.sqrt(np.maximum(variance[member, best], LEAST_VARIANCE))[:, None]
+        explained = np.einsum("sm,smt->mt", factors[:step, member, best], factors[:step])
+        factors[step] = (among[best] - explained) / spread
+        covariance -= factors[step] * (covariance[member, best, None] / spread)
+        variance -= factors[step] ** 2
+    return kept
 
 
 class Series:
@@ -117,7 +154,7 @@ class Series:
             blocks, -1, TERMS * size
         )
         known = covariance[:, terms]
-        slopes = np.linalg.solve(known[..., terms] + RIDGE * penalty, known[..., ~terms])
+        slopes = np.stack(list(map(sparse_slopes, known[..., terms] + RIDGE * penalty, known[..., ~terms])))
         weights = slopes.reshape(blocks, size, TERMS, size) / spread[..., :TERMS, None]
         weights *= spread[:, None, None, :, TERMS]
         weights[np.abs(weights) < 1 / LARGEST] = 0

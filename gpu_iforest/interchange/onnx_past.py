@@ -67,6 +67,10 @@ class GraphPast(Past):
         like = next(choice for choice in choices if isinstance(choice, Tensor))
         return like.made(mask.graph.Where(mask.name, *map(like.operand, choices)))
 
+    @staticmethod
+    def concatenate(parts: list[Tensor]) -> Tensor:
+        return parts[0].made(parts[0].graph.Concat(*(part.name for part in parts), axis=0))
+
     def earlier(self, values: Tensor, lag: int, otherwise: Any) -> Tensor:
         padded = values.graph.Pad(values.name, [lag, 0], values.operand(otherwise), [-1])
         return values.made(values.graph.part(padded, 0, -lag, -1))
