@@ -92,7 +92,7 @@ def grow_temporal(
         values = values + (rng.random(values.shape, np.float32) - 0.5) * (STEPS * step).astype(np.float32)
         if stretches.labels is None:
             return grow(view, values, None, like)
-        every = forecast.views(past, np.ascontiguousarray(standard.apply(stretches.rows).T))[view - 1]
+        every = forecast.views(past, standard.by_sensor(stretches.rows))[view - 1]
         return grow(view, values, labelled_rows(every.T, stretches.labels), like)
 
     forecast, surprises = series.forecast(products.sum(axis=0), grown)

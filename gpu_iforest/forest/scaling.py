@@ -40,3 +40,7 @@ class Scaling(Record):
             shifted = np.subtract(rows, self.center, dtype=np.float64)
             shifted *= self.scale
             return flushed(shifted.astype(np.float32))
+
+    def by_sensor(self, rows: np.ndarray) -> np.ndarray:
+        """`apply`, as (features, rows)."""
+        return np.ascontiguousarray(self.apply(rows).T)

@@ -40,12 +40,14 @@ NOISE_SUMS = np.sqrt(np.vstack([LENGTHS, LENGTHS * RECENT / 2]))  # the spreads 
 
 def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation of the readings along the last axis."""
-    read = ~np.isnan(values)
-    counts, known = np.maximum(np.count_nonzero(read, axis=-1), 1), np.where(read, values, np.float32(0))
-    mean = known.sum(axis=-1, dtype=np.float64) / counts
+    gaps, known = np.isnan(values), np.array(values, order="C")  # so that the sums are pairwise
+    counts = np.maximum(values.shape[-1] - (np.count_nonzero(gaps, axis=-1) if gaps.any() else 0), 1)
+    known[gaps] = 0
+    mean = known.sum(axis=-1).astype(np.float64) / counts
     known -= mean[..., None].astype(np.float32)
-    known *= read
-    return mean, np.maximum(np.sqrt(np.square(known).sum(axis=-1, dtype=np.float64) / counts), least)
+    known[gaps] = 0
+    squares = np.square(known, out=known).sum(axis=-1).astype(np.float64)
+    return mean, np.maximum(np.sqrt(squares / counts), least)
 
 
 def without_scarce(view: np.ndarray) -> np.ndarray:
@@ -109,7 +111,7 @@ class Series:
         bounds = np.stack(limits.whole_range[:2])
         bounds = np.where(np.isnan(bounds), [[np.inf], [-np.inf]], bounds)  # a sensor that was never read
         self.past, self.trusted = past, np.clip(scaling.apply(bounds), -LARGEST, LARGEST)
-        readings = tamed(past, np.ascontiguousarray(scaling.apply(rows).T), self.trusted)[0]
+        readings = tamed(past, scaling.by_sensor(rows), self.trusted)[0]
         wild = (readings < self.trusted[0, :, None]) | (readings > self.trusted[1, :, None])
         digit = np.where(flags(limits), 0, limits.resolution)
         # A sensor that has only flickered in its last digit is judged on its level alone.
