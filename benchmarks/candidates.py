@@ -34,7 +34,7 @@ def walks(forest: Forest, gpu: devices.Gpu) -> list[plans.Walk]:
         others = [plans.axis_walk(forest, threads, threads, staged, 2) for threads in (512, 256, 128)]
         others += [plans.axis_walk(forest, 256, rows, 0, 4) for rows in (256, 64, 32)]
     else:
-        others = [plans.sparse_walk(forest, normals, *shape) for shape in product((64, 32), (2, 1))]
+        others = [plans.sparse_walk(forest, normals, *shape) for shape in product((256, 512), (128, 64, 32))]
         slabs = -(-forest.features // SLAB)
         if gpu.capability >= plans.TENSOR_CORES and slabs <= plans.MAX_SLABS:
             shapes = product((8, 4), [tiles for tiles in (4, 2, 1) if tiles * slabs <= max(8, slabs)])
@@ -52,8 +52,8 @@ def measured(engine: Engine, forest: Forest, rows: Any, budget: float) -> dict[s
         "right": bool(np.array_equal(score(rows)[at].get(), expected)),
         "rows": len(rows),
         "seconds": sorted(seconds(partial(score, rows), budget) for _ in range(2)),
-        "registers": engine.kernel.num_regs,
-        "local_bytes": engine.kernel.local_size_bytes,
+        "registers": engine.kernel.raw.num_regs,
+        "local_bytes": engine.kernel.raw.local_size_bytes,
     }
 
 

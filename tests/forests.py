@@ -1,12 +1,17 @@
 """Random valid forests of every shape, and awkward rows for them, to compare backends on."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpu_iforest.forest import LEAF_ONE, Envelope, Forest, Normals, Relations, Scaling, Trees
 from gpu_iforest.forest.relations import MAX_BLOCK
+from gpu_iforest.forest.temporal import Charts, Pooling, TemporalForest
 from gpu_iforest.forest.trees import to_cuts
+from gpu_iforest.forest.views import MAX_DOUBT, TERMS, Forecast
 
 KINDS = ("axis", "level", "envelope", "node")
+RUN_STARTS = np.array([122, 128, 250, 253])
 
 
 def random_relations(features, rng):
@@ -70,3 +75,36 @@ def awkward_rows(forest, count=300, dtype=np.float64, seed=0):
     rows[rng.integers(count, size=27), rng.integers(forest.features, size=27)] = extremes * 3
     rows[-1] = scaling.center
     return rows
+
+
+def random_series(sensors, terms=32, seed=0):
+    """A temporal forest whose forecasts have up to so many `terms`. It alerts on some ordinary rows."""
+    rng, size = np.random.default_rng(seed), min(sensors, 59)
+    forests = [random_forest("envelope", sensors, 5, 4, 3, seed + view) for view in range(3)]
+    forests[1:] = [
+        replace(each, scaling=Scaling(np.full(sensors, 0.5), np.full(sensors, 0.7))) for each in forests[1:]
+    ]
+    members = rng.permutation(np.r_[np.arange(sensors), np.full(-sensors % size, -1)]).reshape(-1, size)
+    ranks = rng.random((len(members), size * TERMS, size)).argsort(axis=1).reshape(-1, size, TERMS, size)
+    used = (ranks < terms - rng.integers(3, size=size)) & (members >= 0)[..., None, None]
+    weights = rng.normal(0, 0.1, used.shape) * used * (rng.random(used.shape) < 0.9)
+    doubts = rng.choice([0, 1, MAX_DOUBT // 2, MAX_DOUBT + 1], used.shape) * used
+    trusted, ones = np.outer([-3.5, 3.5], np.ones(sensors)), rng.uniform(0.8, 1.2, sensors)
+    floats = (np.float32(each) for each in (weights, doubts, rng.normal(0, 0.1, members.shape), ones))
+    forecast = Forecast(np.float32(trusted), np.int32(members), *floats)
+    reach = np.outer([5, 2e-4, 1e-4, 1e-4, 5e-5], ones)
+    charts = Charts(*map(np.float32, (np.rint(40 * ones), ones, reach)))
+    unit = np.array([-0.2, -0.2, -0.2, 0.02 / sensors**0.5, 0.5])
+    return TemporalForest(
+        forests, forecast, charts, Pooling(np.array([8.0, 8, 8, 0, 2]), unit, np.array([3, 4, 0.3, 1.55]))
+    )
+
+
+def awkward_series(forest, count):
+    """Rows with a few gaps, an empty row, lone and lasting wild readings, and a small lasting fault."""
+    rng, scaling = np.random.default_rng(1), forest.level.scaling
+    x = rng.normal(size=(count + 400, forest.level.features))
+    x[:300][rng.random((300, x.shape[1])) < 0.1 / x.shape[1]] = np.nan
+    x[100], x[126:131, -1], x[60, 0], x[255:257, 0], x[170, -1] = np.nan, 50, np.inf, -1e30, 1e-9
+    x[320:380, 0] += 2
+    return (x / scaling.scale + scaling.center)[:count]

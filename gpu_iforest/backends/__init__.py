@@ -1,25 +1,24 @@
 """Three ways to score a forest, with the same bits. This is the one place where they part.
 
-A backend is a module with a class such as `CpuScorer(forest)`, whose instances are called as
-`scorer(rows, output, threads)`, from any number of threads at once. Its `CpuSeriesScorer` or the like
-is for a temporal forest, and also takes `starts`. So does `CpuWindowsScorer(forest, column_map)`, in
-the module `cpu.windows`, and its like for each other backend and kind of column map.
+A backend is a module with a function `scorer(forest, column_map=None)`. What that returns is called as
+`(rows, output, threads, starts)`, from any number of threads at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
+from gpu_iforest.backends import cpu, numpy
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
-from gpu_iforest.backends.cpu.threads import serial_blas, share
+from gpu_iforest.backends.cpu.threads import in_chunks, serial_blas
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY, overlapping
+from gpu_iforest.forest.views import HISTORY
 
 __all__ = [
     "BACKENDS",
@@ -58,7 +57,7 @@ def score_rows(
     name = choose(backend, forest, len(rows), on_device(rows))
     if name == "cpu" and output == "trees":
         name = "numpy"
-    found = _scored(name, (forest,), 0, rows, output, threads)
+    found = _scored(name, forest, None, rows, output, threads, None)
     return score_rows(forest, rows, output, backend, threads) if found is None else found
 
 
@@ -73,7 +72,7 @@ def score_series(
     """Scores or paths for consecutive rows, whose past begins afresh at row 0 and at the sorted `starts`."""
     _require_rows(rows, forest.level)
     name = choose(backend, forest.level, TEMPORAL_EFFORT * len(rows), on_device(rows))
-    found = _scored(name, (forest,), HISTORY, rows, output, threads, starts)
+    found = _scored(name, forest, None, rows, output, threads, starts)
     return score_series(forest, rows, starts, output, backend, threads) if found is None else found
 
 
@@ -90,7 +89,7 @@ def score_mapped(
 
     None if "auto" chose a card that has failed its self-check.
     """
-    return _scored(backend, (forest, column_map), column_map.history, rows, output, threads, starts)
+    return _scored(backend, forest, column_map, rows, output, threads, starts)
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:
@@ -106,50 +105,47 @@ def _require_rows(rows: Any, forest: Forest) -> None:
         raise ValueError(f"expected float rows of {forest.features} features, got {rows.dtype} {rows.shape}")
 
 
-def _scorer_class(name: str, forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> Any:
-    place, kind = name, ""
-    if column_map is not None:
-        kind = "Mapped" if name == "numpy" else type(column_map).__name__
-        place = {"numpy": "mapped", "cpu": "cpu.mapped", "cuda": f"cuda.{kind.lower()}"}[name]
-    elif isinstance(forest, TemporalForest):
-        place, kind = name if name == "numpy" else f"{name}.temporal", "Series"
-    return getattr(import_module(f"{__name__}.{place}"), f"{name.title()}{kind}Scorer")
+def _maker(name: str) -> Callable[..., Any]:
+    if name == "cuda":
+        from gpu_iforest.backends.cuda import scorer  # which imports CuPy
+
+        return scorer
+    return cpu.scorer if name == "cpu" else numpy.scorer
 
 
-def _scored(name: str, parts: tuple[Any, ...], history: int, rows: Any, *arguments: Any) -> Any:
-    """The results of a forest and any column map, where the rows are. `arguments` are the scorer's others.
+def _scored(
+    name: str, forest: Forest | TemporalForest, column_map: ColumnMap | None, rows: Any, *how: Any
+) -> Any:
+    """The results, where the rows are. `how` is the scorer's other arguments.
 
     None if "auto" chose a card that has failed its self-check.
     """
     if on_device(rows) and name != "cuda":
-        return placed_like(rows, _scored(name, parts, history, rows.get(), *arguments))
-    scorers, key = parts[0].cache, (name, *parts[1:]) if parts[1:] else name
-    if key not in scorers:
-        if (scorer := started(name, _scorer_class(name, *parts), *parts)) is None:
-            return _scored_meanwhile(name, parts, history, rows, *arguments)
-        scorers[key] = scorer
+        return placed_like(rows, _scored(name, forest, column_map, rows.get(), *how))
+    if (key := (name, column_map)) not in forest.cache:
+        if (scorer := started(name, _maker(name), forest, column_map)) is None:
+            return _scored_meanwhile(name, forest, column_map, rows, *how)
+        forest.cache[key] = scorer
     try:
-        return scorers[key](rows, *arguments)
+        return forest.cache[key](rows, *how)
     except WrongCardError as error:
         distrust(name, error)
         return None
 
 
 def _scored_meanwhile(
-    name: str, parts: tuple[Any, ...], history: int, rows: np.ndarray, output: str, threads: Any, *starts: Any
+    name: str, forest: Any, column_map: Any, rows: np.ndarray, output: str, threads: int | None, starts: Any
 ) -> np.ndarray:
     """Score with NumPy while kernels are compiled, asking for them again before each chunk."""
+    history = HISTORY if isinstance(forest, TemporalForest) else column_map.history if column_map else 0
     step = max(16 * history, MEANWHILE_CELLS // rows.shape[1], 1)
     if len(rows) <= step + history:
-        return _scored("numpy", parts, history, rows, output, threads, *starts)
-    results = np.empty(len(rows))
+        return _scored("numpy", forest, column_map, rows, output, threads, starts)
 
-    def work(firsts: Iterator[int]) -> None:
-        for first in firsts:
-            span, within = overlapping(first, step, history, starts[0] if starts else None)
-            found = _scored(name, parts, history, rows[span], output, 1, *[within] * len(starts))
-            results[first : first + step] = found[first - span.start :]
+    def score(chunk: np.ndarray, within: Any) -> np.ndarray:
+        return _scored(name, forest, column_map, chunk, output, 1, within)
 
     with serial_blas():
-        share(work, range(0, len(rows), step), min(threads or cores(), cores(), MEANWHILE_THREADS))
-    return results
+        return in_chunks(
+            score, rows, starts, history, step, min(threads or cores(), cores(), MEANWHILE_THREADS)
+        )

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from gpu_iforest.backends import devices
+from gpu_iforest.backends import cpu, devices
+from gpu_iforest.backends.cpu import background
 from gpu_iforest.errors import BackendError, BackendWarning, InputError
 from gpu_iforest.forest import Forest
 
@@ -75,14 +76,14 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
     return _AUTOMATIC[name]
 
 
-def started(chosen: str, kind: Callable[..., Any], *parts: Any) -> Any:
-    """The scorer `kind(*parts)`. None if "auto" chose the CPU's kernels, and they can't be had at once."""
+def started(chosen: str, make: Callable[..., Any], *parts: Any) -> Any:
+    """The scorer `make(*parts)`. None if "auto" chose the CPU's kernels, and they can't be had at once."""
     if chosen != "cpu" or not isinstance(chosen, _Automatic):
-        return kind(*parts)
+        return make(*parts)
     if "cpu" in _ruled_out:
         return None
     try:
-        return import_module("gpu_iforest.backends.cpu.background").without_waiting(kind, *parts)
+        return background.without_waiting(make, *parts)
     except (ImportError, OSError) as error:
         _rule_out("cpu", devices.unusable("cpu") or str(error))
         return None
@@ -144,7 +145,7 @@ def _owed_seconds(name: str, forest: Forest) -> float:
     if name in forest.cache:
         return 0
     if name == "cpu":
-        start = import_module("gpu_iforest.backends.cpu").startup_seconds(forest)
+        start = cpu.startup_seconds(forest)
     else:
         start = CUDA_FOREST_SECONDS + (0 if devices.cuda_started() else CUDA_START_SECONDS)
     return max(0, start - _forgone[name])

@@ -1,6 +1,7 @@
 """What this machine can run, and if it can't, why not and how to mend that."""
 
 import ctypes
+import mmap
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+COMPILER_BYTES = 400 << 20  # of address space, which loading and running LLVM and Numba take
 NVIDIA_PCI_ID = "0x10de"
 NOT_INITIALISED, DRIVER_TOO_OLD, NO_DEVICE = 3, 35, 100  # values of cudaError_t
 
@@ -46,6 +48,14 @@ _cuda_process: int | None = None  # the process in which CUDA was started
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def require_room() -> None:
+    """Raise MemoryError unless there is room for the compiler, which otherwise seems to be broken."""
+    try:
+        mmap.mmap(-1, COMPILER_BYTES, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError("there is too little memory to load the cpu backend's kernels") from None
 
 
 def cuda_started() -> bool:
@@ -86,6 +96,10 @@ def gpu(index: int) -> Gpu:
     capability = 10 * facts["major"] + facts["minor"]
     shared = max(facts["sharedMemPerBlock"], facts["sharedMemPerBlockOptin"])
     return Gpu(index, facts["name"].decode(), capability, facts["totalGlobalMem"], shared)
+
+
+def current_gpu() -> Gpu:
+    return gpu(import_module("cupy").cuda.runtime.getDevice())
 
 
 def describe() -> dict[str, str]:
@@ -130,6 +144,7 @@ def _load_numba() -> str | None:
     try:
         import_module("llvmlite.binding" if stored else "numba")
     except (ImportError, OSError) as error:
+        require_room()
         return f"Numba can't be imported ({error}): run pip install --upgrade numba"
     return None
 

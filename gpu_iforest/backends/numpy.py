@@ -4,43 +4,92 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.matmul import MatmulWalk
-from gpu_iforest.forest import Forest
+from gpu_iforest.forest import LEAF_ONE, Forest
+from gpu_iforest.forest.atoms import Atoms, oversize
+from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap, chunks_of
+from gpu_iforest.forest.networks import ONE, Networks
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY, Past, ages_of, overlapping
+from gpu_iforest.forest.views import HISTORY, Past, ages_of
 
 CHUNK_CELLS = 1 << 20  # small enough that a chunk's temporaries stay in the cache
 
 
-class NumpyScorer:
+def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> Any:
+    if isinstance(forest, TemporalForest):
+        return SeriesScorer(forest)
+    return ForestScorer(forest) if column_map is None else MappedScorer(forest, column_map)
+
+
+class ForestScorer:
     def __init__(self, forest: Forest) -> None:
         self.forest, self.walk = forest, MatmulWalk(forest)
 
-    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None) -> np.ndarray:
-        results = np.empty((len(rows), self.walk.trees) if output == "trees" else len(rows))
-        step = max(16, CHUNK_CELLS // self.walk.cells_a_row)
-        for start in range(0, len(rows), step):
-            chunk = slice(start, start + step)
-            columns = np.asfortranarray(rows[chunk])  # NumPy is quickest along a long axis
-            results[chunk] = self.walk.results(*self.forest.prepare(columns), output)
-        return results
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
+        def score(chunk: np.ndarray, _: None) -> np.ndarray:
+            columns = np.asfortranarray(chunk)  # NumPy is quickest along a long axis
+            return self.walk.results(*self.forest.prepare(columns), output)
+
+        step = max(LEAST_ROWS, CHUNK_CELLS // self.walk.cells_a_row)
+        return in_chunks(score, rows, None, 0, step, shape=(self.walk.trees,) * (output == "trees"))
 
 
-class NumpySeriesScorer:
+class SeriesScorer:
     def __init__(self, forest: TemporalForest) -> None:
-        self.forest, self.walks = forest, [NumpyScorer(each) for each in forest.forests]
+        self.forest, self.walks = forest, list(map(ForestScorer, forest.forests))
 
-    def __call__(self, rows: np.ndarray, output: str, threads: int | None, starts: Any) -> np.ndarray:
-        forest, results = self.forest, np.empty(len(rows))
-        step = max(16 * HISTORY, CHUNK_CELLS // 8 // rows.shape[1])
-        for start in range(0, len(rows), step):
-            chunk, within = overlapping(start, step, HISTORY, starts)
-            past = Past(ages_of(len(rows[chunk]), within))
-            views = forest.views(past, rows[chunk])
-            seen = rows[chunk], *(view.T for view in views)
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
+        forest = self.forest
+
+        def score(chunk: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+            past = Past(ages_of(len(chunk), starts))
+            views = forest.views(past, chunk)
+            seen = chunk, *(view.T for view in views)
             signs = [walk(view, "path") for walk, view in zip(self.walks, seen, strict=True)]
             paths = forest.pooling.paths(past, signs + forest.charts.signs(past, *views))
             found = half_power(paths) if output == "score" else paths * forest.level.normaliser
-            results[start : start + step] = np.where(np.isnan(signs[0]), np.nan, found)[start - chunk.start :]
+            return np.where(np.isnan(signs[0]), np.nan, found)
+
+        return in_chunks(score, rows, starts, HISTORY, max(16 * HISTORY, CHUNK_CELLS // 8 // rows.shape[1]))
+
+
+class MappedScorer:
+    def __init__(self, forest: Forest, column_map: ColumnMap) -> None:
+        self.column_map, self.trees = column_map, ForestScorer(forest)
+
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
+        column_map = self.column_map
+        results = np.empty((len(rows), self.trees.walk.trees) if output == "trees" else len(rows))
+        cells = column_map.features + column_map.columns
+        step = max(LEAST_ROWS, 4 * column_map.history, CHUNK_CELLS // 4 // cells)
+        for past, start, stop in chunks_of(len(rows), step, column_map.history, starts):
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns = column_map(rows[past:stop].astype(np.float64))[start - past :]
+                results[start:stop] = self._results(columns, output)
         return results
+
+    def _results(self, columns: np.ndarray, output: str) -> np.ndarray:
+        if isinstance(self.column_map, Networks):
+            return _by_distance(self.trees.walk, columns.astype(np.float32), output)
+        if isinstance(self.column_map, Atoms):
+            # Trees can't tell a large curve from a huge one: k times the usual size divides the path by k.
+            values, divisors = self.trees.forest.prepare(columns)
+            return self.trees.walk.results(values, divisors * oversize(columns), output)
+        return self.trees(columns, output)
+
+
+def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarray:
+    """The usual score times the mean distance from the cuts met, as a share of the outputs' whole range."""
+    if output != "score":
+        return walk.results(columns, np.where(np.isnan(columns[:, 0]), np.nan, 1.0), output)
+    distance, splits = np.zeros((2, walk.trees, len(columns)), np.float32)
+    for values, cuts, node in walk.steps(columns):  # noqa: B007
+        live = cuts < np.inf
+        distance += np.abs(values - np.minimum(cuts, np.float32(ONE))) * live
+        splits += live
+    # Whole numbers sum alike in any order.
+    distances = np.rint(distance / np.maximum(splits, np.float32(1))).sum(axis=0, dtype=np.float64)
+    paths = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64) / np.float64(walk.trees * LEAF_ONE)
+    return half_power(paths / walk.normaliser) * (distances / (2 * ONE * walk.trees))

@@ -1,6 +1,6 @@
 """A card proves itself before it is trusted: whatever is set up on one must first give NumPy's bits.
 
-Call `prove` once for each kernel or matmul on each device, before its first real rows.
+Call `prove` before their first real rows, for each compiled kernel and each matmul on each device.
 """
 
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ def on_trial() -> Iterator[None]:
 
 
 def _failure(reason: str) -> WrongCardError:
-    card = devices.gpu(import_module("cupy").cuda.runtime.getDevice())
+    card = devices.current_gpu()
     return WrongCardError(
         f"GPU {card.index} ({card.name}) failed its self-check: {reason}. "
         'Check the card, its driver and CUDA\'s libraries; backend "cpu" gives the right results meanwhile'

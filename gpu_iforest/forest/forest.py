@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from gpu_iforest.forest.envelope import Envelope
 from gpu_iforest.forest.normals import Normals, snapped
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Caching, Record
 from gpu_iforest.forest.relations import Relations
 from gpu_iforest.forest.scaling import Scaling, bounded
 from gpu_iforest.forest.trees import LEAF_ONE, MAX_SLOTS, Trees, expected_depth, to_fixed
 
 
 @dataclass(frozen=True, eq=False)
-class Forest(Record):
+class Forest(Record, Caching):
     """Everything that scoring needs. `samples` is the rows that each tree was grown on.
 
     An axis-parallel forest has no normals, relations or envelope: its columns are the
@@ -78,11 +77,6 @@ class Forest(Record):
     def normaliser(self) -> float:
         """The path length that scores 0.5. It is rounded as leaves are, so identical rows score just that."""
         return int(to_fixed(expected_depth(max(self.samples, 2)))) / LEAF_ONE
-
-    @cached_property
-    def cache(self) -> dict[Any, Any]:
-        """Where backends keep their packed copies. It is never saved or pickled."""
-        return {}
 
     def prepare(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The float32 rows that the trees or normals see, and what each row's path is divided by.

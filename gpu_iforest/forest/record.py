@@ -1,13 +1,28 @@
 """Immutable records of arrays that check themselves when built, unpickled or loaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpu_iforest.errors import ModelFileError
+
+Made = TypeVar("Made")
+
+
+class Caching:
+    """A place where backends keep their packed copies of a forest. It is never saved or pickled."""
+
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        return {}
+
+    def cached(self, key: Any, make: Callable[[Any], Made]) -> Made:
+        """`make(self)`, which is called only the first time for a `key`."""
+        return self.cache[key] if key in self.cache else self.cache.setdefault(key, make(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +65,13 @@ class Record:
 
     def require_within(self, name: str, low: float, high: float) -> None:
         """Check that every value of a field lies in [low, high], which NaN does not."""
-        values = np.asarray(getattr(self, name))
-        inside = values.size == 0 or low <= values.min().item() <= values.max().item() <= high
-        self.require(inside, f"{name} must lie between {low} and {high}")
+        lowest = highest = values = getattr(self, name)
+        if not isinstance(values, int | float):
+            if not (values := np.asarray(values)).size:
+                return
+            lowest, highest = np.minimum.reduce(values, None).item(), np.maximum.reduce(values, None).item()
+        if not low <= lowest <= highest <= high:
+            self.require(False, f"{name} must lie between {low} and {high}")
 
     def require_kind(self, name: str, kind: Any) -> None:
         self.require(isinstance(getattr(self, name), kind), f"{name} is of the wrong kind")

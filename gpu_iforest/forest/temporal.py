@@ -5,13 +5,12 @@ operations in this order, and fuse none.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.forest.forest import Forest
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Caching, Record
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.views import CHART, LARGEST, LONG_CHART, RECENT, ZERO, Forecast, Past
 
@@ -160,7 +159,7 @@ class Pooling(Record):
 
 
 @dataclass(frozen=True, eq=False)
-class TemporalForest:
+class TemporalForest(Caching):
     """`forests` are one for each of VIEWS. The first one's scaling standardises the rows for the forecast."""
 
     forests: list[Forest]
@@ -172,11 +171,6 @@ class TemporalForest:
     def level(self) -> Forest:
         return self.forests[0]
 
-    @cached_property
-    def cache(self) -> dict[Any, Any]:
-        """Where backends keep their packed copies. It is never saved or pickled."""
-        return {}
-
     def views(self, past: Past, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The surprises and movements of (rows, sensors) readings: (sensors, rows) float32 each."""
-        return self.forecast.views(past, np.ascontiguousarray(self.level.scaling.apply(rows).T))
+        return self.forecast.views(past, self.level.scaling.by_sensor(rows))

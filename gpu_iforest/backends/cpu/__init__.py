@@ -1,50 +1,64 @@
 """The CPU backend: Numba kernels, vectorised across rows, on every core.
 
-`packing` lays a forest out for `kernels`, which take a tile of rows through `prepare`, `gaps`,
-`envelope`, `estimates` and `walk`. Those are written with `vectors` and `memory`, and imported, along
-with Numba, only when `loading` finds no compiled kernel on disk. `nodewise` is
-another walk, which is quicker for some forests.
+`packing` and `models` lay a model out for a kernel, which takes a tile of rows through every stage within
+the cache. The kernels are in `kernels`, `estimates`, `nodewise`, `temporal` and `maps`. They are written
+with `vectors` and `memory`, and imported, along with Numba, only when `loading` finds none compiled on disk.
 """
 
-import ctypes
-from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpu_iforest.backends.cpu import loading
-from gpu_iforest.backends.cpu.packing import Packed, heaps
-from gpu_iforest.backends.cpu.threads import share
+from gpu_iforest.backends.cpu.models import (
+    WINDOW_LINES,
+    PackedMap,
+    PackedNodewise,
+    PackedSeries,
+    PackedWindows,
+)
+from gpu_iforest.backends.cpu.packing import Packed, packed
+from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.atoms import Atoms
+from gpu_iforest.forest.maps import ColumnMap
+from gpu_iforest.forest.networks import Networks
+from gpu_iforest.forest.temporal import TemporalForest
+from gpu_iforest.forest.views import HISTORY
+from gpu_iforest.forest.windows import Windows
 
-__all__ = ["CpuScorer", "startup_seconds"]
-
-LEAST_WORK = 1 << 20  # rows x (nodes met + 8 x features + terms / 8) that repay waking a thread
+LEAST_WORK = 1 << 20  # rows x `row_work` that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
-PACK_SECONDS = 50e-9  # for each padded leaf
+WINDOW_CELLS = 1 << 16  # in one chunk, so that its window columns stay in the second-level cache
+PACK_SECONDS = 20e-9  # for each padded leaf
 MOST_DENSE = 1 << 24  # cells of the normals that `nodewise` keeps dense
-ARGUMENTS = [ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_ssize_t] * 4]  # as `kernels` lists them
+ONE_RUN = np.zeros(0, np.int64)
 
 
-def _kernel_name(forest: Forest) -> str:
+def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> "Scorer":
+    if isinstance(forest, TemporalForest):
+        return Scorer("temporal.series", PackedSeries(forest), forest.level.features, HISTORY)
+    if isinstance(column_map, Windows):
+        return WindowsScorer(forest, column_map)
+    if isinstance(column_map, Atoms | Networks):
+        name = "maps.atoms" if isinstance(column_map, Atoms) else "maps.networks"
+        return Scorer(name, PackedMap(forest, column_map), max(forest.features, column_map.features))
     if forest.normals is None:
-        return "kernels.axis"
+        return Scorer("kernels.axis", packed(forest), forest.features)
+    if follows_own_paths(forest):
+        return Scorer("nodewise.oblique", PackedNodewise(forest, forest.normals), forest.features)
+    long_normals = "pair_weights" in packed(forest).given
+    return Scorer("estimates.oblique" if long_normals else "kernels.oblique", packed(forest), forest.features)
+
+
+def follows_own_paths(forest: Forest) -> bool:
+    """Whether a register of rows takes fewer cycles through the normals on their paths than through all."""
     if forest.level_shared or forest.columns * forest.features > MOST_DENSE:
-        return "kernels.oblique"
-    # Roughly the cycles of a register of rows, through the normals on their paths or through them all.
+        return False
     on_paths = len(forest.trees) * forest.trees.depth * (2 * forest.features + 16)
-    return (
-        "nodewise.oblique" if on_paths < forest.columns * (forest.extension_level + 5) else "kernels.oblique"
-    )
-
-
-def _aligned(table: np.ndarray) -> np.ndarray:
-    """A copy that starts on a cache line."""
-    room = np.empty(table.nbytes + 64, np.uint8)
-    copy = room[-room.ctypes.data % 64 :][: table.nbytes].view(table.dtype).reshape(table.shape)
-    copy[:] = table
-    return copy
+    return on_paths < forest.columns * (forest.extension_level + 5)
 
 
 def startup_seconds(forest: Forest) -> float:
@@ -52,41 +66,46 @@ def startup_seconds(forest: Forest) -> float:
     return loading.seconds_to_load() + PACK_SECONDS * forest.trees.cuts.size
 
 
-class CpuScorer:
-    def __init__(self, forest: Forest) -> None:
-        name = _kernel_name(forest)
-        packed = Packed(forest)
-        terms, self.tensors = packed.step_terms[packed.tree_steps[packed.trees]], []
-        extra = [ctypes.py_object] * 2 * (name == "nodewise.oblique")
-        self.kernel, self.packed = loading.kernel(name, *ARGUMENTS, *extra), ctypes.byref(packed)
-        if extra and forest.normals is not None:
-            width = forest.features + -forest.features % self.kernel.sizes["stride"]
-            self.tensors = [heaps(forest.trees, width), _aligned(forest.normals.dense(width))]
-        self.row_work = len(forest.trees) * forest.trees.depth + 8 * forest.features + terms // 8
-        sizes = self.kernel.sizes
-        self.tile_rows = sizes["tile_rows"]
-        self.work_bytes = sizes["work_bytes"] + sizes["feature_bytes"] * (forest.features + 1)
+class Scorer:
+    """A kernel and the model that it reads, whose rows or columns are at most `width` wide."""
 
-    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None) -> np.ndarray:
-        """(rows,) float64 "score" or "path", for (rows, features) float32 or float64 of any strides."""
+    def __init__(self, name: str, model: Packed, width: int, history: int = 0) -> None:
+        self.kernel, self.model, self.history = loading.kernel(name), model, history
+        self.work_bytes = self.kernel.sizes["work_bytes"] + self.kernel.sizes["feature_bytes"] * (width + 1)
+        self.least_rows = max(LEAST_WORK // model.row_work, 8 * history, 1)
+        self.most_rows = max(MOST_WORK // model.row_work, self.least_rows)
+
+    def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
         rows, count = np.asarray(rows), len(rows)  # The kernel reads the array object itself.
-        results = np.empty(count)
-        if count * self.row_work < 2 * LEAST_WORK:
-            self.write(rows, output, results, (0,), count)
-            return results
-        workers = min(count * self.row_work // LEAST_WORK, cores(), threads or count)
-        # A few chunks for each thread, in case some cores are slower or busy.
-        step = min(max(count * self.row_work // (4 * workers), LEAST_WORK), MOST_WORK) // self.row_work
-        step += self.tile_rows - step % self.tile_rows
-        share(partial(self.write, rows, output, results, step=step), range(0, count, step), workers)
+        if count < 2 * self.least_rows:
+            return self.chunk(output, rows, starts)
+        workers = min(count // self.least_rows, cores(), threads or count)
+        # A few chunks for each thread, in case some cores are slower or busy. Each is whole tiles.
+        step = min(max(count // (4 * workers), self.least_rows), self.most_rows)
+        step += -(step + self.history) % self.kernel.sizes["tile_rows"]
+        return in_chunks(partial(self.chunk, output), rows, starts, self.history, step, workers)
+
+    def chunk(self, output: str, rows: np.ndarray, starts: Any) -> np.ndarray:
+        results = np.empty(len(rows))
+        self.run(rows, starts, output, results, np.empty(self.work_bytes, np.uint8))
         return results
 
-    def write(
-        self, rows: np.ndarray, output: str, results: np.ndarray, starts: Iterable[int], step: int
-    ) -> None:
-        """Write the results of up to `step` rows from each of `starts`."""
-        work, scores = np.empty(self.work_bytes, np.uint8), output == "score"
-        for start in starts:
-            self.kernel.run(
-                self.packed, rows, results, work, rows.itemsize, start, step, scores, *self.tensors
-            )
+    def run(self, rows: np.ndarray, starts: Any, output: str, results: np.ndarray, work: np.ndarray) -> None:
+        starts = ONE_RUN if starts is None else np.ascontiguousarray(starts, np.int64)
+        self.kernel.run(self.model.address, rows, rows.itemsize, starts, output == "score", results, work)
+
+
+class WindowsScorer(Scorer):
+    """One kernel writes a chunk's columns, and the forest's own reads them."""
+
+    def __init__(self, forest: Forest, windows: Windows) -> None:
+        self.walk, self.columns = scorer(forest), windows.columns
+        super().__init__("maps.windows", PackedWindows(forest, windows), 0, windows.history)
+        self.least_rows = self.most_rows = max(4 * windows.history, WINDOW_CELLS // windows.columns, 256)
+
+    def chunk(self, output: str, rows: np.ndarray, starts: Any) -> np.ndarray:
+        # An odd number of cache lines, since columns a power of two apart would evict one another.
+        pitch = ((len(rows) + self.kernel.sizes["tile_rows"]) // 8 | 1) * 8
+        columns = np.empty((self.columns, pitch))
+        self.run(rows, starts, output, columns, np.zeros((WINDOW_LINES, pitch)))
+        return self.walk.chunk(output, columns[:, : len(rows)].T, None)

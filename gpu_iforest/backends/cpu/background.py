@@ -1,15 +1,13 @@
 """Compiling kernels in another process, so that a first job can score with NumPy and need not wait.
 
-That process is handed the scorer to make, and makes it, which leaves its kernels on disk. It runs to its
-end even if the job ends first: otherwise a machine that only sees short jobs would never get its kernels.
+That process leaves them on disk. It runs to its end even if the job ends first: otherwise a machine that
+only sees short jobs would never get its kernels.
 """
 
 import gc
 import os
-import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +15,8 @@ from typing import Any
 
 from gpu_iforest.backends.cpu import loading, storage
 
+# The default forest is fitted with the first, and scored with the second. They share most of their code.
+TOGETHER = ("kernels.oblique", "temporal.series")
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
 
 _waiters: dict[int, threading.Thread] = {}  # by the process that waits, since a fork inherits no threads
@@ -24,38 +24,33 @@ _tried: set[str] = set()
 _starting = threading.Lock()
 
 
-def without_waiting(kind: Callable[..., Any], *parts: Any) -> Any:
-    """The scorer `kind(*parts)`, or None while another process compiles a kernel that it needs.
+def without_waiting(make: Callable[..., Any], *parts: Any) -> Any:
+    """The scorer `make(*parts)`, or None while another process compiles a kernel that it needs.
 
     Where no process can be started, or one has failed, this one compiles the kernel after all.
     """
-    if (waiter := _waiters.get(os.getpid())) and waiter.is_alive():
-        return None
     try:
         with loading.stored_only():
-            return kind(*parts)
+            return make(*parts)
     except loading.NotStoredError as error:
         kernel = str(error)
     with suppress(OSError), _starting:
-        if (waiter := _waiters.get(os.getpid())) and waiter.is_alive():  # started by another thread
+        if (waiter := _waiters.get(os.getpid())) and waiter.is_alive():
             return None
         if kernel not in _tried and not getattr(sys, "frozen", False):
             if storage.reserve(kernel):
-                _start(kernel, (kind, parts))
+                _start(kernel)
             return None
-    return kind(*parts)
+    return make(*parts)
 
 
-def _start(kernel: str, work: Any) -> None:
+def _start(kernel: str) -> None:
     _tried.add(kernel)
     command = [sys.executable or "", "-c", _PROGRAM, kernel, *map(str, sys.path)]
+    # With none of our streams, so that a pipeline ends when the job does.
+    quiet: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     try:
-        with tempfile.TemporaryFile() as given:
-            pickle.dump(work, given)
-            given.seek(0)
-            # With none of our streams, so that a pipeline ends when the job does.
-            quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            child = subprocess.Popen(command, stdin=given, **quiet)
+        child = subprocess.Popen(command, **quiet)
     except OSError:
         storage.release(kernel)
         raise
@@ -69,9 +64,12 @@ def _start(kernel: str, work: Any) -> None:
 
 
 def main(kernel: str) -> None:
+    """Compile a kernel that has been reserved, and any that goes with it."""
     gc.disable()  # Collecting takes a fifth of the time, and this process is brief.
+    names = [kernel, *(name for name in TOGETHER if kernel in TOGETHER and storage.reserve(name))]
     try:
-        kind, parts = pickle.load(sys.stdin.buffer)
-        kind(*parts)
+        for name in names:
+            loading.kernel(name)
     finally:
-        storage.release(kernel)
+        for name in names:
+            storage.release(name)

@@ -1,18 +1,14 @@
 """Compiling a kernel: Numba turns it into LLVM code, and llvmlite turns that into an object file."""
 
-import inspect
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import llvmlite.binding as llvm
-from numba import cfunc, config, extending, types
+from numba import cfunc, config, types
 
-from gpu_iforest.backends.cpu import target
+from gpu_iforest.backends.cpu import calls, target
 from gpu_iforest.backends.cpu.storage import Build
-
-intrinsic: Any = extending.intrinsic  # Numba's annotation expects callers to pass the typing context.
-jit: Any = extending.register_jitable(error_model="numpy")
-"""As `numba.njit`, for functions that only kernels call."""
 
 _TRAP = 'define hidden void @"{}"() {{ call void @llvm.trap() unreachable }}'
 
@@ -21,14 +17,12 @@ def build(name: str) -> Build:
     """Compile the kernel "module.function" of this package, as `loading.Kernel` describes it."""
     module_name, function_name = name.split(".")
     source = import_module(f"{__package__}.{module_name}")
-    kernel = getattr(source, function_name)
-    words = [types.intp] * len(inspect.signature(kernel).parameters)
     settings: Any = config
-    disabled, settings.DISABLE_JIT = settings.DISABLE_JIT, False  # Kernels can't run as Python.
-    try:
-        entry = cfunc(types.void(*words), error_model="numpy")(kernel)
-    finally:
-        settings.DISABLE_JIT = disabled
+    # Kernels can't run as Python. Optimising each function, and then each caller, would double the time.
+    with mock.patch.multiple(config, DISABLE_JIT=False, OPT=type(settings.OPT)(0)):
+        entry = cfunc(types.void(*[types.int64] * 7), error_model="numpy")(
+            calls.entry(getattr(source, function_name))
+        )
     module = llvm.parse_assembly(entry.inspect_llvm())
     for function in module.functions:
         if not function.is_declaration and function.name != entry.native_name:
@@ -43,4 +37,4 @@ def build(name: str) -> Build:
     outside = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
     traps = [_TRAP.format(name) for name in outside if not name.startswith("llvm.")]
     module.link_in(llvm.parse_assembly("\n".join(["declare void @llvm.trap()", *traps])))
-    return Build(entry.native_name, getattr(source, "SIZES", {}), machine.emit_object(module))
+    return Build(entry.native_name, source.SIZES, machine.emit_object(module))

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.memory import load, store
 from gpu_iforest.backends.cpu.target import TILE
-from gpu_iforest.backends.cpu.vectors import convert, full, larger, where
+from gpu_iforest.backends.cpu.vectors import any_true, convert, full, jit, larger, where
 
 
 @jit
@@ -15,7 +14,8 @@ def _judge(forest: Any, axis: int, along: Any, marks: Any) -> None:
     distance = abs(along - forest.middle[axis]) * forest.reach[axis]
     store(marks, 0, larger(distance, load(marks, 0, TILE)))
     breached = (along < forest.low[axis]) | (along > forest.high[axis])
-    store(marks, TILE, where(breached, 1, load(marks, TILE, TILE)))
+    if any_true(breached):
+        store(marks, TILE, where(breached, 1, load(marks, TILE, TILE)))
 
 
 @jit

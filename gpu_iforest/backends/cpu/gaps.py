@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu.compiler import jit
 from gpu_iforest.backends.cpu.memory import gather, load, pointer, store
 from gpu_iforest.backends.cpu.prepare import narrowed
 from gpu_iforest.backends.cpu.target import LANES, TILE
-from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, count_bits, full, where
+from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, count_bits, full, jit, where
 from gpu_iforest.forest.relations import MAX_BLOCK
 from gpu_iforest.forest.scaling import MAX_VALUE
 

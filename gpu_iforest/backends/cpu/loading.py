@@ -10,12 +10,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from gpu_iforest.backends.cpu import storage
+from gpu_iforest.backends.devices import require_room
 
 LOAD_SECONDS = 0.06  # nearly all of it for importing LLVM
 
+_NUMBER, _ARRAY = ctypes.c_int64, ctypes.py_object  # An array arrives as its object's address.
+_ENTRY = ctypes.CFUNCTYPE(None, _NUMBER, _ARRAY, _NUMBER, _ARRAY, _NUMBER, _ARRAY, _ARRAY)
 _may_compile = ContextVar("may_compile", default=True)
 
 
@@ -35,21 +37,21 @@ def stored_only() -> Iterator[None]:
 class Kernel:
     """The function "module.function" of this package, ready to `run` without the GIL.
 
-    It takes integers, returns nothing, and neither allocates nor raises. `arguments` are their ctypes
-    types: a `py_object` arrives as its address, from which `memory.array_layout` opens a NumPy array.
-    `sizes` is the module's SIZES, a dict of the constants that callers need without importing it.
+    Its arguments are those of `calls.entry`. `sizes` is the module's SIZES: the rows of a tile, and the
+    bytes of a work area, to which each feature adds some.
     """
 
-    def __init__(self, name: str, *arguments: Any) -> None:
+    def __init__(self, name: str) -> None:
         import llvmlite.binding as llvm
 
         from gpu_iforest.backends.cpu import target
 
-        software = llvm.llvm_version_info, os.environ.get("NUMBA_OPT"), object.__basicsize__  # see memory
+        software = llvm.llvm_version_info, object.__basicsize__  # see memory
         machine = repr([target.TRIPLE, target.NAME, target.FEATURES, software])
         if not (build := storage.read(name, machine)):
             if not _may_compile.get():
                 raise NotStoredError(name)
+            require_room()  # LLVM ends a process that runs out
             from gpu_iforest.backends.cpu import compiler
 
             storage.write(name, machine, build := compiler.build(name))
@@ -57,7 +59,7 @@ class Kernel:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
         self._engine.finalize_object()
-        self.run = ctypes.CFUNCTYPE(None, *arguments)(self._engine.get_function_address(build.symbol))
+        self.run = _ENTRY(self._engine.get_function_address(build.symbol))
 
 
 _kernels: dict[str, Kernel] = {}
@@ -66,10 +68,14 @@ if hasattr(os, "register_at_fork"):  # A child forked in mid-compilation would i
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def kernel(name: str, *arguments: Any) -> Kernel:
+def kernel(name: str) -> Kernel:
     if name not in _kernels:
         with _lock:
-            _kernels[name] = _kernels.get(name) or Kernel(name, *arguments)
+            try:
+                _kernels[name] = _kernels.get(name) or Kernel(name)
+            except (ImportError, OSError):
+                require_room()
+                raise
     return _kernels[name]
 
 

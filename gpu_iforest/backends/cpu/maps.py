@@ -1,21 +1,17 @@
-"""A kernel for each kind of column map. Their arithmetic is that of the maps in `forest`, in float64.
-
-The first arguments of `atoms` and `networks` are as in `kernels`. The rest are NumPy arrays, as
-`mapped` lays them out.
-"""
+"""A kernel for each kind of column map. Their arithmetic is that of the maps in `forest`, in float64."""
 
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.backends.cpu import kernels
-from gpu_iforest.backends.cpu.compiler import jit
-from gpu_iforest.backends.cpu.kernels import DIVISORS, MARKS, SPILL, TILE_START, TOTALS, UNBOUNDED
-from gpu_iforest.backends.cpu.mapped import BLOCK
-from gpu_iforest.backends.cpu.memory import address, array_layout, gather, load, pointer, store, unpacked
-from gpu_iforest.backends.cpu.prepare import narrowed
+from gpu_iforest.backends.cpu.calls import Call, some_rows
+from gpu_iforest.backends.cpu.kernels import DIVISORS, MARKS, SPILL, TOTALS, UNBOUNDED
+from gpu_iforest.backends.cpu.memory import address, after, gather, load, pointer, store
+from gpu_iforest.backends.cpu.models import BLOCK, PackedMap, PackedWindows
+from gpu_iforest.backends.cpu.prepare import clipped, narrowed, readings
 from gpu_iforest.backends.cpu.target import LANES, TILE
-from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, larger, multiply_add, where
+from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, jit, larger, multiply_add, where
 from gpu_iforest.backends.cpu.walk import walk_axis
 from gpu_iforest.forest.atoms import GRID, SIZE_COPIES
 from gpu_iforest.forest.atoms import LIMIT as CURVE_LIMIT
@@ -23,43 +19,15 @@ from gpu_iforest.forest.networks import LIMIT as INPUT_LIMIT
 from gpu_iforest.forest.networks import MAX_UNITS, ONE
 from gpu_iforest.forest.windows import LARGEST, PRESENT
 
-SIZES = kernels.SIZES | {"lanes": LANES}
+SIZES = kernels.sizes(8 * 2 * LANES * MAX_UNITS, 8 * TILE)  # two layers' outputs; the inputs
 
 
 @jit
-def _doubles(array: int) -> Any:
-    return pointer(array_layout(array)[0], np.float64)
-
-
-@jit
-def _from(values: Any, index: int) -> Any:
-    """Float64 `values[index:]`."""
-    return pointer(address(values) + 8 * index, np.float64)
-
-
-@jit
-def _readings(cell: int, row_stride: int, item_size: int, count: int) -> Any:
-    """A register of rows' float64 readings of one feature. After `count` rows, the first is repeated."""
-    places = where(arange(LANES) < min(count, LANES), arange(LANES), 0)
-    if item_size == 8:
-        return gather(pointer(cell, np.float64), places, row_stride)
-    return convert(gather(pointer(cell, np.float32), places, row_stride), np.float64)
-
-
-@jit
-def _clipped(values: Any, limit: float) -> Any:
-    return where(values > limit, limit, where(values < -limit, -limit, values))
-
-
-@jit
-def _standardise(rows: int, item_size: int, first: int, scaling: Any, limit: float, values: Any) -> Any:
-    """Write a register of rows from `first` as (features, LANES) `values`. Returns each row's gaps."""
-    start, shape, strides = array_layout(rows)
+def _standardise(model: Any, rows: Any, limit: float, values: Any) -> Any:
+    """Write a register of rows as (inputs, LANES) `values`. Returns each row's gaps."""
     gaps = full(LANES, 0, np.int32)
-    for feature in range(shape[1]):
-        cell = start + first * strides[0] + feature * strides[1]
-        found = _readings(cell, strides[0], item_size, shape[0] - first)
-        found = _clipped((found - scaling[feature]) * scaling[shape[1] + feature], limit)
+    for feature in range(model.inputs):
+        found = clipped((readings(rows, feature) - model.center[feature]) * model.scale[feature], limit)
         store(values, feature * LANES, found)
         gaps = where(np.isnan(found), gaps + 1, gaps)
     return gaps
@@ -81,13 +49,13 @@ def _products(weights: Any, inputs: Any, count: int) -> Any:
 def _bridge(curve: Any, points: int) -> None:
     """As `bridged`, for one curve whose points lie LANES apart."""
     before = -1
-    for after in range(points + 1):
-        if after == points or not np.isnan(curve[after * LANES]):
-            left = curve[(min(after, points - 1) if before < 0 else before) * LANES]
-            right = left if after == points else curve[after * LANES]
-            for at in range(before + 1, after):
-                curve[at * LANES] = left + (right - left) * ((at - before) / (after - before))
-            before = after
+    for end in range(points + 1):
+        if end == points or not np.isnan(curve[end * LANES]):
+            left = curve[(min(end, points - 1) if before < 0 else before) * LANES]
+            right = left if end == points else curve[end * LANES]
+            for at in range(before + 1, end):
+                curve[at * LANES] = left + (right - left) * ((at - before) / (end - before))
+            before = end
 
 
 @jit
@@ -97,9 +65,10 @@ def _put(forest: Any, tile: Any, column: int, row: int, values: Any) -> None:
 
 
 @jit
-def _project(forest: Any, blocks: Any, usual: Any, values: Any, points: int, tile: Any, row: int) -> Any:
+def _project(model: Any, values: Any, tile: Any, row: int) -> Any:
     """Put the columns of a register of bridged curves in the tile. Returns their `oversize`."""
-    slopes, last = _from(values, points * LANES), np.rint(load(values, 0, LANES) * GRID)
+    forest, blocks, usual, points = model.forest, model.blocks, model.usual_sizes, model.inputs
+    slopes, last = after(values, points * LANES), np.rint(load(values, 0, LANES) * GRID)
     size, slope_size = abs(last), last * 0
     store(values, 0, last)
     for at in range(1, points):
@@ -109,48 +78,33 @@ def _project(forest: Any, blocks: Any, usual: Any, values: Any, points: int, til
         size, slope_size, last = size + abs(point), slope_size + abs(point - last), point
     count, divisor, slope_divisor = forest.features - 2 * SIZE_COPIES, larger(size, 1), larger(slope_size, 1)
     for first in range(0, count, BLOCK):
-        second = _from(blocks, (points + 1) * BLOCK)
+        second = after(blocks, (points + 1) * BLOCK)
         of_values, of_slopes = _products(blocks, values, points), _products(second, slopes, points - 1)
         for at in range(BLOCK):  # A last block's padding lands on the sizes' columns, which come next.
             part = of_values[at] * blocks[points * BLOCK + at] / divisor
             part += of_slopes[at] * second[(points - 1) * BLOCK + at] / slope_divisor
             _put(forest, tile, first + at, row, part)
-        blocks = _from(second, points * BLOCK)
+        blocks = after(second, points * BLOCK)
     size, slope_size = size / usual[0], slope_size / usual[1]
     for column in range(count, forest.features):
         _put(forest, tile, column, row, slope_size if (column - count) & 1 else size)
     return larger(larger(size, slope_size), 1) + size * 0  # NaN for a curve with no point
 
 
-def atoms(
-    packed: int,
-    rows: int,
-    results: int,
-    area: int,
-    item_size: int,
-    start: int,
-    most: int,
-    scores: int,
-    scaling: int,
-    blocks: int,
-    usual_sizes: int,
-) -> None:
-    forest, points = unpacked(packed), array_layout(rows)[1][1]
-    _, count, _, _, target, work = kernels._opened(rows, results, area)
-    tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
-    values = pointer(work + TILE_START + 4 * TILE * forest.features, np.float64)
-    for first in range(start, stop, TILE):
-        used = min(TILE, stop - first)
+def atoms(model: PackedMap, call: Call) -> None:
+    forest, work, tile = model.forest, call.work, kernels.tile_of(call.work)
+    values = pointer(address(after(tile, TILE * forest.features)), np.float64)
+    for first in range(0, call.rows.length, TILE):
+        used = min(TILE, call.rows.length - first)
         for row in range(0, used, LANES):
             if any_true(
-                _standardise(rows, item_size, first + row, _doubles(scaling), CURVE_LIMIT, values) > 0
+                _standardise(model, some_rows(call.rows, first + row, LANES), CURVE_LIMIT, values) > 0
             ):
                 for lane in range(LANES):
-                    _bridge(_from(values, lane), points)
-            oversize = _project(forest, _doubles(blocks), _doubles(usual_sizes), values, points, tile, row)
-            store(pointer(work + DIVISORS, np.float64), row, oversize)
+                    _bridge(after(values, lane), model.inputs)
+            store(pointer(work + DIVISORS, np.float64), row, _project(model, values, tile, row))
         walk_axis(forest, tile, used, False, work + SPILL, work + TOTALS)
-        kernels._finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
+        kernels.finish(forest, work, call.scores, used, after(call.results, first))
 
 
 @jit
@@ -161,20 +115,20 @@ def _layer(blocks: Any, inputs: Any, count: int, units: int, outputs: Any) -> An
         for at in range(BLOCK):
             unit = sums[at] * blocks[count * BLOCK + at] + blocks[(count + 1) * BLOCK + at]
             store(outputs, (first + at) * LANES, np.rint(unit / (abs(unit) + 1) * ONE))
-        blocks = _from(blocks, (count + 2) * BLOCK)
+        blocks = after(blocks, (count + 2) * BLOCK)
     return blocks
 
 
 @jit
-def _through(blocks: Any, units: int, inputs: Any, features: int, used: int, columns: int, tile: Any) -> None:
+def _through(model: Any, inputs: Any, used: int, tile: Any) -> None:
     """Write every network's outputs to the tile. Two layers' outputs are kept after the inputs."""
-    sizes, layers = pointer(array_layout(units)[0], np.int64), array_layout(units)[1][0]
+    blocks, sizes, layers, features = model.blocks, model.units, model.layers, model.inputs
     outputs, following = sizes[layers - 1], blocks
-    for first in range(0, columns, outputs):
+    for first in range(0, model.forest.features, outputs):
         for row in range(0, used, LANES):
-            following, values, count = blocks, _from(inputs, row * features), features
+            following, values, count = blocks, after(inputs, row * features), features
             for layer in range(layers):
-                found = _from(inputs, TILE * features + (layer & 1) * MAX_UNITS * LANES)
+                found = after(inputs, TILE * features + (layer & 1) * MAX_UNITS * LANES)
                 following = _layer(following, values, count, sizes[layer], found)
                 values, count = found, sizes[layer]
             for at in range(outputs):
@@ -183,19 +137,19 @@ def _through(blocks: Any, units: int, inputs: Any, features: int, used: int, col
 
 
 @jit
-def _walk_distances(trees: int, tile: Any, used: int, work: int, distances: Any) -> None:
-    """Sum each row's leaves, and its rounded mean distances from the cuts. `trees` is `packing.heaps`."""
-    start, shape, strides = array_layout(trees)
+def _walk_distances(model: Any, tile: Any, used: int, work: int, distances: Any) -> None:
+    """Sum each row's leaves, and its rounded mean distances from the cuts."""
     totals, nodes = pointer(work + TOTALS, np.float64), pointer(work + SPILL, np.int32)
     apart, splits = pointer(work + MARKS, np.float32), pointer(work + MARKS + 4 * TILE, np.float32)
     store(totals, 0, full(TILE, 0, np.float64))
     store(distances, 0, full(TILE, 0, np.float64))
-    for tree in range(start, start + shape[0] * strides[0], strides[0]):
-        cuts, columns = pointer(tree, np.float32), pointer(tree + strides[1], np.int32)
+    for tree in range(model.forest.trees):
+        columns = after(model.heaps, (3 * tree + 1) * model.slots)
+        cuts = pointer(address(after(columns, -model.slots)), np.float32)
         store(nodes, 0, full(TILE, 1, np.int32))
         store(apart, 0, full(TILE, 0, np.float32))
         store(splits, 0, full(TILE, 0, np.float32))
-        while nodes[0] < shape[2]:
+        while nodes[0] < model.slots:
             for row in range(0, used, LANES):
                 node = load(nodes, row, LANES)
                 values = gather(tile, gather(columns, node, 4) * TILE + (arange(LANES) + row), 4)
@@ -212,38 +166,23 @@ def _walk_distances(trees: int, tile: Any, used: int, work: int, distances: Any)
             store(distances, row, load(distances, row, LANES) + convert(mean, np.float64))
 
 
-def networks(
-    packed: int,
-    rows: int,
-    results: int,
-    area: int,
-    item_size: int,
-    start: int,
-    most: int,
-    scores: int,
-    scaling: int,
-    blocks: int,
-    units: int,
-    trees: int,
-) -> None:
-    forest, features = unpacked(packed), array_layout(rows)[1][1]
-    _, count, _, _, target, work = kernels._opened(rows, results, area)
-    tile, stop = pointer(work + TILE_START, np.float32), min(start + most, count)
-    inputs = pointer(work + TILE_START + 4 * TILE * forest.features, np.float64)
-    for first in range(start, stop, TILE):
-        used, found = min(TILE, stop - first), pointer(target + 8 * first, np.float64)
+def networks(model: PackedMap, call: Call) -> None:
+    forest, work, tile, features = model.forest, call.work, kernels.tile_of(call.work), model.inputs
+    inputs = pointer(address(after(tile, TILE * forest.features)), np.float64)
+    for first in range(0, call.rows.length, TILE):
+        used, found = min(TILE, call.rows.length - first), after(call.results, first)
         for row in range(0, used, LANES):
-            values = _from(inputs, row * features)
-            gaps = _standardise(rows, item_size, first + row, _doubles(scaling), INPUT_LIMIT, values)
+            values = after(inputs, row * features)
+            gaps = _standardise(model, some_rows(call.rows, first + row, LANES), INPUT_LIMIT, values)
             divisors = where(gaps < features, full(LANES, 1, np.float64), np.nan)
             store(pointer(work + DIVISORS, np.float64), row, divisors)
             for at in range(0, features * LANES, LANES):
                 reading = load(values, at, LANES)
                 store(values, at, where(np.isnan(reading), 0, np.rint(reading * ONE)))
-        _through(_doubles(blocks), units, inputs, features, used, forest.features, tile)
-        _walk_distances(trees, tile, used, work, inputs)
-        kernels._finish(forest, work, scores, used, found)
-        for row in range(used if scores else 0):
+        _through(model, inputs, used, tile)
+        _walk_distances(model, tile, used, work, inputs)
+        kernels.finish(forest, work, call.scores, used, found)
+        for row in range(used if call.scores else 0):
             found[row] *= inputs[row] / (2 * ONE * forest.trees)
 
 
@@ -277,36 +216,42 @@ def _means(series: Any, count: int, length: int, has_gaps: bool, counts: Any, me
         store(means, at, load(means, at, LANES) / divisors)
 
 
-def windows(rows: int, item_size: int, length: int, columns: int, lines: int) -> None:
-    """Write the rows' (columns, pitch) columns. `lines` is (5, pitch). The pitch has LANES to spare."""
-    start, shape, strides = array_layout(rows)
-    count, sensors, pitch, found = shape[0], shape[1], array_layout(columns)[1][1], _doubles(columns)
-    series, terms, counts = _doubles(lines), _from(_doubles(lines), pitch), _from(_doubles(lines), 2 * pitch)
-    means, gaps = _from(series, 3 * pitch), _from(series, 4 * pitch)
+def windows(model: PackedWindows, call: Call) -> None:
+    """The results are the (columns, pitch) columns. The pitch has LANES to spare."""
+    count, sensors, length, pitch, found = (
+        call.rows.length,
+        model.sensors,
+        model.length,
+        call.pitch,
+        call.results,
+    )
+    series = pointer(call.work, np.float64)
+    terms, counts, means = after(series, pitch), after(series, 2 * pitch), after(series, 3 * pitch)
+    gaps = after(series, 4 * pitch)
     for row in range(0, count, LANES):
         store(gaps, row, full(LANES, 0, np.float64))
     for sensor in range(sensors):
         has_gaps = False
         for row in range(0, count, LANES):
-            values = _readings(
-                start + row * strides[0] + sensor * strides[1], strides[0], item_size, count - row
-            )
+            values = readings(some_rows(call.rows, row, LANES), sensor)
             store(found, sensor * pitch + row, values)
-            store(series, row, _clipped(values, LARGEST))
+            store(series, row, clipped(values, LARGEST))
             store(gaps, row, where(np.isnan(values), load(gaps, row, LANES) + 1, 0))
             has_gaps |= any_true(np.isnan(values))
-        lag, column = 0, _from(found, (sensors + sensor) * pitch)
+        lag, column = 0, after(found, (sensors + sensor) * pitch)
         while 2 * lag <= length:  # Lag 0 stands for the readings themselves.
             for row in range(0, count - lag, LANES):
                 values = load(series, row, LANES)
                 store(terms, row, abs(load(series, row + lag, LANES) - values) if lag else values)
             _means(terms, count - lag, length - lag, has_gaps, counts, means)
-            for row in range(0, min(length - 1, count), LANES):
-                store(column, row, full(LANES, np.nan, np.float64))
             for row in range(0, count - length + 1, LANES):
                 values = load(means, row, LANES)
                 store(column, length - 1 + row, np.sqrt(values) if lag else values)
-            lag, column = max(1, 2 * lag), _from(column, sensors * pitch)
+            for run in range(-1, call.runs):  # No window is whole at the start of a run.
+                start = 0 if run < 0 else max(call.starts[run], 0)
+                for row in range(start, min(start + length - 1, count)):
+                    column[row] = np.nan
+            lag, column = max(1, 2 * lag), after(column, sensors * pitch)
     for row in range(count):
-        for at in range(array_layout(columns)[1][0] if gaps[row] == sensors else 0):
+        for at in range(model.columns if gaps[row] == sensors else 0):
             found[at * pitch + row] = np.nan

@@ -1,19 +1,23 @@
 """Moving vectors to and from memory. Indices count elements, and nothing checks them."""
 
-from collections import namedtuple
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import types
 
-from gpu_iforest.backends.cpu.compiler import intrinsic, jit
-from gpu_iforest.backends.cpu.packing import FIELD_TYPES
 from gpu_iforest.backends.cpu.target import AVX2, AVX512
-from gpu_iforest.backends.cpu.vectors import I32, Vector, call, length_of, pack, shuffle, unpack
+from gpu_iforest.backends.cpu.vectors import (
+    I32,
+    Vector,
+    call_llvm,
+    intrinsic,
+    length_of,
+    pack,
+    shuffle,
+    unpack,
+)
 
-_BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(8 * np.dtype(np.intp).itemsize)
-_OBJECT_HEADER = object.__basicsize__
+_BYTES = ir.IntType(8).as_pointer()
 _PERMUTE = "llvm.x86.avx512.permvar.si.512" if AVX512 else "llvm.x86.avx2.permd"
 _PERMUTE_TWO = "llvm.x86.avx512.vpermi2var.d.512"
 
@@ -36,36 +40,13 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic
 def address(_: Any, base: Any) -> Any:
-    return types.intp(base), lambda _, builder, __, values: builder.ptrtoint(values[0], _WORD)
-
-
-def _numba_type(kind: Any) -> Any:
-    """That of a ctypes number, whose `_type_` is a code such as "f", or of a pointer to one."""
-    inner = kind._type_
-    return from_dtype(np.dtype(inner)) if isinstance(inner, str) else types.CPointer(_numba_type(inner))
-
-
-_PACKED = types.NamedTuple([*map(_numba_type, FIELD_TYPES.values())], namedtuple("Forest", FIELD_TYPES))
+    return types.int64(base), lambda _, builder, __, values: builder.ptrtoint(values[0], ir.IntType(64))
 
 
 @intrinsic
-def unpacked(_: Any, address: Any) -> Any:
-    """The `Packed` at an address, whose fields are numbers, and pointers to index."""
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return builder.load(builder.inttoptr(values[0], context.get_value_type(_PACKED).as_pointer()))
-
-    return _PACKED(types.intp), emit
-
-
-@jit
-def array_layout(array: int) -> tuple[int, Any, Any]:
-    """The data's address, shape and strides, from the address of a NumPy array object.
-
-    They lie where NumPy's C interface fixes them. Asking from Python takes as long as scoring a row.
-    """
-    fields = pointer(array + _OBJECT_HEADER, np.intp)
-    return fields[0], pointer(fields[2], np.intp), pointer(fields[3], np.intp)
+def after(_: Any, base: Any, count: Any) -> Any:
+    """base[count:]."""
+    return base(base, types.intp), lambda _, builder, __, values: builder.gep(values[0], [values[1]])
 
 
 @intrinsic(prefer_literal=True)
@@ -119,7 +100,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
         line = builder.inttoptr(values[0], _BYTES)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
     return types.void(types.intp), emit
 
@@ -136,7 +117,7 @@ def lookup(_: Any, table: Any, indices: Any) -> Any:
             return pack(builder, [only] * len(parts))
         first, *second = (builder.bitcast(register, parts[0].type) for register in entries)
         name = _PERMUTE_TWO if second else _PERMUTE
-        found = [call(builder, name, part.type, first, part, *second) for part in parts]
+        found = [call_llvm(builder, name, part.type, first, part, *second) for part in parts]
         return pack(builder, [builder.bitcast(part, result.register) for part in found])
 
     return result(table, indices), emit

@@ -9,30 +9,31 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.backends.cpu import kernels
-from gpu_iforest.backends.cpu.compiler import intrinsic, jit
-from gpu_iforest.backends.cpu.kernels import DIVISORS, TILE_START, TOTALS
-from gpu_iforest.backends.cpu.memory import array_layout, gather, load, pointer, store, unpacked
+from gpu_iforest.backends.cpu.calls import Call, some_rows
+from gpu_iforest.backends.cpu.kernels import DIVISORS, TOTALS
+from gpu_iforest.backends.cpu.memory import address, after, gather, load, pointer, store
+from gpu_iforest.backends.cpu.models import CACHE_LINE, PackedNodewise
+from gpu_iforest.backends.cpu.prepare import read_tile
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import (
     I32,
     Vector,
     convert,
     full,
+    intrinsic,
+    jit,
     multiply_add,
     pack,
     shuffle,
     unpack,
     where,
 )
+from gpu_iforest.forest.scaling import MAX_VALUE
 
 SQUARE = LANES * LANES  # a register for each of a register of rows
-STRIDE = kernels.CACHE_LINE // 4  # normals are whole cache lines, and the first needs no loop
+STRIDE = CACHE_LINE // 4  # normals are whole cache lines, and the first needs no loop
 BATCH = 128  # rows, in whole tiles, that go down a tree while its normals are in the cache
-SIZES = kernels.SIZES | {
-    "stride": STRIDE,
-    "work_bytes": kernels.SIZES["work_bytes"] + BATCH * (8 + 4 + 4 * STRIDE),  # totals, nodes and padding
-    "feature_bytes": 4 * (TILE + BATCH),  # the tile, and the batch by rows
-}
+SIZES = kernels.sizes(BATCH * (8 + 4 + 4 * STRIDE), 4 * BATCH)  # totals, nodes and padding; the batch by rows
 
 
 @intrinsic
@@ -84,76 +85,54 @@ def _turn(tile: Any, features: int, used: int, width: int, by_rows: Any, first: 
 
 
 @jit
-def _added(
-    sums: Any, first: int, rows: Any, start: int, normals: int, places: Any, nodes: Any, row: int
-) -> Any:
+def _added(sums: Any, first: int, rows: Any, normals: Any, places: Any, nodes: Any, row: int) -> Any:
     """`sums` with the terms of a register of features from `first`."""
-    weights = _normals_at(pointer(normals + 4 * first, np.float32), places, nodes, row)
-    return multiply_add(load(rows, start + first * LANES, SQUARE), weights, sums)
+    weights = _normals_at(after(normals, first), places, nodes, row)
+    return multiply_add(load(rows, first * LANES, SQUARE), weights, sums)
 
 
 @jit
-def _walk(heaps: int, normals: int, width: int, rows: Any, used: int, nodes: Any, totals: Any) -> None:
-    """Write each row's sum of leaves to `totals`. `heaps` is as `packing.heaps` makes it."""
-    start, shape, strides = array_layout(heaps)
+def _walk(model: Any, rows: Any, used: int, nodes: Any, totals: Any) -> None:
+    """Write each row's sum of leaves to `totals`."""
     for row in range(0, used, LANES):
         store(totals, row, full(LANES, 0, np.float64))
-    for tree in range(start, start + shape[0] * strides[0], strides[0]):
-        cuts, places = pointer(tree, np.float32), pointer(tree + strides[1], np.int32)
+    for tree in range(model.forest.trees):
+        places = after(model.heaps, (3 * tree + 1) * model.slots)
+        cuts = pointer(address(after(places, -model.slots)), np.float32)
         store(nodes, 0, full(BATCH, 1, np.int32))
-        while nodes[0] < shape[2]:
+        while nodes[0] < model.slots:
             for row in range(0, used, LANES):
-                own, sums = (rows, row * width, normals, places, nodes, row), full(SQUARE, -0.0, np.float32)
+                own = after(rows, row * model.width), model.normals, places, nodes, row
+                sums, node = full(SQUARE, -0.0, np.float32), load(nodes, row, LANES)
                 for first in range(0, STRIDE, LANES):
                     sums = _added(sums, first, *own)
-                for first in range(STRIDE, width, LANES):
+                for first in range(STRIDE, model.width, LANES):
                     sums = _added(sums, first, *own)
-                node = load(nodes, row, LANES)
-                store(
-                    nodes,
-                    row,
-                    where(_register_sums(sums) > gather(cuts, node, 4), node + node + 1, node + node),
-                )
+                right = _register_sums(sums) > gather(cuts, node, 4)
+                store(nodes, row, where(right, node + node + 1, node + node))
         for row in range(0, used, LANES):
             leaves = convert(gather(places, load(nodes, row, LANES), 4), np.float64)
             store(totals, row, load(totals, row, LANES) + leaves)
 
 
-def oblique(
-    packed: int,
-    rows: int,
-    results: int,
-    area: int,
-    item_size: int,
-    start: int,
-    most: int,
-    scores: int,
-    heaps: int,
-    normals: int,
-) -> None:
-    """As `kernels.oblique`. `normals` is dense, and padded to whole cache lines."""
-    forest, (weights, shape, _) = unpacked(packed), array_layout(normals)
-    address, count, row_stride, column_stride, target, work = kernels._opened(rows, results, area)
-    tile, stop, width = pointer(work + TILE_START, np.float32), min(start + most, count), shape[1]
-    divisors, found = pointer(work + DIVISORS, np.float64), pointer(target, np.float64)
-    spare = work + TILE_START + 4 * TILE * (forest.features + 1)
+def oblique(model: PackedNodewise, call: Call) -> None:
+    forest, work, tile, found = model.forest, call.work, kernels.tile_of(call.work), call.results
+    divisors, spare = pointer(work + DIVISORS, np.float64), address(after(tile, TILE * (forest.features + 1)))
     totals, nodes = pointer(spare, np.float64), pointer(spare + 8 * BATCH, np.int32)
     by_rows = pointer(spare + 12 * BATCH, np.float32)
-    for batch in range(start, stop, BATCH):
-        end = min(batch + BATCH, stop)
+    for batch in range(0, call.rows.length, BATCH):
+        end = min(batch + BATCH, call.rows.length)
         for first in range(batch, end, TILE):
-            used, cells = (
-                min(TILE, end - first),
-                (address + first * row_stride, row_stride, column_stride, item_size),
-            )
-            kernels.prepare_oblique(forest, cells, used, work)
-            _turn(tile, forest.features, used, width, by_rows, first - batch)
-            for row in range(used):
+            rows = some_rows(call.rows, first, TILE)
+            read_tile(forest, rows, MAX_VALUE, tile)
+            kernels.prepare_oblique(forest, work)
+            _turn(tile, forest.features, rows.length, model.width, by_rows, first - batch)
+            for row in range(rows.length):
                 found[first + row] = divisors[row]  # which wait there for the walk
-        _walk(heaps, weights, width, by_rows, end - batch, nodes, totals)
+        _walk(model, by_rows, end - batch, nodes, totals)
         for first in range(batch, end, TILE):
             used = min(TILE, end - first)
             store(pointer(work + TOTALS, np.float64), 0, load(totals, first - batch, TILE))
             for row in range(used):
                 divisors[row] = found[first + row]
-            kernels._finish(forest, work, scores, used, pointer(target + 8 * first, np.float64))
+            kernels.finish(forest, work, call.scores, used, after(found, first))

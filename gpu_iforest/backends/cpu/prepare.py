@@ -4,10 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu.compiler import jit
+from gpu_iforest.backends.cpu.calls import some_rows
 from gpu_iforest.backends.cpu.memory import gather, load, pointer, prefetch, store
 from gpu_iforest.backends.cpu.target import LANES, TILE
-from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, larger, view, where
+from gpu_iforest.backends.cpu.vectors import (
+    any_true,
+    arange,
+    convert,
+    full,
+    jit,
+    larger,
+    smaller,
+    view,
+    where,
+)
 from gpu_iforest.forest.normals import MIN_PEAK, ROW_BITS
 
 TINY = np.finfo(np.float32).tiny
@@ -15,41 +25,51 @@ MAGIC = 1.5 * 2 ** (24 - ROW_BITS)
 
 
 @jit
+def clipped(values: Any, limit: Any) -> Any:
+    """NaN stays NaN."""
+    return larger(-limit, smaller(limit, values))
+
+
+@jit
 def narrowed(values: Any, limit: Any) -> Any:
     """Float64 values as float32, flushed, and clipped to a power of two or infinity."""
-    small = convert(values, np.float32)
-    small = where(small > limit, limit, where(small < -limit, -limit, small))
+    small = clipped(convert(values, np.float32), limit)
     return where(abs(small) < TINY, 0, small)
 
 
 @jit
-def read_tile(forest: Any, rows: Any, count: int, limit: Any, tile: Any) -> None:
-    """Standardise `count` rows, given as (address, row stride, column stride, item size), into the tile.
+def readings(rows: Any, feature: int) -> Any:
+    """One feature of at most LANES `Rows`, as float64. After the last row, the first is repeated."""
+    cell = rows.address + feature * rows.column_stride
+    adjacent = rows.row_stride == rows.item_size and rows.length == LANES
+    places = where(arange(LANES) < rows.length, arange(LANES), 0)
+    if rows.item_size == 8:
+        doubles = pointer(cell, np.float64)
+        return load(doubles, 0, LANES) if adjacent else gather(doubles, places, rows.row_stride)
+    floats = pointer(cell, np.float32)
+    return convert(
+        load(floats, 0, LANES) if adjacent else gather(floats, places, rows.row_stride), np.float64
+    )
+
+
+@jit
+def read_tile(forest: Any, rows: Any, limit: Any, tile: Any) -> None:
+    """Standardise at most TILE `Rows` into the tile.
 
     The rest of the tile is 0.0, and so is a feature after the last, which pads blocks.
     """
-    address, row_stride, column_stride, item_size = rows
-    for feature in range(0 if count < TILE else forest.features, forest.features + 1):
+    for feature in range(0 if rows.length < TILE else forest.features, forest.features + 1):
         store(tile, feature * TILE, full(TILE, 0, np.float32))
-    by_column = row_stride == item_size
-    for first in range(0, count, LANES):
-        places = where(arange(LANES) < count - first, arange(LANES), 0)
-        adjacent = by_column and count - first >= LANES
-        start = address + first * row_stride
+    step = rows.column_stride if rows.row_stride == rows.item_size else LANES * rows.item_size
+    for first in range(0, rows.length, LANES):
+        some = some_rows(rows, first, LANES)
         for feature in range(forest.features):
-            cell = start + feature * column_stride
             # As much of the next tile as is read of this one, so that it arrives during the walk.
-            ahead = (cell if by_column else start + feature * LANES * item_size) + TILE * row_stride
+            ahead = some.address + feature * step + TILE * rows.row_stride
             prefetch(ahead)
-            if item_size == 8:
+            if rows.item_size == 8:
                 prefetch(ahead + LANES * 4)
-                doubles = pointer(cell, np.float64)
-                values = load(doubles, 0, LANES) if adjacent else gather(doubles, places, row_stride)
-            else:
-                floats = pointer(cell, np.float32)
-                singles = load(floats, 0, LANES) if adjacent else gather(floats, places, row_stride)
-                values = convert(singles, np.float64)
-            values = (values - forest.center[feature]) * forest.scale[feature]
+            values = (readings(some, feature) - forest.center[feature]) * forest.scale[feature]
             store(tile, feature * TILE + first, narrowed(values, limit))
 
 

@@ -10,6 +10,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
+from gpu_iforest.forest.views import overlapping
+
 _limiting = threading.Lock()
 
 
@@ -33,6 +37,30 @@ def share(work: Callable[[Iterator[int]], None], chunks: range, threads: int) ->
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+def in_chunks(
+    score: Callable[[Any, Any], Any],
+    rows: np.ndarray,
+    starts: np.ndarray | None,
+    history: int,
+    step: int,
+    threads: int = 1,
+    shape: tuple[int, ...] = (),
+) -> np.ndarray:
+    """The results of `score(rows, starts)`, `step` rows at a time, each chunk with its `history` before it.
+
+    `shape` is that of one row's result.
+    """
+    results = np.empty((len(rows), *shape))
+
+    def work(firsts: Iterator[int]) -> None:
+        for first in firsts:
+            span, within = overlapping(first, step, history, starts)
+            results[first : first + step] = score(rows[span], within)[first - span.start :]
+
+    share(work, range(0, len(rows), step), threads)
+    return results
 
 
 @cache

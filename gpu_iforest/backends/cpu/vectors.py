@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.extending import lower_builtin, models, overload, overload_method, register_model, type_callable
 
-from gpu_iforest.backends.cpu.compiler import intrinsic, jit
 from gpu_iforest.backends.cpu.target import LANES
+
+intrinsic: Any = extending.intrinsic  # Numba's annotation expects callers to pass the typing context.
+jit: Any = extending.register_jitable(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""As `numba.njit`, for functions that only kernels call."""
 
 I32 = ir.IntType(32)
 
@@ -61,7 +64,7 @@ def length_of(length: Any) -> int:
     return length.length if isinstance(length, Vector) else length.literal_value
 
 
-def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call to an LLVM intrinsic."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
@@ -128,11 +131,15 @@ def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 def larger(candidate: Any, best: Any) -> Any:
-    """The larger of two floats, or `best` if either is NaN."""
+    """The larger of two numbers, or `best` if either is NaN."""
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
     """a * b + c, fused where that is quicker: only for sums that are exact either way."""
+
+
+def smaller(candidate: Any, best: Any) -> Any:
+    """The smaller of two numbers, or `best` if either is NaN."""
 
 
 def count_bits(values: Any) -> Any:
@@ -147,15 +154,18 @@ def _arithmetic(name: str, on_integers: str, on_floats: str) -> None:
         elementwise(getattr(operator, spelling), 2, emit)
 
 
-def _comparison(function: Any, sign: str) -> None:
+def _comparison(function: Any, choice: Any, sign: str) -> None:
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
         return (builder.fcmp_ordered if is_float else builder.icmp_signed)(sign, a, b)
 
     elementwise(function, 2, emit, types.boolean)
+    elementwise(
+        choice, 2, lambda builder, is_float, a, b: builder.select(emit(builder, is_float, a, b), a, b)
+    )
 
 
 def _llvm(name: str) -> Callable[..., Any]:
-    return lambda builder, _, a, *rest: call(builder, f"llvm.{name}.{suffix(a.type)}", a.type, a, *rest)
+    return lambda builder, _, a, *rest: call_llvm(builder, f"llvm.{name}.{suffix(a.type)}", a.type, a, *rest)
 
 
 _arithmetic("add", "add", "fadd")
@@ -165,8 +175,8 @@ _arithmetic("truediv", "", "fdiv")
 _arithmetic("and", "and_", "")
 _arithmetic("or", "or_", "")
 _arithmetic("lshift", "shl", "")
-_comparison(operator.lt, "<")
-_comparison(operator.gt, ">")
+_comparison(operator.lt, smaller, "<")
+_comparison(operator.gt, larger, ">")
 elementwise(operator.neg, 1, lambda builder, is_float, a: (builder.fneg if is_float else builder.neg)(a))
 elementwise(np.isnan, 1, lambda builder, _, a: builder.fcmp_unordered("uno", a, a), types.boolean)
 elementwise(abs, 1, _llvm("fabs"))
@@ -175,7 +185,6 @@ elementwise(np.sqrt, 1, _llvm("sqrt"))
 elementwise(count_bits, 1, _llvm("ctpop"))
 elementwise(multiply_add, 3, _llvm("fmuladd"))
 elementwise(where, 3, lambda builder, _, *registers: builder.select(*registers))
-elementwise(larger, 2, lambda builder, _, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
 type_callable(len)(lambda _: lambda a: types.int64 if isinstance(a, Vector) else None)
@@ -237,13 +246,26 @@ def arange(_: Any, length: Any) -> Any:
     return result(length), emit
 
 
+@intrinsic(prefer_literal=True)
+def rolled(_: Any, register: Any, places: Any) -> Any:
+    """As np.roll, for one register. `places` is a constant."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        (part,) = unpack(builder, values[0])
+        return pack(
+            builder, [shuffle(builder, part, part, np.roll(range(LANES), places.literal_value).tolist())]
+        )
+
+    return register(register, places), emit
+
+
 @intrinsic
 def any_true(_: Any, mask: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         merged, *others = unpack(builder, values[0])
         for other in others:
             merged = builder.or_(merged, other)
-        return call(builder, f"llvm.vector.reduce.or.{suffix(merged.type)}", ir.IntType(1), merged)
+        return call_llvm(builder, f"llvm.vector.reduce.or.{suffix(merged.type)}", ir.IntType(1), merged)
 
     return types.boolean(mask), emit
 

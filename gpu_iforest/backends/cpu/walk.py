@@ -1,4 +1,4 @@
-"""Walking a tile of rows down the trees, one step of `Packed` at a time.
+"""Walking a tile of rows down the trees, one step of `PackedForest` at a time.
 
 Each row holds the number of the node where it waits, or a link to its leaf. A step moves the rows
 that wait at its nodes, whose cuts and links it looks up by permuting registers.
@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import estimates
-from gpu_iforest.backends.cpu.compiler import jit
-from gpu_iforest.backends.cpu.memory import address, gather, load, lookup, pointer, store
+from gpu_iforest.backends.cpu.memory import after, gather, load, lookup, pointer, store
 from gpu_iforest.backends.cpu.packing import LEAF
-from gpu_iforest.backends.cpu.target import AVX2, LANES, TABLE, TILE, VNNI
-from gpu_iforest.backends.cpu.vectors import any_true, arange, by_register, convert, full, multiply_add, where
+from gpu_iforest.backends.cpu.target import AVX2, LANES, TABLE, TILE
+from gpu_iforest.backends.cpu.vectors import arange, by_register, convert, full, jit, multiply_add, where
 
 GROUP = 32  # trees whose leaves sum within an int32
 WIDE = 16 * TABLE if AVX2 else 4  # a step of more nodes is quicker row by row than table by table
@@ -34,11 +32,6 @@ def _follow_gaps(nodes: Any, values: Any, first: int, stop: int, missing: Any) -
 
 
 @jit
-def _close(nodes: Any, values: Any, slack: Any, first: int, stop: int, cuts: Any) -> Any:
-    return (nodes < stop) & (abs(values - lookup(cuts, nodes - first)) < slack)
-
-
-@jit
 def _select(nodes: Any, values: Any, column: Any, before: int) -> Any:
     return where(nodes > before, column, values)
 
@@ -52,7 +45,7 @@ def _by_table(forest: Any, first: int, stop: int, nodes: Any, values: Any, size:
 
 
 @jit
-def _advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> Any:
+def advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> Any:
     """Move the rows that wait at this step's nodes. Those of earlier steps have all moved on."""
     # As wide as `stop`, so that each callee is compiled once.
     first, last = np.intp(forest.step_nodes[step]), np.intp(forest.step_nodes[step + 1])
@@ -98,46 +91,22 @@ def _axis_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, sp
     for term in range(first + 1, stop):
         column = load(tile, forest.term_features[term] * TILE, nodes)
         values = by_register(_select, (nodes, values, column), (forest.term_nodes[term] - 1,))
-    return _advance(forest, step, nodes, values, has_gaps)
+    return advance(forest, step, nodes, values, has_gaps)
 
 
 @jit
-def projected(forest: Any, step: int, tile: Any, like: Any) -> Any:
-    """The step's projections of as many of the tile's rows as the vector `like` is long."""
-    values = full(like, 0, np.float32)
+def oblique_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
+    values = full(nodes, 0, np.float32)
     for term in range(forest.step_terms[step], forest.step_terms[step + 1]):
-        column = load(tile, forest.term_features[term] * TILE, like)
+        column = load(tile, forest.term_features[term] * TILE, nodes)
         values = multiply_add(column, forest.term_weights[term], values)
-    return values
-
-
-@jit
-def _oblique_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
-    values = projected(forest, step, tile, nodes)
     if forest.step_nodes[step + 1] - forest.step_nodes[step] > WIDE:
         spilled, projections = pointer(spill, np.int32), pointer(spill + TILE * 4, np.float32)
         store(spilled, 0, nodes)
         store(projections, 0, values)
         _advance_wide(forest, step, spilled, projections, False, len(nodes))
         return load(spilled, 0, nodes)
-    return _advance(forest, step, nodes, values, False)
-
-
-@jit
-def _estimated_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
-    """The same step from `estimates`, unless they leave some row's way in doubt."""
-    floats, words = estimates.area(forest, tile)
-    first, last = forest.step_nodes[step], forest.step_nodes[step + 1]
-    if words[estimates.CREDIT] > 0 and last - first <= WIDE:
-        values, doubt = estimates.estimate(forest, step, floats, words), False
-        slack = load(floats, estimates.SLACK, TILE)
-        for start in range(first, last, TABLE):
-            table = (start, min(start + TABLE, last), load(forest.cuts, start, TABLE))
-            doubt |= any_true(by_register(_close, (nodes, values, slack), table))
-        words[estimates.CREDIT] += -estimates.PENALTY if doubt else 1
-        if not doubt:
-            return _advance(forest, step, nodes, values, False)
-    return _oblique_step(forest, step, nodes, tile, has_gaps, spill)
+    return advance(forest, step, nodes, values, False)
 
 
 def _walker(take_step: Any, rows: int) -> Any:
@@ -156,7 +125,7 @@ def _walker(take_step: Any, rows: int) -> Any:
     return jit(walk)
 
 
-def _walks(tile_step: Any, register_step: Any) -> Any:
+def walks(tile_step: Any, register_step: Any) -> Any:
     whole, part = _walker(tile_step, TILE), _walker(register_step, LANES)
 
     def walk(forest: Any, tile: Any, used: int, has_gaps: bool, spill: int, totals: int) -> None:
@@ -165,11 +134,10 @@ def _walks(tile_step: Any, register_step: Any) -> Any:
             whole(forest, tile, has_gaps, spill, pointer(totals, np.float64))
             return
         for row in range(0, used, LANES):
-            rows = pointer(address(tile) + 4 * row, np.float32)
-            part(forest, rows, has_gaps, spill, pointer(totals + 8 * row, np.float64))
+            part(forest, after(tile, row), has_gaps, spill, pointer(totals + 8 * row, np.float64))
 
     return jit(walk)
 
 
-walk_axis = _walks(_axis_step, _axis_step)
-walk_oblique = _walks(_estimated_step if VNNI else _oblique_step, _oblique_step)
+walk_axis = walks(_axis_step, _axis_step)
+walk_oblique = walks(oblique_step, oblique_step)

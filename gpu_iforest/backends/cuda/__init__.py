@@ -13,38 +13,54 @@ stand-in for CuPy. That can't vouch for the PTX in `ptx.cuh`, for CuPy itself or
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-from gpu_iforest.backends import devices
-from gpu_iforest.backends.cuda.engines import Engine, Fused, Unfused
+from gpu_iforest.backends.cuda.engines import Engine, forest_engine
+from gpu_iforest.backends.cuda.maps import map_engine
 from gpu_iforest.backends.cuda.memory import DeviceFullError
 from gpu_iforest.backends.cuda.plans import fused_walk
+from gpu_iforest.backends.cuda.temporal import Temporal
 from gpu_iforest.backends.cuda.transfer import score_from_host
-from gpu_iforest.backends.devices import on_device
+from gpu_iforest.backends.devices import current_gpu, on_device
 from gpu_iforest.backends.proof import on_trial
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.maps import ColumnMap
+from gpu_iforest.forest.temporal import TemporalForest
+
+
+def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> "Scorer":
+    if isinstance(forest, TemporalForest):
+        forest.level.cache["cuda"] = True
+        return Scorer(lambda per_tree: Temporal(forest))
+    forest.cache["cuda"] = True  # which tells "auto" that there is nothing more to start
+    if column_map is not None:
+        return Scorer(lambda per_tree: map_engine(forest, column_map))
+    return Scorer(lambda per_tree: forest_engine(forest, per_tree))
 
 
 def is_fused(forest: Forest) -> bool:
     """Whether one kernel covers this forest on the current device. Any other way is many times slower."""
-    return fused_walk(forest, devices.gpu(cupy.cuda.runtime.getDevice())) is not None
+    return fused_walk(forest, current_gpu()) is not None
 
 
-class CudaScorer:
-    """Host rows are scored on the calling thread's current device, and device rows where they are."""
+class Scorer:
+    """Host rows are scored on the calling thread's current device, and device rows where they are.
 
-    def __init__(self, forest: Any) -> None:
-        self.forest = forest
+    `build(per_tree)` makes an engine on the current device, and proves it.
+    """
+
+    def __init__(self, build: Callable[[bool], Engine]) -> None:
+        self._build, self._building = build, threading.Lock()
         self._engines: dict[tuple[int, bool], Engine] = {}
-        self._building = threading.Lock()
 
     def __call__(self, rows: Any, output: str, threads: int | None = None, starts: Any = None) -> Any:
         try:
             with rows.device if on_device(rows) else cupy.cuda.Device():
-                engine = self.engine(per_tree=output == "trees")
+                engine = self._engine(per_tree=output == "trees")
                 if len(rows) == 0:
                     return (cupy if on_device(rows) else np).empty(engine.shape(0, output), np.float64)
                 if on_device(rows):
@@ -53,17 +69,9 @@ class CudaScorer:
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise DeviceFullError from error
 
-    def engine(self, per_tree: bool) -> Engine:
-        """The forest on the current device, which has proved itself."""
-        device = cupy.cuda.runtime.getDevice()
+    def _engine(self, per_tree: bool) -> Engine:
         with self._building:
-            if (device, per_tree) not in self._engines:
+            if (key := (cupy.cuda.runtime.getDevice(), per_tree)) not in self._engines:
                 with on_trial():
-                    self._engines[device, per_tree] = self._built(device, per_tree)
-            return self._engines[device, per_tree]
-
-    def _built(self, device: int, per_tree: bool) -> Engine:
-        walk = None if per_tree else fused_walk(self.forest, devices.gpu(device))
-        engine = Fused(self.forest, walk) if walk else Unfused(self.forest)
-        engine.prove(self.forest, "trees" if per_tree else "score")
-        return engine
+                    self._engines[key] = self._build(per_tree)
+            return self._engines[key]

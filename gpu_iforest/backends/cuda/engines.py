@@ -1,22 +1,36 @@
 """A forest on one device. An engine's methods run with that device current, on its current stream."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cupy
 import numpy as np
 
-from gpu_iforest.backends.cuda.heaps import GROUP
 from gpu_iforest.backends.cuda.memory import offer_to_streams, shrinking
 from gpu_iforest.backends.cuda.packing import pack_model
-from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk, gather_walk
-from gpu_iforest.backends.numpy import NumpyScorer as Oracle
+from gpu_iforest.backends.cuda.plans import OPTIONS, PREPARE, Plan, Walk, fused_walk, gather_walk, source
+from gpu_iforest.backends.devices import current_gpu
+from gpu_iforest.backends.numpy import ForestScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.views import overlapping
 
 CHUNK_CELLS = 1 << 26  # keeps a chunk's temporaries under a gigabyte
 OUTPUTS = ("path", "score", "trees")  # as gather_walk.cu numbers them
+
+
+class Kernel:
+    """A kernel on the current device, and whether it has given the oracle's results there."""
+
+    def __init__(self, name: str, preamble: str, shared_bytes: int) -> None:
+        self.raw, self.proved = cupy.RawKernel(source(name, preamble), name, OPTIONS), False
+        self.raw.max_dynamic_shared_size_bytes = shared_bytes
+        self.one_run = cupy.asarray(np.zeros(1, np.int32))
+
+
+@cache
+def _kernel(device: int, name: str, preamble: str, shared_bytes: int) -> Kernel:
+    return Kernel(name, preamble, shared_bytes)
 
 
 class Engine:
@@ -29,11 +43,11 @@ class Engine:
 
     def __init__(self, forest: Forest, plan: Plan, tensors: Any) -> None:
         self.plan, self.trees, self.tensors = plan, len(forest.trees), tensors
-        self.kernel = cupy.RawKernel(plan.source(forest), plan.name, OPTIONS)
-        self.kernel.max_dynamic_shared_size_bytes = plan.shared_bytes
+        self.kernel = _kernel(
+            cupy.cuda.runtime.getDevice(), plan.name, plan.preamble(forest), plan.shared_bytes
+        )
         self.model = cupy.asarray(pack_model(forest))
-        self.one_run = cupy.asarray(np.zeros(1, np.int32))
-        offer_to_streams(self, self.model, self.one_run, tensors)
+        offer_to_streams(self, self.model, tensors)
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         """Float64 results on the device, for at least one row there. `starts` cut the rows' `history`."""
@@ -55,7 +69,7 @@ class Engine:
     def runs(self, starts: np.ndarray | None) -> tuple[Any, np.int32]:
         """Where each run starts, and how many there are, as the kernels' `rows_into_run` takes them."""
         if starts is None or not len(starts):
-            return self.one_run, np.int32(1)
+            return self.kernel.one_run, np.int32(1)
         return cupy.asarray(np.append(0, starts).astype(np.int32)), np.int32(len(starts) + 1)
 
     def prove(self, forest: Forest, output: str) -> None:
@@ -73,7 +87,9 @@ class Engine:
         """CuPy checks no argument against the kernel, so each scalar has its exact C type."""
         layout = (*map(np.int64, (len(rows), *rows.strides)), np.int32(rows.dtype == np.float64))
         grid, block = (self.blocks(rows),), (self.plan.threads,)
-        self.kernel(grid, block, (rows, *layout, self.model, *arguments), shared_mem=self.plan.shared_bytes)
+        self.kernel.raw(
+            grid, block, (rows, *layout, self.model, *arguments), shared_mem=self.plan.shared_bytes
+        )
 
 
 class Fused(Engine):
@@ -83,8 +99,12 @@ class Fused(Engine):
 
     def __init__(self, forest: Forest, walk: Walk) -> None:
         super().__init__(forest, walk.plan, cupy.asarray(walk.pack()))
-        self.name = f"the kernel {walk.plan.name}"
-        self.groups, self.passed = np.int32(-(-self.trees // GROUP)), walk.passed
+        self.name, self.passed = f"the kernel {walk.plan.name}", walk.passed
+
+    def prove(self, forest: Forest, output: str) -> None:
+        if not self.kernel.proved:
+            super().prove(forest, output)
+            self.kernel.proved = True
 
     def __call__(self, rows: Any, output: str, starts: np.ndarray | None = None) -> Any:
         results = cupy.empty(len(rows), np.float64)
@@ -92,7 +112,9 @@ class Fused(Engine):
         return results
 
     def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
-        self.launch(rows, self.tensors, self.groups, np.int32(output == "score"), results, *self.passed)
+        self.launch(
+            rows, self.tensors, np.int32(self.trees), np.int32(output == "score"), results, *self.passed
+        )
 
 
 class Gather(Engine):
@@ -131,3 +153,15 @@ class Unfused(Engine):
         if self.tensors is not None:
             table = self.tensors @ table.astype(np.float64)
         self.walk.finish(table.T, divisors, output, results)
+
+
+def forest_engine(forest: Forest, per_tree: bool = False) -> Engine:
+    """A forest on the current device, which has proved itself."""
+
+    def built(forest: Forest) -> Engine:
+        walk = None if per_tree else fused_walk(forest, current_gpu())
+        engine = Fused(forest, walk) if walk else Unfused(forest)
+        engine.prove(forest, "trees" if per_tree else "score")
+        return engine
+
+    return forest.cached(("cuda engine", cupy.cuda.runtime.getDevice(), per_tree), built)

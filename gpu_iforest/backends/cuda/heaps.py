@@ -1,33 +1,39 @@
 """A forest's trees as the flat uint32 arrays that the walks read."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from gpu_iforest.backends.cuda.packing import padded
+from gpu_iforest.backends.cuda.packing import padded, pairs
 from gpu_iforest.forest import Forest, Normals, Trees
 
 GROUP = 8  # trees that are walked together
 SLAB = 16  # features in one tensor-core product
-CHUNK = 8  # terms of a sparse normal that are loaded together
-FEATURE_BITS = 11  # of an axis node
-RANK_BITS = 30 - FEATURE_BITS
+RUN = 3  # pairs of a sparse normal's terms, after its first. One run then ends any robust normal
 
 
-def for_axis_walk(forest: Forest) -> np.ndarray:
+def for_axis_walk(forest: Forest, rows: int) -> np.ndarray:
     """Heaps of nodes that hold their cut's rank, then a search tree of each feature's cuts."""
     trees, depth = forest.trees, search_depth(forest.trees)
     columns, live = np.asarray(trees.columns), np.flatnonzero(trees.cuts < np.inf)
     live = live[np.lexsort((trees.cuts.flat[live], columns.flat[live]))]
     features = columns.flat[live]
-    ranks = np.full(columns.shape, (1 << RANK_BITS) - 1, np.uint32)  # no value lies above +inf
+    ranks = np.full(columns.shape, (1 << depth) - 1, np.uint32)  # no value lies above +inf
     ranks.flat[live] = np.arange(len(live)) - np.searchsorted(features, features)
     gap_right = ~np.asarray(trees.missing_left)
-    tests = (ranks << 1 | gap_right) << FEATURE_BITS | columns.view(np.uint32)
+    tests = ranks << rank_shift(forest, rows) | columns.view(np.uint32) * (4 * rows) | gap_right
 
     ordered = np.full((forest.features, 1 << depth), np.inf, np.float32)
     ordered[features, ranks.flat[live]] = trees.cuts.flat[live]
     middles = (ordered[:, (1 << below) - 1 :: 2 << below] for below in reversed(range(depth)))
     search = np.hstack([ordered[:, -1:], *middles]).view(np.uint32)
-    return np.concatenate([_joined(*_levels(tests, trees.leaves)), padded(search.ravel(), 4)])
+    levels = _by_turns(tests, trees.leaves, lambda level: 1 << level)
+    return np.concatenate([_joined(*levels), padded(search.ravel(), 4)])
+
+
+def rank_shift(forest: Forest, rows: int) -> int:
+    """The bits of an axis node that are left for where its feature starts, in a tile of so many `rows`."""
+    return (4 * rows * forest.features - 1).bit_length()
 
 
 def search_depth(trees: Trees) -> int:
@@ -37,21 +43,23 @@ def search_depth(trees: Trees) -> int:
 
 def for_project_walk(forest: Forest, normals: Normals) -> np.ndarray:
     """Each group's normals, then its heap, in which four trees' nodes alternate in the order of `turn`."""
-    levels, slots = [], np.zeros(1, np.intp)
-    for level, nodes in enumerate(_levels(forest.trees.cuts, forest.trees.leaves)):
-        if level:
-            slots = (slots[:, None] ^ [0, 1 << (level - 1) | 1 << (level - 1) % 3]).ravel()
-        levels.append(nodes.reshape(len(nodes), 2, 4, -1)[..., np.argsort(slots)].swapaxes(2, 3))
+    by_tree = _by_turns(forest.trees.cuts, forest.trees.leaves, lambda level: 1 << level | 1 << level % 3)
+    levels = (nodes.reshape(len(nodes), 2, 4, -1).swapaxes(2, 3) for nodes in by_tree)
     return _joined(*levels, normals=_fragments(normals, forest.features, forest.trees.depth))
 
 
-def for_sparse_walk(forest: Forest, normals: Normals) -> np.ndarray:
-    """Each group's terms, as (level, chunk, tree, term), then its heap."""
-    words = normals.weights.astype(np.float32).view(np.uint32) | normals.features.view(np.uint32)
-    used_first = np.sort(np.where(normals.weights != 0, words, 0))[:, ::-1]
-    terms = padded(used_first, CHUNK)[:, : chunks(normals) * CHUNK]
-    terms = _in_groups(terms.reshape(len(forest.trees), forest.trees.depth, -1, CHUNK))
-    return _joined(*_levels(forest.trees.cuts, forest.trees.leaves), normals=terms.transpose(0, 2, 3, 1, 4))
+def for_sparse_walk(forest: Forest, normals: Normals, rows: int) -> np.ndarray:
+    """Each tree's first pairs and its heap, then the runs of the other terms that count."""
+    trees, order = forest.trees, np.argsort(normals.weights == 0, axis=1, kind="stable")
+    places, weights = (
+        np.take_along_axis(each, order, 1) for each in (normals.features * 4 * rows, normals.weights)
+    )
+    terms, runs = pairs(places, weights), (np.count_nonzero(weights, axis=1) + 2 * RUN - 3) // (2 * RUN)
+    terms[:, 0, 0] += runs.astype(np.uint32)
+    heaps = np.hstack([terms[:, 0].reshape(len(trees), -1), trees.cuts.view(np.uint32), trees.leaves])
+    heaps[:, 4 * trees.depth] = heaps.size // 4 + RUN * (runs.cumsum() - runs)[:: trees.depth]
+    rest = padded(terms[:, 1:].reshape(len(terms), -1), 4 * RUN)
+    return np.append(heaps, rest[np.arange(rest.shape[1]) < 4 * RUN * runs[:, None]])
 
 
 def for_gather_walk(forest: Forest, normals: Normals | None) -> np.ndarray:
@@ -67,21 +75,23 @@ def for_gather_walk(forest: Forest, normals: Normals | None) -> np.ndarray:
     return np.concatenate(parts, axis=None)
 
 
-def chunks(normals: Normals) -> int:
-    """How many hold the longest normal."""
-    return max(1, -(-int(np.count_nonzero(normals.weights, axis=1).max()) // CHUNK))
-
-
 def _in_groups(per_tree: np.ndarray) -> np.ndarray:
     """(groups, GROUP, ...). Trees of zeros, which add nothing to any path, fill the last group."""
     extra = np.zeros((-len(per_tree) % GROUP, *per_tree.shape[1:]), per_tree.dtype)
     return np.concatenate([per_tree, extra]).reshape(-1, GROUP, *per_tree.shape[1:])
 
 
-def _levels(nodes: np.ndarray, leaves: np.ndarray) -> list[np.ndarray]:
-    """(groups, GROUP, 2**level) uint32 for each level, of which the leaves are the last."""
-    heaps = _in_groups(np.hstack([nodes.view(np.uint32), leaves]))
-    return np.split(heaps, 1 << np.arange(nodes.shape[1].bit_length()), axis=2)[1:]
+def _by_turns(nodes: np.ndarray, leaves: np.ndarray, turn: Callable[[int], int]) -> list[np.ndarray]:
+    """(groups, GROUP, 2**level) uint32 for each level, of which the leaves are the last.
+
+    A node's place in its level is the XOR of `turn(level)` for each level at which the way to it goes right.
+    """
+    heaps, places = _in_groups(np.hstack([nodes.view(np.uint32), leaves])), np.zeros(1, np.intp)
+    levels = []
+    for level in range(nodes.shape[1].bit_length()):
+        levels.append(heaps.take(len(places) + np.argsort(places), axis=2))
+        places = (places[:, None] ^ [0, turn(level)]).ravel()
+    return levels
 
 
 def _joined(*levels: np.ndarray, normals: np.ndarray | None = None) -> np.ndarray:

@@ -31,7 +31,7 @@ def _release(device: Any, process: int, _held: object) -> None:
         device.synchronize()
 
 
-def shrinking(work: Callable[[int], None], step: int) -> None:
+def shrinking(work: Callable[[int], Any], step: int) -> Any:
     """Call `work(step)`, and again with ever fewer rows a step for as long as memory runs out."""
     while step:
         try:

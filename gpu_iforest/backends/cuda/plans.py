@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_iforest.backends.cuda import heaps
 from gpu_iforest.backends.cuda.heaps import GROUP, SLAB
-from gpu_iforest.backends.cuda.packing import pack_limits, pack_model
+from gpu_iforest.backends.cuda.packing import pack_envelope, padded
 from gpu_iforest.backends.devices import Gpu
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.forest.score import EXP_SERIES, LN2
@@ -25,8 +25,8 @@ TENSOR_CORES = 80  # the first compute capability with bfloat16 products
 STAGED_LEVELS = 9  # at least these go through shared memory: all of a default tree, leaves included
 MAX_STAGED_FEATURES = 64  # more leave an axis-parallel walk too few threads, at one a row
 MAX_SEARCH_WORDS = 1 << 26  # of an axis-parallel forest's search trees, which are padded to one depth
-SURVEY_BYTES, FLAG_BYTES, TOTAL_BYTES = 12, 4, 8  # a row
-MAX_PASSED_BYTES = 4000  # all of a kernel's arguments must fit in 4,096
+GAPS_BYTES, TOTAL_BYTES = 4, 8  # a row
+PASSED_BYTES = 4000  # of an envelope: all of a kernel's arguments must fit in 4,096
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,8 @@ class Plan:
     shared_bytes: int
     defines: Mapping[str, object] = field(default_factory=dict)
 
-    def source(self, forest: Forest) -> str:
-        """One text with no includes, so that CuPy's cache notices a change in any part."""
-        blocks, size = (1, 1) if forest.relations is None else forest.relations.members.shape
+    def preamble(self, forest: Forest) -> str:
+        """The defines. Forests for which these are the same share a compiled kernel."""
         defines = {
             "THREADS": self.threads,
             "ROWS": self.rows,
@@ -49,20 +48,19 @@ class Plan:
             "FEATURES": forest.features,
             "OBLIQUE": int(forest.normals is not None),
             "ENVELOPE": int(forest.envelope is not None),
-            "VOIDS": 1 if forest.envelope is None else len(forest.envelope.gaps),
-            "BLOCKS": blocks,
-            "SIZE": size,
-            "MODEL_BYTES": len(pack_model(forest)),
             "DEPTH": forest.trees.depth,
             "STAGED_WORDS": 0,
-            "LIMITS_BY_VALUE": 0,
             "LN2": LN2.hex(),
             "EXP_SERIES": ", ".join(term.hex() for term in EXP_SERIES),
         }
-        lines = [f"#define {name} {value}" for name, value in (defines | dict(self.defines)).items()]
-        for name in (*HEADERS, f"{self.name}.cu"):
-            lines += [f'#line 1 "{name}"', (files(__package__) / "kernels" / name).read_text("ascii")]
-        return "\n".join(lines)
+        return "".join(f"#define {name} {value}\n" for name, value in (defines | dict(self.defines)).items())
+
+
+def source(name: str, preamble: str) -> str:
+    """One text with no includes, so that CuPy's cache notices a change in any part."""
+    folder = files(__package__) / "kernels"
+    texts = (f'#line 1 "{file}"\n{(folder / file).read_text("ascii")}' for file in (*HEADERS, f"{name}.cu"))
+    return preamble + "\n".join(texts)
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,11 @@ class Walk:
     passed: tuple[np.ndarray, ...] = ()
 
 
-PREPARE = Plan("prepare", threads=128, rows=32, shared_bytes=32 * SURVEY_BYTES)
+def survey_bytes(rows: int) -> int:
+    return 12 * rows + 16
+
+
+PREPARE = Plan("prepare", threads=128, rows=32, shared_bytes=survey_bytes(32))
 
 
 def gather_walk(forest: Forest, distance_unit: int = 0) -> Walk:
@@ -98,7 +100,7 @@ def fused_walk(forest: Forest, gpu: Gpu) -> Walk | None:
     return next((walk for walk in walks if walk.plan.shared_bytes <= gpu.shared_memory), None)
 
 
-def _two_fit(shared_bytes: int, gpu: Gpu) -> bool:
+def two_fit(shared_bytes: int, gpu: Gpu) -> bool:
     """Whether one thread block can work while another waits. The driver keeps 1 KiB for each."""
     return 2 * shared_bytes + 1024 <= gpu.shared_memory
 
@@ -110,38 +112,36 @@ def staged_words(depth: int) -> list[int]:
 
 def axis_walk(forest: Forest, threads: int, rows: int, staged: int, resident: int) -> Walk:
     """`staged` words of each group go through shared memory, which takes a thread a row."""
-    shared = 4 * max(staged, 4) + rows * (4 * forest.features + FLAG_BYTES + TOTAL_BYTES)
+    shared = 4 * max(staged, 4) + rows * (4 * forest.features + GAPS_BYTES + TOTAL_BYTES)
     defines = {
         "STAGED_WORDS": staged,
         "RESIDENT": resident,
         "SEARCH_DEPTH": heaps.search_depth(forest.trees),
-        "FEATURE_BITS": heaps.FEATURE_BITS,
+        "RANK_SHIFT": heaps.rank_shift(forest, rows),
     }
-    return Walk(Plan("axis_walk", threads, rows, shared, defines), partial(heaps.for_axis_walk, forest))
+    return Walk(Plan("axis_walk", threads, rows, shared, defines), partial(heaps.for_axis_walk, forest, rows))
 
 
 def _axis_walks(forest: Forest, gpu: Gpu) -> Iterator[Walk]:
     """Best first."""
-    features, search = forest.features, heaps.search_depth(forest.trees)
-    nodes_fit = features <= 1 << heaps.FEATURE_BITS and search <= heaps.RANK_BITS
-    if not nodes_fit or features << search > MAX_SEARCH_WORDS:
-        return
-    if features <= MAX_STAGED_FEATURES:
+    search, walks = heaps.search_depth(forest.trees), [axis_walk(forest, 256, 32, staged=0, resident=4)]
+    if forest.features <= MAX_STAGED_FEATURES:
         shapes = product((512, 256, 128), staged_words(forest.trees.depth))
-        walks = (axis_walk(forest, threads, threads, staged, resident=2) for threads, staged in shapes)
-        yield from (each for each in walks if _two_fit(each.plan.shared_bytes, gpu))
-    yield axis_walk(forest, 256, 32, staged=0, resident=4)
+        staged = (axis_walk(forest, threads, threads, words, resident=2) for threads, words in shapes)
+        walks[:0] = (each for each in staged if two_fit(each.plan.shared_bytes, gpu))
+    if forest.features << search <= MAX_SEARCH_WORDS:
+        yield from (each for each in walks if search + heaps.rank_shift(forest, each.plan.rows) <= 32)
 
 
 def project_walk(forest: Forest, normals: Normals, warps: int, tiles: int, heap_words: int) -> Walk:
     """Each warp holds `tiles` of 16 rows. `heap_words` of each group go through shared memory."""
     slabs, groups = -(-forest.features // SLAB), -(-len(forest.trees) // GROUP)
     rows, staged = 16 * tiles * warps, 64 * forest.trees.depth * slabs + heap_words
-    shared = 4 * max(forest.features * rows, 2 * staged) + rows * SURVEY_BYTES
-    passed = _passed_limits(forest)
+    shared = 4 * max(forest.features * (rows + 8), 2 * staged) + survey_bytes(rows)
+    passed = _passed_envelope(forest)
     defines = {
         "RESIDENT": 2 if slabs <= 10 else 1,
-        "LIMITS_BY_VALUE": len(passed),
+        "PASSED_BYTES": PASSED_BYTES * len(passed),
         "SUM": "unsigned" if 2 * groups * MAX_LEAF < 2**32 else "unsigned long long",
         "STAGED_WORDS": staged,
     }
@@ -157,27 +157,28 @@ def _project_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]
     tiles = 4 if forest.features <= 24 else 2 if slabs <= 4 else 1  # as many as 128 registers hold
     for warps in (8, 4):
         walks = [project_walk(forest, normals, warps, tiles, n) for n in staged_words(forest.trees.depth)]
-        yield from sorted(walks, key=lambda each: not _two_fit(each.plan.shared_bytes, gpu))
+        yield from sorted(walks, key=lambda each: not two_fit(each.plan.shared_bytes, gpu))
 
 
-def _passed_limits(forest: Forest) -> tuple[np.ndarray, ...]:
+def _passed_envelope(forest: Forest) -> tuple[np.ndarray, ...]:
     """A small envelope as project_walk's last argument, or nothing. CuPy passes a lone item by value."""
-    if forest.envelope is None or forest.relations is None or len(forest.relations.members) > 1:
-        return ()
-    limits = pack_limits(forest.envelope, forest.relations).tobytes()
-    return (np.frombuffer(limits, f"V{len(limits)}"),) if len(limits) <= MAX_PASSED_BYTES else ()
+    envelope = pack_envelope(forest)
+    return (
+        (padded(envelope, PASSED_BYTES).view(f"V{PASSED_BYTES}"),)
+        if 0 < len(envelope) <= PASSED_BYTES
+        else ()
+    )
 
 
-def sparse_walk(forest: Forest, normals: Normals, rows: int, resident: int) -> Walk:
-    """Each shape keeps 16 warps on a multiprocessor, with 128 registers a thread."""
-    shared = rows * (4 * forest.features + SURVEY_BYTES + TOTAL_BYTES)
-    defines = {"RESIDENT": resident, "CHUNKS": heaps.chunks(normals)}
-    plan = Plan("sparse_walk", 512 // resident, rows, shared, defines)
-    return Walk(plan, partial(heaps.for_sparse_walk, forest, normals))
+def sparse_walk(forest: Forest, normals: Normals, threads: int, rows: int) -> Walk:
+    """Each shape keeps at least 16 warps on a multiprocessor."""
+    shared = rows * (4 * forest.features + TOTAL_BYTES) + survey_bytes(rows)
+    plan = Plan("sparse_walk", threads, rows, shared, {"RESIDENT": 768 // threads, "RUN": heaps.RUN})
+    return Walk(plan, partial(heaps.for_sparse_walk, forest, normals, rows))
 
 
 def _sparse_walks(forest: Forest, normals: Normals, gpu: Gpu) -> Iterator[Walk]:
     """Best first."""
-    for rows in (64, 32):
-        paired = sparse_walk(forest, normals, rows, resident=2)
-        yield paired if _two_fit(paired.plan.shared_bytes, gpu) else sparse_walk(forest, normals, rows, 1)
+    walks = (sparse_walk(forest, normals, 256, rows) for rows in (128, 64, 32))
+    yield from (each for each in walks if two_fit(each.plan.shared_bytes, gpu))
+    yield sparse_walk(forest, normals, 512, 32)

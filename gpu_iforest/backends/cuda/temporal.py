@@ -6,34 +6,18 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpu_iforest.backends.cuda import CudaScorer
-from gpu_iforest.backends.cuda.engines import Engine
-from gpu_iforest.backends.cuda.plans import Plan
-from gpu_iforest.backends.numpy import NumpySeriesScorer as Oracle
+from gpu_iforest.backends.cuda.engines import Engine, forest_engine
+from gpu_iforest.backends.cuda.packing import padded, pairs
+from gpu_iforest.backends.cuda.plans import Plan, two_fit
+from gpu_iforest.backends.devices import Gpu, current_gpu
+from gpu_iforest.backends.numpy import SeriesScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
-from gpu_iforest.forest import Record, temporal, views
+from gpu_iforest.forest import temporal, views
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, RECENT
+from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, MAX_BLOCK, TERMS
 
-VIEW_ROWS, POOL_THREADS = 128, 512
+THREADS = 256
 PROBE_STARTS = np.array([50])
-CONSTANTS = {
-    views: "RECENT QUORUM CHART LONG_CHART HISTORY TERMS MAX_DOUBT SMALLEST LARGEST",
-    temporal: "GRID SOFTNESS CHART_CLIP CHART_LEAD CHART_MOST POOLING STEEPNESS DEADBAND HELD SHORTEST_PATH",
-}
-
-
-def plans(forest: TemporalForest) -> tuple[Plan, Plan]:
-    """The kernel before the walks, and the one after them."""
-    blocks, size = forest.forecast.members.shape
-    defines = {
-        name: _literal(getattr(module, name)) for module, names in CONSTANTS.items() for name in names.split()
-    }
-    defines |= {"FORECASTS": str(blocks), "MEMBERS": str(size)}
-    return (
-        Plan("views", VIEW_ROWS, VIEW_ROWS, 4 * size * (VIEW_ROWS + RECENT + 1), defines),
-        Plan("pool", POOL_THREADS, POOL_THREADS - LONG_CHART - CHART, (4 * 4 + 8) * POOL_THREADS, defines),
-    )
 
 
 def _literal(value: Any) -> str:
@@ -42,37 +26,61 @@ def _literal(value: Any) -> str:
     return str(value) if isinstance(value, int) else float(value).hex() + "f" * isinstance(value, np.float32)
 
 
-def _uploaded(*records: Record) -> list[Any]:
-    return [cupy.asarray(array) for record in records for array in record.contents().values()]
+_NAMES = {
+    views: "RECENT QUORUM CHART LONG_CHART HISTORY TERMS MAX_DOUBT SMALLEST LARGEST",
+    temporal: "GRID SOFTNESS CHART_CLIP CHART_LEAD CHART_MOST POOLING STEEPNESS DEADBAND HELD SHORTEST_PATH",
+}
+CONSTANTS = {
+    name: _literal(getattr(module, name)) for module, names in _NAMES.items() for name in names.split()
+}
+POOL = Plan("pool", THREADS, 4 * THREADS - LONG_CHART - CHART, 3 * 8 * 4 * THREADS, CONSTANTS)
+
+
+def views_plan(forest: TemporalForest, gpu: Gpu) -> Plan:
+    """The most rows that leave room for a second thread block."""
+    members = max(min(forest.level.features, MAX_BLOCK), forest.forecast.members.shape[1])
+    for rows in (128, 64, 32):
+        shared = 4 * (members * (16 + (1 + TERMS) * rows) + THREADS)
+        if two_fit(shared, gpu):
+            break
+    return Plan("views", THREADS, rows, shared, CONSTANTS | {"MEMBERS": members})
 
 
 class Temporal(Engine):
     name, workers, history = "the kernel views or pool", 12, HISTORY
 
     def __init__(self, forest: TemporalForest) -> None:
-        before, after = plans(forest)
-        super().__init__(forest.level, before, _uploaded(forest.forecast))
-        self.pool = Engine(forest.level, after, _uploaded(forest.charts, forest.pooling))
-        self.walks = [
-            each.cache.setdefault("cuda", CudaScorer(each)).engine(False) for each in forest.forests
-        ]
+        forecast, charts, used = forest.forecast, forest.charts, forest.forecast.used
+        members, plan = forecast.members, views_plan(forest, current_gpu())
+        terms = pairs(used.places * 4 * plan.rows, used.weights)
+        facts = np.stack([*forecast.trusted[:, members], forecast.offset, forecast.reach[members]], axis=-1)
+        uploads = members, facts, terms, padded(used.doubts, 2)
+        super().__init__(forest.level, plan, list(map(_uploaded, uploads)))
+        self.sizes = list(map(np.int32, terms.shape[:3]))
+        sensors = padded(np.vstack([charts.scatter, charts.middle, charts.reach]).T, 4)
+        rules = np.concatenate(list(forest.pooling.contents().values()))
+        self.pool = Engine(forest.level, POOL, [_uploaded(sensors), _uploaded(rules)])
+        self.walks = list(map(forest_engine, forest.forests))
         self.cells_a_row = forest.level.features + 4 + max(walk.cells_a_row for walk in self.walks)
-        ours = partial(self, output="score", starts=PROBE_STARTS)
-        oracle = partial(Oracle(forest), output="score", threads=1, starts=PROBE_STARTS)
-        prove(
-            self.name, ours, oracle, np.tile(probe_rows(forest.level.features, forest.level.scaling), (2, 1))
-        )
+        if not (self.kernel.proved and self.pool.kernel.proved):
+            ours = partial(self, output="score", starts=PROBE_STARTS)
+            oracle = partial(Oracle(forest), output="score", starts=PROBE_STARTS)
+            prove(self.name, ours, oracle, np.tile(probe_rows(len(sensors), forest.level.scaling), (2, 1)))
+            self.kernel.proved = self.pool.kernel.proved = True
+
+    def blocks(self, rows: Any) -> int:
+        return -(-len(rows) // THREADS)
 
     def write(self, rows: Any, output: str, results: Any, starts: np.ndarray | None = None) -> None:
-        count, sensors = rows.shape
-        seen, ages = cupy.empty((2 * sensors, count), np.float32), cupy.empty(count, np.int32)
-        self.launch(rows, *self.runs(starts), *self.tensors, ages, seen)
-        each = rows, seen[:sensors].T, seen[sensors:].T
+        (count, sensors), room = rows.shape, self.blocks(rows) * THREADS
+        seen, ages = cupy.empty((2 * sensors, room), np.float32), cupy.empty(room, np.int32)
+        self.launch(rows, *self.runs(starts), *self.sizes, *self.tensors, ages, seen)
+        seen = seen.T[:count]
+        each = rows, seen[:, :sensors], seen[:, sensors:]
         paths = [walk(view, "path") for walk, view in zip(self.walks, each, strict=True)]
         last = np.int32(output == "score"), np.int64(count - len(results)), results
-        self.pool.launch(seen.T, ages, *self.pool.tensors, *paths, *last)
+        self.pool.launch(seen, ages, *self.pool.tensors, *paths, *last)
 
 
-class CudaSeriesScorer(CudaScorer):
-    def _built(self, device: int, per_tree: bool) -> Engine:
-        return Temporal(self.forest)
+def _uploaded(array: np.ndarray) -> Any:
+    return cupy.asarray(np.ascontiguousarray(array))

@@ -8,16 +8,16 @@ context and a cuBLAS handle: they are the CPU backend's, which a forked child re
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import cupy
 import numpy as np
 
-from gpu_iforest.backends.cpu.threads import share
+from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.cuda.engines import Engine
 from gpu_iforest.backends.cuda.memory import shrinking
 from gpu_iforest.backends.devices import cores
-from gpu_iforest.forest.views import overlapping
 
 MIN_CHUNK_BYTES = 2 << 20  # less than this is not worth a thread
 MAX_CHUNK_BYTES = 16 << 20
@@ -31,39 +31,36 @@ def score_from_host(
     engine: Engine, rows: np.ndarray, output: str, threads: int | None, runs: np.ndarray | None = None
 ) -> np.ndarray:
     """Score at least one row, with the engine's device current. `runs` are where their past is cut."""
-    results = np.empty(engine.shape(len(rows), output))
-    workers = min(engine.workers, threads or cores())
-    row_bytes = (rows.nbytes + results.nbytes) // len(rows)
+    workers, shape = min(engine.workers, threads or cores()), engine.shape(1, output)[1:]
+    row_bytes = rows[0].nbytes + 8 * math.prod(shape)
     chunk_bytes = min(max(row_bytes * len(rows) / workers, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
-
-    def in_chunks(step: int) -> None:
-        def score(starts: Iterator[int]) -> None:
-            engine.model.device.use()
-            for start in starts:
-                chunk, within = overlapping(start, step, engine.history, runs)
-                _score_chunk(engine, rows[chunk], within, output, results[start : start + step])
-
-        share(score, range(0, len(rows), step), workers)
-
-    shrinking(in_chunks, min(len(rows), max(engine.history, math.ceil(chunk_bytes / row_bytes))))
-    return results
+    score = partial(_score_chunk, engine, output)
+    return shrinking(
+        lambda step: in_chunks(score, rows, runs, engine.history, step, workers, shape),
+        min(len(rows), max(engine.history, math.ceil(chunk_bytes / row_bytes))),
+    )
 
 
-def _score_chunk(engine: Engine, rows: np.ndarray, runs: Any, output: str, results: np.ndarray) -> None:
-    """`results` are the last rows'. Rows keep their layout: kernels read either, and transposing is slow."""
+def _score_chunk(engine: Engine, output: str, rows: np.ndarray, runs: Any) -> np.ndarray:
+    """The results, in pinned memory. Rows keep their layout: kernels read either, and transposing is slow."""
+    engine.model.device.use()
     order: Order = "F" if abs(rows.strides[0]) < abs(rows.strides[1]) else "C"
-    staged, returned = _pinned_like(rows, order), _pinned_like(results, "C")
+    staged, returned = (
+        _pinned(rows.shape, rows.dtype, order),
+        _pinned(engine.shape(len(rows), output), np.float64, "C"),
+    )
     staged[...] = rows
     with _own_stream() as stream:
         uploaded = cupy.empty(rows.shape, rows.dtype, order)
         uploaded.set(staged, stream)
-        engine(uploaded, output, runs)[len(rows) - len(results) :].get(stream, out=returned)
-    results[...] = returned
+        engine(uploaded, output, runs).get(stream, out=returned)
+    return returned
 
 
-def _pinned_like(array: np.ndarray, order: Order) -> np.ndarray:
+def _pinned(shape: tuple[int, ...], dtype: Any, order: Order) -> np.ndarray:
     """What cupyx.empty_pinned gives, without the time that cupyx takes to import."""
-    return np.ndarray(array.shape, array.dtype, cupy.cuda.alloc_pinned_memory(array.nbytes), order=order)
+    memory = cupy.cuda.alloc_pinned_memory(math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.ndarray(shape, dtype, memory, order=order)
 
 
 @contextmanager

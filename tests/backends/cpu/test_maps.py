@@ -83,7 +83,7 @@ def test_layers_of_any_size():
 
 @pytest.mark.parametrize("features", [1, 7, 8, 16, 33])
 def test_a_normal_at_each_node(monkeypatch, features):
-    monkeypatch.setattr(cpu, "_kernel_name", lambda forest: "nodewise.oblique")
+    monkeypatch.setattr(cpu, "follows_own_paths", lambda forest: True)
     forest = random_forest("node", features, terms=32, seed=features)
     for count in (1, 9, 300):
         assert_parity(forest, awkward_rows(forest)[:count])
@@ -91,4 +91,4 @@ def test_a_normal_at_each_node(monkeypatch, features):
 
 def test_rows_follow_their_own_paths_unless_they_are_wide():
     forests = [fitted("generalized", features, trees=3).forest for features in (16, 600)]
-    assert [cpu._kernel_name(forest) for forest in forests] == ["nodewise.oblique", "kernels.oblique"]
+    assert list(map(cpu.follows_own_paths, forests)) == [True, False]

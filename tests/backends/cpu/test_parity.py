@@ -8,17 +8,18 @@ import pytest
 from gpu_iforest.backends import cpu
 from gpu_iforest.backends import numpy as oracle
 from gpu_iforest.backends.cpu.estimates import GRAINS
-from gpu_iforest.backends.cpu.packing import Packed
+from gpu_iforest.backends.cpu.packing import packed
 from gpu_iforest.forest import LEAF_ONE, Forest, Normals, Scaling, Trees
 from gpu_iforest.forest.normals import snapped
+from gpu_iforest.forest.temporal import THRESHOLD
 from gpu_iforest.forest.trees import MAX_LEAF, to_cuts
-from tests.forests import KINDS, awkward_rows, random_forest
+from tests.forests import KINDS, RUN_STARTS, awkward_rows, awkward_series, random_forest, random_series
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def assert_parity(forest, rows, threads=None):
-    scorer, reference = cpu.CpuScorer(forest), oracle.NumpyScorer(forest)
+    scorer, reference = cpu.scorer(forest), oracle.scorer(forest)
     for output in ("path", "score"):
         np.testing.assert_array_equal(scorer(rows, output, threads), reference(rows, output), strict=True)
 
@@ -112,7 +113,7 @@ def test_leaves_whose_sum_passes_32_bits():
     forest = with_trees(forest, leaves=np.full_like(forest.trees.leaves, MAX_LEAF))
     rows = np.zeros((3, forest.features))
     assert_parity(forest, rows)
-    assert cpu.CpuScorer(forest)(rows, "path").tolist() == [MAX_LEAF / LEAF_ONE] * 3
+    assert cpu.scorer(forest)(rows, "path").tolist() == [MAX_LEAF / LEAF_ONE] * 3
 
 
 @pytest.mark.parametrize("splitting", [0.3, 0.9, 0.98, 1])
@@ -155,8 +156,8 @@ def test_every_number_of_gaps_in_a_full_block():
 @pytest.mark.parametrize("count", [1, 40, 130])
 def test_what_the_work_area_held_before_is_ignored(monkeypatch, kind, count):
     forest = random_forest(kind, 70, terms=70)
-    rows, scorer = awkward_rows(forest)[:count], cpu.CpuScorer(forest)
-    expected = oracle.NumpyScorer(forest)(rows, "score")
+    rows, scorer = awkward_rows(forest)[:count], cpu.scorer(forest)
+    expected = oracle.scorer(forest)(rows, "score")
     for byte in (0xFF, 0x7F):
         monkeypatch.setattr(np, "empty", lambda size, dtype=float, byte=byte: np.full(size, byte, dtype))
         scores = scorer(rows, "score")
@@ -164,10 +165,23 @@ def test_what_the_work_area_held_before_is_ignored(monkeypatch, kind, count):
         np.testing.assert_array_equal(scores, expected)
 
 
+@pytest.mark.parametrize(("sensors", "terms"), [(1, 3), (6, 18), (70, 31)])
+@pytest.mark.parametrize("byte", [0, 0xFF, 0x7F])
+def test_a_temporal_forest_whatever_its_work_area_held(monkeypatch, sensors, terms, byte):
+    forest = random_series(sensors, terms)
+    rows, scorer = awkward_series(forest, 1001), cpu.scorer(forest)
+    expected = oracle.scorer(forest)(rows, "score", 1, RUN_STARTS)
+    assert 0.02 < np.mean(expected > THRESHOLD) < 0.98
+    monkeypatch.setattr(np, "empty", lambda size, dtype=float: np.full(size, byte, dtype))
+    scores = scorer(rows, "score", 1, RUN_STARTS)
+    monkeypatch.undo()
+    np.testing.assert_array_equal(scores, expected)
+
+
 def dense_forest(kind, features, **shape):
     """A forest with normals long enough to be estimated, over rows that need no scaling."""
     forest = random_forest(kind, features, terms=127, **shape)
-    assert Packed(forest).estimated
+    assert "pair_weights" in packed(forest).given
     return replace(forest, scaling=Scaling(np.zeros(features), np.ones(features)))
 
 
@@ -222,7 +236,7 @@ def test_long_normals_among_short_and_empty_ones():
     weights = forest.normals.weights.copy()
     weights[::7], weights[1::7, 1:], weights[-1] = 0, 0, 0
     forest = replace(forest, normals=Normals(forest.normals.features // 2, weights))
-    assert Packed(forest).estimated
+    assert "pair_weights" in packed(forest).given
     assert_parity(forest, plain_rows(forest))
 
 
@@ -230,5 +244,5 @@ def test_known_paths():
     cuts = np.array([[np.inf, 10, 1.5, np.inf, 0.5, 2.5, np.inf, np.inf]], np.float32)
     leaves = np.array([[3, 3, 3, 3, 1, 0, 0, 0]], np.uint32) * np.uint32(LEAF_ONE)
     trees = Trees(cuts, leaves, leaves, np.zeros((1, 8), np.int32), np.ones((1, 8), bool))
-    scorer = cpu.CpuScorer(Forest(Scaling(np.zeros(1), np.ones(1)), trees, 5))
+    scorer = cpu.scorer(Forest(Scaling(np.zeros(1), np.ones(1)), trees, 5))
     assert scorer(np.array([[0.0], [1], [2], [3], [20]]), "path").tolist() == [3, 3, 3, 3, 1]

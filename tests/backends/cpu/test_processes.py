@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
-from gpu_iforest.backends.cpu import background, storage
+from gpu_iforest.backends.cpu import background, loading, storage
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from tests.forests import awkward_rows, random_forest
 
@@ -33,7 +33,7 @@ rows = awkward_rows(forest, 5000)
 expected = score_rows(forest, rows, backend="numpy")
 
 def agrees():
-    return np.array_equal(cpu.CpuScorer(forest)(rows, "score"), expected, equal_nan=True)
+    return np.array_equal(cpu.scorer(forest)(rows, "score"), expected, equal_nan=True)
 """
 
 
@@ -79,9 +79,9 @@ def auto_agrees():
 
 def test_a_first_job_scores_with_numpy_while_another_process_compiles(folders):
     script = """
-print(auto_agrees(), "cpu" in forest.cache)
+print(auto_agrees(), ("cpu", None) in forest.cache)
 background._waiters[os.getpid()].join()
-print(auto_agrees(), "cpu" in forest.cache, "numba" in sys.modules)
+print(auto_agrees(), ("cpu", None) in forest.cache, "numba" in sys.modules)
 """
     assert printed_by(AUTO + script) == ["True", "False", "True", "True", "False"]
     assert [file.suffix for file in folders[0].rglob("kernels.*")] == [".kernel"]
@@ -97,6 +97,31 @@ with warnings.catch_warnings(record=True) as caught:
     print(first, auto_agrees(), auto_agrees(), sum("older NumPy" in str(each.message) for each in caught))
 """
     assert printed_by(AUTO + script) == ["True", "True", "True", "1"]
+
+
+def test_the_default_forests_two_kernels_are_compiled_together(folders, monkeypatch):
+    monkeypatch.setattr(loading, "kernel", (compiled := []).append)
+    monkeypatch.setattr(background.gc, "disable", lambda: None)
+    for kernel in ("kernels.oblique", "kernels.axis"):
+        storage.reserve(kernel)
+        background.main(kernel)
+    assert compiled == ["kernels.oblique", "temporal.series", "kernels.axis"]
+    assert not list(folders[0].rglob("*.compiling"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.parametrize(("spare", "backend"), [(100, "auto"), (100, "cpu"), (250, "cpu")])
+def test_too_little_memory_to_load_or_compile_a_kernel_is_a_memory_error(folders, spare, backend):
+    script = f"""
+import resource
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + ({spare} << 20), -1))
+try:
+    score_rows(forest, np.tile(rows, (20, 1)), backend={backend!r})
+except MemoryError as error:
+    print(error)
+"""
+    assert "kernels" in printed_by(script)
 
 
 def test_one_process_at_a_time_compiles_a_kernel_unless_it_was_killed(folders, monkeypatch):
@@ -171,7 +196,7 @@ def test_scoring_while_the_interpreter_closes():
 
 def test_several_callers_share_a_scorer():
     forest = random_forest("envelope", trees=100)
-    scorer, batches = cpu.CpuScorer(forest), [awkward_rows(forest, 4000, seed=seed) for seed in range(12)]
+    scorer, batches = cpu.scorer(forest), [awkward_rows(forest, 4000, seed=seed) for seed in range(12)]
     with ThreadPoolExecutor(6) as callers:
         together = list(callers.map(lambda rows: scorer(rows, "score"), batches))
     np.testing.assert_array_equal(together, [scorer(rows, "score", 1) for rows in batches])

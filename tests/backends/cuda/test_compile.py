@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from gpu_iforest import backends
-from gpu_iforest.backends import score_rows
+from gpu_iforest.backends import score_rows, score_series
 from gpu_iforest.detectors import Settings, fit
-from tests.forests import random_forest
+from tests.forests import random_forest, random_series
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -39,7 +39,7 @@ def set_up(machine, capability, score):
     """The kernels that `score` hands to CuPy on this GPU. Nothing is launched."""
     machine.capability, machine.shared_memory = capability, SHARED_KIB[capability] << 10
     with ExitStack() as stack:
-        for module in ("engines", "mapped", "temporal"):
+        for module in ("engines", "maps", "temporal"):
             stack.enter_context(
                 mock.patch.object(import_module(f"gpu_iforest.backends.cuda.{module}"), "prove")
             )
@@ -109,6 +109,18 @@ def test_no_kernel_is_left_out_here_or_by_the_sanitizer():
 def test_the_usual_forests_spill_no_registers(machine, kind):
     (log,) = compiled(machine, 90, random_forest(kind, features=16, trees=100)).values()
     assert " 0 bytes spill stores" in log
+
+
+@pytest.mark.parametrize(
+    ("sensors", "capability"), [(16, 90), (24, 90), (32, 90), (51, 90), (128, 90), (51, 75)]
+)
+def test_the_default_forest_spills_no_registers(machine, sensors, capability):
+    forest = random_series(sensors)
+    kernels = set_up(
+        machine, capability, partial(score_series, forest, np.empty((0, sensors)), backend="cuda")
+    )
+    assert len(kernels) == 3
+    assert all(" 0 bytes spill stores" in report(kernel, capability) for kernel in kernels.values())
 
 
 @pytest.mark.parametrize(

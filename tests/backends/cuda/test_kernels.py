@@ -87,11 +87,14 @@ def test_ranks_keep_the_order_of_equal_cuts_and_values(cupy, features, count):
     assert_matches_oracle(replace(forest, trees=trees), rows)
 
 
-@pytest.mark.parametrize(("trees", "kernel"), [(127, "axis_walk"), (128, "gather_walk")])
+@pytest.mark.parametrize(("trees", "kernel"), [(16, "axis_walk"), (17, "gather_walk")])
 def test_a_feature_may_have_more_cuts_than_a_node_can_rank(host, trees, kernel):
-    forest = random_forest("axis", features=1, trees=trees, depth=12)
+    """At this width a node has 16 bits for a rank."""
+    forest = random_forest("axis", features=400, trees=trees, depth=12)
     cuts = np.random.default_rng(6).normal(size=forest.trees.cuts.shape).astype(np.float32)
-    assert_matches_oracle(replace(forest, trees=replace(forest.trees, cuts=cuts)), awkward_rows(forest, 40))
+    cuts[:, 0], columns = np.inf, np.full_like(forest.trees.columns, 399)
+    forest = replace(forest, trees=replace(forest.trees, cuts=cuts, columns=columns))
+    assert_matches_oracle(forest, awkward_rows(forest, 40))
     assert launched(host) - {"prepare"} == {kernel}
 
 

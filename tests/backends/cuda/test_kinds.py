@@ -112,7 +112,7 @@ def test_a_maps_uploads_finish_before_another_stream_can_find_them(host, monkeyp
     detector, pending = mapped(method, 3), []
     with stand_in.Stream() as stream:
         monkeypatch.setattr(stream, "synchronize", lambda: pending.append(host.uploaded))
-        monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.mapped"), "prove", lambda *_: None)
+        monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.maps"), "prove", lambda *_: None)
         monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "prove", lambda *_: None)
         detector.evaluate(stand_in.empty((0, 3)))
     assert pending[-1] == host.uploaded

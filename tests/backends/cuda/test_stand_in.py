@@ -15,9 +15,9 @@ from tests.forests import awkward_rows, random_forest
         (16, "limbs);\n  __syncthreads();", "limbs);", "self-check|not equal"),
         (16, "if (group + 1 < groups) prefetch", "prefetch", "out of bounds|unfinished copy"),
         (16, " && first_row() + row < rows", "", "out of bounds"),
-        (16, "int groups", "long long groups", "long long int got"),
-        (100, "__syncwarp();\n    change", "change", "self-check|not equal"),
-        (100, "leaves[row]);\n  __syncthreads();", "leaves[row]);", "self-check|not equal"),
+        (16, "int trees", "long long trees", "long long int got"),
+        (100, "model, tile);\n  __syncthreads();", "model, tile);", "self-check|not equal"),
+        (100, "leaves[i]);\n  __syncthreads();", "leaves[i]);", "self-check|not equal"),
     ],
 )
 def test_a_broken_kernel_fails(host, monkeypatch, features, right, wrong, complaint):

@@ -1,45 +1,55 @@
-from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 from gpu_iforest import BackendError
-from tests.detectors.kinds.test_temporal import awkward, fitted
+from gpu_iforest.backends import score_series
+from tests.backends.cuda import stand_in
+from tests.forests import RUN_STARTS, awkward_series, random_series
 
-STARTS = np.array([122, 128, 500, 503])
-
-
-def fresh(sensors):
-    """The detector with nothing set up on any device."""
-    detector = fitted(0.9, sensors).detector_
-    return replace(detector, forest=replace(detector.forest), others=list(map(replace, detector.others)))
+WALKS = ["project_walk"] * 3
 
 
-@pytest.mark.parametrize("sensors", [6, 70])
-def test_host_and_device_rows_give_the_oracles_bits(cupy, monkeypatch, sensors):
-    detector, x = fresh(sensors), awkward(700, sensors)
-    expected = detector.evaluate(x, "score", "numpy", starts=STARTS)
-    np.testing.assert_array_equal(detector.evaluate(x, "score", "cuda", starts=STARTS), expected)
-    transfer = import_module("gpu_iforest.backends.cuda.transfer")
-    monkeypatch.setattr(transfer, "MAX_CHUNK_BYTES", 250 * 8 * sensors)
-    np.testing.assert_array_equal(detector.evaluate(x, "score", "cuda", starts=STARTS), expected)
-    single = np.asfortranarray(x, np.float32)
-    found = detector.evaluate(cupy.asarray(single), "path", "cuda").get()
-    np.testing.assert_array_equal(found, detector.evaluate(single, "path", "numpy"))
+@pytest.mark.parametrize(("sensors", "terms"), [(1, 3), (6, 18), (70, 31)])
+def test_host_and_device_rows_give_the_oracles_bits(cupy, monkeypatch, sensors, terms):
+    forest = random_series(sensors, terms)
+    x = awkward_series(forest, 1100 if sensors < 10 else 400)
+    expected = score_series(forest, x, RUN_STARTS, "score", "numpy")
+    assert_array_equal(score_series(forest, x, RUN_STARTS, "score", "cuda"), expected)
+    single = np.asfortranarray(x[:301], np.float32)
+    found = score_series(forest, cupy.asarray(single), None, "path", "cuda").get()
+    assert_array_equal(found, score_series(forest, single, None, "path", "numpy"))
+    if sensors < 10:
+        monkeypatch.setattr(
+            import_module("gpu_iforest.backends.cuda.transfer"), "MAX_CHUNK_BYTES", 3000 * sensors
+        )
+        assert_array_equal(score_series(forest, x, RUN_STARTS, "score", "cuda"), expected)
 
 
 def test_device_rows_in_chunks_take_five_launches_each(host, monkeypatch):
-    detector, x, cupy = fresh(6), awkward(1000), import_module("cupy")
-    detector.evaluate(x[:1], "score", "cuda")
+    forest = random_series(6)
+    x = awkward_series(forest, 1000)
+    score_series(forest, x[:1], backend="cuda")
     monkeypatch.setattr(import_module("gpu_iforest.backends.cuda.engines"), "CHUNK_CELLS", 1)
     host.launches.clear()
-    found = detector.evaluate(cupy.asarray(x), "score", "cuda", starts=STARTS).get()
-    np.testing.assert_array_equal(found, detector.evaluate(x, "score", "numpy", starts=STARTS))
-    assert [name for name, *_ in host.launches] == ["views", *["project_walk"] * 3, "pool"] * 2
+    found = score_series(forest, stand_in.asarray(x), RUN_STARTS, backend="cuda").get()
+    assert_array_equal(found, score_series(forest, x, RUN_STARTS, backend="numpy"))
+    assert [name for name, *_ in host.launches] == ["views", *WALKS, "pool"] * 2
 
 
-def test_a_card_that_pools_wrongly_is_refused(host):
+def test_a_fleet_compiles_and_proves_its_kernels_once(host):
+    first, other = random_series(6), random_series(6, terms=7, seed=1)
+    x = awkward_series(other, 200)
+    score_series(first, x, backend="cuda")
+    host.work, host.kernels = [], []
+    assert_array_equal(score_series(other, x, backend="cuda"), score_series(other, x, backend="numpy"))
+    assert (host.work, host.kernels) == (["views", *WALKS, "pool"], [])
+
+
+def test_a_card_that_pools_wrongly_is_refused_for_every_forest(host):
     host.faults = {"pool"}
-    with pytest.raises(BackendError, match="views or pool"):
-        fresh(6).evaluate(awkward(600), "score", "cuda")
+    for forest in (random_series(6), random_series(6, seed=1)):
+        with pytest.raises(BackendError, match="views or pool"):
+            score_series(forest, awkward_series(forest, 200), backend="cuda")

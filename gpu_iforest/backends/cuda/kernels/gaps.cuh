@@ -6,17 +6,20 @@
 // that the GPU can hold.
 #if OBLIQUE
 
-constexpr int FEW = SIZE < 8 ? SIZE : 8;
+constexpr int MOST_GAPS = FEATURES < 32 ? FEATURES : 32, FEW = FEATURES < 8 ? FEATURES : 8;
 
 // One row's values in one block.
 template <class Index>
 struct Block {
   const Model* model;
   Tile<Index> tile;
-  int index, row;
+  unsigned* peaks;  // each row's largest magnitude, as bits
+  int first, row;   // the block's first slot
 
-  __device__ int feature(int member) const { return BLOCKS == 1 ? member : model->members[index][member]; }
-  __device__ double precision(int i, int j) const { return model->precision[index][i][j]; }
+  __device__ int feature(int member) const { return model->members()[first + member]; }
+  __device__ double precision(int i, int j) const {
+    return model->precision()[(first + i) * model->size + j];
+  }
 
   __device__ float value(int member) const {
     const int at = feature(member);
@@ -24,14 +27,15 @@ struct Block {
   }
 
   __device__ void fill(int member, double solution) const {
-    tile(feature(member), row) = flushed(bounded(narrowed(solution)));
+    const float value = tile(feature(member), row) = flushed(bounded(narrowed(solution)));
+    atomicMax(peaks + row, __float_as_uint(fabsf(value)));
   }
 
   // The precision is symmetric, and reading it down a column keeps a warp's loads together.
   __device__ double right_side(int missing, unsigned gaps) const {
-    double right = model->target[index][missing];
-#pragma unroll 8
-    for (int member = 0; member < SIZE; ++member)
+    double right = model->target()[first + missing];
+#pragma unroll 4
+    for (int member = 0; member < model->size; ++member)
       right -= precision(member, missing) * widened(gaps >> member & 1 ? 0.f : value(member));
     return right;
   }
@@ -84,7 +88,7 @@ __device__ inline void fill_together(Block<Index> block, unsigned gaps) {
 #pragma unroll 1
   for (int i = 0; i < min(lane, count - 1); ++i) rest = without_lowest(rest);
   const int member = lowest(rest);
-  double column[SIZE], right = block.right_side(member, gaps);
+  double column[MOST_GAPS], right = block.right_side(member, gaps);
 #pragma unroll 1
   for (int i = 0; i < count; ++i) column[i] = block.precision(__shfl_sync(WARP, member, i), member);
 #pragma unroll 1
@@ -110,19 +114,18 @@ __device__ inline void fill_together(Block<Index> block, unsigned gaps) {
   if (lane < count) block.fill(member, right);
 }
 
-// Fill the gaps of the lanes that are `wanted`, and return where they were. The whole warp calls
-// this, for one block of 32 rows.
+// Fill the gaps of the lanes that are `wanted`. The whole warp calls this, for one block of 32 rows.
 template <class Index>
-__device__ inline unsigned fill_gaps(Block<Index> block, bool wanted) {
+__device__ inline void fill_gaps(Block<Index> block, bool wanted) {
   unsigned gaps = 0;
-#pragma unroll 8
-  for (int member = 0; member < SIZE; ++member) {
+#pragma unroll 4
+  for (int member = 0; member < block.model->size; ++member) {
     const float value = block.value(member);
     if (wanted && value != value) gaps |= 1u << member;
   }
   const bool few = __popc(gaps) <= FEW;
   if (few) fill_alone(block, gaps);
-  if (SIZE > FEW) {
+  if (MOST_GAPS > FEW) {
     __syncwarp();
     for (unsigned lanes = __ballot_sync(WARP, !few); lanes; lanes = without_lowest(lanes)) {
       Block<Index> other = block;
@@ -131,7 +134,6 @@ __device__ inline unsigned fill_gaps(Block<Index> block, bool wanted) {
     }
     __syncwarp();
   }
-  return gaps;
 }
 
 #endif

@@ -25,6 +25,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void mix(
     for (int term = 0; term < 2; ++term)
       if (const int at = term * ATOMS + column; column < ATOMS && used[term])
         value += products.at(row, at) * factors[at] / fmax(size[term], 1.0);
-    table[column * rows + row] = flushed(narrowed((value - model->center[column]) * model->scale[column]));
+    const Scale own = model->scales[column];
+    table[column * rows + row] = flushed(narrowed((value - own.center) * own.scale));
   }
 }

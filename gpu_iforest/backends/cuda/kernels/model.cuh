@@ -1,39 +1,30 @@
 // Everything of a forest but its trees and normals, as packing.py lays it out, and the final score.
 // The kernels are compiled with --fmad=false: each operation rounds once, as it does in NumPy.
-// Defines: FEATURES, OBLIQUE, ENVELOPE, VOIDS (of a feature), BLOCKS and SIZE (of the relations),
-// MODEL_BYTES, LN2, EXP_SERIES.
+// Defines: FEATURES, OBLIQUE, ENVELOPE, LN2, EXP_SERIES. The sizes that differ among the machines of a
+// fleet are not compiled in, so that those share their kernels.
 
 constexpr unsigned WARP = 0xffffffffu;
 
-struct alignas(16) Range {
-  float middle, reach, low, high;
+struct alignas(16) Scale {
+  double center, scale;
 };
 
-// The envelope of one member of a block. A padding member's holds every value.
-struct alignas(16) Limits {
-  Range reading, residual;
-  float weights[SIZE];
-  float voids[VOIDS][2];
-};
+struct Envelope;  // in survey.cuh
 
+// An oblique forest's relations follow this, and then any envelope.
 struct Model {
-  alignas(16) double leaf_units;  // a sum of leaves over this is a mean path
+  double leaf_units;  // a sum of leaves over this is a mean path
   double normaliser, weight, breach;
-  alignas(16) double center[FEATURES];
-  alignas(16) double scale[FEATURES];
-#if OBLIQUE
-  alignas(16) int members[BLOCKS][SIZE];
-  alignas(16) double precision[BLOCKS][SIZE][SIZE];
-  alignas(16) double target[BLOCKS][SIZE];
-#endif
-#if ENVELOPE
-  Limits limits[BLOCKS * SIZE];
-  __device__ const Limits* envelope() const { return limits; }
-#else
-  __device__ const Limits* envelope() const { return nullptr; }
-#endif
+  int blocks, size, envelope_start;  // the last is in bytes
+  Scale scales[FEATURES];
+
+  __device__ const double* precision() const { return (const double*)(this + 1); }
+  __device__ const double* target() const { return precision() + blocks * size * size; }
+  __device__ const int* members() const { return (const int*)(target() + blocks * size); }
+  __device__ const Envelope* envelope() const {
+    return (const Envelope*)((const char*)this + envelope_start);
+  }
 };
-static_assert(sizeof(Model) == MODEL_BYTES, "Model differs from packing.py");
 
 __device__ inline double not_a_number() { return __longlong_as_double(0x7ff8000000000000LL); }
 

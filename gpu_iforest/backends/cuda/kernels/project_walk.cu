@@ -1,5 +1,5 @@
 // Fused projection and walk for level-shared oblique forests (compute capability 8.0 and up).
-// Defines: SUM (a type that holds two leaves of every group).
+// Defines: SUM (a type that holds two leaves of every group), PASSED_BYTES (of an envelope, or 0).
 //
 // One 16x8 tensor-core product gives 16 rows' projections on one level's normal in each tree of a
 // group, and leaves each thread holding two rows in two trees, which it walks itself: no projection
@@ -9,18 +9,20 @@
 // trees at once, and their nodes alternate, which gives each tree eight banks of its own.
 
 constexpr int TILES = 2 * ROWS / THREADS;  // of 16 rows, in each warp
+constexpr int SUMS = TILES > 1 ? 2 * TILES : 4;
 constexpr int SLABS = (FEATURES + 15) / 16;
 constexpr int NORMAL_WORDS = DEPTH * SLABS * 64;  // bfloat16 pairs in fragment order
 constexpr int GROUP_WORDS = NORMAL_WORDS + HEAP_WORDS;
 
 // The rows pass through the same shared memory that then holds two groups by turns.
-constexpr int WORKING_WORDS = FEATURES * ROWS > 2 * STAGED_WORDS ? FEATURES * ROWS : 2 * STAGED_WORDS;
+constexpr int PITCH = ROWS + 8;  // so that the features that a warp splits at once are in different banks
+constexpr int WORKING_WORDS = FEATURES * PITCH > 2 * STAGED_WORDS ? FEATURES * PITCH : 2 * STAGED_WORDS;
 static_assert(4 * WORKING_WORDS + sizeof(Survey) == SHARED_BYTES, "shared memory differs from plans.py");
 
-// A small envelope comes as an argument, which instructions read with no load. Loads share the
+// A small envelope comes as an argument, through the constant cache. Other loads share the
 // path to shared memory, and that is what limits the walk.
-struct PassedLimits {
-  Limits limits[SIZE];
+struct PassedEnvelope {
+  Range parts[PASSED_BYTES ? PASSED_BYTES / sizeof(Range) : 1];
 };
 
 // A warp's rows as tensor-core operands: each row's 17 bits in two bfloat16 limbs, without loss.
@@ -29,21 +31,22 @@ struct Limbs {
 };
 
 // A thread holds part of rows own_row(0) to own_row(2 * TILES - 1) of its block.
-__device__ inline int own_row(int half) {
-  return threadIdx.x / 32 * 16 * TILES + threadIdx.x % 32 / 4 + 8 * half;
-}
+__device__ inline int own_row(int half) { return threadIdx.x / 4 * 2 * TILES + half; }
 
 __device__ inline void split_rows(Tile<int> tile, const Survey& survey, Limbs& limbs) {
+  struct alignas(TILES > 1 ? 16 : 8) Values {
+    float of[2 * TILES];
+  };
+  const auto values = [&](int feature) {
+    return feature < FEATURES ? *(Values*)&tile(feature, own_row(0)) : Values{};
+  };
 #pragma unroll
-  for (int half = 0; half < 2 * TILES; ++half) {
-    const int row = own_row(half), quad = threadIdx.x % 4;
-    const float magic = survey.magic(row);
-    const auto value = [&](int feature) {
-      return feature < FEATURES ? snapped(tile(feature, row), magic) : 0.f;
-    };
+  for (int i = 0; i < 2 * SLABS; ++i) {
+    const Values first = values(8 * i + threadIdx.x % 4), second = values(8 * i + 4 + threadIdx.x % 4);
 #pragma unroll
-    for (int i = 0; i < 2 * SLABS; ++i) {
-      const float a = value(8 * i + quad), b = value(8 * i + 4 + quad);
+    for (int half = 0; half < 2 * TILES; ++half) {
+      const float magic = survey.magic(own_row(half));
+      const float a = snapped(first.of[half], magic), b = snapped(second.of[half], magic);
       const unsigned top = bfloat_pair(a, b);
       limbs.high[half / 2][i / 2][half % 2 + 2 * (i % 2)] = top;
       limbs.low[half / 2][i / 2][half % 2 + 2 * (i % 2)] =
@@ -57,10 +60,11 @@ __device__ constexpr unsigned turn(int level) { return 16u << level | 16u << lev
 
 // Add to each of a thread's rows its leaves in two of the group's trees.
 __device__ inline void walk(
-    const unsigned* stage, const unsigned* group, const Limbs& limbs, SUM (&sums)[2 * TILES]) {
+    const unsigned* stage, const unsigned* group, const Limbs& limbs, SUM (&sums)[SUMS]) {
   const auto heap = [&](int level, int half, unsigned offset) {
     const bool staged = NORMAL_WORDS + (16 << level) <= STAGED_WORDS;
-    return at_byte<unsigned>((staged ? stage : group) + NORMAL_WORDS + ((8 + 4 * half) << level), offset);
+    const unsigned* moved = (const unsigned*)((const char*)(staged ? stage : group) + offset);
+    return moved[NORMAL_WORDS + ((8 + 4 * half) << level)];
   };
   const uint2* normals = (const uint2*)stage + threadIdx.x % 32;
   const unsigned root = threadIdx.x % 4 * 4;
@@ -86,11 +90,13 @@ __device__ inline void walk(
     }
 #pragma unroll
     for (int i = 0; i < 4 * TILES; ++i) {
-      const bool right = projection[i / 4][i % 4] > __uint_as_float(reached[i]);
-      if (right) offsets[i] ^= turn(level);
-      // A root's two children are read once for all of a thread's rows.
-      const unsigned children[2] = {heap(1, i % 2, root), heap(1, i % 2, root ^ turn(0))};
-      reached[i] = level ? heap(level + 1, i % 2, offsets[i]) : right ? children[1] : children[0];
+      const float value = projection[i / 4][i % 4], cut = __uint_as_float(reached[i]);
+      if (level) {
+        reached[i] = heap(level + 1, i % 2, offsets[i] = turned(offsets[i], turn(level), value, cut));
+      } else {  // A root's two children are read once for all of a thread's rows.
+        const unsigned left = heap(1, i % 2, root), right = heap(1, i % 2, root ^ turn(0));
+        offsets[i] = value > cut ? root ^ turn(0) : root, reached[i] = value > cut ? right : left;
+      }
     }
   }
 #pragma unroll
@@ -99,24 +105,25 @@ __device__ inline void walk(
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void project_walk(
     const char* x, long long rows, long long row_stride, long long feature_stride, int doubles,
-    const Model* __restrict__ model, const unsigned* __restrict__ forest, int groups, int score,
+    const Model* __restrict__ model, const unsigned* __restrict__ forest, int trees, int score,
     double* __restrict__ results
-#if LIMITS_BY_VALUE
-    , const __grid_constant__ PassedLimits passed) {
-  const Limits* limits = passed.limits;
+#if PASSED_BYTES
+    , const __grid_constant__ PassedEnvelope passed) {
+  const Envelope* envelope = (const Envelope*)&passed;
 #else
     ) {
-  const Limits* limits = model->envelope();
+  const Envelope* envelope = model->envelope();
 #endif
   unsigned* stages = shared_memory();
   Survey& survey = *(Survey*)(stages + WORKING_WORDS);
-  const Tile<int> tile{(float*)stages, ROWS};
-  read_and_survey(Input{x, rows, row_stride, feature_stride, doubles != 0}, model, limits, tile, survey);
+  const Tile<int> tile{(float*)stages, PITCH};
+  read_and_survey(Input{x, rows, row_stride, feature_stride, doubles != 0}, model, envelope, tile, survey);
   Limbs limbs;
   split_rows(tile, survey, limbs);
   __syncthreads();
 
-  SUM sums[2 * TILES] = {};
+  const int groups = (trees + 7) / 8;
+  SUM sums[SUMS] = {};
   prefetch(stages, forest);
 #pragma unroll 1
   for (int group = 0; group < groups; ++group, forest += GROUP_WORDS) {
@@ -130,14 +137,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void project_walk(
 #pragma unroll
   for (int first = 0; first < 2 * TILES; first += 4) {
     const int mine = first + threadIdx.x % 4;
-    unsigned long long leaves = 0;
-#pragma unroll
-    for (int half = first; half < first + 4 && half < 2 * TILES; ++half) {
-      unsigned long long total = sums[half];
-      total += __shfl_xor_sync(WARP, total, 1);
-      total += __shfl_xor_sync(WARP, total, 2);
-      if (half == mine) leaves = total;
-    }
+    const auto swapped = [](auto even, auto odd, int flip) {
+      const auto given = __shfl_xor_sync(WARP, threadIdx.x & flip ? even : odd, flip);
+      return (unsigned long long)(threadIdx.x & flip ? odd : even) + given;
+    };
+    const SUM* own = sums + first;
+    const auto leaves = swapped(swapped(own[0], own[1], 1), swapped(own[2], own[3], 1), 2);
     if (const int row = own_row(mine); mine < 2 * TILES && first_row() + row < rows)
       results[first_row() + row] = result(model, leaves, survey.divisor(model, row), score);
   }

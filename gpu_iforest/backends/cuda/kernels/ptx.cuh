@@ -44,10 +44,23 @@ __device__ inline bool below(float a, float b) {
   return result;
 }
 
-// sum + a * b in one instruction, for a result that needs no rounding.
+// With 0.0 for a subnormal or -0.0.
+__device__ inline float flushed(float value) {
+  asm("add.rn.ftz.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+}
+
+// sum + a * b in one instruction, for a product that needs no rounding.
 __device__ inline float exact_sum(float sum, float a, float b) {
   asm("fma.rn.f32 %0, %1, %2, %0; /* exact */" : "+f"(sum) : "f"(a), "f"(b));
   return sum;
+}
+
+// `offset`, with the bits of `turn` flipped if `value` is above `cut`: a comparison and one predicated step.
+__device__ inline unsigned turned(unsigned offset, unsigned turn, float value, float cut) {
+  asm("{ .reg .pred p; setp.gt.f32 p, %2, %3; @p xor.b32 %0, %0, %1; }"
+      : "+r"(offset) : "r"(turn), "f"(value), "f"(cut));
+  return offset;
 }
 
 // Start copying four words from global to shared memory, and wait for the copies that this thread started.

@@ -1,16 +1,53 @@
 // Reading and standardising a thread block's rows, as gpu_iforest.forest.scaling does.
 // Defines: THREADS and ROWS (of a thread block).
+//
+// A thread works on four consecutive rows, a quad, which share each load and all of its overhead.
+// The threads that cover the block's rows are a team, and teams take features in turn.
 
 static_assert(ROWS % 32 == 0, "a warp works on 32 rows at a time");
 
-constexpr int TEAMS = THREADS / ROWS;                           // threads a row; 0 for fewer than one
-constexpr int ACROSS = TEAMS > 2 ? 2 * TEAMS : 4;               // features that a warp reads at once
-constexpr int BATCH = TEAMS > 1 ? 8 : 4;                        // features that a thread changes at once
-constexpr unsigned HAS_READING = 1, HAS_GAP = 2, BREACHED = 4;  // what is known of a row
-
+constexpr int QUADS = ROWS / 4, TEAMS = THREADS / QUADS;
 constexpr float MAX_VALUE = 0x1p60f;
 
+#define FOUR(i) _Pragma("unroll") for (int i = 0; i < 4; ++i)
+
+struct alignas(16) Quad {
+  float of[4];
+};
+
+__device__ inline void put(void* at, const Quad& values) {
+  *(float4*)at = float4{values.of[0], values.of[1], values.of[2], values.of[3]};
+}
+
+// Two terms of a weighted sum: where their values are in a tile, and their weights.
+struct alignas(16) Pair {
+  unsigned places[2];  // in bytes
+  float weights[2];
+};
+
+__device__ inline long long first_row() { return (long long)blockIdx.x * ROWS; }
+__device__ inline int own_quad() { return threadIdx.x % QUADS; }
+__device__ inline int own_team() { return threadIdx.x / QUADS; }
+
 __device__ inline double widened(double value) { return value; }
+
+template <class T>
+__device__ inline T filled(T value) { return value == value ? value : T(0); }
+
+// NaN stays NaN.
+__device__ inline float bounded(float value, float limit = MAX_VALUE) {
+  return fabsf(value) > limit ? copysignf(limit, value) : value;
+}
+
+__device__ inline double clipped(double value, double limit) {
+  return value > limit ? limit : value < -limit ? -limit : value;
+}
+
+// Offsets in bytes save an instruction or two at every use.
+template <class T>
+__device__ inline T at_byte(const void* start, unsigned offset) {
+  return *(const T*)((const char*)start + offset);
+}
 
 // The caller's array, of float or double. Strides are in bytes, and may be zero or negative.
 struct Input {
@@ -27,30 +64,14 @@ struct Input {
   }
 };
 
-// A thread block's standardised rows, feature by feature, in shared or global memory. Each feature has
-// its rows in an order of its own, so that the ACROSS features that a warp stores fall in different banks.
+// A thread block's standardised rows, feature by feature, in shared or global memory.
 template <class Index>
 struct Tile {
   float* cells;
   Index pitch;
-  __device__ float& straight(int feature, int row) const { return cells[feature * pitch + row]; }
-  __device__ float& operator()(int feature, int row) const {
-    return straight(feature, row ^ (feature * (32 / ACROSS) & 31));
-  }
+  __device__ float& operator()(int feature, int row) const { return cells[feature * pitch + row]; }
+  __device__ Quad& quad(int feature, int at = own_quad()) const { return *(Quad*)&(*this)(feature, 4 * at); }
 };
-
-__device__ inline long long first_row() { return (long long)blockIdx.x * ROWS; }
-
-__device__ inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0.f : value; }
-
-// NaN stays NaN.
-__device__ inline float bounded(float value) {
-  return fabsf(value) > MAX_VALUE ? copysignf(MAX_VALUE, value) : value;
-}
-
-__device__ inline double clipped(double value, double limit) {
-  return value > limit ? limit : value < -limit ? -limit : value;
-}
 
 // How many rows of its own run lie before a row. `starts` are in order, and the first is 0.
 __device__ inline long long rows_into_run(long long row, const int* starts, int runs) {
@@ -63,68 +84,50 @@ __device__ inline long long rows_into_run(long long row, const int* starts, int 
   return row - starts[low];
 }
 
-// A warp reads ACROSS features of a few rows at once, and its neighbours use the rest of each memory
-// sector. A thread takes at least two rows, which share its scaling. Rows past the end repeat the last.
-template <class Reading, class Index>
-__device__ inline void read_rows(const Input& input, const Model* model, Tile<Index> tile, unsigned* flags) {
-  constexpr int STEP = THREADS / ACROSS, EACH = ROWS / STEP;
-  static_assert(ROWS % STEP == 0 && EACH <= 16, "a thread's rows have two bits each of `found`");
-  const int side = threadIdx.x % ACROSS, top = threadIdx.x / ACROSS;
-  const char* rows[EACH];
-#pragma unroll
-  for (int i = 0; i < EACH; ++i)
-    rows[i] = input.data + min(first_row() + top + i * STEP, input.rows - 1) * input.row_stride;
+// The features that a tile holds, and what becomes of their standardised values.
+struct AllFeatures {
+  static constexpr int count = FEATURES;
+  __device__ int feature(int place) const { return place; }
+  __device__ float finished(float value) const { return flushed(value); }
+};
 
-  unsigned found = 0;
-#pragma unroll(16 / EACH)
-  for (int first = 0; first < FEATURES; first += ACROSS) {
-    const int feature = min(first + side, FEATURES - 1);  // so that no load waits behind a branch
-    const double center = model->center[feature], scale = model->scale[feature];
-    Reading readings[EACH];
+// A warp reads a few features of eight quads at once: those share sectors of memory, and these fill the
+// banks of shared memory. Rows outside the input repeat the nearest.
+template <int COUNT, class Reading, class Index, class Chosen>
+__device__ inline void read_rows(
+    const Input& input, long long first, const Model* model, Chosen chosen, Tile<Index> tile) {
+  constexpr int ALONG = COUNT < THREADS ? COUNT / 4 : THREADS / 4, LANES = ALONG < 8 ? ALONG : 8;  // quads
+  constexpr int ACROSS = THREADS / ALONG, EACH = COUNT / 4 / ALONG;
+  const int side = threadIdx.x / LANES % ACROSS;
+  const int top = threadIdx.x % LANES + threadIdx.x / (LANES * ACROSS) * LANES;
+  const char* rows[EACH][4];
 #pragma unroll
-    for (int i = 0; i < EACH; ++i)
-      readings[i] = __ldg((const Reading*)(rows[i] + feature * input.feature_stride));
+  for (int quad = 0; quad < EACH; ++quad) FOUR(i) {
+    const long long row = min(first + 4 * (top + quad * ALONG) + i, input.rows - 1);
+    rows[quad][i] = input.data + (COUNT == ROWS ? row : max(row, 0LL)) * input.row_stride;
+  }
+#pragma unroll(4 / EACH)
+  for (int place = side; place < chosen.count; place += ACROSS) {
+    const int feature = chosen.feature(place);
+    const Scale own = model->scales[feature];
 #pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      const float value = flushed(narrowed((widened(readings[i]) - center) * scale));
-      found |= (value == value ? HAS_READING : HAS_GAP) << 2 * i;
-      if (first + side < FEATURES) tile(first + side, top + i * STEP) = OBLIQUE ? bounded(value) : value;
+    for (int quad = 0; quad < EACH; ++quad) {
+      Quad values;
+      FOUR(i) {
+        const Reading reading = __ldg((const Reading*)(rows[quad][i] + feature * input.feature_stride));
+        values.of[i] = chosen.finished(narrowed((widened(reading) - own.center) * own.scale));
+      }
+      put(&tile.quad(place, top + quad * ALONG), values);
     }
   }
-#pragma unroll
-  for (int flip = 1; flip < ACROSS; flip *= 2) found |= __shfl_xor_sync(WARP, found, flip);
-#pragma unroll
-  for (int i = 0; i < EACH; ++i)
-    if (side == 0) flags[top + i * STEP] = found >> 2 * i & (HAS_READING | HAS_GAP);
 }
 
-// Fill `tile` and `flags[ROWS]`. Every thread calls this, and sees both afterwards.
-template <class Index>
+// Fill a tile with COUNT rows from `first`. Every thread calls this.
+template <int COUNT = ROWS, class Index, class Chosen = AllFeatures>
 __device__ inline void standardise(
-    const Input& input, const Model* model, Tile<Index> tile, unsigned* flags) {
+    const Input& input, long long first, const Model* model, Tile<Index> tile, Chosen chosen = {}) {
   if (input.doubles)
-    read_rows<double>(input, model, tile, flags);
+    read_rows<COUNT, double>(input, first, model, chosen, tile);
   else
-    read_rows<float>(input, model, tile, flags);
-  __syncthreads();
-}
-
-// Put the tile's rows in their own order, for `straight`, calling change(features, values) on the way
-// with BATCH cells of row threadIdx.x % ROWS. Every thread calls this, and sees the tile afterwards.
-template <class Index, class Change>
-__device__ inline void straighten(Tile<Index> tile, Change change) {
-  const int row = threadIdx.x % ROWS;
-#pragma unroll 1
-  for (int first = threadIdx.x / ROWS * BATCH; first < FEATURES; first += TEAMS * BATCH) {
-    int features[BATCH];
-    float values[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) values[i] = tile(features[i] = min(first + i, FEATURES - 1), row);
-    __syncwarp();
-    change(features, values);
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (first + i < FEATURES) tile.straight(first + i, row) = values[i];
-  }
-  __syncthreads();
+    read_rows<COUNT, float>(input, first, model, chosen, tile);
 }

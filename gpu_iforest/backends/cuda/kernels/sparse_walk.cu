@@ -1,13 +1,13 @@
 // Fused projection and walk for level-shared oblique forests, without tensor cores. It reads only the
-// features that a normal weighs, so the walk costs the same at any width.
-// Defines: CHUNKS (of eight terms, in a normal).
+// features that a normal weighs, so the walk costs the same at any width. Teams take trees in turn.
+// Defines: RUN.
 //
-// Every warp covers all of the block's rows, and takes groups of trees of its own.
-// A term is one word: the weight as a bfloat16 above the feature. A normal's unused terms are zero, and last.
+// A tree is the first Pair of each level's normal, and a heap of its cuts and then its leaves. The rest
+// of its normals come in runs of RUN pairs: the heap's unused first word says where, and the low bits of a
+// first pair's first place say how many.
 
-constexpr int EACH = ROWS / 32;  // rows a thread
-constexpr int NORMAL_WORDS = DEPTH * CHUNKS * 64;
-constexpr int GROUP_WORDS = NORMAL_WORDS + HEAP_WORDS;
+constexpr int TREE_WORDS = 4 * DEPTH + (2 << DEPTH);
+constexpr unsigned RUNS = 31;
 
 struct Shared {
   alignas(16) float cells[FEATURES * ROWS];
@@ -16,75 +16,57 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "shared memory differs from plans.py");
 
-// One feature of a thread's rows, or one projection of them.
-struct alignas(4 * EACH) Values {
-  float of[EACH];
-};
-
-// Add the two terms that `lane` holds.
-__device__ inline void add_terms(Values& projection, uint2 held, int lane, const float* cells) {
-  const unsigned terms[2] = {__shfl_sync(WARP, held.x, lane), __shfl_sync(WARP, held.y, lane)};
+__device__ inline void add_terms(float (&projection)[4], Pair pair, const Quad* cells) {
 #pragma unroll
-  for (const unsigned term : terms) {
-    const Values values = at_byte<Values>(cells, (term & 0xffffu) * 4 * ROWS | threadIdx.x % 32 * 4 * EACH);
-#pragma unroll
-    for (int row = 0; row < EACH; ++row)
-      projection.of[row] = exact_sum(projection.of[row], __uint_as_float(term & 0xffff0000u), values.of[row]);
+  for (int term = 0; term < 2; ++term) {
+    const Quad values = at_byte<Quad>(cells, pair.places[term]);
+    FOUR(i) projection[i] = exact_sum(projection[i], pair.weights[term], values.of[i]);
   }
 }
 
-// Add to each of a thread's rows its leaves in one group. Four lanes hold a chunk of each tree's normal.
-__device__ inline void walk(const unsigned* group, const float* cells, unsigned long long (&leaves)[EACH]) {
-  const unsigned* heap = settled(group + NORMAL_WORDS);
-  const uint2* normals = (const uint2*)group + threadIdx.x % 32;
-  uint2 coming = __ldg(normals);
-  unsigned node[8 * EACH], reached[8 * EACH];  // `reached` is a cut, and at last a leaf
-#pragma unroll
-  for (int i = 0; i < 8 * EACH; ++i) reached[i] = __ldg(heap + (node[i] = 8 + i / EACH));
-#pragma unroll 1
+// Add to each of a quad's rows its leaf in one tree.
+__device__ inline void walk(
+    const unsigned* forest, int tree, const Quad* cells, unsigned long long (&leaves)[4]) {
+  const Pair* firsts = (const Pair*)(forest + (long long)tree * TREE_WORDS);
+  const unsigned* heap = settled((const unsigned*)(firsts + DEPTH));
+  const Pair* rest = (const Pair*)forest + __ldg(heap);
+  unsigned node[4], reached[4];  // `reached` is a cut, and at last a leaf
+  FOUR(i) reached[i] = __ldg(heap + (node[i] = 1));
+  Pair coming = firsts[0];
+#pragma unroll(DEPTH <= 8 ? DEPTH : 1)
   for (int level = 0; level < DEPTH; ++level) {
-    Values projections[8] = {};
+    Pair first = coming;
+    if (level + 1 < DEPTH) coming = firsts[level + 1];
+    unsigned runs = first.places[0] & RUNS;
+    first.places[0] -= runs;
+    float projection[4] = {};
+    add_terms(projection, first, cells);
 #pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const uint2 held = coming;
-      coming = __ldg(normals + 32 * min(level * CHUNKS + chunk + 1, DEPTH * CHUNKS - 1));
+    for (; runs; --runs)
 #pragma unroll
-      for (int tree = 0; tree < 8; ++tree) add_terms(projections[tree], held, 4 * tree, cells);
-      // Most of a robust forest's normals end here.
-      const unsigned used = __ballot_sync(WARP, held.x != 0);
-#pragma unroll
-      for (int tree = 0; tree < 8; ++tree)
-        if (used >> 4 * tree & 2) {
-#pragma unroll
-          for (int lane = 1; lane < 4; ++lane) add_terms(projections[tree], held, 4 * tree + lane, cells);
-        }
-    }
+      for (int pair = 0; pair < RUN; ++pair) add_terms(projection, *rest++, cells);
     // No cut is -0.0, so a projection that equals its cut leaves +0.0, and goes left.
-#pragma unroll
-    for (int i = 0; i < 8 * EACH; ++i) {
-      const float margin = minus(__uint_as_float(reached[i]), projections[i / EACH].of[i % EACH]);
+    FOUR(i) {
+      const float margin = minus(__uint_as_float(reached[i]), projection[i]);
       reached[i] = __ldg(heap + (node[i] = child(node[i], __float_as_uint(margin))));
     }
   }
-#pragma unroll
-  for (int i = 0; i < 8 * EACH; ++i) leaves[i % EACH] += reached[i];
+  FOUR(i) leaves[i] += reached[i];
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void sparse_walk(
     const char* x, long long rows, long long row_stride, long long feature_stride, int doubles,
-    const Model* __restrict__ model, const unsigned* __restrict__ forest, int groups, int score,
+    const Model* __restrict__ model, const unsigned* __restrict__ forest, int trees, int score,
     double* __restrict__ results) {
   Shared& shared = *(Shared*)shared_memory();
+  const Tile<int> tile{shared.cells, ROWS};
   if (threadIdx.x < ROWS) shared.leaves[threadIdx.x] = 0;
-  const Input input{x, rows, row_stride, feature_stride, doubles != 0};
-  prepare_rows(input, model, Tile<int>{shared.cells, ROWS}, shared.survey);
+  prepare_rows(Input{x, rows, row_stride, feature_stride, doubles != 0}, model, tile, shared.survey);
 
-  unsigned long long leaves[EACH] = {};
+  unsigned long long leaves[4] = {};
 #pragma unroll 1
-  for (int group = warp_index(); group < groups; group += THREADS / 32)
-    walk(forest + (long long)group * GROUP_WORDS, shared.cells, leaves);
-#pragma unroll
-  for (int row = 0; row < EACH; ++row) atomicAdd(&shared.leaves[threadIdx.x % 32 * EACH + row], leaves[row]);
+  for (int tree = own_team(); tree < trees; tree += TEAMS) walk(forest, tree, &tile.quad(0), leaves);
+  FOUR(i) atomicAdd(&shared.leaves[4 * own_quad() + i], leaves[i]);
   __syncthreads();
   if (const int row = threadIdx.x; row < ROWS && first_row() + row < rows)
     results[first_row() + row] = result(model, shared.leaves[row], shared.survey.divisor(model, row), score);

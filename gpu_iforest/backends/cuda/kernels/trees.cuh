@@ -1,5 +1,5 @@
-// What the walks share. Trees come in groups of eight, whose nodes lie level by level: level l starts
-// at word 8 << l of the group's heap, and the leaves are level DEPTH.
+// What the walks share. Two of them take trees in groups of eight, whose nodes lie level by level:
+// level l starts at word 8 << l of the group's heap, and the leaves are level DEPTH.
 // Defines: DEPTH, STAGED_WORDS (the start of a group that goes through shared memory; deeper levels
 // are read where they lie), RESIDENT (thread blocks wanted a multiprocessor).
 
@@ -12,15 +12,6 @@ __device__ inline void prefetch(unsigned* stage, const unsigned* group) {
     if (const int word = first + 4 * threadIdx.x; first + 4 * THREADS <= STAGED_WORDS || word < STAGED_WORDS)
       start_copy(stage + word, group + word);
 }
-
-// Offsets in bytes save the walks an instruction or two at every step.
-template <class T>
-__device__ inline T at_byte(const void* start, unsigned offset) {
-  return *(const T*)((const char*)start + offset);
-}
-
-// Taking this from one lane tells the compiler that a warp's threads agree on it.
-__device__ inline int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
 // The child of a node in a heap: the right one if the top bit of `margin` is set.
 __device__ inline unsigned child(unsigned node, unsigned margin) { return __funnelshift_l(margin, node, 1); }

@@ -17,6 +17,7 @@
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace host {
@@ -166,6 +167,10 @@ template <class T>
 T __shfl_sync(unsigned, T value, int lane) { return host::bits<T>(host::exchange(__LINE__, value)[lane % 32]); }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flip) { return __shfl_sync(mask, value, threadIdx.x ^ flip); }
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned lanes) {
+  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 < lanes ? 0 : lanes));
+}
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const host::Offer* lanes = host::exchange(__LINE__, vote);
   unsigned votes = 0;
@@ -175,7 +180,8 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline unsigned atomicOr(unsigned* at, unsigned value) { return std::exchange(*at, *at | value); }
 inline unsigned atomicMax(unsigned* at, unsigned value) { return std::exchange(*at, *at > value ? *at : value); }
-inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
+template <class T>
+void atomicAdd(T* at, T value) { *at += value; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return high << by | low >> (32 - by); }
 inline float __uint_as_float(unsigned value) { return host::bits<float>(value); }
 inline unsigned __float_as_uint(float value) { return host::bits<unsigned>(value); }
@@ -193,6 +199,7 @@ T __ldg(const T* at) { return *at; }
 #define fmax __builtin_fmax
 #define fabsf __builtin_fabsf
 #define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
 #define copysignf __builtin_copysignf
 #define rint __builtin_rint
 #define rintf __builtin_rintf
@@ -206,11 +213,13 @@ template <class T>
 const T* settled(const T* pointer) { return pointer; }
 inline double widened(float value) { return value; }
 inline float narrowed(double value) { return value; }
+inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0.f : value; }
 inline float times(float a, float b) { return a * b; }
 inline float plus(float a, float b) { return a + b; }
 inline float minus(float a, float b) { return a - b; }
 inline bool below(float a, float b) { return a < b; }
 inline float exact_sum(float sum, float a, float b) { return sum + a * b; }
+inline unsigned turned(unsigned offset, unsigned turn, float value, float cut) { return value > cut ? offset ^ turn : offset; }
 
 inline unsigned bfloat_pair(float first, float second) {
   const auto nearest = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
