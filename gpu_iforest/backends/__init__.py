@@ -27,7 +27,6 @@ __all__ = [
     "choose",
     "cores",
     "describe",
-    "distrust",
     "gpus",
     "on_device",
     "placed_like",
@@ -54,11 +53,7 @@ def score_rows(
     gives NaN. `threads` limits the CPU threads; None is every core.
     """
     _require_rows(rows, forest)
-    name = choose(backend, forest, len(rows), on_device(rows))
-    if name == "cpu" and output == "trees":
-        name = "numpy"
-    found = _scored(name, forest, None, rows, output, threads, None)
-    return score_rows(forest, rows, output, backend, threads) if found is None else found
+    return _results(forest, None, len(rows), backend, rows, output, threads, None)
 
 
 def score_series(
@@ -71,9 +66,7 @@ def score_series(
 ) -> Any:
     """Scores or paths for consecutive rows, whose past begins afresh at row 0 and at the sorted `starts`."""
     _require_rows(rows, forest.level)
-    name = choose(backend, forest.level, TEMPORAL_EFFORT * len(rows), on_device(rows))
-    found = _scored(name, forest, None, rows, output, threads, starts)
-    return score_series(forest, rows, starts, output, backend, threads) if found is None else found
+    return _results(forest, None, TEMPORAL_EFFORT * len(rows), backend, rows, output, threads, starts)
 
 
 def score_mapped(
@@ -83,13 +76,11 @@ def score_mapped(
     backend: str,
     threads: int | None,
     rows: Any,
-    starts: np.ndarray | None = None,
+    starts: Any,
 ) -> Any:
-    """The results of float rows through a map and its forest, on a backend that `choose` gave.
-
-    None if "auto" chose a card that has failed its self-check.
-    """
-    return _scored(backend, forest, column_map, rows, output, threads, starts)
+    """The results of float rows through a map and its forest, on a backend that `choose` gave."""
+    starts = None if starts is None else np.asarray(starts, np.int64)
+    return _results(forest, column_map, 0, backend, rows, output, threads, starts)
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:
@@ -113,24 +104,28 @@ def _maker(name: str) -> Callable[..., Any]:
     return cpu.scorer if name == "cpu" else numpy.scorer
 
 
-def _scored(
-    name: str, forest: Forest | TemporalForest, column_map: ColumnMap | None, rows: Any, *how: Any
+def _results(
+    forest: Any, column_map: ColumnMap | None, effort: int, backend: str, rows: Any, *how: Any
 ) -> Any:
-    """The results, where the rows are. `how` is the scorer's other arguments.
-
-    None if "auto" chose a card that has failed its self-check.
-    """
+    """`effort` is the rows to choose a backend for, and `how` the scorer's other arguments."""
+    name = choose(backend, getattr(forest, "level", forest), effort, on_device(rows))
+    if how[0] == "trees" and (name == "cpu" or column_map is not None):
+        name = "numpy"
     if on_device(rows) and name != "cuda":
         return placed_like(rows, _scored(name, forest, column_map, rows.get(), *how))
+    try:
+        return _scored(name, forest, column_map, rows, *how)
+    except WrongCardError as error:
+        distrust(name, error)
+        return _results(forest, column_map, effort, backend, rows, *how)
+
+
+def _scored(name: str, forest: Any, column_map: ColumnMap | None, rows: Any, *how: Any) -> Any:
     if (key := (name, column_map)) not in forest.cache:
         if (scorer := started(name, _maker(name), forest, column_map)) is None:
             return _scored_meanwhile(name, forest, column_map, rows, *how)
         forest.cache[key] = scorer
-    try:
-        return forest.cache[key](rows, *how)
-    except WrongCardError as error:
-        distrust(name, error)
-        return None
+    return forest.cache[key](rows, *how)
 
 
 def _scored_meanwhile(

@@ -5,7 +5,6 @@ The costs here are rough: they have only to put the backends in the right order.
 
 import warnings
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from gpu_iforest.backends import cpu, devices
@@ -62,15 +61,11 @@ def choose(backend: str, forest: Forest, rows: int, device_input: bool = False) 
         return _AUTOMATIC["cpu"]
     if "cuda" not in _ruled_out and (reason := devices.evident_obstacle()):
         _rule_out("cuda", reason)
-    while True:
-        running = _running_seconds(forest, rows)
-        name = "cuda" if device_input and "cuda" in running else _quickest(running, forest)
-        if name != "cuda":
-            break
-        if reason := devices.unusable(name):
-            _rule_out(name, reason)
-        elif running == _running_seconds(forest, rows):  # a started GPU may prove slower
-            break
+    running = _running_seconds(forest, rows)
+    name = "cuda" if device_input and "cuda" in running else _quickest(running, forest)
+    if name == "cuda" and (reason := devices.unusable(name)):
+        _rule_out(name, reason)
+        return choose(backend, forest, rows, device_input)
     for other, seconds in running.items():
         _forgone[other] = 0 if other == name else _forgone[other] + max(0, running[name] - seconds)
     return _AUTOMATIC[name]
@@ -125,19 +120,11 @@ def _running_seconds(forest: Forest, rows: int) -> dict[str, float]:
         seconds["cpu"] = 10e-6 + (walks * 0.1e-6 + cells * 2e-9) / busy_cores
     if "cuda" not in _ruled_out:
         seconds["cuda"] = CUDA_CALL_SECONDS + walks * 1e-9 + cells * 0.2e-9
-        if not _fused(forest):
-            products = 0 if forest.level_shared or forest.normals is None else rows * forest.columns
-            seconds["cuda"] += 50e-6 + walks * 10e-9 + products * 5e-12
+        if (
+            forest.normals is not None and not forest.level_shared
+        ):  # which takes a matmul, and three more launches
+            seconds["cuda"] += 50e-6 + walks * 10e-9 + rows * forest.columns * 5e-12
     return seconds
-
-
-def _fused(forest: Forest) -> bool:
-    """Whether one CUDA kernel covers the forest: a guess, until the device can be asked."""
-    if not devices.cuda_started() or devices.unusable("cuda"):
-        return forest.normals is None or forest.level_shared
-    if "cuda is fused" not in forest.cache:
-        forest.cache["cuda is fused"] = import_module("gpu_iforest.backends.cuda").is_fused(forest)
-    return forest.cache["cuda is fused"]
 
 
 def _owed_seconds(name: str, forest: Forest) -> float:

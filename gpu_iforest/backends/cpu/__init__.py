@@ -16,7 +16,6 @@ from gpu_iforest.backends.cpu.models import (
     PackedMap,
     PackedNodewise,
     PackedSeries,
-    PackedWindows,
 )
 from gpu_iforest.backends.cpu.packing import Packed, packed
 from gpu_iforest.backends.cpu.threads import in_chunks
@@ -24,7 +23,6 @@ from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms
 from gpu_iforest.forest.maps import ColumnMap
-from gpu_iforest.forest.networks import Networks
 from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.views import HISTORY
 from gpu_iforest.forest.windows import Windows
@@ -42,7 +40,7 @@ def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None)
         return Scorer("temporal.series", PackedSeries(forest), forest.level.features, HISTORY)
     if isinstance(column_map, Windows):
         return WindowsScorer(forest, column_map)
-    if isinstance(column_map, Atoms | Networks):
+    if column_map is not None:
         name = "maps.atoms" if isinstance(column_map, Atoms) else "maps.networks"
         return Scorer(name, PackedMap(forest, column_map), max(forest.features, column_map.features))
     if forest.normals is None:
@@ -100,7 +98,7 @@ class WindowsScorer(Scorer):
 
     def __init__(self, forest: Forest, windows: Windows) -> None:
         self.walk, self.columns = scorer(forest), windows.columns
-        super().__init__("maps.windows", PackedWindows(forest, windows), 0, windows.history)
+        super().__init__("maps.windows", PackedMap(forest, windows), 0, windows.history)
         self.least_rows = self.most_rows = max(4 * windows.history, WINDOW_CELLS // windows.columns, 256)
 
     def chunk(self, output: str, rows: np.ndarray, starts: Any) -> np.ndarray:

@@ -1,11 +1,10 @@
 """Compiling a kernel: Numba turns it into LLVM code, and llvmlite turns that into an object file."""
 
 from importlib import import_module
-from typing import Any
-from unittest import mock
 
 import llvmlite.binding as llvm
 from numba import cfunc, config, types
+from numba.core.compiler_lock import global_compiler_lock
 
 from gpu_iforest.backends.cpu import calls, target
 from gpu_iforest.backends.cpu.storage import Build
@@ -17,12 +16,16 @@ def build(name: str) -> Build:
     """Compile the kernel "module.function" of this package, as `loading.Kernel` describes it."""
     module_name, function_name = name.split(".")
     source = import_module(f"{__package__}.{module_name}")
-    settings: Any = config
-    # Kernels can't run as Python. Optimising each function, and then each caller, would double the time.
-    with mock.patch.multiple(config, DISABLE_JIT=False, OPT=type(settings.OPT)(0)):
-        entry = cfunc(types.void(*[types.int64] * 7), error_model="numpy")(
-            calls.entry(getattr(source, function_name))
-        )
+    call, settings = calls.entry(getattr(source, function_name)), vars(config)
+    with global_compiler_lock:
+        usual = {name: settings[name] for name in ("DISABLE_JIT", "OPT")}
+        try:
+            settings["DISABLE_JIT"] = False  # Kernels can't run as Python.
+            cfunc("void()")(lambda: None)  # so that Numba sets itself up as the user's own code needs
+            settings["OPT"] = type(usual["OPT"])(0)  # Optimising here as well would double the time.
+            entry = cfunc(types.void(*[types.int64] * 7), error_model="numpy")(call)
+        finally:
+            settings.update(usual)
     module = llvm.parse_assembly(entry.inspect_llvm())
     for function in module.functions:
         if not function.is_declaration and function.name != entry.native_name:

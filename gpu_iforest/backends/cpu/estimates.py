@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from gpu_iforest.backends.cpu import kernels
 from gpu_iforest.backends.cpu.calls import Call, some_rows
-from gpu_iforest.backends.cpu.memory import address, after, load, lookup, pointer, store
+from gpu_iforest.backends.cpu.memory import after, load, lookup, recast, store
 from gpu_iforest.backends.cpu.packing import PackedForest
 from gpu_iforest.backends.cpu.prepare import read_tile
 from gpu_iforest.backends.cpu.target import LANES, TABLE, TILE, VNNI
@@ -86,7 +86,7 @@ def _pair_products(_: Any, first: Any, second: Any, weights: Any) -> Any:
 def _area(forest: Any, tile: Any) -> tuple[Any, Any]:
     """What follows the tile, as float32 and as int32."""
     floats = after(tile, TILE * (forest.features + 1))
-    return floats, pointer(address(floats), np.int32)
+    return floats, recast(floats, np.int32)
 
 
 @jit

@@ -46,7 +46,7 @@ class Kernel:
 
         from gpu_iforest.backends.cpu import target
 
-        software = llvm.llvm_version_info, object.__basicsize__  # see memory
+        software = llvm.llvm_version_info, object.__basicsize__  # see calls
         machine = repr([target.TRIPLE, target.NAME, target.FEATURES, software])
         if not (build := storage.read(name, machine)):
             if not _may_compile.get():

@@ -7,8 +7,8 @@ import numpy as np
 from gpu_iforest.backends.cpu import kernels
 from gpu_iforest.backends.cpu.calls import Call, some_rows
 from gpu_iforest.backends.cpu.kernels import DIVISORS, MARKS, SPILL, TOTALS, UNBOUNDED
-from gpu_iforest.backends.cpu.memory import address, after, gather, load, pointer, store
-from gpu_iforest.backends.cpu.models import BLOCK, PackedMap, PackedWindows
+from gpu_iforest.backends.cpu.memory import after, gather, load, pointer, recast, store
+from gpu_iforest.backends.cpu.models import BLOCK, PackedMap
 from gpu_iforest.backends.cpu.prepare import clipped, narrowed, readings
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, jit, larger, multiply_add, where
@@ -93,13 +93,12 @@ def _project(model: Any, values: Any, tile: Any, row: int) -> Any:
 
 def atoms(model: PackedMap, call: Call) -> None:
     forest, work, tile = model.forest, call.work, kernels.tile_of(call.work)
-    values = pointer(address(after(tile, TILE * forest.features)), np.float64)
+    values = recast(after(tile, TILE * forest.features), np.float64)
     for first in range(0, call.rows.length, TILE):
         used = min(TILE, call.rows.length - first)
         for row in range(0, used, LANES):
-            if any_true(
-                _standardise(model, some_rows(call.rows, first + row, LANES), CURVE_LIMIT, values) > 0
-            ):
+            gaps = _standardise(model, some_rows(call.rows, first + row, LANES), CURVE_LIMIT, values)
+            if any_true(gaps > 0):
                 for lane in range(LANES):
                     _bridge(after(values, lane), model.inputs)
             store(pointer(work + DIVISORS, np.float64), row, _project(model, values, tile, row))
@@ -144,8 +143,7 @@ def _walk_distances(model: Any, tile: Any, used: int, work: int, distances: Any)
     store(totals, 0, full(TILE, 0, np.float64))
     store(distances, 0, full(TILE, 0, np.float64))
     for tree in range(model.forest.trees):
-        columns = after(model.heaps, (3 * tree + 1) * model.slots)
-        cuts = pointer(address(after(columns, -model.slots)), np.float32)
+        cuts, columns = after(model.cuts, tree * model.slots), after(model.heaps, 2 * tree * model.slots)
         store(nodes, 0, full(TILE, 1, np.int32))
         store(apart, 0, full(TILE, 0, np.float32))
         store(splits, 0, full(TILE, 0, np.float32))
@@ -168,7 +166,7 @@ def _walk_distances(model: Any, tile: Any, used: int, work: int, distances: Any)
 
 def networks(model: PackedMap, call: Call) -> None:
     forest, work, tile, features = model.forest, call.work, kernels.tile_of(call.work), model.inputs
-    inputs = pointer(address(after(tile, TILE * forest.features)), np.float64)
+    inputs = recast(after(tile, TILE * forest.features), np.float64)
     for first in range(0, call.rows.length, TILE):
         used, found = min(TILE, call.rows.length - first), after(call.results, first)
         for row in range(0, used, LANES):
@@ -216,16 +214,10 @@ def _means(series: Any, count: int, length: int, has_gaps: bool, counts: Any, me
         store(means, at, load(means, at, LANES) / divisors)
 
 
-def windows(model: PackedWindows, call: Call) -> None:
+def windows(model: PackedMap, call: Call) -> None:
     """The results are the (columns, pitch) columns. The pitch has LANES to spare."""
-    count, sensors, length, pitch, found = (
-        call.rows.length,
-        model.sensors,
-        model.length,
-        call.pitch,
-        call.results,
-    )
-    series = pointer(call.work, np.float64)
+    count, pitch, found, series = call.rows.length, call.pitch, call.results, pointer(call.work, np.float64)
+    sensors, length = model.inputs, model.length
     terms, counts, means = after(series, pitch), after(series, 2 * pitch), after(series, 3 * pitch)
     gaps = after(series, 4 * pitch)
     for row in range(0, count, LANES):
@@ -253,5 +245,5 @@ def windows(model: PackedWindows, call: Call) -> None:
                     column[row] = np.nan
             lag, column = max(1, 2 * lag), after(column, sensors * pitch)
     for row in range(count):
-        for at in range(model.columns if gaps[row] == sensors else 0):
+        for at in range(model.forest.features if gaps[row] == sensors else 0):
             found[at * pitch + row] = np.nan

@@ -11,6 +11,7 @@ from gpu_iforest.backends.cpu.vectors import (
     Vector,
     call_llvm,
     intrinsic,
+    jit,
     length_of,
     pack,
     shuffle,
@@ -41,6 +42,11 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 @intrinsic
 def address(_: Any, base: Any) -> Any:
     return types.int64(base), lambda _, builder, __, values: builder.ptrtoint(values[0], ir.IntType(64))
+
+
+@jit
+def recast(base: Any, dtype: Any) -> Any:
+    return pointer(address(base), dtype)
 
 
 @intrinsic

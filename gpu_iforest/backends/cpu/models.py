@@ -1,6 +1,6 @@
 """What the kernels read of a model that is more than one `PackedForest`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy import float32, float64, int32, int64
@@ -8,13 +8,14 @@ from numpy import float32, float64, int32, int64
 from gpu_iforest.backends.cpu.packing import Packed, PackedForest, packed
 from gpu_iforest.forest import Forest, Normals, Trees
 from gpu_iforest.forest.atoms import Atoms
+from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.networks import Networks
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.windows import Windows
 
 BLOCK = 4  # a map's products summed at once: enough to keep the multipliers busy, and few enough not to spill
 CACHE_LINE = 64
 WINDOW_LINES = 6  # of float64, as long as a column, in the work area of `maps.windows`
+_HEAPS = {"cuts": float32, "heaps": int32, "slots": int}
 
 
 class PackedSeries(Packed):
@@ -42,8 +43,7 @@ class PackedNodewise(Packed):
 
     FIELDS: ClassVar = {
         "forest": PackedForest,
-        "heaps": int32,
-        "slots": int,
+        **_HEAPS,
         "normals": float32,
         "width": int,
     }
@@ -58,52 +58,41 @@ class PackedNodewise(Packed):
 
 
 class PackedMap(Packed):
-    """A forest over `Atoms` or `Networks`. `blocks` are the map's weights, as `_blocks` lays them out."""
+    """A forest over a column map. `blocks` are the map's weights, as `_blocks` lays them out."""
 
     FIELDS: ClassVar = {
         "forest": PackedForest,
         "inputs": int,
         **dict.fromkeys(["center", "scale", "blocks"], float64),
         "usual_sizes": float64,  # atoms: infinite for a term that is left out
+        "length": int,  # of a window
         "layers": int,  # from here on, networks
         "units": int64,
-        "heaps": int32,
-        "slots": int,
+        **_HEAPS,
     }
 
-    def __init__(self, forest: Forest, column_map: Atoms | Networks) -> None:
+    def __init__(self, forest: Forest, column_map: ColumnMap) -> None:
+        fields: dict[str, Any] = {"length": column_map.history + 1}
         if isinstance(column_map, Atoms):
-            blocks, left_out = (
-                _blocks(*column_map.terms[0], *column_map.terms[1]),
-                column_map.alpha == np.r_[0, 1],
+            fields["blocks"] = _blocks(*column_map.terms[0], *column_map.terms[1])
+            fields["usual_sizes"] = np.where(column_map.alpha == np.r_[0, 1], np.inf, column_map.usual_sizes)
+        elif isinstance(column_map, Networks):
+            layers = column_map.layers
+            fields["blocks"] = np.hstack(
+                [_blocks(layer.weights, layer.gain, layer.offset) for layer in layers]
             )
-            fields: dict = {"usual_sizes": np.where(left_out, np.inf, column_map.usual_sizes)}
-        else:
-            blocks = np.hstack(
-                [_blocks(layer.weights, layer.gain, layer.offset) for layer in column_map.layers]
-            )
-            units = np.array([layer.gain.shape[1] for layer in column_map.layers])
-            fields = {"layers": len(units), "units": units, **_heaps(forest.trees)}
-        fields |= column_map.scaling.contents()
-        super().__init__(forest=packed(forest), inputs=column_map.features, blocks=blocks, **fields)
-        self.row_work = packed(forest).row_work + blocks.size // 4
-
-
-class PackedWindows(Packed):
-    FIELDS: ClassVar = {"sensors": int, "length": int, "columns": int}
-
-    def __init__(self, forest: Forest, windows: Windows) -> None:
-        super().__init__(sensors=windows.sensors, length=windows.length, columns=windows.columns)
-        self.row_work = packed(forest).row_work
+            fields["units"] = np.array([layer.gain.shape[1] for layer in layers])
+            fields |= {"layers": len(layers), **_heaps(forest.trees)}
+        if isinstance(column_map, Atoms | Networks):
+            fields |= column_map.scaling.contents()
+        super().__init__(forest=packed(forest), inputs=column_map.features, **fields)
+        self.row_work = packed(forest).row_work + np.size(fields.get("blocks", ())) // 4
 
 
 def _heaps(trees: Trees, step: int = 1) -> dict:
-    """For walks that follow the padded heaps: (trees, 3, slots) of cuts, `step` x columns, and leaves.
-
-    So a walk that ends past the last node finds its leaf where the node's column would be.
-    """
-    parts = trees.cuts.view(int32), trees.node_columns() * int32(step), trees.leaves.view(int32)
-    return {"heaps": np.stack(parts, axis=1, dtype=int32), "slots": 1 << trees.depth}
+    """For walks that follow the padded trees. A heap is `step` x each node's column, and then the leaves."""
+    heaps = np.hstack([trees.node_columns() * step, trees.leaves])
+    return {"cuts": trees.cuts, "heaps": heaps, "slots": 1 << trees.depth}
 
 
 def _blocks(*parts: np.ndarray) -> np.ndarray:

@@ -97,8 +97,7 @@ def _walk(model: Any, rows: Any, used: int, nodes: Any, totals: Any) -> None:
     for row in range(0, used, LANES):
         store(totals, row, full(LANES, 0, np.float64))
     for tree in range(model.forest.trees):
-        places = after(model.heaps, (3 * tree + 1) * model.slots)
-        cuts = pointer(address(after(places, -model.slots)), np.float32)
+        cuts, places = after(model.cuts, tree * model.slots), after(model.heaps, 2 * tree * model.slots)
         store(nodes, 0, full(BATCH, 1, np.int32))
         while nodes[0] < model.slots:
             for row in range(0, used, LANES):

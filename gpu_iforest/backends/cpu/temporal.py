@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_iforest.backends.cpu import kernels, views
 from gpu_iforest.backends.cpu.calls import Call, Rows, some_rows
-from gpu_iforest.backends.cpu.memory import address, after, load, pointer, store
+from gpu_iforest.backends.cpu.memory import address, after, load, recast, store
 from gpu_iforest.backends.cpu.models import PackedSeries
 from gpu_iforest.backends.cpu.prepare import clipped, read_tile
 from gpu_iforest.backends.cpu.target import LANES, TILE
@@ -107,20 +107,16 @@ def _evidence(series: Any, paths: Any, scatter: Any, chart: Any, age: Any, sums:
 @jit
 def _pool(series: Any, first: int, used: int, scores: int, area: Any, rings: Any) -> None:
     """Put the tile's results in the place of its level paths."""
-    ages, alerts = pointer(address(after(area, AGES)), np.int32), 2 * series.level.features
-    paths, sums = (
-        pointer(address(after(area, PATHS)), np.float64),
-        pointer(address(after(area, SUMS)), np.float64),
-    )
+    ages, alerts = recast(after(area, AGES), np.int32), 2 * series.level.features
+    paths, sums = recast(after(area, PATHS), np.float64), recast(after(area, SUMS), np.float64)
     store(sums, -RECENT, load(sums, TILE - RECENT, RECENT))
     for row in range(0, used, LANES):
         age, places = load(ages, row, LANES), _ring_places(first + row, alerts + 1)
         scatter, chart = _chart_signs(series, after(area, VIEWS + row), age, rings, places)
         evidence, lasting = _evidence(series, after(paths, row), scatter, chart, age, after(sums, row))
         alerting = where(evidence > 1, 1, full(LANES, 0, np.int32))
-        held = (_recent_sums(alerting, age, after(rings, alerts * LANES), places)[0] > 0) & (
-            lasting > rules.DEADBAND
-        )
+        lately = _recent_sums(alerting, age, after(rings, alerts * LANES), places)[0]
+        held = (lately > 0) & (lasting > rules.DEADBAND)
         evidence = where(evidence > 1, evidence, where(held, lasting * rules.HELD + 1, evidence))
         relative = 1 - evidence / (abs(evidence) + 1)
         relative = half_power(relative) if scores else relative * series.level.normaliser
@@ -130,10 +126,7 @@ def _pool(series: Any, first: int, used: int, scores: int, area: Any, rings: Any
 def series(series: PackedSeries, call: Call) -> None:
     sensors, work, tile = series.level.features, call.work, kernels.tile_of(call.work)
     area = after(tile, (sensors + 1) * TILE)
-    ages, paths = (
-        pointer(address(after(area, AGES)), np.int32),
-        pointer(address(after(area, PATHS)), np.float64),
-    )
+    ages, paths = recast(after(area, AGES), np.int32), recast(after(area, PATHS), np.float64)
     seen, rings = after(area, VIEWS), after(area, VIEWS + 2 * sensors * TILE)
     began = run = 0
     for first in range(0, call.rows.length, TILE):
@@ -150,6 +143,6 @@ def series(series: PackedSeries, call: Call) -> None:
             walk_oblique(forest, tile, rows.length, False, work + kernels.SPILL, work + kernels.TOTALS)
             kernels.finish(forest, work, 0, rows.length, after(paths, view * TILE))
             rows = Rows(address(after(seen, view * sensors * TILE)), rows.length, 4, 4 * TILE, 4)
-        _pool(series, first, rows.length, call.scores, area, pointer(address(rings), np.int32))
+        _pool(series, first, rows.length, call.scores, area, recast(rings, np.int32))
         for row in range(rows.length):
             call.results[first + row] = paths[row]

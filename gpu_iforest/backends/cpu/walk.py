@@ -20,10 +20,15 @@ FEW = TILE // 4  # so few rows are quicker a register at a time than as a tile
 
 
 @jit
+def _fork(nodes: Any, values: Any, stop: int, cut: Any, left: Any, right: Any) -> Any:
+    return where(nodes < stop, where(values > cut, full(nodes, right, np.int32), left), nodes)
+
+
+@jit
 def _follow(nodes: Any, values: Any, first: int, stop: int, cuts: Any, left: Any, right: Any) -> Any:
-    waiting, places = nodes < stop, nodes - first
-    above = waiting & (values > lookup(cuts, places))
-    return where(above, lookup(right, places), where(waiting, lookup(left, places), nodes))
+    places = nodes - first
+    moved = where(values > lookup(cuts, places), lookup(right, places), lookup(left, places))
+    return where(nodes < stop, moved, nodes)
 
 
 @jit
@@ -49,6 +54,9 @@ def advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> 
     """Move the rows that wait at this step's nodes. Those of earlier steps have all moved on."""
     # As wide as `stop`, so that each callee is compiled once.
     first, last = np.intp(forest.step_nodes[step]), np.intp(forest.step_nodes[step + 1])
+    if last - first == 1 and not has_gaps:
+        node = last, forest.cuts[first], forest.links[first], forest.links[forest.nodes + first]
+        return by_register(_fork, (nodes, values), node)
     if last - first <= SHORT and not has_gaps:
         return _by_table(forest, first, last, nodes, values, arange(SHORT))
     while True:

@@ -75,8 +75,7 @@ def test_rows_on_a_device_stay_there(machine, forest):
 
 def test_a_gpu_that_would_need_several_kernels_loses_to_many_cores(machine, forest, monkeypatch):
     monkeypatch.setattr(devices, "cores", lambda: 48)
-    machine.shared_memory = 48 << 10
-    assert choose("auto", random_forest("level", features=400, trees=1000), HUGE) == "cpu"
+    assert choose("auto", random_forest("node", features=16, trees=1000), HUGE) == "cpu"
     assert choose("auto", forest, HUGE) == "cuda"
 
 
