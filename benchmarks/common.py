@@ -3,6 +3,7 @@
 DATA is a folder laid out as docs/figures.md describes. None of it is part of the project.
 """
 
+import argparse
 import platform
 import statistics
 import time
@@ -124,8 +125,21 @@ def tabled(lines: Sequence[Line]) -> str:
 
 
 def publish(name: str, text: str) -> None:
-    """Put `text` between the markers <!-- name --> and <!-- /name --> of docs/figures.md."""
-    path = DOCS / "figures.md"
-    before, rest = path.read_text("utf-8").split(f"<!-- {name} -->")
-    after = rest.split(f"<!-- /{name} -->")[1]
-    path.write_text(f"{before}<!-- {name} -->\n{text}<!-- /{name} -->{after}", "utf-8")
+    """Put `text` between the markers <!-- name --> and <!-- /name --> of docs/figures.md, or at its end."""
+    path, start, end = DOCS / "figures.md", f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = path.read_text("utf-8").partition(start)
+    path.write_text(f"{before}{start}\n{text}{end}" + (rest.partition(end)[2] or "\n"), "utf-8")
+
+
+def show(name: str, text: str, write: bool) -> None:
+    print(text, flush=True)
+    if write:
+        publish(name, text)
+
+
+def accuracy_parser(about: str | None, data: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if data:
+        parser.add_argument("data", type=Path, help="the folder of public data")
+    parser.add_argument("--write", action="store_true", help="put the tables in docs/figures.md")
+    return parser

@@ -6,4 +6,4 @@ set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 [ -n "${PYTHON:-}" ] || { [ -x "$root/.venv/bin/python" ] && PYTHON=$root/.venv/bin/python; } || PYTHON=python3
 
-PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" "$root/benchmarks/gpu_report.py" "$@"
+PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -P -m benchmarks gpu-report "$@"

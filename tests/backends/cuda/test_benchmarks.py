@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -19,21 +18,21 @@ from tests.backends.cuda import stand_in
 ROOT = Path(__file__).parents[3]
 OPTIONAL = ("pandas", "polars", "dask", "distributed", "onnx", "onnxruntime", "hypothesis", "matplotlib")
 FACTS = {"card": "0: Card, 8 GiB", "processor": "Chip, 2 cores", "commit": "abc123", "nvforest-cu13": "26.10"}
+MODULES = {"speed": "speed.sections", "candidates": "gpu.candidates", "gpu_report": "gpu.report"}
+PAGE = "Before\n<!-- device -->\nNot measured yet.\n<!-- /device -->\nAfter\n"
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the scripts need a POSIX system")
 
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
-    """Import a benchmark afresh, with a copy of the docs to write to."""
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    shutil.copy(ROOT / "docs/figures.md", tmp_path)
-    monkeypatch.setattr(import_module("common"), "DOCS", tmp_path)
+    """Import a benchmark, with a page of its own to write to."""
+    (tmp_path / "figures.md").write_text(PAGE)
+    monkeypatch.setattr(import_module("benchmarks.common"), "DOCS", tmp_path)
     monkeypatch.setitem(sys.modules, "nvforest", None)
     with mock.patch.dict(os.environ):
-        yield import_module
-    for path in ROOT.glob("benchmarks/*.py"):
-        sys.modules.pop(path.stem, None)
+        yield lambda name: import_module(f"benchmarks.{MODULES.get(name, name)}")
+    sys.modules.pop("benchmarks.gpu.candidates", None)  # which holds this test's CuPy
 
 
 @pytest.fixture
@@ -53,14 +52,12 @@ def test_a_gpu_section_without_a_gpu_fails_and_says_why(load):
         load("speed").main(["gpu"])
 
 
-def test_without_nvforest_there_is_no_ratio_and_nothing_is_published(load, timed):
+def test_without_nvforest_there_is_no_ratio(timed):
     (line,) = timed("device")
     assert line["cells"]["Fastest peer"] == "none ran" and line["cells"]["robust"].endswith(" M/s")
-    with pytest.raises(SystemExit, match=r"nvForest.*pip install"):
-        load("speed").main(["device", "--write"])
 
 
-@pytest.mark.parametrize("place", ["device", "host"])
+@pytest.mark.parametrize("place", ["device", "host", "gpu-default"])
 def test_nvforest_races_at_its_best_setting(load, timed, monkeypatch, place):
     clock = SimpleNamespace(now=0.0)
 
@@ -80,8 +77,11 @@ def test_nvforest_races_at_its_best_setting(load, timed, monkeypatch, place):
 
     monkeypatch.setitem(sys.modules, "nvforest", SimpleNamespace(load_from_sklearn=load_from_sklearn))
     monkeypatch.setattr(load("common"), "time", SimpleNamespace(perf_counter=perf_counter))
-    (line,) = timed(place)
-    assert line["numbers"]["peer"] == "nvForest (layered, 8)" and line["cells"]["robust"].endswith("**5.0x**")
+    # The default forest races on the device, host to host, and as a fleet of two, whose set-up has no peer.
+    ratios = ["5.0x", "5.0x", "4.5x", "M/s"] if place == "gpu-default" else ["5.0x"]
+    lines = timed(place)
+    assert [[*line["cells"].values()][2].split()[-1].strip("*") for line in lines] == ratios
+    assert {line["numbers"]["peer"] for line in lines[:3]} == {"nvForest (layered, 8)"}
 
 
 def test_every_method_is_timed_on_the_gpu(timed):
@@ -133,6 +133,15 @@ def test_stages_go_on_after_a_failure_and_keep_what_they_finished(load, tmp_path
     pytest.fail("the stage's child lives on")
 
 
+def test_one_command_lists_and_finds_every_benchmark():
+    for module, _ in import_module("benchmarks.__main__").BENCHMARKS.values():
+        assert "def main(" in ROOT.joinpath(*module.split(".")).with_suffix(".py").read_text()
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "sped"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "gpu-report" in done.stdout and "no benchmark sped" in done.stderr
+
+
 def test_with_no_gpu_the_report_fails_and_says_why(tmp_path):
     env = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     command = [ROOT / "scripts/gpu_report.sh", "out", "--quick"]
@@ -143,8 +152,8 @@ def test_with_no_gpu_the_report_fails_and_says_why(tmp_path):
 
 def test_the_gpu_tests_and_benchmarks_need_no_optional_library():
     code = (
-        f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL})); sys.path.append('benchmarks');"
-        "import speed, gpu_report, pytest;"
+        f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}));"
+        "import benchmarks.speed.sections, benchmarks.gpu.report, pytest;"
         "sys.exit(pytest.main('--co -q -m gpu tests/backends/cuda'.split()))"
     )
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -162,19 +171,20 @@ def publish(load, folder, peer="nvForest", quick=False, **statuses):
     load("speed").main(["--report", str(folder / "report.json")])
 
 
-def test_a_report_fills_the_docs_on_a_machine_with_no_gpu(load, tmp_path):
-    publish(load, tmp_path, host="out of time", limits="failed")
+@pytest.mark.parametrize("peer", ["nvForest", None])
+def test_a_report_fills_the_docs_on_a_machine_with_no_gpu(load, tmp_path, peer):
+    publish(load, tmp_path, peer, host="out of time", limits="failed")
     page = (tmp_path / "figures.md").read_text()
     filled = [name for name in load("speed").GPU_SECTIONS if f"| rate of {name} |" in page]
-    assert filled == ["device", "host", "file-job", "gpu-forests"]
-    assert "Card, 8 GiB; Chip, 2 cores; nvForest 26.10; commit abc123." in page
+    assert filled == ["gpu-default", "device", "host", "file-job", "gpu-forests"]
+    assert "Card, 8 GiB; Chip, 2 cores; nvForest 26.10; commit abc123.\n<!-- /device -->\nAfter" in page
 
 
 @pytest.mark.parametrize(
     ("flaw", "why"),
-    [({"peer": None}, "nvForest"), ({"quick": True}, "quick"), ({"parity": "failed"}, "parity")],
+    [({"tests": "out of time"}, "tests"), ({"quick": True}, "quick"), ({"parity": "failed"}, "parity")],
 )
 def test_an_unsound_report_is_not_published(load, tmp_path, flaw, why):
     with pytest.raises(SystemExit, match=why):
         publish(load, tmp_path, **flaw)
-    assert (tmp_path / "figures.md").read_text() == (ROOT / "docs/figures.md").read_text()
+    assert (tmp_path / "figures.md").read_text() == PAGE

@@ -1,21 +1,30 @@
 """How well each forest finds anomalies, beside scikit-learn's.
 
-    python benchmarks/detection.py DATA [--write] [--only ranking|alarms|dirty|maps]
+    python -m benchmarks tables DATA [--write] [--only ranking|alarms|dirty|maps]
 
 With --write, the ranking, the alarms and the score maps replace those in docs/.
 """
 
-import argparse
 import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import DOCS, Case, detection, markdown, publish, real_cases, tables, thinned
-from shapes import draw_maps, made_cases
 from sklearn import ensemble
 
+from benchmarks.accuracy.shapes import draw_maps, made_cases
+from benchmarks.common import (
+    DOCS,
+    Case,
+    accuracy_parser,
+    detection,
+    markdown,
+    real_cases,
+    show,
+    tables,
+    thinned,
+)
 from gpu_iforest import DataWarning, ExtendedIsolationForest, IsolationForest, RobustIsolationForest
 
 FORESTS = {
@@ -98,11 +107,7 @@ def alarms(pumps: list[Case]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--write", action="store_true")
+    parser = accuracy_parser(__doc__)
     parser.add_argument("--only", choices=["ranking", "alarms", "dirty", "maps"])
     options = parser.parse_args()
     warnings.simplefilter("ignore", DataWarning)
@@ -114,12 +119,6 @@ def main() -> None:
         ("dirty", partial(dirty_training, options.data)),
     ]:
         if options.only in (None, name):
-            print(text := table())
-            if options.write and name != "dirty":
-                publish(name, text)
+            show(name, table(), options.write and name != "dirty")
     if options.write and options.only in (None, "maps"):
         draw_maps({name: FORESTS[name] for name in list(FORESTS)[1:]}, DOCS / "images" / "score-maps.png")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,9 @@
 """Time every forest on every usable backend, beside the fastest peer, and check each result.
 
-    python benchmarks/speed.py [--data DATA] [--write] [SECTION ...]
-    python benchmarks/speed.py ratios      # every path against its peer, in one table
-    python benchmarks/speed.py --report report.json
+    python -m benchmarks speed default     # the default forest at 16, 51 and 128 sensors
+    python -m benchmarks speed ratios      # every path against its peer, in one table
+    python -m benchmarks speed [--data DATA] [--write] [SECTION ...]
+    python -m benchmarks speed --report report.json
 
 With --write, the tables and the chart replace those in docs/figures.md. --report times nothing, and
 fills that page's GPU tables from what scripts/gpu_report.sh wrote, on this machine or another.
@@ -17,14 +18,14 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import card
-import peers
-from common import DOCS, PASSED, Line, machine, publish, seconds, tabled
-from races import FEW_ROWS, chart, checked_seconds, races, rate
-from ratios import ratios
 from sklearn import ensemble
-from workloads import Workload
 
+from benchmarks.common import DOCS, PASSED, Line, machine, publish, seconds, tabled
+from benchmarks.gpu import card
+from benchmarks.speed import default, peers
+from benchmarks.speed.races import FEW_ROWS, chart, checked_seconds, races, rate
+from benchmarks.speed.ratios import ratios
+from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.methods import METHOD_NAMES
@@ -63,44 +64,43 @@ def forests(options: argparse.Namespace) -> Iterator[Line]:
 
 
 GPU_SECTIONS = {
+    "gpu-default": default.on_gpu,
     "device": partial(races, "device"),
     "host": partial(races, "host"),
     "limits": card.limits,
     "file-job": card.file_job,
     "gpu-forests": card.forests,
-    "kernels": lambda options: import_module("candidates").candidates(options),  # which imports CuPy
+    "kernels": lambda options: import_module("benchmarks.gpu.candidates").candidates(options),
 }
 CPU_SECTIONS = {
+    "default": default.on_cpu,
     "ratios": ratios,
     "cpu": partial(races, "cpu"),
     "forests": forests,
 }
 SECTIONS = GPU_SECTIONS | CPU_SECTIONS
-BESIDE_NVFOREST = {"device", "host"}
+BESIDE_NVFOREST = {"gpu-default", "device", "host"}
 UNPUBLISHED = {"kernels"}  # for whoever tunes them
 
 
 def write(tables: dict[str, list[Line]], where: str) -> None:
-    """Put tables in the docs: all of them or, if one lacks its peer, none."""
-    for name in BESIDE_NVFOREST & set(tables):
-        if not any(line.numbers["peer"] for line in tables[name]):
-            raise SystemExit(f"nvForest did not run, so the {name} table would compare with nothing")
-    for name in tables.keys() - UNPUBLISHED:
-        publish(name, f"{tabled(tables[name])}\n{where}.\n")
+    for name, lines in tables.items():
+        if name not in UNPUBLISHED:
+            publish(name, f"{tabled(lines)}\n{where}.\n")
     if "cpu" in tables:
         chart(tables["cpu"], DOCS / "images" / "speed-cpu.png")
 
 
 def write_report(path: Path) -> None:
-    """Publish a GPU report's tables, but for those of failed stages."""
+    """Publish a GPU report's tables, but for those of failed stages, if the card was shown to be right."""
     report = json.loads(path.read_text("utf-8"))
     stages, facts = report["stages"], report["facts"]
     if report["error"] or report["quick"]:
         raise SystemExit(f"{path} has no times to publish: {report['error'] or 'it is of a --quick run'}")
-    failed = {name for name, stage in stages.items() if stage["status"] == "failed"}
-    if wrong := failed & {"tests", "parity"}:
-        raise SystemExit(f"{path} is not published, since its {min(wrong)} stage failed")
-    sound = [name for name, stage in stages.items() if stage["lines"] and name not in failed]
+    for name in ("tests", "parity"):  # One that ran out of time may have failed before it did.
+        if (status := stages.get(name, {}).get("status", "not run")) != PASSED:
+            raise SystemExit(f"{path} is not published, since its {name} stage did not pass: {status}")
+    sound = [name for name, stage in stages.items() if stage["lines"] and stage["status"] != "failed"]
     tables = {name: [Line(**line) for line in stages[name]["lines"]] for name in sound}
     peer = [f"nvForest {version}" for name, version in facts.items() if name.startswith("nvforest")]
     card_name = facts["card"].split(";")[0].partition(": ")[2]
@@ -117,8 +117,6 @@ def chosen_sections(options: argparse.Namespace) -> list[str]:
     if set(names) & set(GPU_SECTIONS) and (reason := backends.unusable("cuda")):
         raise SystemExit(f"the cuda backend can't run: {reason}")
     if set(names) & BESIDE_NVFOREST and (reason := peers.nvforest_obstacle()):
-        if options.write:
-            raise SystemExit(reason)
         print(f"{reason}. Timing without it.", file=sys.stderr)
     return names
 
@@ -154,7 +152,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"## {name}\n\n{tabled(lines)}\n{machine()}.\n", flush=True)
         if options.write:
             write({name: lines}, machine())
-
-
-if __name__ == "__main__":
-    main()

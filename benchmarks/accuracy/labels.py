@@ -1,9 +1,8 @@
-"""What ten labels of each kind gain, and what they cost.
+"""What ten labels of each kind gain, and what they cost on another kind of fault.
 
-python benchmarks/labels.py DATA [--only detection|speed]
+python -m benchmarks labels DATA [--write]
 """
 
-import argparse
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import Case, detection, machine, markdown, seconds, tables, thinned
 from coniferest.pineforest import PineForest
 
+from benchmarks.common import Case, accuracy_parser, detection, markdown, show, tables, thinned
 from gpu_iforest import (
     DataWarning,
     ExtendedIsolationForest,
@@ -74,38 +73,10 @@ def detection_table(data: Path, seeds: int) -> str:
     return markdown(head, lines)
 
 
-def speed_table() -> str:
-    x, labels = np.random.default_rng(0).normal(size=(100_000, 16)), np.zeros(100_000, int)
-    x[:KNOWN, :3] += 2
-    labels[:KNOWN], labels[-KNOWN:] = -1, 1
-
-    def fitted(kind: Callable[..., Any], given: np.ndarray | None) -> Any:
-        return kind(random_state=0, n_jobs=1).fit(x, labels=given)
-
-    lines = []
-    for name, kind in FORESTS.items():
-        fits = [f"{1000 * seconds(partial(fitted, kind, given), 0.5):.0f}" for given in (None, labels)]
-        rate = len(x) / seconds(partial(fitted(kind, labels).score_samples, x), 0.5)
-        lines.append([name, *fits, f"{rate / 1e6:.2f}"])
-    table = markdown(["Forest", "Fit, ms", "Fit with labels, ms", "Then scoring, million rows/s"], lines)
-    return f"{table}\n{len(x):,} rows of 16 features, one thread. {machine()}.\n"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path, nargs="?")
-    parser.add_argument("--only", choices=["detection", "speed"])
+    parser = accuracy_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    arguments = parser.parse_args()
+    options = parser.parse_args()
     warnings.simplefilter("ignore", DataWarning)
     warnings.filterwarnings("ignore", "population should be")  # PineForest, on tables under 256 rows
-    if arguments.only != "speed":
-        if arguments.data is None:
-            parser.error("give the DATA folder, or --only speed")
-        print(detection_table(arguments.data, arguments.seeds), flush=True)
-    if arguments.only != "detection":
-        print(speed_table())
-
-
-if __name__ == "__main__":
-    main()
+    show("labels", detection_table(options.data, options.seeds), options.write)

@@ -1,13 +1,12 @@
 """Fit on a healthy period, then judge what follows, beside simple baselines, on five public benchmarks.
 
-    python benchmarks/series.py DATA [--write]
+    python -m benchmarks series DATA [--write]
 
 The product is run as a user runs it: `fit` and `score` on files with a time column. No figure is
 point-adjusted, and each benchmark counts once in a mean. With --write, the tables replace those in
 docs/figures.md.
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -18,9 +17,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import HEALTHY_ROWS, Case, markdown, publish
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import average_precision_score, roc_auc_score
+
+from benchmarks.common import HEALTHY_ROWS, Case, accuracy_parser, markdown, show
 
 RECOVERY_ROWS = 20  # Alerts this soon after a fault are neither right nor false.
 EVENT_GAP = 10  # False alerts at most this many rows apart are one false event.
@@ -141,11 +141,7 @@ def losses(found: dict[str, dict[str, np.ndarray]]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--write", action="store_true")
+    parser = accuracy_parser(__doc__)
     options = parser.parse_args()
     if not (every := list(cases(options.data))):
         parser.error(f"{options.data} has no series/ or skab/; see docs/figures.md")
@@ -157,10 +153,4 @@ def main() -> None:
         ("series", markdown([f"Mean of {len(names)} benchmarks", *FIGURES], means) + losses(found)),
         ("series-each", markdown(["Benchmark", "Detector", *FIGURES], rows)),
     ):
-        print(text)
-        if options.write:
-            publish(marker, text)
-
-
-if __name__ == "__main__":
-    main()
+        show(marker, text, options.write)

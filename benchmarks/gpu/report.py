@@ -2,10 +2,11 @@
 
 FOLDER gets report.md and report.json, which are rewritten as results come. Stages run in order of
 value. Each has a share of the time, and any that earlier ones left, and a failure stops no other.
-`python benchmarks/speed.py --report report.json` puts the tables in the docs, on any machine.
+`python -m benchmarks speed --report report.json` puts the tables in the docs, on any machine.
 
   tests, parity   the GPU tests, and `parity --require cuda` on sample readings
-  device, host    our forests beside nvForest, or alone if that is not installed
+  gpu-default     the default forest at 16, 51 and 128 sensors and as a fleet, beside nvForest if installed
+  device, host    the forests that judge each row alone, likewise
   limits          the bus, device memory and start-up costs
   file-job        `score` on Parquet and CSV, as a whole process
   gpu-forests     every --method, on the GPU and on the CPU
@@ -35,8 +36,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common import PASSED, ROOT, Line, markdown, processor, tabled
-
+from benchmarks.common import PASSED, ROOT, Line, markdown, processor, tabled
 from gpu_iforest.atomic import replacing
 from gpu_iforest.backends import cores
 
@@ -44,7 +44,7 @@ CLI = (sys.executable, "-m", "gpu_iforest")
 LIBRARIES = ("cupy", "nvforest", "treelite", "nvidia-cuda-nvrtc", "numpy", "numba", "scikit-learn", "pyarrow")
 FEW_TESTS = (  # these launch every kernel
     "(test_every_output_matches and float32) or equals_its_cut"
-    " or (a_mapped_forest_matches and float64) or (give_the_oracles_bits and not 70)"
+    " or (a_mapped_forest_matches and float64) or (give_the_oracles_bits and 6-18)"
 )
 MINUTES, QUICK_MINUTES = 9.5, 30
 START_SECONDS = 60  # for installing the wheels, and again for finding the GPU
@@ -67,7 +67,7 @@ class Stage:
 def stages(options: argparse.Namespace, scratch: Path) -> list[Stage]:
     def timing(name: str, share: float) -> Stage:
         sizes = ["--quick"] if options.quick else ["--most-rows", 20_000_000, "--budget", 0.15]
-        speed = [sys.executable, ROOT / "benchmarks/speed.py", name, "--lines", scratch / f"{name}.lines"]
+        speed = [sys.executable, "-m", "benchmarks", "speed", name, "--lines", scratch / f"{name}.lines"]
         return Stage(name, share, [speed + sizes])
 
     def tests(only: str, *arguments: object) -> list[Command]:
@@ -76,20 +76,22 @@ def stages(options: argparse.Namespace, scratch: Path) -> list[Stage]:
     abreast = ["-p", "xdist.plugin", "-n", min(8, cores())] if find_spec("xdist") else []
     chosen = ["-k", FEW_TESTS] if options.quick else abreast
     parity: list[Command] = [[*CLI, "sample", scratch, "--rows", 500 if options.quick else 50_000]]
-    for method in ("robust", "temporal", "standard"):
+    for method in ("temporal", "robust", "standard"):
         model = scratch / f"{method}.npz"
         parity.append([*CLI, "fit", scratch / "healthy.csv", "-o", model, "--method", method, "--quiet"])
         parity.append([*CLI, "parity", model, scratch / "faulty.csv", "--require", "cuda", "--quiet"])
     return [
-        Stage("tests", 95, tests("tests", "-v", "--tb=short", "--disable-warnings", *chosen)),
-        Stage("parity", 30, parity),
-        timing("device", 115),
-        timing("host", 80),
+        # In one process they take up to 95 s, mostly to compile. The shares add up to the 570 s of MINUTES.
+        Stage("tests", 190, tests("tests", "-v", "--tb=short", "--disable-warnings", *chosen)),
+        Stage("parity", 25, parity),
+        timing("gpu-default", 60),
+        timing("device", 75),
+        timing("host", 55),
         timing("limits", 15),
-        timing("file-job", 45),
-        timing("gpu-forests", 50),
-        timing("kernels", 80),
-        Stage("sanitizer", 60, tests("sanitizer", "-q", "-k", FEW_TESTS), needs="compute-sanitizer"),
+        timing("file-job", 35),
+        timing("gpu-forests", 35),
+        timing("kernels", 45),
+        Stage("sanitizer", 35, tests("sanitizer", "-q", "-k", FEW_TESTS), needs="compute-sanitizer"),
     ]
 
 
@@ -228,6 +230,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--minutes", type=float, help=f"in all: {MINUTES}, or {QUICK_MINUTES} with --quick")
     parser.add_argument("--commit", help="the commit to name, where the checkout has no .git")
     options = parser.parse_args(arguments)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stage is ended too
     end = time.monotonic() + 60 * (options.minutes or (QUICK_MINUTES if options.quick else MINUTES))
     report: dict[str, Any] = {"quick": options.quick, "error": None, "facts": {}, "stages": {}}
     with tempfile.TemporaryDirectory() as name:
@@ -253,8 +256,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     print(f"Wrote {options.folder / 'report.md'} and report.json")
     return int(any(stage["status"] not in (PASSED, SKIPPED) for stage in report["stages"].values()))
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stage is ended too
-    sys.exit(main())

@@ -1,7 +1,7 @@
 """Time the command line on files, as whole processes, and print Markdown tables.
 
-    python benchmarks/files.py                 # 2 M rows; memory at 2 M and 20 M
-    python benchmarks/files.py --rows 200000   # a quick look
+    python -m benchmarks files                 # 2 M rows; memory at 2 M and 20 M
+    python -m benchmarks files --rows 200000   # a quick look
 
 Needs the `bench` extra, Linux or macOS, and about 6 GB of temporary space.
 This process imports nothing large, since a child's peak memory starts from its parent's.
@@ -184,7 +184,3 @@ def main() -> None:
         print(f"{FEATURES} float64 sensors and a time; 100 trees; cpu: {bench.backends.get('cpu')}.")
         for part in options.only:
             getattr(bench, part)()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,22 +1,20 @@
 """The streaming forest beside River's HalfSpaceTrees and a robust forest that is fitted once.
 
-    python benchmarks/streaming.py DATA [--speed]
+    python -m benchmarks streaming DATA [--write]
 
 Every row is scored before it is learnt. The first WARM_UP rows of a stream are not judged.
 """
 
-import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import series
-from common import Case, machine, markdown, seconds, tables
 from river import anomaly, preprocessing
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.accuracy import series
+from benchmarks.common import Case, accuracy_parser, markdown, show, tables
 from gpu_iforest import RobustIsolationForest, StreamingIsolationForest
 from gpu_iforest.detectors.kinds.streaming import WARM_UP, WINDOW
 
@@ -100,36 +98,7 @@ def series_table(data: Path) -> str:
     return markdown(["Window", *series.FIGURES], lines)
 
 
-def speed_table(rows: np.ndarray) -> str:
-    """The rates once the warm-up's extra fits are over."""
-    start = time.perf_counter()
-    half_space_trees(rows, 0)
-    peer = len(rows) / (time.perf_counter() - start)
-    rates = {"HalfSpaceTrees": peer}
-    for window in (100_000, 15_000, WINDOW, 3000):
-        forest = StreamingIsolationForest(window=window, random_state=0)
-        whole_windows = np.resize(rows, (-(-len(rows) // window) * window, rows.shape[1]))
-        rate = len(whole_windows) / seconds(partial(feed, forest, whole_windows), 3)
-        rates[f"Streaming, window {window:,}"] = rate
-    rates["Robust, fitted once"] = len(rows) / seconds(partial(fitted_once, rows, 0))
-    lines = [[name, f"{rate:,.0f}", f"{rate / peer:.1f}x"] for name, rate in rates.items()]
-    return markdown([f"Shuttle, in batches of {BATCH}", "Rows a second", "Against River"], lines)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--speed", action="store_true", help="only the speed table")
-    arguments = parser.parse_args()
-    streams = shuffled(arguments.data)
-    print(machine(), speed_table(streams["shuttle"][0]), sep="\n\n")
-    if not arguments.speed:
-        print(
-            detection_table(streams | {"Level steps (made)": shifting()}),
-            series_table(arguments.data),
-            sep="\n\n",
-        )
-
-
-if __name__ == "__main__":
-    main()
+    options = accuracy_parser(__doc__).parse_args()
+    streams = shuffled(options.data) | {"Level steps (made)": shifting()}
+    show("streaming", f"{detection_table(streams)}\n{series_table(options.data)}", options.write)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from common import tables
+
+from benchmarks.common import tables
 
 MADE_ROWS = 1 << 18  # larger inputs repeat these, which are far more than any cache holds
 REAL_TABLES = ("http", "shuttle", "satellite")

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import peers
-from common import Line, machine, seconds
 from sklearn import ensemble
-from workloads import QUICK, Workload, workloads
 
 import gpu_iforest
+from benchmarks.common import Line, machine, seconds
+from benchmarks.speed import peers
+from benchmarks.speed.workloads import QUICK, Workload, workloads
 from gpu_iforest import backends
+from gpu_iforest.arrays import dense
 from gpu_iforest.estimators.base import BaseForest
 
 CORE = ("robust", "extended", "standard")
 PEER_ROWS = 1_000_000  # a CPU peer's rate is level by here, and it would take minutes over more
-CHECKED_ROWS = 500
+STRETCHES, STRETCH_ROWS = 5, 100  # that are checked
 FEW_ROWS = (1, 1000)
 
 
@@ -29,25 +30,40 @@ def rate(rows: int, taken: float) -> str:
     return f"{millions:,.0f} M/s" if millions >= 100 else f"{millions:.3g} M/s"
 
 
-def spread(rows: Any) -> slice:
-    """The rows to check, from all over the input."""
-    return slice(None, None, max(1, len(rows) // CHECKED_ROWS))
-
-
-def checked_seconds(model: Any, rows: Any, backend: str, budget: float, at: slice | None = None) -> float:
-    """The time to score `rows`, whose scores `at` must be the oracle's.
-
-    By default the first rows are checked, which suits a forest whose scores depend on earlier rows too.
-    """
-    score, kept, at = model.set_params(backend=backend).anomaly_score, {}, at or slice(CHECKED_ROWS)
+def checked_seconds(model: Any, rows: Any, backend: str, budget: float) -> float:
+    """The time to score `rows`. Stretches from the first row to the last must get the oracle's scores."""
+    score, kept = model.set_params(backend=backend).anomaly_score, {}
     score = peers.finished(score) if backend == "cuda" else score
     taken = seconds(lambda: kept.update(scores=score(rows)), budget)
-    scores, some = (
-        array[at].get() if backends.on_device(array) else array[at] for array in (kept["scores"], rows)
-    )
-    if not np.array_equal(scores, model.set_params(backend="numpy").anomaly_score(some), equal_nan=True):
-        raise SystemExit(f"{model} on {backend} differs from NumPy")
+    oracle, history = model.set_params(backend="numpy").anomaly_score, model.detector_.history
+    for first in set(np.linspace(0, max(len(rows) - STRETCH_ROWS, 0), STRETCHES, dtype=int).tolist()):
+        past, stop = max(first - history, 0), first + STRETCH_ROWS
+        scores, expected = dense(kept["scores"][first:stop]), oracle(dense(rows[past:stop]))[first - past :]
+        if not np.array_equal(scores, expected, equal_nan=True):
+            raise SystemExit(f"{model} on {backend} differs from NumPy")
     return taken
+
+
+def fastest_peer(theirs: Any, train: np.ndarray, rows: Any, place: str, budget: float) -> tuple[Any, Any]:
+    """Its name and its seconds for `rows`, or None for both. `theirs` is scikit-learn's forest."""
+    if place == "cpu":
+        some = rows[:PEER_ROWS]
+        rivals = peers.cpu_peers(theirs, train, backends.cores(), gaps=bool(np.isnan(some).any()))
+    else:
+        rivals, some = peers.gpu_peers(theirs, rows), rows
+    times = {
+        name: seconds(partial(score, some), budget) * len(rows) / len(some) for name, score in rivals.items()
+    }
+    peer = min(times, key=times.__getitem__, default=None)
+    return peer, times.get(peer)
+
+
+def beside(rows: int, ours: float, theirs: float | None) -> str:
+    return rate(rows, ours) + (f", **{theirs / ours:.1f}x**" if theirs else "")
+
+
+def peer_cell(rows: int, peer: str | None, theirs: float | None) -> str:
+    return f"{peer} {rate(rows, theirs)}" if theirs else "none ran"
 
 
 def race(work: Workload, place: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -61,21 +77,10 @@ def race(work: Workload, place: str, options: argparse.Namespace) -> dict[str, A
         import cupy
 
         rows = cupy.asarray(rows, order=work.order)
-    if place == "cpu":
-        rivals, some = peers.cpu_peers(theirs, train, backends.cores(), bool(work.missing)), rows[:PEER_ROWS]
-    else:
-        rivals, some = peers.gpu_peers(theirs, rows), rows
-    times = {
-        name: seconds(partial(score, some), options.budget) * len(rows) / len(some)
-        for name, score in rivals.items()
-    }
-    peer = min(times, key=times.__getitem__, default=None)
+    peer, peer_seconds = fastest_peer(theirs, train, rows, place, options.budget)
     backend = "cpu" if place == "cpu" else "auto" if place == "host" and work.rows in FEW_ROWS else "cuda"
-    ours = {
-        name: checked_seconds(model, rows, backend, options.budget, spread(rows))
-        for name, model in models.items()
-    }
-    return {"peer": peer, "peer_seconds": times.get(peer), "seconds": ours}
+    ours = {name: checked_seconds(model, rows, backend, options.budget) for name, model in models.items()}
+    return {"peer": peer, "peer_seconds": peer_seconds, "seconds": ours}
 
 
 def races(place: str, options: argparse.Namespace) -> Iterator[Line]:
@@ -88,10 +93,10 @@ def races(place: str, options: argparse.Namespace) -> Iterator[Line]:
         theirs = found["peer_seconds"]
         cells = {
             "Change from the base": work.beside(base),
-            "Fastest peer": f"{found['peer']} {rate(work.rows, theirs)}" if theirs else "none ran",
+            "Fastest peer": peer_cell(work.rows, found["peer"], theirs),
         }
         for name, taken in found["seconds"].items():
-            cells[name] = rate(work.rows, taken) + (f", **{theirs / taken:.1f}x**" if theirs else "")
+            cells[name] = beside(work.rows, taken, theirs)
         yield Line(cells, vars(work) | found)
 
 

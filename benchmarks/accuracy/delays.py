@@ -1,18 +1,17 @@
 """How soon the temporal and the robust forest alert on small lasting faults, and how often on none.
 
-    python benchmarks/delays.py [--write]
+    python -m benchmarks delays [--write]
 
 The readings are made: 8 sensors of unit noise, either white or with a correlation of 0.9 from row to row.
 With --write, the table replaces that in docs/figures.md.
 """
 
-import argparse
 from collections.abc import Callable
 
 import numpy as np
-from common import markdown, publish
 from scipy.signal import lfilter
 
+from benchmarks.common import accuracy_parser, markdown, show
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest
 
 SENSORS, REFERENCE_ROWS, STEADY_ROWS = 8, 10_000, 30_000
@@ -62,11 +61,7 @@ def line(kind: type, memory: float) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--write", action="store_true")
-    options = parser.parse_args()
+    options = accuracy_parser(__doc__, data=False).parse_args()
     text = markdown(
         ["Noise", "Forest", *FAULTS, "No fault", "False events per 1,000 rows"],
         (
@@ -75,10 +70,4 @@ def main() -> None:
             for name, kind in FORESTS.items()
         ),
     )
-    print(text)
-    if options.write:
-        publish("delays", text)
-
-
-if __name__ == "__main__":
-    main()
+    show("delays", text, options.write)

@@ -10,11 +10,11 @@ from typing import Any
 
 import cupy
 import numpy as np
-from common import Line, seconds
-from peers import finished
-from races import CORE, rate, spread
-from workloads import QUICK, Workload
 
+from benchmarks.common import Line, seconds
+from benchmarks.speed.peers import finished
+from benchmarks.speed.races import CORE, rate
+from benchmarks.speed.workloads import QUICK, Workload
 from gpu_iforest import backends, detectors
 from gpu_iforest.backends import devices
 from gpu_iforest.backends.cuda import plans
@@ -24,6 +24,7 @@ from gpu_iforest.forest import Forest
 
 WIDTHS = (16, 64, 512, 32, 128, 4)  # the most telling first, in case time runs out
 CELLS = 1 << 27  # half a gigabyte of readings: many times any card's cache
+CHECKED_ROWS = 500
 MATMUL_SHARE = 8  # it is so much slower that one row in this many will do
 
 
@@ -46,7 +47,10 @@ def walks(forest: Forest, gpu: devices.Gpu) -> list[plans.Walk]:
 
 def measured(engine: Engine, forest: Forest, rows: Any, budget: float) -> dict[str, Any]:
     """Two medians, so that their difference shows the noise."""
-    score, at = finished(partial(engine, output="score")), spread(rows)
+    score, at = (
+        finished(partial(engine, output="score")),
+        slice(None, None, max(1, len(rows) // CHECKED_ROWS)),
+    )
     expected = backends.score_rows(forest, rows[at].get(), backend="numpy")
     return {
         "right": bool(np.array_equal(score(rows)[at].get(), expected)),

@@ -1,7 +1,7 @@
 """Time one Dask worker against two, each held to one core, and print a Markdown table.
 
-    python benchmarks/cluster.py                    # 16 M rows
-    python benchmarks/cluster.py --workers 1 2 4 8
+    python -m benchmarks cluster                    # 16 M rows
+    python -m benchmarks cluster --workers 1 2 4 8
 
 Needs the `dask` extra, Linux, and about 5 GB of temporary space.
 """
@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from distributed import Client
-from files import FEATURES, MAKE, row, run, table
 
+from benchmarks.speed.files import FEATURES, MAKE, row, run, table
 from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import Cluster, ScoreOptions, fit_files, score_files
 from gpu_iforest.jobs.score.cluster import local_cluster
@@ -87,7 +87,3 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         measure(Path(folder), options.rows, options.workers, options.repeats)
-
-
-if __name__ == "__main__":
-    main()

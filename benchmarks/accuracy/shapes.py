@@ -4,7 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from common import Case
+
+from benchmarks.common import Case
 
 NORMAL, ODD = 2000, 40
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import joblib
 import numpy as np
-from common import seconds
 from sklearn.ensemble import IsolationForest
+
+from benchmarks.common import seconds
 
 Score = Callable[[Any], Any]
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import files
 import numpy as np
-from common import Line, seconds
-from peers import finished
-from races import checked_seconds, rate
-from workloads import QUICK, Workload
 
+from benchmarks.common import Line, seconds
+from benchmarks.speed import files
+from benchmarks.speed.peers import finished
+from benchmarks.speed.races import checked_seconds, rate
+from benchmarks.speed.workloads import QUICK, Workload
 from gpu_iforest.backends import choice
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.methods import METHOD_NAMES
@@ -29,7 +29,7 @@ STARTING = """
 import json, statistics, time, numpy as np
 from gpu_iforest import backends, detectors
 rows = np.random.default_rng(0).standard_normal((2000, 16))
-settings = detectors.Settings("robust", random_state=0)
+settings = detectors.Settings("temporal", random_state=0)
 first, second = (detectors.fit(rows, settings, backend="numpy") for _ in range(2))
 def timed(work, *arguments):
     start = time.perf_counter()
@@ -64,8 +64,8 @@ def limits(options: argparse.Namespace) -> Iterator[Line]:
 
     assumed = {
         "Starting CUDA": choice.CUDA_START_SECONDS,
-        "A first robust forest: compiled, packed and proved": choice.CUDA_FOREST_SECONDS,
-        "Another of the same shape: packed and proved": choice.CUDA_FOREST_SECONDS,
+        "A first default forest: compiled, packed and proved": choice.CUDA_FOREST_SECONDS,
+        "Another of the same shape: packed": choice.CUDA_FOREST_SECONDS,
         "One host row": choice.CUDA_CALL_SECONDS,
     }
     with tempfile.TemporaryDirectory() as empty:
@@ -86,7 +86,7 @@ def file_job(options: argparse.Namespace) -> Iterator[Line]:
             return files.run(*files.CLI, "score", model, source, "-o", output, "--backend", backend).seconds
 
         small = files.made(folder, QUICK.rows, "parquet")
-        files.run(*files.CLI, "fit", small, "-o", model, "--method", "robust")
+        files.run(*files.CLI, "fit", small, "-o", model)
         for backend in ("cuda", "cpu"):  # Kernels are compiled once on a machine.
             score(small, backend)
         start = score(small, "cuda")

@@ -1,9 +1,8 @@
-"""The functional and deep forests beside the robust forest, coniferest and, if it is installed, PyOD's DIF.
+"""The less usual forests beside the robust one: on tables, and on curves. PyOD's DIF too, if it is installed.
 
-Usage: python benchmarks/mapped.py curves DATA | deep DATA | speed
+python -m benchmarks kinds DATA [--write]
 """
 
-import argparse
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -12,17 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import Case, detection, machine, markdown, real_cases, seconds
-from peers import coniferest
-from workloads import Workload
 
+from benchmarks.common import Case, accuracy_parser, detection, markdown, real_cases, show
 from gpu_iforest import (
     DeepIsolationForest,
+    ExtendedIsolationForest,
     FunctionalIsolationForest,
     GeneralizedIsolationForest,
     RobustIsolationForest,
-    WindowIsolationForest,
-    backends,
 )
 from gpu_iforest.arrays import spaced
 
@@ -73,47 +69,18 @@ def curves(data: Path) -> str:
     return auc_table(makers | {"robust forest": RobustIsolationForest}, cases, range(10))
 
 
-def deep(data: Path) -> str:
-    cases = {name: each for name, each in real_cases(data).items() if name.startswith("Tables")}
-    return auc_table({"deep": DeepIsolationForest, "robust": RobustIsolationForest} | peer(), cases, range(1))
-
-
-def speed() -> str:
-    """Rows a second on every core, and as a multiple of coniferest's."""
+def tables(data: Path) -> str:
     makers: Makers = {
         "robust": RobustIsolationForest,
-        "window": WindowIsolationForest,
+        "extended": ExtendedIsolationForest,
         "generalized": GeneralizedIsolationForest,
-        "functional": FunctionalIsolationForest,
         "deep": DeepIsolationForest,
     }
-    table: dict[str, list[str]] = {}
-    widths = (16, 96)
-    for width in widths:
-        train, rows = Workload(rows=200_000, features=width).arrays(None)
-        theirs = coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
-        rates = {"coniferest": len(rows) / seconds(partial(theirs.score_samples, rows))}
-        for name, make in makers.items():
-            model = make(random_state=0, backend="cpu").fit(train)
-            rates[name] = len(rows) / seconds(partial(scores, model, rows))
-        for name, make in peer().items():
-            rates[name] = 2000 / seconds(partial(scores, make(random_state=0).fit(train[:512]), rows[:2000]))
-        for name, rate in rates.items():
-            table.setdefault(name, [name]).append(f"{rate:,.0f} ({rate / rates['coniferest']:.3g}x)")
-    head = ["Rows a second", *(f"{each} features" for each in widths)]
-    return f"{machine()}\n\n" + markdown(head, list(table.values()))
+    return auc_table(makers | peer(), real_cases(data), range(1))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["curves", "deep", "speed"])
-    parser.add_argument("data", type=Path, nargs="?")
-    arguments = parser.parse_args()
-    if arguments.part != "speed" and arguments.data is None:
-        parser.error(f"{arguments.part} needs the data folder")
+def main() -> None:
+    options = accuracy_parser(__doc__).parse_args()
     warnings.simplefilter("ignore")
-    print(
-        speed()
-        if arguments.part == "speed"
-        else {"curves": curves, "deep": deep}[arguments.part](arguments.data)
-    )
+    show("kinds", tables(options.data), options.write)
+    show("curves", curves(options.data), options.write)

@@ -1,6 +1,6 @@
 """What `score --state` costs, in CPU time and in memory, as whole processes. Prints Markdown tables.
 
-    python benchmarks/state.py
+    python -m benchmarks state
 
 Needs Linux or macOS. Each timed run goes on from a state that holds the rows before its own.
 """
@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from files import CLI, made, row, run, table
+from benchmarks.speed.files import CLI, made, row, run, table
 
 NIGHTS = """
 import sys, numpy as np, pyarrow.parquet as pq
@@ -75,7 +75,3 @@ def main() -> None:
             cost = run("-c", NIGHTS, model, made(folder, 100_000, "parquet"), folder, nights)
             size = (folder / f"nights{nights}.npz").stat().st_size
             row(f"{nights} nights in one process", f"{cost.megabytes:.0f}", f"{size / 1e3:.0f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Every path's speed as a ratio, against a peer that is timed in the same run: `speed.py ratios`."""
+"""Every path's speed as a ratio, against a peer that is timed in the same run: `speed ratios`."""
 
 import argparse
 import os
@@ -7,19 +7,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import peers
-import pyarrow.parquet as pq
-from common import Line, seconds
-from files import CLI, GROUPS, READ, made, run
-from races import checked_seconds, rate
-from workloads import Workload
-
+from benchmarks.common import Line, seconds
+from benchmarks.speed import peers
+from benchmarks.speed.files import CLI, GROUPS, READ, made, run
+from benchmarks.speed.races import checked_seconds, rate
+from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
-from gpu_iforest.detectors import Model
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.methods import METHOD_NAMES
 
@@ -100,20 +96,8 @@ def fitted(source: Path, name: str, *options: str) -> Path:
     return model
 
 
-def copied_fleet(source: Path, groups: int, method: str = "auto") -> Path:
-    """A model with a copy of one machine's forest for each, since fitting them all takes minutes."""
-    first = source.with_stem("first")
-    pq.write_table(pq.read_table(source, filters=[("machine", "=", "m0")]), first)
-    one = Model.load(path := fitted(first, f"fleet-{groups}-{method}", "--by", "machine", "--method", method))
-    reading = {key: value * groups if _is_one(value) else value for key, value in one.reading.items()}
-    detectors = {f"m{group}": one.detectors["m0"] for group in range(groups)}
-    replace(one, detectors=detectors, reading=reading).save(path)
-    return path
-
-
-def _is_one(value: object) -> bool:
-    """Whether this is a list by group, of one group."""
-    return isinstance(value, list) and len(value) == 1
+def fleet_of(source: Path, method: str = "auto") -> Path:
+    return fitted(source, f"fleet-{source.stem}-{method}", "--by", "machine", "--method", method)
 
 
 def score(model: Path, source: Path, *options: object) -> Command:
@@ -132,7 +116,7 @@ def jobs(folder: Path) -> Iterator[Line]:
         yield as_long("The same, robust", plain, "pyarrow only reading", reading)
     source = made(folder, JOB_ROWS, "parquet", GROUPS)
     for method, single in (("auto", default), ("robust", robust)):
-        fleet = copied_fleet(source, GROUPS, method)
+        fleet = fleet_of(source, method)
         many, one = quickest(score(fleet, source), score(single, source), turns=2)
         yield as_long(f"A fleet of {GROUPS}, `--method {method}`", many, "one forest", one)
 
@@ -145,7 +129,7 @@ def choices(folder: Path) -> Iterator[Line]:
     for method in ("robust", "temporal"):
         cases[f"{method}, `--explain 3`"] = models[method], 0, "--explain", 3, "--threshold", 0.5
         cases[f"{method}, `--events`"] = models[method], 0, "--events", folder / "events.csv"
-    cases["a fleet of 20"] = copied_fleet(made(folder, CHOICE_ROWS[1], "parquet", 20), 20), 20
+    cases["a fleet of 20"] = fleet_of(made(folder, CHOICE_ROWS[1], "parquet", 20)), 20
     for name, (model, groups, *options) in cases.items():
         found = []
         for rows in CHOICE_ROWS:

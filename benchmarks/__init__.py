@@ -1,0 +1,1 @@
+"""The measurements behind docs/figures.md. `python -m benchmarks` lists them."""

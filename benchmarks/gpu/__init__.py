@@ -1,0 +1,1 @@
+"""What only a GPU can measure, and the report that gathers it."""
