@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpu_iforest.estimators import load as load
     from gpu_iforest.estimators.judging import compare as compare
     from gpu_iforest.estimators.judging import evaluate as evaluate
+    from gpu_iforest.monitor import Monitor as Monitor
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ _HOMES = {
     "FunctionalIsolationForest": "estimators",
     "GeneralizedIsolationForest": "estimators",
     "IsolationForest": "estimators",
+    "Monitor": "monitor",
     "RobustIsolationForest": "estimators",
     "StreamingIsolationForest": "estimators",
     "TemporalIsolationForest": "estimators",

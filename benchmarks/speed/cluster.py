@@ -18,7 +18,7 @@ from distributed import Client
 from benchmarks.speed.files import FEATURES, MAKE, row, run, table
 from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import Cluster, ScoreOptions, fit_files, score_files
-from gpu_iforest.jobs.score.cluster import local_cluster
+from gpu_iforest.tasks.score.cluster import local_cluster
 
 FILES = 8
 CORES = sorted(os.sched_getaffinity(0))

@@ -1,11 +1,13 @@
 """The `gpu-iforest` command. Commands import what they need when they run, so that --help is instant."""
 
 import gc
+import os
 from typing import Any
 
 import click
 
 from gpu_iforest import __version__
+from gpu_iforest.cli.console import console
 from gpu_iforest.cli.exits import plain_failures
 from gpu_iforest.cli.jobs import detect, fit, score
 from gpu_iforest.cli.review import compare, evaluate, explain
@@ -41,7 +43,14 @@ def cli() -> None:
 def main() -> None:
     """Run as a process of its own."""
     gc.set_threshold(100_000)  # Imports make many objects and no garbage.
+    console.is_process = True
     try:
         cli(prog_name="gpu-iforest")
+    except SystemExit as leaving:
+        for act in console.last_acts:
+            act()
+        if console.last_acts and leaving.code:  # A kill while Python tidies up would lose the code of a page.
+            os._exit(int(leaving.code))
+        raise
     finally:
         gc.freeze()  # Spares the collection of everything at exit.

@@ -4,8 +4,8 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 BAR_AFTER, LINE_EVERY = 0.5, 5.0  # seconds
@@ -32,10 +32,15 @@ def _write(line: str, stream: TextIO) -> None:
 
 
 class Console:
-    """A `jobs.Monitor` that prints: a progress bar on a terminal, and a line now and then elsewhere."""
+    """A `Progress` that prints: a progress bar on a terminal, and a line now and then elsewhere."""
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._held: list[str] | None = None
+        self._silent = False
+        self.is_process = False
+        """Whether the program has a process of its own, whose last act can be left to `last_acts`."""
+        self.last_acts: list[Callable[[], None]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -43,8 +48,35 @@ class Console:
         self.quiet = False
         self._warned: set[str] = set()
         self._stage, self._shown = "", 0.0
+        self._when_told: list[Callable[[], None]] = []
+
+    @contextmanager
+    def holding(self, silent: bool) -> Iterator[None]:
+        """Keep messages back, so that pages come first. If `silent`, lines of progress are dropped too."""
+        self._held, self._silent = [], silent
+        try:
+            yield
+        finally:
+            held, self._held, self._silent = self._held, None, False
+            for line in held:
+                self._print(line)
+
+    def pages(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self._print(line)
+
+    def when_told(self, action: Callable[[], None]) -> None:
+        self._when_told.append(action)
+
+    def told(self) -> None:
+        """The findings are printed. A process has told them only once it exits with their code."""
+        for action in self._when_told:
+            self.last_acts.append(action) if self.is_process else action()
 
     def _message(self, line: str) -> None:
+        self._print(line) if self._held is None else self._held.append(line)
+
+    def _print(self, line: str) -> None:
         self._hide_bar()
         with suppress(OSError, AttributeError):  # A job is not lost because nobody reads its messages.
             _write(line, sys.stderr)
@@ -96,9 +128,9 @@ class Console:
         if sys.stderr.isatty():
             if now - self._shown >= BAR_AFTER:
                 self._draw_bar(f"{stage}: {rows:,} rows", share)
-        elif now - self._shown >= LINE_EVERY:
+        elif now - self._shown >= LINE_EVERY and not self._silent:
             self._shown = now
-            self.say(f"{stage}: {rows:,} rows" + ("" if share is None else f" ({share:.0%})"))
+            self._print(f"{stage}: {rows:,} rows" + ("" if share is None else f" ({share:.0%})"))
 
     def _draw_bar(self, text: str, share: float | None) -> None:
         if self._bar is None:

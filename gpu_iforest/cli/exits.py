@@ -57,7 +57,7 @@ def plain_failures() -> Iterator[None]:
 
 def _explained(error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return "out of memory; try fewer --trees, --samples or columns"
+        return "out of memory: give the job more, or fit with fewer --trees, --samples or columns"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return as_flags(str(error))

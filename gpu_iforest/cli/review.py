@@ -8,6 +8,7 @@ from gpu_iforest.cli import options
 from gpu_iforest.cli.console import console
 from gpu_iforest.cli.options import COUNT, option
 from gpu_iforest.methods import METHOD_NAMES
+from gpu_iforest.options import ReadOptions, ScoreOptions
 
 
 @click.command()
@@ -24,9 +25,9 @@ def explain(model: str, name: str, row: int, as_json: bool, **flags: Any) -> Non
 
     Prints its readings beside their usual ranges, its top sensors and its shortest path.
     """
-    from gpu_iforest.jobs.explain import explain_row
+    from gpu_iforest.tasks.explain import explain_row
 
-    console.result(explain_row(model, name, row, options.read_options(flags), console), as_json)
+    console.result(explain_row(model, name, row, ReadOptions.of(flags), console), as_json)
 
 
 @click.command()
@@ -37,34 +38,28 @@ def explain(model: str, name: str, row: int, as_json: bool, **flags: Any) -> Non
 @option(
     "--false-alarm-cost", "COST", "The cost of a false alarm. If one is given, the other is 1.", type=float
 )
-@option("--threshold", "SCORE", "Judge alerts above this score, not the model's own threshold.", type=float)
 @option(
     "--faults",
     "FILE",
     "Known faults as periods: start, end and perhaps group.",
     type=click.Path(readable=False),
 )
-@option("--min-run", "N", "The fewest alerts that make an event.", type=COUNT, default=1)
-@option(
-    "--merge-gap", "GAP", "The most rows, or a time such as 5min, between an event's alerts.", default="10"
-)
+@options.declared("threshold", "min_run", "merge_gap", "limit")
 @options.common
 def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     """Judge a model's scores and alerts against known anomalies.
 
     --label names their column, in which 1 or true marks an anomaly unless you say otherwise.
-    Or --faults lists their periods. Figures are by row, and by fault and event.
+    Or --faults lists their periods. Figures are by row, and by fault, event and page.
     """
     if not (flags["label"] or flags["faults"]):
         raise click.UsageError("Missing option '--label': the column of known anomalies, or give --faults.")
-    from gpu_iforest.jobs.evaluate import evaluate_files
     from gpu_iforest.review.metrics import Goals
+    from gpu_iforest.tasks.evaluate import evaluate_files
 
     goals = Goals(flags["k"], flags["miss_cost"], flags["false_alarm_cost"])
-    reading = options.read_options(flags)
-    how = {name: flags[name] for name in ("faults", "min_run", "merge_gap")}
     found = evaluate_files(
-        model, inputs, reading, goals, flags["threshold"], flags["backend"], console, **how
+        model, inputs, ReadOptions.of(flags), goals, ScoreOptions.of(flags), flags["faults"], console
     )
     console.result(found, flags["as_json"])
 
@@ -78,21 +73,21 @@ def evaluate(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     type=click.Choice(METHOD_NAMES),
     multiple=True,
 )
-@option("--trees", "N", "Trees in each forest.", type=COUNT, default=100)
+@options.declared("trees")
 @option("--samples", "N", "Rows for each tree. Repeatable.  [default: 256]", type=COUNT, multiple=True)
 @option("--runs", "N", "Seeds, and reference samples, for each.", type=click.IntRange(min=2), default=5)
 @option("-k --top k", "K", "Compare the K highest scores.  [default: 1% of rows, 5 to 100]", type=COUNT)
-@options.seed
+@options.declared("seed")
 @options.common
 def compare(inputs: tuple[str, ...], **flags: Any) -> None:
     """Show how stable each method's top alerts are.
 
     Each is fitted with several seeds and to several halves of the rows. With --label, its metrics are shown.
     """
-    from gpu_iforest.jobs.evaluate import compare_files
     from gpu_iforest.review.stability import DEFAULT_METHODS, Trials
+    from gpu_iforest.tasks.compare import compare_files
 
     how = [flags[name] for name in ("trees", "runs", "k", "seed", "backend")]
     trials = Trials(flags["method"] or DEFAULT_METHODS, flags["samples"] or ["auto"], *how)
-    found = compare_files(inputs, options.read_options(flags), trials, console)
+    found = compare_files(inputs, ReadOptions.of(flags), trials, console)
     console.result(found, flags["as_json"])

@@ -15,6 +15,7 @@ from gpu_iforest.cli.console import console
 from gpu_iforest.cli.exits import STOPPING
 from gpu_iforest.cli.options import COUNT, option
 from gpu_iforest.errors import InputError
+from gpu_iforest.options import ReadOptions
 
 if TYPE_CHECKING:
     from gpu_iforest.detectors import Settings
@@ -28,11 +29,8 @@ _NEED_FILES = ("sheet", "by", "pivot", "every", "since", "until")
 )
 @option("--window", "N", "The rows after which the past is forgotten.", type=COUNT, default=4500)
 @option("--trees", "N", "Trees in the forest.", type=COUNT, default=50)
-@options.samples
-@options.contamination
-@options.seed
+@options.declared("samples", "contamination", "seed", "backend")
 @option("--only-anomalies", None, "Write only alerts.")
-@options.backend
 @options.as_json
 @options.quiet
 @options.reading
@@ -43,8 +41,8 @@ def stream(state: str | None, **flags: Any) -> None:
     judged by the rows before it. Both are empty during the warm-up.
     """
     from gpu_iforest.detectors import Settings
-    from gpu_iforest.jobs.stream import StreamJob, saved_state
     from gpu_iforest.tables.text.feed import Feed
+    from gpu_iforest.tasks.stream import StreamJob, saved_state
 
     saved, window = saved_state(state), {"window": flags["window"]}
     given = flags["trees"], flags["samples"] or "auto", flags["contamination"]
@@ -54,7 +52,7 @@ def stream(state: str | None, **flags: Any) -> None:
     job = StreamJob(settings, saved, flags["only_anomalies"], flags["backend"], console)
     feed = Feed(sys.stdin.buffer)
     with _deferred_signals(feed.stop) as caught:
-        summary = job.run(feed, options.read_options(flags), state)
+        summary = job.run(feed, ReadOptions.of(flags), state)
     console.summary(summary, flags["as_json"], stdout_taken=True)
     if caught:
         sys.exit(128 + caught[0])

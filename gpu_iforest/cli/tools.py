@@ -13,8 +13,9 @@ from gpu_iforest.cli.console import console
 from gpu_iforest.cli.exits import Exit
 from gpu_iforest.cli.options import option
 from gpu_iforest.errors import InputError
+from gpu_iforest.options import BACKENDS, ReadOptions
 
-_BACKENDS = click.Choice(options.BACKENDS[1:])
+_BACKENDS = click.Choice(BACKENDS[1:])
 SHELLS = {shell.name: shell for shell in (BashComplete, ZshComplete, FishComplete)}
 
 
@@ -23,7 +24,7 @@ SHELLS = {shell.name: shell for shell in (BashComplete, ZshComplete, FishComplet
 @option("--rows", "N", "Rows in each file.", type=click.IntRange(min=100), default=20_000)
 @option("--format suffix", None, "The files' format.", type=click.Choice(["csv", "parquet"]), default="csv")
 @option("--force", None, "Replace files of the same names.")
-@options.seed
+@options.declared("seed")
 def sample(folder: Path, rows: int, suffix: str, force: bool, seed: int) -> None:
     """Write made-up pump readings to try the other commands on.
 
@@ -53,7 +54,7 @@ def export(model: str, output: str, dtype: str) -> None:
     """
     from gpu_iforest.detectors import Model
     from gpu_iforest.interchange import to_onnx
-    from gpu_iforest.jobs.outputs import refuse_overwriting, require_place
+    from gpu_iforest.tasks.paths import refuse_overwriting, require_place
 
     refuse_overwriting([output], [], model)
     require_place(output)
@@ -81,9 +82,9 @@ def parity(
 
     Path lengths and alerts must be identical, and scores within 1e-12. A difference exits with 3.
     """
-    from gpu_iforest.jobs.parity import check_parity
+    from gpu_iforest.tasks.parity import check_parity
 
-    comparisons = check_parity(model, inputs, options.read_options(flags), require, console)
+    comparisons = check_parity(model, inputs, ReadOptions.of(flags), require, console)
     if as_json:
         console.answer_json({comparison.backend: asdict(comparison) for comparison in comparisons})
     else:
@@ -97,7 +98,7 @@ def parity(
 @options.as_json
 def info(model: str | None, as_json: bool) -> None:
     """Show the backends and devices here, or what a model holds."""
-    from gpu_iforest.jobs.info import fact_lines, machine_facts, model_facts
+    from gpu_iforest.tasks.info import fact_lines, machine_facts, model_facts
 
     facts = machine_facts() if model is None else model_facts(model)
     if as_json:

@@ -16,7 +16,8 @@ from gpu_iforest import backends, detectors, interchange
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.estimators import lazy, tensors
-from gpu_iforest.estimators.coding import adopt_columns, credited, feature_names, model_of
+from gpu_iforest.estimators.coding import adopt_columns, coding, credited, feature_names, model_of
+from gpu_iforest.estimators.frames import has_clock
 from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
 from gpu_iforest.review import importance, ranges, shares, tracing
 
@@ -54,9 +55,14 @@ class BaseForest(OutlierMixin, BaseEstimator):
             settings, rows = self._settings(), as_rows(self, X, reset=not self._continues())
             backends.require(self.backend)
             how |= {"names": feature_names(self), "backend": self.backend, "threads": self._threads()}
+            pace = None
+            if METHODS[self.method].consecutive and has_clock(self, X):
+                from gpu_iforest.estimators.timed import in_time
+
+                rows, pace, how = in_time(self, X, rows, how)
             with tensors.reading(X, rows):
                 detector = self._fit(rows, settings, weights=as_weights(sample_weight, rows.shape[0]), **how)
-            return self._adopt(model_of(self, detector))
+            return self._adopt(model_of(self, detector, pace))
 
     def anomaly_score(self, X: Any) -> Any:
         """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
@@ -80,9 +86,23 @@ class BaseForest(OutlierMixin, BaseEstimator):
 
     def explain(self, X: Any) -> Any:
         """(rows, features) float64: each feature's share in shortening a row's paths. A row sums to 1."""
-        detector, rows = self.detector_, as_rows(self, X, reset=False)
+        return self._explained(X, by_view=False)
+
+    def _explained(self, X: Any, by_view: bool) -> Any:
+        how = self.backend, self._threads(), by_view
+        return self._over_rows(
+            X, lambda rows, starts: credited(self, shares.explain(self.detector_, rows, *how, starts))
+        )
+
+    def _over_rows(self, X: Any, compute: Callable[[Any, Any], Any]) -> Any:
+        """`compute(rows, starts)` for X. If it has a clock, its order and gaps count as in a job."""
+        if (self.detector_.history or coding(self)) and has_clock(self, X):
+            from gpu_iforest.estimators.timed import over_series
+
+            return over_series(self, X, compute)
+        rows = as_rows(self, X, reset=False)
         with tensors.reading(X, rows):
-            return credited(self, shares.explain(detector, rows, self.backend, self._threads()))
+            return compute(rows, None)
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`; by default, the tree of its shortest path."""
@@ -105,7 +125,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
     @property
     def reference_(self) -> dict[str, Any]:
         """The reference's `rows` and `period`, and the date on which the forest was `fitted`."""
-        return ranges.reference_facts(self.detector_, self.model_.reading)
+        return ranges.reference_facts(self.detector_, self.model_.references[0])
 
     @property
     def threshold_(self) -> float:
@@ -169,9 +189,10 @@ class BaseForest(OutlierMixin, BaseEstimator):
         detector = self.detector_
         if lazy.is_lazy(X):
             return lazy.lazily(self, X, output, finish)
-        rows = as_rows(self, X, reset=False)
-        with tensors.reading(X, rows):
-            results = detector.evaluate(rows, output, self.backend, self._threads())
+        results = self._over_rows(
+            X, lambda rows, starts: detector.evaluate(rows, output, self.backend, self._threads(), starts)
+        )
+        with tensors.reading(X, results):
             return results if finish is None else finish(results)
 
     def _adopt(self, model: Model) -> Self:

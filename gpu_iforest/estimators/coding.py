@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.detectors import Detector, Model, Reference
 from gpu_iforest.features.states import States, indicator_names, known_states
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def coding(estimator: Any) -> "Schema | None":
-    """The estimator's schema, if it has states, steps or context."""
+    """The estimator's schema, if it has states, steps, context, codes for missing or a --where."""
     return getattr(estimator, "_coding", None)
 
 
@@ -50,8 +50,11 @@ def adopt_columns(estimator: Any, names: list[str] | None, features: int, readin
         from gpu_iforest.tables import Schema
 
         schema = Schema.from_dict(reading["schema"])
-    estimator._coding = schema if schema and schema.coded_columns() else None
-    estimator.n_features_in_ = len(schema.sensors) if schema and schema.states else features
+    estimator._coding = (
+        schema if schema and (schema.coded_columns() or schema.missing or schema.where) else None
+    )
+    estimator._left_out = dict(schema.left_out) if schema else {}
+    estimator.n_features_in_ = len(schema.columns) if schema and schema.coded_columns() else features
     if names is not None:
         estimator.feature_names_in_ = np.array(names[: estimator.n_features_in_], object)
 
@@ -68,8 +71,9 @@ def reading_of(estimator: Any) -> dict[str, Any]:
     return {"schema": schema.to_dict()} if (schema := coding(estimator)) else {}
 
 
-def model_of(estimator: Any, detector: Detector) -> Model:
-    return Model({"": detector}, feature_names(estimator), reading=reading_of(estimator))
+def model_of(estimator: Any, detector: Detector, pace: Any = None) -> Model:
+    reference = Reference(pace and np.array(pace))
+    return Model({"": detector}, feature_names(estimator), None, reading_of(estimator), [reference])
 
 
 def credited(estimator: Any, shares: Any) -> Any:

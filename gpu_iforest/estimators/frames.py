@@ -53,6 +53,30 @@ def as_frame(X: Any) -> nw.DataFrame | None:
     return frame.drop(index) if index else frame
 
 
+def not_sensors(estimator: Any, frame: nw.DataFrame) -> list[str]:
+    """A frame's columns of times, and those that a loaded model's own reference had beside its sensors."""
+    left_out, names = getattr(estimator, "_left_out", ()), getattr(estimator, "feature_names_in_", ())
+    times = (nw.Datetime, nw.Date)
+    return [
+        name
+        for name, kind in frame.schema.items()
+        if isinstance(kind, times) or (name in left_out and name not in names)
+    ]
+
+
+def has_clock(estimator: Any, X: Any) -> bool:
+    if type(X) is np.ndarray or (frame := as_frame(X)) is None:
+        return False
+    index = (
+        [X.index.get_level_values(level) for level in range(X.index.nlevels)]
+        if frame.implementation.is_pandas()
+        else []
+    )
+    left_out = getattr(estimator, "_left_out", {})
+    clocks = [name for name in not_sensors(estimator, frame) if left_out.get(name, "time") == "time"]
+    return bool(clocks) or any(level.dtype.kind in "Mm" or hasattr(level, "to_timestamp") for level in index)
+
+
 def categorical(frame: nw.DataFrame) -> list[int]:
     """The places of the categorical columns."""
     return [place for place, kind in enumerate(frame.schema.values()) if isinstance(kind, CATEGORICAL)]

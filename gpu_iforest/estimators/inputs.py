@@ -16,7 +16,7 @@ from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.coding import coding, learn_states, states_of
-from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows
+from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows, not_sensors
 from gpu_iforest.estimators.tensors import is_cupy, shared
 
 _READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
@@ -29,16 +29,15 @@ def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
     rows = _readings(estimator, X, reset)
     if (schema := coding(estimator)) is None:
         return rows
-    if on_device(rows) or sparse.issparse(rows):
+    if schema.coded_columns() and (on_device(rows) or sparse.issparse(rows)):
         raise InputError(f"the model watches {schema.coded_columns()}: pass a frame or a NumPy array")
     if rows.shape[1] < len(schema.features):  # An array holds the states' numbers.
         rows = schema.state_features.widened(dense(rows))
-    if steps := schema.stepped_features:
-        rows = np.array(dense(rows), np.result_type(rows.dtype, np.float32), order="F")
-        rows[:, steps.places] = steps.of(rows[:, steps.places])
-    if schema.context:
-        rows = estimator.detector_.context.residuals(dense(rows))
-    return rows
+    if reset:
+        return rows
+    from gpu_iforest.estimators.timed import prepared
+
+    return prepared(estimator, schema, rows)
 
 
 def _readings(estimator: Any, X: Any, reset: bool) -> Any:
@@ -49,6 +48,7 @@ def _readings(estimator: Any, X: Any, reset: bool) -> Any:
     if lazy.is_lazy(X):
         return lazy.lazy_rows(lazy.checked(estimator, X, reset), states_of(estimator))
     if (frame := as_frame(X)) is not None:
+        frame = frame.drop(others) if (others := not_sensors(estimator, frame)) else frame
         _require_rows(frame.shape)
         validate_data(estimator, _with_readable_names(frame), reset=reset, skip_check_array=True)
         if reset:

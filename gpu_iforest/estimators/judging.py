@@ -9,6 +9,7 @@ import numpy as np
 from gpu_iforest.arrays import dense, is_sparse
 from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
+from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import as_rows
 from gpu_iforest.estimators.loading import load
@@ -31,7 +32,7 @@ def evaluate(
 ) -> Evaluation:
     """Judge a fitted estimator of this package, or a model file, against labels.
 
-    Of a frame X, only the model's columns are scored.
+    Of a frame X, only the model's columns are scored, and the result has all that `evaluate --json` prints.
     `labels` has one for each row, or names the column of the frame X that does. 1 or True marks an
     anomaly; for other conventions, such as -1 and 1, give `anomaly_label` or `normal_label`.
     `k` is how many top rows to judge, by default as many as there are anomalies. With a cost for
@@ -45,14 +46,20 @@ def evaluate(
             f"or convert scikit-learn's forest with from_sklearn; got {type(model).__name__}"
         )
     X, labels, column = _parted(X, labels)
+    known = read_labels(
+        _on_host(labels), X.shape[0] if hasattr(X, "shape") else len(X), anomaly_label, normal_label
+    )
     names, frame = list(getattr(model, "feature_names_in_", ())), as_frame(X)
     if column in names:
         raise InputError(f"the model was fitted with the label {column!r} as a feature: fit it again without")
+    if frame is not None and isinstance(model, BaseForest):
+        from gpu_iforest.estimators.timed import backtest
+
+        return backtest(model, X, known, goals)
     if names and frame is not None and {*names} <= {*frame.columns}:
         X = frame[names].to_native()
     scores = model.anomaly_score(X)
     scores = np.asarray(dense(scores) if on_device(scores) else scores)
-    known = read_labels(_on_host(labels), len(scores), anomaly_label, normal_label)
     return measure(scores, scores > model.threshold_, known, float(model.threshold_), goals)
 
 

@@ -1,7 +1,6 @@
 """Estimators from model files and from scikit-learn."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
@@ -25,10 +24,7 @@ def load(path: str | os.PathLike[str], backend: str = "auto") -> Any:
     model = Model.found(record, path)
     if model.by is None:
         return estimator_for(model, backend)
-    return {
-        group: estimator_for(replace(model, detectors={"": detector}, by=None), backend)
-        for group, detector in model.detectors.items()
-    }
+    return {group: estimator_for(own, backend) for group, own in model.of_groups().items()}
 
 
 def from_sklearn(fitted: Any, backend: str = "auto") -> Any:

@@ -11,14 +11,12 @@ from gpu_iforest.backends import Output
 from gpu_iforest.detectors import METHODS, Detector, Settings
 from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS
 from gpu_iforest.errors import DataWarning, InputError, TooShortError
-from gpu_iforest.estimators import lazy, tensors
+from gpu_iforest.estimators import lazy
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.estimators.coding import credited
 from gpu_iforest.estimators.inputs import as_rows, on_host
 from gpu_iforest.estimators.mapped import MappedForest
 from gpu_iforest.forest.temporal import VIEWS
 from gpu_iforest.forest.views import RECENT
-from gpu_iforest.review import shares
 
 FEWEST_ROWS = ENOUGH_ROWS + RECENT  # With fewer, `--method auto` takes the robust forest too.
 
@@ -39,6 +37,7 @@ class SeriesForest(BaseForest):
             except TooShortError as error:
                 reason = str(error)
         warnings.warn(f"each row will be judged alone, as {reason}", DataWarning, stacklevel=4)
+        how.pop("stretches", None)
         return super()._fit(rows, replace(settings, method="robust", options={}), **how)
 
     def _evaluate(self, X: Any, output: Output, finish: Callable[[Any], Any] | None = None) -> Any:
@@ -95,10 +94,8 @@ class TemporalIsolationForest(SeriesForest):
 
     def explain_views(self, X: Any) -> dict[str, Any]:
         """`explain`, parted among "level", "surprise" and "movement": (rows, features) for each."""
-        detector, rows = self.detector_, as_rows(self, X, reset=False)
-        with tensors.reading(X, rows):
-            found = shares.explain(detector, rows, self.backend, self._threads(), by_view=True)
-            return {view: credited(self, found[:, at]) for at, view in enumerate(detector.views or VIEWS[:1])}
+        found = self._explained(X, by_view=True)
+        return {view: found[:, at] for at, view in enumerate(self.detector_.views or VIEWS[:1])}
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

@@ -51,7 +51,6 @@ class Steps:
     def of(
         self,
         levels: np.ndarray,
-        backwards: bool = False,
         holes: np.ndarray | None = None,
         elapsed: np.ndarray | None = None,
     ) -> np.ndarray:
@@ -72,7 +71,7 @@ class Steps:
             if holes is not None and len(holes):
                 void |= np.diff(np.searchsorted(holes, rows, side="right")) > 0
             with np.errstate(all="ignore"):  # float32 drops the subtraction's rounding, so equal steps are.
-                before, after = (read[1:], read[:-1]) if backwards else (read[:-1], read[1:])
+                before, after = read[:-1], read[1:]
                 moved = np.where(void, np.nan, self._counted(place, before, after, apart, time))
                 step[rows] = self._held_to_range(place, np.append(np.nan, moved)[: len(rows)], read, rows)
             step[rows[np.isinf(read)]] = read[np.isinf(read)]

@@ -1,1 +1,1 @@
-"""The report's page. `charts` and `page` need the `report` extra; `timeline` does not."""
+"""The report's page and charts. They need the `report` extra."""

@@ -1,21 +1,24 @@
-"""The report's charts, as SVG images. They hold no name from an input: the page labels them, as text."""
+"""The charts. The report's are SVG images with no name from an input: the page labels them, as text."""
 
 import base64
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib import dates, rc_context, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpu_iforest.report.timeline import SCORE_BINS, Excerpt, Timeline
+from gpu_iforest.pipeline.pace import SECOND
+from gpu_iforest.pipeline.readings import Clock
 
-INK, ALERT, USUAL, GREY, PREDICTED = "#23527c", "#c2331f", "#dcebdc", "#66707a", "#b07400"
-LANE_INCHES, AXIS_INCHES = 1.15, 0.45
+INK, ALERT, USUAL, GREY, EXPECTED = "#23527c", "#c2331f", "#dcebdc", "#66707a", "#b07400"
+BAR_INCHES, LANE_INCHES, AXIS_INCHES = 0.24, 1.15, 0.45
 LARGEST = 1e300  # that can be drawn without overflow
-DRAWABLE_DATES = np.array(["1800", "2300"], "datetime64[us]")
+DRAWABLE_DATES = np.array(["1800", "2300"], "datetime64[us]").view(np.int64)
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
@@ -39,150 +42,179 @@ def styled() -> Iterator[None]:
         yield
 
 
-def score_chart(timeline: Timeline, thresholds: np.ndarray, marks: Sequence[tuple[int, int, float]]) -> str:
-    """The score over time. `marks` are events' ranks, and the places and scores of their peaks."""
-    figure, points = Figure((11, 3.0), layout="constrained"), timeline.points
-    axes, times = figure.subplots(), points["time"]
-    timed = _drawable(times)
-    x = times if timed else points["place"] + 1
-    in_order = len(x) > 1 and (x[1:] >= x[:-1]).all()
-    if in_order and timeline.width > 1:
-        axes.fill_between(x, points["low"], points["score"], color=INK, alpha=0.3, linewidth=0)
-        axes.plot(x, points["score"], color=INK, linewidth=0.7)
-    elif in_order:
-        axes.plot(x, points["score"], color=INK)
-    else:
-        axes.vlines(x, points["low"], points["score"], color=INK, alpha=0.25)
-        axes.plot(x, points["score"], ".", color=INK, markersize=2.5)
-    axes.plot(x[points["alert"]], points["score"][points["alert"]], ".", color=ALERT, markersize=4)
-    _threshold(axes, thresholds)
-    axes.set_ylabel("Anomaly score")
-    axes.margins(y=0.12)
-    _x_axis(axes, timed, "Row")
-    taken: list[float] = []
-    for rank, place, score in marks:
-        at = x[np.abs(points["place"] - place).argmin()]
-        share = float((at - x.min()) / (x.max() - x.min())) if x.max() > x.min() else 0.0
-        if all(abs(share - other) > 0.018 for other in taken):
-            taken.append(share)
-            how = {"textcoords": "offset points", "ha": "center", "color": ALERT, "weight": "bold"}
-            axes.annotate(str(rank), (at, score), (0, 5), **how)  # type: ignore[arg-type]
-    return _image(figure)
+@dataclass(frozen=True)
+class TimeAxis:
+    """A row without a clock counts for `row_time`. No line crosses an `outage`."""
 
+    clock: Clock
+    row_time: int
+    outage: int
 
-def distribution_chart(counts: np.ndarray, reference: np.ndarray, thresholds: np.ndarray) -> str:
-    """Two sets of `score_counts`, as shares of their rows."""
-    figure = Figure((11, 2.3), layout="constrained")
-    axes, edges = figure.subplots(), np.linspace(0, 1, SCORE_BINS + 1)
-    ours, theirs = counts / counts.sum(), reference / reference.sum()
-    floor = max(min(ours[ours > 0].min(), theirs[theirs > 0].min()) / 2, 1e-12)
-    axes.stairs(
-        np.maximum(theirs, floor), edges, baseline=floor, fill=True, color="#b9d6b9", label="Reference"
-    )
-    axes.stairs(np.maximum(ours, floor), edges, baseline=floor, color=INK, linewidth=1.5, label="These rows")
-    _threshold(axes, thresholds, upright=True)
-    used = np.append(edges[:-1][ours + theirs > 0], thresholds)
-    axes.set(yscale="log", ylim=(floor, None), xlim=(max(used.min() - 0.03, 0), min(used.max() + 0.04, 1)))
-    axes.set(xlabel="Anomaly score", ylabel="Share of rows")
-    axes.yaxis.set_major_formatter(
-        lambda share, _: np.format_float_positional(100 * share, 8, trim="-") + "%"
-    )
-    axes.yaxis.set_minor_locator(ticker.NullLocator())
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderaxespad=0)
-    return _image(figure)
+    def places(self, times: Any) -> np.ndarray:
+        times = np.asarray(times, np.int64)
+        if self.clock.dated:
+            return np.clip(times, *DRAWABLE_DATES).view("M8[us]")
+        return times / (SECOND if self.clock is Clock.ELAPSED else self.row_time)
 
+    def line(self, times: np.ndarray, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The x and y of one line through each point's `values` in turn."""
+        steps = np.diff(times)
+        after = np.flatnonzero(steps > max(self.outage, 4 * np.median(steps) if len(steps) else 0)) + 1
+        y = np.insert(np.column_stack(values).astype(float), after, np.nan, axis=0).ravel()
+        x = self.places(np.insert(times, after, times[after])).repeat(len(values))
+        return x, np.where(np.abs(y) < LARGEST, y, np.nan)
 
-def event_chart(
-    excerpt: Excerpt, span: tuple[int, int], usual: np.ndarray, expected: np.ndarray | None, threshold: float
-) -> str:
-    """A lane for each of the excerpt's sensors, whose (2, sensors) ranges are `usual`, then the score's.
-
-    `span` is the event's first and last row, and `expected` the (bins, sensors) predictions.
-    """
-    lanes, kept = excerpt.low.shape[1], excerpt.rows > 0
-    height = lanes * LANE_INCHES + AXIS_INCHES
-    figure, rows, times = Figure((8.6, height)), excerpt.rows[kept], excerpt.times[kept]
-    timed = _drawable(times) and bool((times[1:] >= times[:-1]).all())
-    x = times if timed else rows
-    first, last = np.maximum(np.searchsorted(rows, span, side="right") - 1, 0)
-    for lane in range(lanes):
-        bottom = AXIS_INCHES + (lanes - 1 - lane) * LANE_INCHES
-        axes = figure.add_axes((0.085, bottom / height, 0.875, 0.86 * LANE_INCHES / height))
-        axes.axvspan(x[max(first - 1, 0)], x[min(last + 1, len(x) - 1)], color=ALERT, alpha=0.1, linewidth=0)
-        low, high = excerpt.low[kept, lane], excerpt.high[kept, lane]
-        if lane == lanes - 1:
-            _band(axes, x, low, high)
-            axes.axhline(threshold, color=ALERT, linestyle="--")
+    def label(self, axes: Axes, shown: bool = True) -> None:
+        if self.clock.dated:
+            locator = dates.AutoDateLocator(minticks=4, maxticks=10)
+            clock = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S.%f"]
+            day = ["", "%Y", "%Y", "%d %b %Y", "%d %b %Y", "%d %b %Y"]
+            zero = [clock[0], "%Y", *clock[2:3] * 2, *clock[4:]]
+            axes.xaxis.set_major_locator(locator)
+            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, None, clock, day, zero))
         else:
-            _sensor(axes, x, low, high, usual[:, lane], None if expected is None else expected[kept, lane])
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(3))
-        axes.yaxis.set_major_formatter(lambda value, _: f"{float(f'{value:.11g}'):.11g}")
-        _x_axis(axes, timed, "Row", labelled=lane == lanes - 1)
-    return _image(figure)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=self.clock is Clock.NONE))
+            axes.xaxis.set_major_formatter("{x:,.10g}")
+            axes.set_xlabel(("Row" if self.clock is Clock.NONE else "Seconds") * shown, labelpad=1)
+        if not shown:
+            axes.xaxis.set_major_formatter(ticker.NullFormatter())
 
 
-def _sensor(
-    axes: Axes,
-    x: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-    usual: np.ndarray,
-    expected: np.ndarray | None,
-) -> None:
-    """Readings too large to draw, such as infinity, are arrows at the lane's edge."""
-    if (np.abs(usual) < LARGEST).all():
-        axes.axhspan(*usual, color=USUAL, zorder=0)
-    _band(axes, x, *(np.where(np.abs(edge) < LARGEST, edge, np.nan) for edge in (low, high)))
-    for beyond, level, marker in ((high >= LARGEST, 0.95, "^"), (low <= -LARGEST, 0.05, "v")):
-        axes.plot(
-            x[beyond], np.full(beyond.sum(), level), marker, color=ALERT, transform=axes.get_xaxis_transform()
-        )
-    if expected is not None:
-        axes.set_ylim(axes.get_ylim())  # a wild prediction must not flatten the readings
-        axes.plot(x, np.clip(expected, -LARGEST, LARGEST), color=PREDICTED, linewidth=0.8, zorder=1.5)
-
-
-def _band(axes: Axes, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-    """One line through each bin's extremes. A reading between two gaps, which no line reaches, is a dot."""
-    if np.array_equal(low, high, equal_nan=True):
-        axes.plot(x, high, color=INK)
-    else:
-        axes.plot(np.repeat(x, 2), np.column_stack([low, high]).ravel(), color=INK, linewidth=0.7)
-    gaps = np.pad(np.isnan(high), 1, constant_values=True)
-    lone = gaps[:-2] & gaps[2:]
-    axes.plot(x[lone], high[lone], ".", color=INK, markersize=3)
-
-
-def _threshold(axes: Axes, thresholds: np.ndarray, upright: bool = False) -> None:
-    """A line, or for a fleet the band between the lowest and the highest."""
-    line, band = (axes.axvline, axes.axvspan) if upright else (axes.axhline, axes.axhspan)
-    band(thresholds.min(), thresholds.max(), color=ALERT, alpha=0.1, linewidth=0)
-    for edge in {thresholds.min(), thresholds.max()}:
-        line(edge, color=ALERT, linestyle="--")
-
-
-def _drawable(times: np.ndarray) -> bool:
-    inside = (times > DRAWABLE_DATES[0]) & (times < DRAWABLE_DATES[1])
-    return bool(inside.all() and times.min() < times.max())
-
-
-def _x_axis(axes: Axes, timed: bool, name: str, labelled: bool = True) -> None:
-    if timed:
-        locator = dates.AutoDateLocator(minticks=4, maxticks=10)
-        clock = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S.%f"]
-        day = ["", "%Y", "%Y", "%d %b %Y", "%d %b %Y", "%d %b %Y"]
-        axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(
-            dates.ConciseDateFormatter(
-                locator, None, clock, day, [clock[0], "%Y", *clock[2:3] * 2, *clock[4:]]
+def _lanes(axis: TimeAxis, heights: Sequence[float], period: Sequence[int]) -> tuple[Figure, list[Axes]]:
+    """Axes of so many inches, one below another, on one time line. The page sets their names beside them."""
+    height, lanes = sum(heights) + AXIS_INCHES, []
+    figure, margin = Figure((8.6, height)), max((period[1] - period[0]) // 100, 1)
+    for at, own in enumerate(heights):
+        bottom = AXIS_INCHES + sum(heights[at + 1 :])
+        lanes.append(
+            axes := figure.add_axes(
+                (0.085, bottom / height, 0.895, (own - 0.16 * bool(at or own == LANE_INCHES)) / height)
             )
         )
-    else:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True))
-        axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.set_xlabel(name if labelled else "", labelpad=1)
-    if not labelled:
-        axes.xaxis.set_major_formatter(ticker.NullFormatter())
+        axes.set_xlim(*axis.places([period[0] - margin, period[1] + margin]))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(3))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{float(f'{value:.11g}'):.11g}")
+        axis.label(axes, at == len(heights) - 1)
+    return figure, lanes
+
+
+def overview(
+    axis: TimeAxis, period: Sequence[int], points: np.ndarray, thresholds: np.ndarray, bars: Sequence[Any]
+) -> str:
+    """A bar for each incident, and below them the score.
+
+    Each of the `bars` has a sensor's incidents: start, end, whether it is an anomaly, and its pages' times.
+    """
+    figure, lanes = _lanes(axis, [BAR_INCHES * len(bars)] * bool(bars) + [LANE_INCHES], period)
+    for row, incidents in enumerate(bars):
+        lanes[0].axhline(row, color="#e2e6ea", linewidth=0.6, zorder=0)
+        for start, end, anomaly, pages in incidents:
+            ends = axis.places(np.clip([start, end], period[0], period[1]))
+            lanes[0].plot(
+                ends,
+                [row, row],
+                color=ALERT if anomaly else GREY,
+                alpha=0.55,
+                linewidth=8,
+                solid_capstyle="butt",
+                marker="|",
+                markersize=8,
+            )
+            lanes[0].plot(
+                axis.places(pages[:200]), np.full(len(pages[:200]), row), "d", color="#1c2630", markersize=3.5
+            )
+    if bars:
+        lanes[0].set(ylim=(len(bars) - 0.5, -0.5), yticks=[])
+        lanes[0].spines["left"].set_visible(False)
+    _score(lanes[-1], axis, points, thresholds)
+    return _image(figure)
+
+
+def card(
+    axis: TimeAxis, points: np.ndarray, span: tuple[int, int], usual: np.ndarray, threshold: float
+) -> str:
+    """A lane for each sensor of some points, whose (2, sensors) ranges are `usual`, and one for the score."""
+    figure, lanes = _lanes(axis, [LANE_INCHES] * (usual.shape[1] + 1), points["time"][[0, -1]].tolist())
+    for lane, axes in enumerate(lanes):
+        axes.axvspan(*axis.places(span), color=ALERT, alpha=0.1, linewidth=1)
+        if lane < usual.shape[1]:
+            _sensor(axes, axis, points, lane, usual[:, lane])
+    _score(lanes[-1], axis, points, np.array([threshold]))
+    return _image(figure)
+
+
+class _ShownFigure(Figure):
+    """A notebook shows it without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
+def sensor_figure(
+    axis: TimeAxis, name: str, panels: Sequence[tuple[str, np.ndarray, np.ndarray]], given: Axes | None
+) -> Any:
+    """Each of the `panels` is a machine's title, its points, and the sensor's usual range."""
+    with styled():
+        count = max(len(panels), 1)
+        figure = given.figure if given else _ShownFigure((10, 0.8 + 2.4 * count), layout="constrained")
+        lanes = [given] if given else figure.subplots(count, sharex=True, squeeze=False)[:, 0]
+        for axes, (title, points, usual) in zip(lanes, panels, strict=False):
+            _sensor(axes, axis, points, 0, usual)
+            alerts, low, high = points["high"][:, -1] > 0, points["low"][:, 0], points["high"][:, 0]
+            worst = np.where(
+                np.abs(high - points["sample"][:, 0]) < np.abs(low - points["sample"][:, 0]), low, high
+            )
+            axes.plot(
+                axis.places(points["time"][alerts]),
+                worst[alerts],
+                ".",
+                color=ALERT,
+                markersize=4,
+                label="alert",
+            )
+            axes.set_ylabel(name, parse_math=False)
+            axes.set_title(title, parse_math=False, loc="left")
+            axis.label(axes)
+        if panels:
+            lanes[0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderaxespad=0)
+    return figure
+
+
+def _sensor(axes: Axes, axis: TimeAxis, points: np.ndarray, lane: int, usual: np.ndarray) -> None:
+    """Readings too large to draw, such as infinity, are arrows at the lane's edge."""
+    times, low, high = points["time"], points["low"][:, lane], points["high"][:, lane]
+    _band(axes, axis, times, low, high)
+    if (np.abs(usual) < LARGEST).all():
+        axes.axhspan(*usual, color=USUAL, zorder=0, label="usual range")
+    for beyond, level, marker in ((high >= LARGEST, 0.95, "^"), (low <= -LARGEST, 0.05, "v")):
+        axes.plot(
+            axis.places(times[beyond]),
+            np.full(beyond.sum(), level),
+            marker,
+            color=ALERT,
+            transform=axes.get_xaxis_transform(),
+        )
+    axes.set_ylim(axes.get_ylim())  # a wild prediction must not flatten the readings
+    axes.plot(*axis.line(times, points["sample"][:, lane]), color=EXPECTED, linewidth=0.8, label="expected")
+
+
+def _score(axes: Axes, axis: TimeAxis, points: np.ndarray, thresholds: np.ndarray) -> None:
+    """The last two series of some points. A fleet's thresholds are a band from the lowest to the highest."""
+    low, (high, alerts) = points["low"][:, -2], points["high"][:, -2:].T
+    _band(axes, axis, points["time"], low, high)
+    axes.plot(axis.places(points["time"][alerts > 0]), high[alerts > 0], ".", color=ALERT, markersize=3)
+    axes.axhspan(thresholds.min(), thresholds.max(), color=ALERT, alpha=0.1, linewidth=0)
+    for edge in {thresholds.min(), thresholds.max()}:
+        axes.axhline(edge, color=ALERT, linestyle="--")
+
+
+def _band(axes: Axes, axis: TimeAxis, times: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """One line through each point's extremes. A reading between two gaps, which no line reaches, is a dot."""
+    x, y = axis.line(times, *([high] if np.array_equal(low, high, equal_nan=True) else [low, high]))
+    axes.plot(x, y, color=INK, linewidth=0.7, label="reading")
+    gaps = np.pad(np.isnan(y), 1, constant_values=True)
+    axes.plot(x[gaps[:-2] & gaps[2:]], y[gaps[:-2] & gaps[2:]], ".", color=INK, markersize=3)
 
 
 def _image(figure: Figure) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors import Detector
+from gpu_iforest.detectors import Detector, Reference
 from gpu_iforest.features.context import Context
 from gpu_iforest.forest.limits import Bounds
 
@@ -57,12 +57,14 @@ def _in_context(context: Context, at: int, alert_limits: Any, names: Sequence[An
     return found | {"alert_spreads": alert_limits, "expected": expected}
 
 
-def reference_facts(detector: Detector, reading: dict[str, Any]) -> dict[str, Any]:
-    """The reference's rows and period, and the date of the fit. `reading` is the model's."""
-    limits = detector.limits
+def reference_facts(detector: Detector, reference: Reference) -> dict[str, Any]:
+    """The reference's rows and period, and the date of the fit."""
+    limits, period = detector.limits, reference.period
     return {
         "rows": limits and limits.rows,
-        "period": reading.get("period"),
+        "period": None
+        if period is None
+        else [str(end).replace("T", " ") for end in period.view("M8[us]").astype("M8[s]")],
         "fitted": limits and limits.fitted,
     }
 

@@ -44,7 +44,7 @@ def expectations(detector: Detector, rows: np.ndarray, errors: np.ndarray | None
     has its forecast.
     """
     found = np.broadcast_to(detector.usual[1], rows.shape)
-    if _relates(detector):
+    if relates(detector):
         low, high = reference_range(detector)
         found = expected(detector.forest, np.where((rows < low) | (rows > high), np.nan, rows))
     if errors is None:
@@ -59,37 +59,42 @@ def reference_range(detector: Detector) -> np.ndarray:
     return detector.usual[::2] if detector.limits is None else detector.limits.extremes
 
 
-def _relates(detector: Detector) -> bool:
+def relates(detector: Detector) -> bool:
     return detector.splits_readings and detector.forest.relations is not None
+
+
+def deviations(detector: Detector) -> np.ndarray:
+    """(2, features): the standard deviation from the median, and from what the other sensors predict."""
+    low, _, high = detector.usual
+    found = np.tile((high - low) / USUAL_WIDTH, (2, 1))
+    if relates(detector) and (relations := detector.forest.relations):
+        by_member = np.empty(detector.features + 1)  # The last takes the blocks' padding.
+        by_member[relations.members] = np.einsum("bii->bi", relations.precision) ** -0.5
+        found[1] = by_member[:-1] / detector.forest.scaling.scale
+    return _units(detector, found)
+
+
+def _units(detector: Detector, deviations: np.ndarray) -> np.ndarray:
+    """No deviation is finer than the sensor's last digit. One that never moved counts in its own units."""
+    low, high = reference_range(detector)
+    units = np.fmax(deviations, 0 if detector.limits is None else detector.limits.resolution)
+    return np.where((high > low) & (units > 0), units, 1)
 
 
 def _departures(
     detector: Detector, rows: np.ndarray, errors: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray | float]:
     """From the median or from what the rest of the row predicts, whichever is more; and from the forecast."""
-    low, median, high = detector.usual
     with np.errstate(all="ignore"):
-        in_row = _counted(detector, rows - median, (high - low) / USUAL_WIDTH)
-        if _relates(detector):
-            misses = rows - expected(detector.forest, rows)
-            in_row = np.maximum(in_row, _counted(detector, misses, _residual_deviations(detector)))
-        return in_row, 0.0 if errors is None else _counted(detector, errors, _forecast_deviations(detector))
-
-
-def _counted(detector: Detector, differences: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """No deviation is finer than the sensor's last digit. One that never moved counts in its own units."""
-    low, high = reference_range(detector)
-    least = 0 if detector.limits is None else detector.limits.resolution
-    units = np.fmax(deviations, least)
-    return np.fmax(np.abs(differences) / np.where((high > low) & (units > 0), units, 1), 0)
-
-
-def _residual_deviations(detector: Detector) -> np.ndarray:
-    forest, relations = detector.forest, detector.forest.relations
-    assert relations is not None
-    deviations = np.empty(forest.features + 1)  # The last takes the blocks' padding.
-    deviations[relations.members] = np.einsum("bii->bi", relations.precision) ** -0.5
-    return deviations[:-1] / forest.scaling.scale
+        level, miss = deviations(detector)
+        in_row = np.fmax(np.abs(rows - detector.usual[1]) / level, 0)
+        if relates(detector):
+            in_row = np.fmax(in_row, np.abs(rows - expected(detector.forest, rows)) / miss)
+        if errors is None:
+            return in_row, 0.0
+        foreseen, now = np.abs(rows - errors - detector.usual[1]), np.abs(rows - detector.usual[1])
+        errors = np.where(foreseen > np.maximum(now, ODD * level), 0, errors)  # A recovery is not severe.
+        return in_row, np.fmax(np.abs(errors) / _units(detector, _forecast_deviations(detector)), 0)
 
 
 def _forecast_deviations(detector: Detector) -> np.ndarray:

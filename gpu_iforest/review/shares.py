@@ -20,6 +20,7 @@ from gpu_iforest.arrays import dense
 from gpu_iforest.backends import placed_like
 from gpu_iforest.backends.probes import score_altered
 from gpu_iforest.detectors import Detector
+from gpu_iforest.forest.views import overlapping
 from gpu_iforest.review.readings import expected
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once
@@ -32,21 +33,26 @@ ALONE_WEIGHT = 0.25  # more would rank several faults better, and broken correla
 
 
 def explain(
-    detector: Detector, rows: Any, backend: str = "auto", threads: int | None = None, by_view: bool = False
+    detector: Detector,
+    rows: Any,
+    backend: str = "auto",
+    threads: int | None = None,
+    by_view: bool = False,
+    starts: Any = None,
 ) -> Any:
     """(rows, features) float64 shares, non-negative and summing to 1, for NumPy, CuPy or CSR rows.
 
     A missing reading has no share. Where no reading shortens the paths, all share evenly.
-    `by_view` gives (rows, views, features), for the detector's `views`.
+    `by_view` gives (rows, views, features), for the detector's `views`. `starts` are as for its `evaluate`.
     """
     detector.require_rows(rows)
     views = [len(detector.views)] if by_view else []  # An ensemble has none.
     shares = np.empty((rows.shape[0], *views, detector.features))
     step = max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
     for start in range(0, rows.shape[0], step):
-        earlier = min(start, detector.history)
-        series = dense(rows[start - earlier : start + step])
-        standalone = detector.standalone(series, np.arange(earlier, len(series)))
+        span, within = overlapping(start, step, detector.history, starts)
+        series = dense(rows[span])
+        standalone = detector.standalone(series, np.arange(start - span.start, len(series)), within)
         shares[start : start + step] = explain_standalone(detector, standalone, backend, threads, by_view)
     return placed_like(rows, shares)
 

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from gpu_iforest.tables.cells.arrays import to_arrow
 from gpu_iforest.tables.cells.dates import Times
-from gpu_iforest.tables.inputs import errors_from
 
 if TYPE_CHECKING:
     from gpu_iforest.tables.source import Source
@@ -84,11 +83,3 @@ class Batch:
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""
         return self.source.clock.written(self.table)
-
-    def times(self) -> np.ndarray:
-        """Each row's time as datetime64[us], in UTC if the input has zones; NaT where empty.
-
-        The source must have `time_columns`. Unreadable or ambiguous times are an `InputError`.
-        """
-        with errors_from(self.source.name):
-            return self.source.clock.read(self.table).instants

@@ -213,13 +213,14 @@ def errors_from(name: str) -> Iterator[None]:
 
 _START_BYTES = 1 << 20
 _RESULT_NAMES = re.compile(
-    rb"(^|,)(anomaly_score,is_anomaly|alerts,peak_score|missing_share,alert_share)(,|\r?$)", re.MULTILINE
+    rb"(^|,)(anomaly_score,is_anomaly|alerts,peak_score|missing_share,alert_share|last_page,pages)(,|\r?$)",
+    re.MULTILINE,
 )
 
 
 class FileKind(Enum):
     RESULTS = auto()
-    """Scores or events as this program writes them, or nothing at all."""
+    """Scores, events or incidents as this program writes them, or nothing at all."""
     WORDS = auto()
     """Text without a number."""
     DAMAGED = auto()

@@ -1,131 +1,20 @@
-"""What the user says about an input, and what a model remembers of it."""
+"""What a model remembers of its inputs."""
 
-import codecs
-import os
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from types import UnionType
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
-from gpu_iforest.errors import InputError, ModelFileError
+from gpu_iforest.errors import ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.options import ReadOptions as ReadOptions
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import placeholder_name
 
-_CHOICES = {"decimal": (".", ","), "date_order": ("dmy", "mdy", "ymd"), "bad_cells": ("error", "missing")}
-_NUMBERS = r"[-+]?\d[\d.e+-]*(?: *[,;] *| +)[-+]?\d[\d.e+,; -]*"
-_ONE_NUMBER = r"[-+]?(?:\d+,\d+(?:e[-+]?\d+)?|\d{1,3}(?:[. ,]\d{3})+[.,]\d\d?|[1-9](?:[ ,]\d{3})+)"
-_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """How to read an input. Each field is the flag of the same name; None or empty means "work it out"."""
-
-    separator: str | None = None
-    """One character, or comma, semicolon, tab, pipe or space (any run of spaces)."""
-    decimal: str | None = None
-    """The decimal mark, "." or ","; the other one may then group thousands."""
-    encoding: str | None = None
-    sheet: str | None = None
-    """The sheet of a workbook."""
-    header_line: int | None = None
-    """The line that holds the names, from 1; 0 if there is none."""
-    data_line: int | None = None
-    """The first line of readings, from 1."""
-    missing: tuple[str, ...] = ()
-    """More numbers or words that mean "no reading"."""
-    bad_cells: str | None = None
-    """What a cell that isn't a number is: an "error" (the default) or "missing"."""
-    columns: tuple[str, ...] = ()
-    """The features. An entry that is no column's name is split at commas. Not used with a named schema."""
-    exclude: tuple[str, ...] = ()
-    """Columns that are not features, split like `columns`. Not used with a named schema."""
-    include: tuple[str, ...] = ()
-    """Columns that are features whatever they hold, split like `columns`. One of text holds states."""
-    by: str | None = None
-    """The column that names each row's group, or several as "A,B"; never a feature."""
-    label: str | None = None
-    """The column of known anomalies, which are not learnt; never a feature."""
-    anomaly_label: tuple[str, ...] = ()
-    """The labels that mark anomalies, where they are not 1, true or a word such as "fault"."""
-    normal_label: tuple[str, ...] = ()
-    """The labels that mark normal rows."""
-    steer: bool = False
-    """Whether the labelled rows steer a fit."""
-    time: str | None = None
-    """The time column, or several that make a time together: "DATE,TIME" or "YEAR,MONTH,DAY,HOUR"."""
-    time_format: str | None = None
-    """A strptime pattern such as "%Y%m%d %H", or what numbers count: "days" or "seconds"."""
-    date_order: str | None = None
-    """Whether 01/02/03 is "dmy", "mdy" or "ymd"."""
-    since: str | None = None
-    """Keep rows at or after this time."""
-    until: str | None = None
-    """Keep rows before this time."""
-    last: str | None = None
-    """Keep the rows within this interval, such as "30d", of the latest one."""
-    where: tuple[str, ...] = ()
-    """Conditions such as "power > 0". A row that fails one is neither learnt nor scored. "" is none."""
-    skip_periods: tuple[str, ...] = ()
-    """Files of periods whose rows are left out."""
-    settle: str | None = None
-    """An interval such as "10min", for which rows are still left out after others were."""
-    context: tuple[str, ...] = ()
-    """Columns that help to predict the sensors but never alert, split like `columns`."""
-    mute: tuple[str, ...] = ()
-    """A model's sensors that are not read, split like `columns`."""
-    pivot: str | None = None
-    """The "TAG,VALUE" columns of a file in long layout."""
-    every: str | None = None
-    """With `pivot`: one row per interval, such as "10s", with last values carried forward."""
-
-    def __post_init__(self) -> None:
-        for name in ("where", "skip_periods", "context", "mute"):
-            given = getattr(self, name)
-            given = [given] if isinstance(given, str | os.PathLike) else given
-            object.__setattr__(self, name, tuple(map(os.fspath, given)))
-        for text in filter(None, self.where):
-            Condition.of(text)
-        for flag, interval in (("--last", self.last), ("--settle", self.settle)):
-            if interval and not interval.strip()[-1:].isalpha():
-                raise InputError(f"{flag} needs a unit, as in 10min or 30d, and got {interval!r}")
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in (None, *allowed):
-                flag, choices = name.replace("_", "-"), " or ".join(map(repr, allowed))
-                raise InputError(f"--{flag} takes {choices}, not {getattr(self, name)!r}")
-        if self.time_format not in (None, "days", "seconds") and "%" not in (self.time_format or ""):
-            raise InputError(
-                "--time-format takes days, seconds or a pattern such as '%d/%m/%Y %H:%M', "
-                f"not {self.time_format!r}"
-            )
-        for value in self.missing:  # As a word that no cell holds, a list of numbers would do nothing.
-            typed = value.strip().lower()
-            if re.fullmatch(_NUMBERS, typed) and not re.fullmatch(_ONE_NUMBER, typed):
-                raise InputError(f"--missing takes one value, not {value!r}; repeat the flag for each")
-        mark = self.separator_mark
-        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
-            raise InputError(f"--separator takes one character, tab or space, not {self.separator!r}")
-        if self.header_line is not None and self.header_line < 0:
-            raise InputError("--header-line counts from 1; 0 means that there are no names")
-        if self.data_line is not None and self.data_line <= (self.header_line or 0):
-            raise InputError("--data-line counts from 1, and must come after --header-line")
-        try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
-            raise InputError(f"--encoding {self.encoding} is unknown; try utf-8, utf-16 or cp1252") from None
-
-    @property
-    def leaves_out(self) -> bool:
-        return bool(any(self.where) or self.skip_periods)
-
-    @property
-    def separator_mark(self) -> str | None:
-        """The separator as a character."""
-        return self.separator and _SEPARATOR_NAMES.get(self.separator.lower(), self.separator)
+TIME_OF_WEEK = "hour of the week"
+"""The last sensor of a model that has the clock as its context."""
 
 
 @dataclass(frozen=True)
@@ -178,8 +67,18 @@ class Schema:
 
     @cached_property
     def sensors(self) -> tuple[str, ...]:
-        """The features that are columns of an input."""
+        """The features but for the indicators of states."""
         return self.features[: self.state_features.sensors]
+
+    @cached_property
+    def clock_place(self) -> int | None:
+        """That of TIME_OF_WEEK among the features, if it is one."""
+        return len(self.sensors) - 1 if TIME_OF_WEEK in self.context else None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The sensors that are columns of an input."""
+        return self.sensors[: self.clock_place]
 
     @cached_property
     def state_features(self) -> States:
@@ -219,12 +118,11 @@ class Schema:
         return schema
 
     def _is_consistent(self) -> bool:
-        flags = (*_CHOICES, "where", "settle", "encoding")
-        ReadOptions(
-            **{name: getattr(self, name) for name in flags}
-        )  # It refuses what it could not have held.
+        flags = ("decimal", "date_order", "bad_cells", "where", "settle", "encoding")
+        for text in ReadOptions(**{name: getattr(self, name) for name in flags}).where:
+            Condition.of(text)  # These refuse what a fit could not have been given.
         return (
-            len(self.positions) in (0, len(self.sensors))
+            len(self.positions) in (0, len(self.columns))
             and all(0 <= position < self.width for position in self.positions)
             and self.features == (*self.sensors, *indicator_names(self.states))
             and all(len(ends) == 3 and ends[0] <= ends[1] for ends in self.ranges.values())

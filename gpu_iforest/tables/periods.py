@@ -1,7 +1,6 @@
 """A file of periods, such as outages or known faults: a start, an end and perhaps a group in each row."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,18 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import matches, texts, trimmed
+from gpu_iforest.tables.cells.arrays import matches, texts, to_arrow, trimmed
 from gpu_iforest.tables.cells.dates import DATE, Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.times import Clock
-from gpu_iforest.tables.inputs import errors_from
+from gpu_iforest.tables.inputs import NoRows, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
 from gpu_iforest.tables.options import Schema
 from gpu_iforest.tables.source import Batch, Source, open_source
 
 _LAST = np.iinfo(np.int64).max
 _DAY = 86_400_000_000  # microseconds
-_NAMES_ALONE = re.compile(rb"(?i)(?=.*start)(?=.*end)[^\r\n]*\s*")  # as --events writes when there are none
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,9 @@ class Spans:
         """(rows,) int64: each row's place on the axis. One without a time lies before every period."""
         if not self.timed:
             return batch.rows
+        assert batch.parsed_times is not None
+        times = batch.parsed_times.sure()
         with errors_from(batch.source.name):
-            times = batch.source.clock.read(batch.table)
             if times.dated != self.dated and not np.isnat(times.local).all():
                 ours, theirs = ("have", "don't") if times.dated else ("don't have", "do")
                 raise InputError(f"its times {ours} dates and the periods {theirs}; write them alike")
@@ -61,15 +60,9 @@ class Spans:
             inside[rows] = np.searchsorted(starts, at, side="right") > np.searchsorted(ends, at)
         return inside
 
-    def covered_before(self, batch: Batch) -> np.ndarray:
-        """(rows,) float64: how much of the axis before each row lies in periods of its group."""
-        covered = np.zeros(len(batch))
-        for rows, at, starts, ends in self._by_group(batch):
-            starts, ends = np.maximum(starts, np.r_[starts[0], ends[:-1]]).astype(float), ends.astype(float)
-            before = np.r_[0, np.cumsum(ends - starts)[:-1]]
-            last = np.maximum(np.searchsorted(starts, at, side="right") - 1, 0)
-            covered[rows] = before[last] + np.clip(at - starts[last], 0, (ends - starts)[last])
-        return covered
+    def prolonged(self, time: int) -> Self:
+        """With each period so many microseconds longer."""
+        return replace(self, ends=np.minimum(self.ends, _LAST - time) + time * self.timed)
 
     def _by_group(self, batch: Batch) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
         """For each group that has periods: its rows, their positions, and its sorted starts and ends."""
@@ -98,10 +91,14 @@ class Periods:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        if Path(path).is_file() and _NAMES_ALONE.fullmatch(Path(path).read_bytes()):
+        try:
+            with open_source(path, schema=Schema(())) as source:
+                periods = cls(source.name, pa.concat_tables([batch.table for batch in source.batches()]))
+        except NoRows:
             return cls(os.fspath(path), pa.Table.from_arrays([], []))
-        with open_source(path, schema=Schema(())) as source:
-            periods = cls(source.name, pa.concat_tables([batch.table for batch in source.batches()]))
+        if periods._column("first_page"):  # An incident of no one sensor, such as an outage, spoils no row.
+            of_sensors = np.array(periods._cells("sensor")) != ""
+            periods = replace(periods, table=periods.table.filter(to_arrow(of_sensors)))
         if not (periods._column("start", "start_time") and periods._column("end", "end_time")):
             found = listing(periods.table.column_names)
             raise InputError(f"{periods.name}: periods need the columns start and end, and it has {found}")

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.clock import hour_of_week
 from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.batch import Batch
 from gpu_iforest.tables.cells.arrays import texts
@@ -82,9 +83,9 @@ class Source:
             self.schema = infer(sample, wide, others)
             if options.pivot:  # The flags are remembered as they apply to the long rows.
                 self.schema = replace(self.schema, time=options.time, time_format=options.time_format)
-            self._sensors, left_out = list(self.schema.sensors), self.schema.left_out
+            self._sensors, left_out = list(self.schema.columns), self.schema.left_out
             self.roles = {name: Role(left_out.get(name, Role.FEATURE)) for name in self._reader.names}
-        self.features = self._sensors + indicator_names(self.schema.states)
+        self.features = [*self._sensors, *self.schema.features[len(self._sensors) :]]
         self.muted_in = muted_places(options, schema)
         self.muted = self.muted_in.pop("", [])
         whose = "the model's " if schema and schema.where == options.where else ""
@@ -161,6 +162,8 @@ class Source:
     def _batch(self, chunk: Chunk, numeric: list[str]) -> Batch:
         """A chunk's rows within --since and --until, with all its columns."""
         features = chunk.features if len(numeric) == len(self.features) else self._completed(chunk, numeric)
+        if (place := self.schema.clock_place) is not None and chunk.times and chunk.times.dated:
+            features[:, place] = hour_of_week(chunk.times.local)
         if self.muted_in:
             features[self._muted_cells(chunk.table, np.arange(len(self.features)))] = np.nan
         times = chunk.times and replace(chunk.times, doubt=chunk.times.doubt_at(chunk.rows))
@@ -183,7 +186,9 @@ class Source:
 
     def _unheard(self, chunk: Chunk) -> np.ndarray | None:
         heard = np.zeros(len(chunk.rows), bool)
-        sensors = np.column_stack([chunk.unheard.get(name, heard) for name in self._sensors])
+        sensors = np.column_stack(
+            [chunk.unheard.get(name, heard) for name in self.features[: len(self.schema.sensors)]]
+        )
         unheard = np.isnan(self.schema.state_features.widened(np.where(sensors, np.nan, 0)))
         unheard &= ~self._muted_cells(chunk.table, np.arange(len(self.features)))
         return unheard if unheard.any() else None
@@ -210,7 +215,7 @@ class Source:
         """All the features, from a chunk that has the `numeric` ones."""
         states = self.schema.state_features
         sensors = np.full((len(chunk.rows), states.sensors), np.nan, chunk.features.dtype, order="F")
-        sensors[:, np.isin(self._sensors, numeric)] = chunk.features
+        sensors[:, np.flatnonzero(np.isin(self._sensors, numeric))] = chunk.features
         for place in states.known.keys() - self.muted:
             indices, written = state_cells(chunk.table, self._sensors[place], self.options.missing)
             sensors[:, place] = states.numbers(place, written)[indices]

@@ -8,10 +8,11 @@ import pytest
 
 from gpu_iforest import __version__, backends, detectors, sample
 from gpu_iforest.backends import cpu
-from gpu_iforest.cli import cli, exits, options
+from gpu_iforest.cli import cli, exits
 from gpu_iforest.jobs import ScoreOptions
+from gpu_iforest.options import BACKENDS
 from gpu_iforest.tables import ReadOptions
-from tests.jobs.plant import load
+from tests.plant import load
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
 
@@ -29,7 +30,7 @@ def test_every_exit_code_is_documented():
 
 
 def test_the_choices_and_flags_are_the_librarys():
-    assert options.BACKENDS == backends.BACKENDS
+    assert BACKENDS == backends.BACKENDS
     flags = {parameter.name for name in ("fit", "score") for parameter in cli.commands[name].params}
     assert {field.name for record in (ReadOptions, ScoreOptions) for field in fields(record)} <= flags
 

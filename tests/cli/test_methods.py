@@ -9,7 +9,7 @@ import pytest
 import gpu_iforest
 from gpu_iforest.cli import options
 from gpu_iforest.detectors.kinds.generalized import DIRECTIONS
-from gpu_iforest.jobs.fit import sample as sampling
+from gpu_iforest.tasks.fit import sample as sampling
 from tests.cli.conftest import invoke
 from tests.detectors.test_labels import faults, labelled, precision
 

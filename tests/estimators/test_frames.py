@@ -84,8 +84,8 @@ def test_names_are_checked(make, table):
 @library
 @pytest.mark.parametrize(
     "cells",
-    [["a", "b"], np.array([1, 2], "datetime64[s]"), np.array([1, 2], "timedelta64[s]"), [[1, 2], [3, 4]]],
-    ids=["text", "time", "duration", "list"],
+    [["a", "b"], np.array([1, 2], "timedelta64[s]"), [[1, 2], [3, 4]]],
+    ids=["text", "duration", "list"],
 )
 def test_other_columns_are_refused_by_name(make, cells):
     with pytest.raises(InputError, match="not numbers: 'when'"):

@@ -12,8 +12,8 @@ import gpu_iforest
 from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
-from gpu_iforest.jobs.info import fact_lines, model_facts
 from gpu_iforest.tables import ReadOptions
+from gpu_iforest.tasks.info import fact_lines, model_facts
 from tests.forest.altering import altered, opened, save
 
 SAVED = Path(__file__).with_name("saved") / "v1"

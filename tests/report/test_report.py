@@ -1,23 +1,23 @@
 import base64
 import json
-import pickle
 import re
 import sys
 from html import unescape
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from gpu_iforest.detectors import Model
-from gpu_iforest.jobs.score import report as reporting
-from gpu_iforest.report import timeline
+from gpu_iforest.health import timeline
+from gpu_iforest.pipeline.readings import Clock
+from gpu_iforest.report import charts
 from gpu_iforest.review.readings import Reading
 from gpu_iforest.review.shares import explain
 from gpu_iforest.tables import reader
+from gpu_iforest.tasks.score import report as reporting
 from tests.cli.conftest import invoke
-from tests.jobs.plant import SENSORS, frame, load, save
+from tests.plant import SENSORS, frame, load, save
 
 
 @pytest.fixture(autouse=True)
@@ -91,29 +91,19 @@ def test_the_explain_command_shows_a_row(score):
     assert "every reading is missing" in invoke(*command, 6, code=1).stderr
 
 
-def test_the_page_of_a_temporal_forest_has_its_real_scores_and_the_sensors_table(score, page, monkeypatch):
-    drawn, table = [], faulty()
-    table.loc[2500:2700, "pressure"] = 10  # stuck, which the level alone finds ordinary
-    monkeypatch.setattr(reporting, "DRAWN", 3)
-    monkeypatch.setattr(
-        "gpu_iforest.report.charts.event_chart", lambda excerpt, *_: drawn.append(excerpt) or "x"
-    )
-    score(table, "--report", "r.html", method="temporal")
-    text, scores = text_of(page()), load("out.csv").anomaly_score
-    assert len(drawn) >= 3 and "at its worst, expected" in text
-    for excerpt in drawn:
-        assert np.nanmax(excerpt.high[:, -1]) == pytest.approx(scores[excerpt.first - 1 : excerpt.last].max())
-    assert re.search(r"Alerts led heat [\d.]+ to [\d.]+ [\d.]+ to 2[\d.]+ 1\.\d+% 0% ", text)
-
-
 def test_the_page_ranks_events_and_stands_alone(score, page):
     score(faulty(), "--report", "r.html")
     text = text_of(page())
-    assert text.index("1. flow low") < text.index("2. heat high")
-    assert "no diagnosis" in text and "no longer fits" not in text and "2025-01-01 00:16:40" in text
+    assert (
+        text.index("Incidents")
+        < text.index("flow read low")
+        < text.index("heat read high")
+        < text.index("Events")
+    )
+    assert "no diagnosis" in text and "2025-01-01 00:16:40" in text
     assert "://" not in page() and "<script" not in page()
     images = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', page())
-    assert len(images) == page().count("src=") >= 4
+    assert len(images) == page().count("src=") == 3
     assert all(ElementTree.fromstring(base64.b64decode(image)).tag.endswith("svg") for image in images)
 
 
@@ -123,14 +113,6 @@ def test_names_and_cells_stay_text(score, page):
     score(table, "--report", "r.html", healthy=healthy, fitting=["--by", "machine"])
     assert all(name in text_of(page()) for name in [names["flow"], *machines])
     assert "<b>$" not in page() and "<i>" not in page()
-
-
-def test_the_page_says_when_the_reference_no_longer_fits(score, page):
-    table = frame(1000, 1).drop(columns="time")
-    table.loc[200:, "heat"] += 30
-    table.loc[300:302, "flow"] = np.inf, np.nan, -1e308
-    score(table, "--report", "r.html")
-    assert "reference probably no longer fits" in text_of(page()) and "row 201" in text_of(page())
 
 
 @pytest.mark.parametrize(("rows", "said"), [(0, "no row to score"), (1, "No alerts"), (50, "No alerts")])
@@ -145,7 +127,7 @@ def test_several_inputs_share_a_page_that_owns_up_to_those_it_lacks(score, page,
         save(table, folder / "in" / name)
     command = ("score", "m.npz", "in", "-o", "out/", "--resume", "--report", "r.html")
     invoke(*command, code=1)
-    assert re.search(r"Not scored: in.c\.csv.* 1\. flow low[a-z; ]* in.b\.csv", text_of(page()))
+    assert re.search(r"Not scored: in.c\.csv", text_of(page())) and "flow read low" in text_of(page())
     invoke(*command, code=1)
     assert "2 inputs scored earlier" in text_of(page())
 
@@ -154,7 +136,9 @@ def test_standard_input_and_detect_give_pages(score, page):
     score(faulty())
     for command in (("score", "m.npz"), ("detect", "--trees", 20)):
         invoke(*command, "-", "-o", "out.csv", "--report", "r.html", input=faulty().to_csv(index=False))
-        assert "1. flow low" in text_of(page()) and ("same rows" in page()) == (command[0] == "detect")
+        assert "flow" in text_of(page()).split("Top sensors")[1][:70] and ("same rows" in page()) == (
+            command[0] == "detect"
+        )
 
 
 def test_a_page_that_cannot_be_made_is_refused_before_any_work(score, folder, monkeypatch):
@@ -167,23 +151,6 @@ def test_a_page_that_cannot_be_made_is_refused_before_any_work(score, folder, mo
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[report]"' in score(frame(9), "--report", "r.html", code=1).stderr
     assert not (folder / "out.csv").exists()
-
-
-def test_a_timeline_is_bounded_and_hides_no_peak(monkeypatch):
-    monkeypatch.setattr(timeline, "dates", lambda batch, places: timeline.NO_TIME)
-    scores = np.random.default_rng(0).uniform(0.3, 0.6, 1_000_000)
-    spikes = np.arange(7, len(scores), 9973)
-    scores[::5], scores[spikes] = np.nan, np.linspace(0.7, 0.9, len(spikes))
-    whole = timeline.Timeline()
-    for file in np.array_split(scores, 3):
-        part = timeline.Timeline()
-        for batch in np.array_split(file, 37):
-            part.add(SimpleNamespace(rows=np.arange(len(batch))), batch, batch > 0.65)
-        whole.extend(part)
-    alerts = whole.points[whole.points["alert"]]
-    assert np.array_equal(alerts["place"], spikes) and np.array_equal(alerts["score"], scores[spikes])
-    assert whole.points["low"].min() == np.nanmin(scores) and whole.counts.sum() == np.isfinite(scores).sum()
-    assert len(pickle.dumps(whole)) < 100_000
 
 
 @pytest.mark.parametrize(
@@ -201,4 +168,44 @@ def test_readings_show_the_digits_that_matter(value, low, high, shown, usual):
 
 def test_whole_seconds_are_shown_without_a_fraction(score, page):
     score(faulty(), "--report", "r.html")
-    assert "2025-01-01 00:16:40 to 2025-01-01 00:17:19 " in text_of(page())
+    assert "from 2025-01-01 00:16:40 to 2025-01-01 00:17:19," in text_of(page())
+
+
+def test_the_charts_of_a_temporal_forest_have_its_real_scores_and_the_page_a_table_of_sensors(
+    score, page, monkeypatch
+):
+    drawn, table = [], faulty()
+    monkeypatch.setattr(charts, "card", lambda axis, points, *_: drawn.append(points) or "x")
+    score(table, "--report", "r.html", method="temporal")
+    scores = load("out.csv").anomaly_score.set_axis(table.time.to_numpy("M8[us]").view(np.int64))
+    assert len(drawn) == 2
+    for points in drawn:
+        assert np.nanmax(points["high"][:, -2]) == pytest.approx(
+            scores.loc[points["time"][0] : points["time"][-1]].max()
+        )
+    assert re.search(r"heat [\d.]+ to [\d.]+ [\d.]+ to 2[\d.]+ 1\.\d+% 0% ", text_of(page()))
+
+
+def test_rows_without_a_clock_and_readings_too_large_to_draw_make_a_page(score, page):
+    table = frame(1000, 1).drop(columns="time")
+    table.loc[200:, "heat"] += 30
+    table.loc[300:302, "flow"] = np.inf, np.nan, -1e308
+    score(table, "--report", "r.html")
+    assert "heat has read high since row 201" in text_of(page())
+
+
+def test_a_timeline_is_bounded_and_hides_no_peak():
+    scores = np.random.default_rng(0).uniform(0.3, 0.6, 1_000_000)
+    spikes = np.arange(7, len(scores), 9973)
+    scores[::5], scores[spikes] = np.nan, np.linspace(0.7, 0.9, len(spikes))
+    points = np.empty(0, timeline.point_type(1))
+    for rows in np.array_split(np.arange(len(scores)), 111):
+        points = timeline.thinned(np.concatenate([points, timeline.binned(rows, scores[None, rows])]))
+    assert np.array_equal(points["high"][points["high"] > 0.65], scores[spikes])
+    assert points["low"].min() == np.nanmin(scores) and len(points) <= timeline.POINTS
+
+
+def test_no_line_crosses_an_outage():
+    times = np.r_[0:50, 500:550] * 10**6
+    _, heights = charts.TimeAxis(Clock.ELAPSED, 1, 60 * 10**6).line(times, np.ones(100))
+    assert np.flatnonzero(np.isnan(heights)).tolist() == [50]

@@ -145,8 +145,7 @@ def test_the_label_is_never_a_feature(model, run):
 
 def test_the_commands_give_what_the_functions_do(model, run):
     found = strict_json(run("evaluate model.npz rows.csv --label fault --miss-cost 9 --json"))
-    by_rows = evaluate(model, FRAME, TRUTH, miss_cost=9).to_dict()  # The command also judges by events.
-    assert {name: found[name] for name in by_rows} == by_rows
+    assert found == evaluate(model, FRAME, TRUTH, miss_cost=9).to_dict()
     cheapest = found["cheapest"]
     again = run(
         f"evaluate model.npz rows.csv --label fault --miss-cost 9 --threshold {cheapest['threshold']} --json"

@@ -95,7 +95,7 @@ pivot = ReadOptions(pivot="tag,value", every="1d", since="2024-01-14", bad_cells
 for path, options, out in [("a.csv", pivot, "b.parquet"), ("b.parquet", None, "c.csv")]:
     with open_source(path, options) as source, open_writer(out) as writer:
         for batch in source.batches(keep_features=True):
-            writer.write(with_columns(batch.table, {"at": to_arrow(batch.times())}))
+            writer.write(with_columns(batch.table, {"at": to_arrow(batch.parsed_times.sure().instants)}))
 sys.exit("pandas" in sys.modules or "sklearn" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0

@@ -26,14 +26,14 @@ from gpu_iforest.tables.columns.sample import Opener, Sample
 from gpu_iforest.tables.columns.time_columns import given_times, time_roles
 from gpu_iforest.tables.columns.times import DAYS_OR_SECONDS, Clock
 from gpu_iforest.tables.inputs import NoRows
-from gpu_iforest.tables.names import listing, words
-from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.names import fold, listing, words
+from gpu_iforest.tables.options import TIME_OF_WEEK, ReadOptions, Schema
 
 
 def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -> Schema:
     """The schema of a model that is fitted on an input, and on the `others` that follow it."""
     reader, given = sample.reader, given_roles(sample, options, None)
-    context = sample.names.find_all(options.context, "--context")
+    context, timed = _context(Survey(sample, options, (), given), options) if options.context else ([], [])
     included = list(dict.fromkeys(sample.names.find_all(options.include, "--include") + context))
     given = {name: role for name, role in given.items() if name not in included or role not in _BESIDE}
     if clash := [name for name in included if name in given]:
@@ -52,8 +52,10 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
             raise InputError(f"no column looks like a sensor: {found}. Name the sensors with --columns")
         if not (included or options.pivot):
             refuse_long_layout(sample.table, roles, survey.clock)
-    if len(context) > MAX_CONTEXT:
-        raise InputError(f"--context names {len(context)} columns, more than the limit of {MAX_CONTEXT}")
+    if len(context + timed) > MAX_CONTEXT:
+        raise InputError(
+            f"--context names {len(context + timed)} columns, more than the limit of {MAX_CONTEXT}"
+        )
     if len(context) == len(sensors):
         raise InputError("--context leaves no sensor to watch")
 
@@ -71,7 +73,7 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
         ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
     )  # A short file won't show them.
     return Schema(
-        features=(*sensors, *indicator_names(states)),
+        features=(*sensors, *timed, *indicator_names(states)),
         named=reader.named,
         positions=tuple(places[name] for name in sensors),
         width=len(places),
@@ -82,7 +84,7 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
         units=tuple(units.get(name, "") for name in sensors) if units else (),
         left_out={name: str(role) for name, role in roles.items() if role is not Role.FEATURE},
         states=states,
-        context=tuple(context),
+        context=(*context, *timed),
         where=tuple(filter(None, options.where)),
         settle=options.settle or None,
         **{name: getattr(options, name) for name in _REMEMBERED},
@@ -92,6 +94,17 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
 
 _REMEMBERED = ("missing", "bad_cells", "time_format", "pivot", "every", "decimal", "encoding")
 _BESIDE = (Role.PARTITION, Role.TEXT)
+
+
+def _context(survey: Survey, options: ReadOptions) -> tuple[list[str], list[str]]:
+    """The columns that --context names, and TIME_OF_WEEK if it names a dated clock or says "time"."""
+    sample, clock = survey.sample, survey.clock
+    clocks = clock.columns if clock and clock.times(sample.head[:100]).dated else ()
+    named = sample.names.split(options.context)
+    columns = [
+        name for name in named if not (clocks and (sample.names.get(name) or fold(name)) in (*clocks, "time"))
+    ]
+    return sample.names.find_all(columns, "--context"), [TIME_OF_WEEK] * (len(columns) < len(named))
 
 
 def _usual_step(sample: Sample, clock: Clock) -> float | None:
@@ -144,12 +157,12 @@ def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str,
     """The input's columns for a model's sensors."""
     names = sample.reader.names
     if schema.named and sample.reader.named:
-        absent = [name for name in schema.sensors if sample.names.get(name) is None]
+        absent = [name for name in schema.columns if sample.names.get(name) is None]
         if absent and not options.pivot:
             survey = Survey(sample, options, (), given)
             refuse_long_layout(sample.table, _guessed(survey, given)[0], survey.clock)
         asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
-        sensors = [sample.names.find(name, asker) for name in schema.sensors]
+        sensors = [sample.names.find(name, asker) for name in schema.columns]
         if len(set(sensors)) < len(sensors):
             raise InputError("two of the model's columns differ only in case, and the file has one of them")
         return sensors
@@ -159,12 +172,12 @@ def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str,
     if not options.columns:
         if schema.positions and len(names) == schema.width:
             return [names[i] for i in schema.positions]
-        if len(found) != len(schema.sensors) and schema.sensors:
+        if len(found) != len(schema.columns) and schema.columns:
             roles = _guessed(Survey(sample, options, (), given), given)[0]
             found = [name for name, role in roles.items() if role is Role.FEATURE]
-    if len(found) != len(schema.sensors):
+    if len(found) != len(schema.columns):
         raise InputError(
-            f"without names, columns match by position, but the model has {len(schema.sensors)} "
+            f"without names, columns match by position, but the model has {len(schema.columns)} "
             f"features and the file {len(found)}: {listing(found)}"
         )
     return found

@@ -137,12 +137,9 @@ class Clock:
         """Each row's time, where one that is garbled or ambiguous is an error."""
         return self.times(table).sure()
 
-    def ticks(self, table: pa.Table) -> np.ndarray:
-        return self.times(table).ticks
-
-    def parse(self, column: pa.Array, strict: bool = True) -> Times:
-        """Times from elsewhere, in whatever form they have. Unless `strict`, a garbled one is NaT."""
-        clock = replace(self, numbers=replace(self.numbers, strict=strict), form=None).settled_by(column)
+    def parse(self, column: pa.Array) -> Times:
+        """Times from elsewhere, in whatever form they have."""
+        clock = replace(self, numbers=replace(self.numbers, strict=True), form=None).settled_by(column)
         if clock.form == DATED and column.type == pa.string() and not self.order:
             clock = replace(clock, orders=possible_orders(column, self.orders, in_sequence=False))
         return clock._times(column).sure()

@@ -173,7 +173,7 @@ def test_a_period_includes_its_start_but_not_its_end(read, spelling):
     result = read(content, since="2024-01-11 15:00", until="2024-01-14 15:00")
     assert result.rows == [2, 3, 4]
     assert_array_equal(result.X[:, 0], noise(6)[1:4])
-    assert str(result.batches[0].times()[0]).startswith(
+    assert str(result.batches[0].parsed_times.sure().instants[0]).startswith(
         "2024-01-11T09:30" if "+" in spelling else "2024-01-11T15"
     )
 
@@ -257,7 +257,8 @@ def test_a_spreadsheets_day_numbers_are_dates(read, tmp_path, name, step, typed)
         pd.read_csv(path).to_parquet(path)
     for since in (str(times[1]), str(days[1])):
         assert_array_equal(
-            read(path, since=since, time_format="days").batches[0].times(), times[1:].to_numpy()
+            read(path, since=since, time_format="days").batches[0].parsed_times.sure().instants,
+            times[1:].to_numpy(),
         )
 
 
@@ -268,7 +269,9 @@ def test_times_without_separators_are_times(read, tmp_path, spelling, typed):
     (path := tmp_path / "t").write_text(csv(time=times.strftime(spelling), a=noise(5)))
     if typed:
         pd.read_csv(path).to_parquet(path)
-    assert_array_equal(read(path, since="2024-01-31 23:59").batches[0].times(), times[1:].to_numpy())
+    assert_array_equal(
+        read(path, since="2024-01-31 23:59").batches[0].parsed_times.sure().instants, times[1:].to_numpy()
+    )
 
 
 @pytest.mark.parametrize("axis", [range(400, 460, 10), np.linspace(3999.6, 3990, 6).round(1)])

@@ -13,7 +13,7 @@ def table(**columns):
 
 
 def times_of(result):
-    return np.concatenate([batch.times() for batch in result.batches])
+    return np.concatenate([batch.parsed_times.sure().instants for batch in result.batches])
 
 
 QUARTER_DAYS = pd.date_range("2024-07-20", periods=240, freq="6h")
@@ -182,7 +182,7 @@ def test_a_garbled_time_spoils_no_other_however_rows_are_cut(read, spelling):
     (batch,) = read(content).batches
     assert batch.parsed_times.doubt.partition(": ")[2].startswith("row 101, column time: '1.2025 04:59'")
     assert_array_equal(batch.parsed_times.instants, expected)
-    alone = [batch.source.clock.ticks(batch.table[row : row + 1]) for row in range(len(cells))]
+    alone = [batch.source.clock.times(batch.table[row : row + 1]).ticks for row in range(len(cells))]
     assert_array_equal(np.concatenate(alone), batch.parsed_times.ticks)
     with pytest.raises(InputError, match=r"row 101, .*--bad-cells missing"):
         read(content, since="2024-01-01")

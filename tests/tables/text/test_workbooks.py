@@ -45,7 +45,9 @@ def test_a_sheet_is_read_below_its_title_and_above_its_total(read, workbook):
         )
     assert result.names == ["Oil temp °C", "speed"]
     assert_array_equal(result.X, X)
-    assert result.batches[0].times().tolist() == TIMES and set(result.other["pump"]) == {"7"}
+    assert result.batches[0].parsed_times.sure().instants.tolist() == TIMES and set(result.other["pump"]) == {
+        "7"
+    }
 
 
 def test_several_sheets_of_numbers_are_asked_about(read, workbook):

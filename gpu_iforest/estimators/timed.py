@@ -1,0 +1,109 @@
+"""An estimator's rows by way of the pipeline, so that it answers as the commands do."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.arrays import dense, is_sparse
+from gpu_iforest.backends import on_device
+from gpu_iforest.detectors import METHODS, Model
+from gpu_iforest.estimators.frames import has_clock
+from gpu_iforest.options import ReadOptions, ScoreOptions
+from gpu_iforest.pipeline.frames import as_table
+from gpu_iforest.pipeline.groups import Groups
+from gpu_iforest.pipeline.inputs import Inputs
+from gpu_iforest.pipeline.pace import Pace, gaps
+from gpu_iforest.pipeline.prepare import Preparer
+from gpu_iforest.pipeline.readings import Readings, Series
+from gpu_iforest.pipeline.schema import schema_of
+from gpu_iforest.pipeline.scorer import Scorer
+from gpu_iforest.review.metrics import Evaluation, Goals
+from gpu_iforest.tables import Schema
+from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.columns.labels import Labels
+from gpu_iforest.tables.conditions import Condition
+from gpu_iforest.tables.names import Names
+from gpu_iforest.tasks.fit.stretches import StretchSample
+
+
+def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
+    """Consecutive rows with no clock, as a loaded model's forest takes them."""
+    if (codes := NumberFormat(missing=schema.missing).sentinels) or schema.where:
+        rows = rows if on_device(rows) else dense(rows)
+        rows = rows.astype(np.result_type(rows.dtype, np.float32))
+        for code in codes:
+            rows[rows == rows.dtype.type(code)] = np.nan
+        for each in map(Condition.of, schema.where):
+            if (name := Names(schema.sensors).get(each.column)) and name not in schema.states:
+                rows[~each.met_by_readings(rows[:, schema.sensors.index(name)])] = np.nan
+    if not (schema.steps or schema.context) or on_device(rows) or is_sparse(rows):
+        return rows
+    rows = np.asarray(dense(rows), np.result_type(rows.dtype, np.float32))
+    if schema.clock_place is not None and rows.shape[1] < len(schema.features):
+        rows = np.insert(rows, schema.clock_place, np.nan, axis=1)
+    contexts = {0: estimator.detector_.context} if schema.context else None
+    return Preparer(schema.stepped_features, contexts=contexts).prepare(Readings.of_array(rows)).features
+
+
+def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
+    """A condition of the model's --where is passed over if the frame lacks its column."""
+    model: Model = estimator._current_model()
+    table, schema, timed = as_table(X)[0], schema_of(model), has_clock(estimator, X)
+    where = tuple(text for text in schema.where if Names(table.column_names).get(Condition.of(text).column))
+    schema = replace(
+        schema, where=where, settle=schema.settle if where and timed else None, pivot=None, every=None
+    )
+    schema = (
+        schema
+        if not schema.time or all(map(Names(table.column_names).get, schema.time.split(",")))
+        else replace(schema, time=None)
+    )
+    references = model.references if timed else [replace(model.references[0], pace=None)]
+    model = replace(model, reading={"schema": schema.to_dict()}, references=references)
+    scorer = Scorer(model, None, estimator.backend, threads=estimator._threads())
+    return scorer, Inputs([table], ReadOptions(), scorer.schema)
+
+
+def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.ndarray]) -> np.ndarray:
+    """`compute(rows, starts)` for a frame with a clock, in the frame's own order."""
+    (scorer, inputs), found = _job(estimator, X), None
+    for readings in scorer.series(inputs).blocks():
+        for run in scorer.preparer.prepare(readings).series(estimator.detector_.history):
+            own = compute(run.rows, run.starts)[run.first :]
+            found = np.empty((len(X), *own.shape[1:])) if found is None else found
+            found[readings.gathered(lambda batch: batch.rows) - 1] = own
+    return compute(np.empty((0, 0)), None) if found is None else found
+
+
+def in_time(
+    estimator: Any, X: Any, rows: Any, how: dict[str, Any]
+) -> tuple[Any, Pace | None, dict[str, Any]]:
+    """For a fit: a frame's `rows` oldest first, their pace, and `how` with any broken stretches."""
+    blocks = list(Series(Inputs([as_table(X)[0]], None, Schema(())), Groups([""]), "").blocks())
+    order = np.concatenate([each.gathered(lambda batch: batch.rows) for each in blocks]) - 1
+    rows, labels = dense(rows)[:: 1 if order[0] == 0 else -1], how.get("labels")
+    labels = None if labels is None else np.asarray(labels)[order]
+    readings = replace(Readings.joined(blocks), values=rows)
+    block = Preparer(Schema(()).stepped_features).prepare(readings)
+    sample = StretchSample(rows.shape[1], METHODS["temporal"].stretch_rows(rows.shape[1]), needed=True)
+    sample.add(block, rows, np.zeros(len(rows), np.int8) if labels is None else labels)
+    stretches, pace, *_ = sample.of(0)
+    broken = (
+        pace and METHODS[estimator.method].stretch_rows(rows.shape[1]) and gaps(block.steps[1:], pace).any()
+    )
+    return (
+        rows,
+        pace,
+        how
+        | ({"labels": labels} if labels is not None else {})
+        | ({"stretches": stretches} if broken else {}),
+    )
+
+
+def backtest(estimator: Any, X: Any, labels: Labels, goals: Goals) -> Evaluation:
+    from gpu_iforest.tasks.evaluate import Judge
+
+    judge = Judge(*_job(estimator, X), ScoreOptions(), lambda batch: labels.truth[batch.rows - 1])
+    return judge.verdict((labels.anomalies, labels.normals), goals)

@@ -1,0 +1,248 @@
+"""Each sensor's control charts, which say whose fault an alert is. The forest says that a row is odd.
+
+A sensor has eight: its distance from its median, and from what the other sensors predict, each in one row
+and as a mean of 8 and of 32; its movement from row to row; and its jump from its own last 32 rows.
+A chart's limit is 1.3 to 2 times its record in the reference: as far as ten steady years would reach.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpu_iforest.detectors import Detector, Reference
+from gpu_iforest.detectors.reference import CHARTS
+from gpu_iforest.forest import Relations
+from gpu_iforest.forest.limits import ROUNDING, Bounds
+from gpu_iforest.pipeline.pace import YEAR
+from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
+
+LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
+SINGLE = [0, 3, JUMP]  # the charts of one row
+SHORT, LONG = 8, 32  # rows
+RECORD, MOST = 1.3, 2.0  # times a chart's record
+YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
+BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither movement nor jumps
+WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
+CHUNK_CELLS = 1 << 16
+_LARGEST = np.float32(1e12)
+
+
+@dataclass(frozen=True)
+class Charts:
+    """One machine's. Arrays of rows are (features, rows) float32, in the units of `scaled`."""
+
+    detector: Detector
+    reference: Reference
+    step: int
+
+    @cached_property
+    def relations(self) -> Relations | None:
+        return self.detector.forest.relations if relates(self.detector) else None
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        return self.detector.forest.scaling.scale if self.relations else 1 / self.deviations[0]
+
+    @cached_property
+    def deviations(self) -> np.ndarray:
+        """(2, features): the standard deviations of a level and of a miss, in the sensors' units."""
+        return deviations(self.detector)
+
+    @cached_property
+    def _median(self) -> np.ndarray:
+        return np.nan_to_num(self.detector.usual[1])
+
+    def scaled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each reading's distance from its median, and the same with gaps filled as the forest fills them."""
+        scaled = np.subtract(rows.T, self._median[:, None], dtype=np.float64)
+        scaled *= self.scale[:, None]
+        scaled = np.clip(scaled.astype(np.float32), -_LARGEST, _LARGEST)
+        if not (missing := np.isnan(scaled)).any():
+            return scaled, scaled
+        filled = np.where(missing, np.float32(0), scaled)
+        if self.relations and len(at := np.flatnonzero(missing.any(axis=0) & ~missing.all(axis=0))):
+            offset = self._offset.astype(np.float32)
+            low, high = ((reference_range(self.detector) - self._median) * self.scale).astype(np.float32)
+            known = np.clip(scaled[:, at].T, low, high)  # A fault must not spread to the gaps.
+            filled[:, at] += np.where(missing[:, at], (self.relations.filled(known + offset) - offset).T, 0)
+        return scaled, filled
+
+    @cached_property
+    def _offset(self) -> np.ndarray:
+        """From these units to the forest's."""
+        return (self._median - self.detector.forest.scaling.center) * self.scale
+
+    @cached_property
+    def _regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By block: the weights that give each miss, its value at the medians, and each feature's slot."""
+        assert self.relations is not None
+        precision, members = self.relations.precision, self.relations.members
+        diagonal = np.einsum("bii->bi", precision)[..., None]
+        centred = precision @ self.relations.by_block(self._offset[None]) - self.relations.target[..., None]
+        return precision / diagonal, centred / diagonal, np.argsort(members, axis=None)[-len(self.scale) :]
+
+    def misses(self, levels: np.ndarray) -> np.ndarray:
+        """How far each of (..., features, rows) levels lies from what the other sensors predict."""
+        if self.relations is None:
+            return np.zeros_like(levels)
+        weights, at_medians, slots = self._regression
+        if len(weights) == 1:
+            return weights[0] @ levels + at_medians[0]
+        members = self.relations.members
+        found = weights * (members >= 0)[:, None] @ levels[..., members, :] + at_medians
+        return found.reshape(*levels.shape[:-2], -1, levels.shape[-1])[..., slots, :]
+
+    @cached_property
+    def records(self) -> np.ndarray:
+        """(3, CHARTS, features), as in `Reference`. Where that has none, they follow from the ranges."""
+        if self.reference.records is not None:
+            return self.reference.records
+        level, miss = self.deviations * self.scale
+        ends = np.abs(np.nan_to_num(reference_range(self.detector) - self._median)) * self.scale
+        ends = np.maximum(ends, self._least[0] if self.detector.limits else 2 * USUAL_WIDTH * level)
+        found = np.full((3, CHARTS, len(level)), np.inf, np.float32)
+        found[:2, LEVELS], found[2, LEVELS], found[:2, JUMP], found[2, JUMP] = (
+            ends[:, None],
+            level,
+            ends.max(0),
+            level,
+        )
+        found[:2, MISSES] = RECORD * np.maximum(
+            miss * np.maximum(ends.max(0) / level, USUAL_WIDTH), self._least[0]
+        )
+        found[2, MISSES] = miss
+        return found
+
+    @cached_property
+    def _least(self) -> np.ndarray:
+        """(CHARTS, features): no record is smaller, as two of a sensor's last digit are no evidence."""
+        digit = self.detector.limits.resolution if self.detector.limits else 0
+        least = np.maximum(2 * digit, ROUNDING * np.abs(self._median)) * self.scale
+        least = np.tile(np.clip(least, 1e-20, _LARGEST), (CHARTS, 1))
+        least[MOVEMENT] = np.sqrt(least[MOVEMENT] / 4)
+        return least
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """(2, CHARTS, features): how far each chart may go below 0, and above it."""
+        records, spreads = self.records[:2], self.records[2]
+        reach = np.sqrt(2 * np.log(max(YEARS * YEAR / self.step, 100) * len(self.scale)))
+        return np.clip(np.float32(reach) * spreads, np.float32(RECORD) * records, np.float32(MOST) * records)
+
+    @cached_property
+    def lone_limits(self) -> np.ndarray:
+        """(2, SINGLE, features): the same for a row that is alone in passing them, as chance ones are.
+
+        They reach halfway to a gross reading, which is far in a long tail, and twice a miss's record.
+        """
+        records, (low, high, _) = self.records[:2, SINGLE], self.gross[0]
+        with np.errstate(all="ignore"):
+            times = np.abs([low, high] - self._median) * self.scale / records[:, 0] / 2
+            times = np.fmax(times[:, None], np.array([0, MOST, 0])[:, None])
+            return np.fmax(self.limits[:, SINGLE], times * records, dtype=np.float32)
+
+    @cached_property
+    def gross(self) -> tuple[Bounds, Bounds]:
+        """Outside the first a reading is far out, and outside the second a whole range out."""
+        if limits := self.detector.limits:
+            return limits.gross, limits.whole_range
+        low, middle, high = self.detector.usual
+        sides = np.stack([middle - low, high - middle])  # A skewed sensor goes much further on its long side.
+        below, above = WILD * sides.max(axis=0) * np.clip(np.nan_to_num(sides / sides[::-1]), 1, 100)
+        varies = np.where(low < high, 1, np.nan)
+        return (
+            guess := Bounds((low - below) * varies, (high + above) * varies, np.empty((0, 2, len(low))))
+        ), guess
+
+    def learnt(
+        self, *series: tuple[np.ndarray, np.ndarray | None], consecutive: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A reference's `records` and `movement`, from some of its rows and where their past starts afresh.
+
+        Only the first of the `series` shows movement, and only if it is `consecutive`.
+        """
+        measured = [self._measured(*each) for each in series]
+        low, high, mean, spread = measured[0]
+        for other in measured[1:]:
+            still = np.arange(CHARTS) != MOVEMENT
+            low[still], high[still] = np.fmin(low, other[0])[still], np.fmax(high, other[1])[still]
+        if not consecutive:  # Nor would means of far-flung rows reach as far as those of neighbours.
+            for ends, none in ((low, -np.inf), (high, np.inf)):
+                ends[LEVELS], ends[MISSES], ends[MOVEMENT] = ends[0], ends[MISSES.start], none
+        middle = np.nan_to_num(mean[MOVEMENT])
+        low[MOVEMENT], high[MOVEMENT] = low[MOVEMENT] - middle, high[MOVEMENT] - middle
+        spread[MOVEMENT] = np.sqrt(np.maximum(spread[MOVEMENT] ** 2 - middle**2, 0))
+        records = np.maximum([-low, high], self._least)
+        if limits := self.detector.limits:  # Its extremes are those of every row, sampled or not.
+            beyond = np.abs(limits.extremes - self._median) * self.scale - records[:, 0]
+            records[:, SINGLE] += np.fmax(beyond, 0)[:, None]
+        records[:, JUMP] = records[:, JUMP].max(axis=0)
+        found = np.concatenate([records, spread[None]])
+        return np.where(np.isnan(found), np.inf, found).astype(np.float32), middle.astype(np.float32)
+
+    def _measured(self, rows: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+        """(4, CHARTS, features): each chart's lowest, highest, mean and root mean square."""
+        fresh, step = np.zeros(len(rows), bool), max(CHUNK_CELLS // rows.shape[1], 8 * LONG)
+        fresh[[] if starts is None else starts] = True
+        low, high = np.full((2, CHARTS, rows.shape[1]), np.nan)
+        counts, sums, squares = np.zeros((3, *low.shape))
+        trusted = self.detector.limits.trusted if self.detector.limits else np.array([-np.inf, np.inf])
+        for start in range(0, len(rows), step):
+            part = rows[max(start - LONG - 1, 0) : start + step]
+            part = np.where((part >= trusted[0]) & (part <= trusted[1]) & np.isfinite(part), part, np.nan)
+            scaled, filled = self.scaled(part)
+            found = drawn(scaled, filled, fresh[max(start - LONG - 1, 0) : start + step])
+            found[MISSES] = self.misses(found[LEVELS])
+            found[:, np.isnan(scaled)] = np.nan
+            if self.detector.limits and len(rows) > 4 * LONG:  # These show no jump; the extremes stand in.
+                found[0, :, :LONG] = np.nan
+            found = found[..., (LONG + 1) * bool(start) :]
+            low, high = np.fmin(low, np.fmin.reduce(found, -1)), np.fmax(high, np.fmax.reduce(found, -1))
+            some = found[..., ::SHORT].astype(np.float64)
+            known = ~np.isnan(some)
+            some[~known] = 0
+            counts, sums, squares = (
+                counts + known.sum(-1),
+                sums + some.sum(-1),
+                squares + (some * some).sum(-1),
+            )
+        return np.stack([low, high, sums / counts, np.sqrt(squares / counts)])
+
+
+def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+    """(CHARTS, features, rows) for consecutive rows, but for the MISSES. NaN where too few rows were read.
+
+    Sums go in one order, so a row's charts don't depend on where the rows begin, once LONG lie before it.
+    """
+    found = np.empty((CHARTS, *scaled.shape), np.float32)
+    read = (
+        np.ones(len(fresh), np.float32) if scaled is filled else (~np.isnan(scaled).all(axis=0)).astype("f")
+    )
+    short, few = (summed(each, 1, SHORT) for each in (filled, read))
+    long, many = (summed(each, SHORT, LONG) for each in (short, few))
+    found[0] = filled
+    np.divide(short, np.where(few > SHORT / 2, few, np.nan), out=found[1])
+    np.divide(long, np.where(many > LONG / 2, many, np.nan), out=found[2])
+    steps = np.abs(scaled - earlier(scaled, 1, np.nan))
+    # Both look back from the row before, so that a spike is a jump and not yet movement.
+    found[MOVEMENT] = earlier(np.sqrt(summed(steps, 1, LONG) / LONG), 1, np.nan)
+    np.subtract(filled, earlier(found[2], 1, np.nan), out=found[JUMP])
+    found[MOVEMENT:, :, summed(fresh.astype(np.int8), 1, LONG) > BREAKS] = np.nan
+    return found
+
+
+def earlier(values: np.ndarray, lag: int, otherwise: float) -> np.ndarray:
+    """What `values` were `lag` rows before."""
+    shifted = np.empty_like(values)
+    shifted[..., lag:], shifted[..., :lag] = values[..., :-lag], otherwise
+    return shifted
+
+
+def summed(values: np.ndarray, rows: int, to: int) -> np.ndarray:
+    """From sums over the last `rows` rows to those over the last `to`. For masks, a sum is "any"."""
+    while rows < to:
+        values, halves = np.empty_like(values), values
+        np.add(halves[..., rows:], halves[..., :-rows], out=values[..., rows:])
+        values[..., :rows], rows = halves[..., :rows], 2 * rows
+    return values

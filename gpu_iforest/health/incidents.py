@@ -1,0 +1,228 @@
+"""Incidents: one sensor's trouble in one machine, and when it pages.
+
+An incident pages when it opens, when its severity has doubled, and on a new jump. It closes after a quiet
+week. Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_iforest.health.blame import Limits, Trouble, together
+from gpu_iforest.health.blindness import Blind
+from gpu_iforest.health.charts import LONG
+from gpu_iforest.pipeline.pace import DAY, NO_TIME, WEEK
+from gpu_iforest.pipeline.scorer import Scorer
+from gpu_iforest.review.severity import reference_range
+
+ANOMALY, BLIND = "anomaly", "blind"
+WORSE = 2  # times the severity that last paged
+SLIGHT = 3  # standard deviations: the least severity that a doubling counts from
+SETTLING = 8  # Up to this severity, a fault's first rows only show how large it is.
+SUPERSEDED = 4  # of a sensor's earlier jumps in a run, the worst of which are told too
+REMEMBERED = 1000  # closed incidents, which a state keeps
+_TROUBLES = [each.name.lower() for each in Trouble]
+
+
+@dataclass
+class Incident:
+    """Times are as `Scored.times`. `end` is the latest sign of the trouble.
+
+    trouble   what is wrong: the name of a `Trouble`, or one of those of `blindness`
+    rule      the condition of --limit that was met, if that is why
+    since, reading, expected, rounding, beyond
+              are those of its worst blame since it last paged, which was of severity `worst`
+    paged_at  the severity that must double; `before_jump` is what that was before a jump that may pass
+    learnt    whether a new model ended it
+    """
+
+    kind: str
+    group: str
+    sensor: str
+    trouble: str
+    start: int
+    end: int
+    first_page: int
+    last_page: int
+    since: int
+    file: str = ""
+    rule: str = ""
+    is_open: bool = True
+    pages: int = 0
+    severity: float = 0.0
+    reading: float = np.nan
+    expected: float = np.nan
+    rounding: float = 0.0
+    beyond: bool = False
+    worst: float = -1.0
+    paged_at: float = SLIGHT
+    before_jump: float | None = None
+    learnt: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.group, self.sensor, self.rule if self.kind == ANOMALY else self.trouble
+
+
+class Page(NamedTuple):
+    """`new` is False for one that an earlier run gave, in an input that this one skips."""
+
+    time: int
+    incident: Incident
+    new: bool
+
+
+class Incidents:
+    """Every incident of a series, and the `pages` of this run. `remind` is in microseconds, or 0."""
+
+    def __init__(self, scorer: Scorer, limits: Limits, remind: int = 0) -> None:
+        self._scorer, self._limits, self._remind = scorer, limits, remind
+        self._groups, self._steps = list(scorer.model.detectors), scorer.paces.step.tolist()
+        self._together = together(scorer.paces.step).tolist()
+        self._by_key: dict[tuple[str, str, str], list[Incident]] = defaultdict(list)
+        self.pages: list[Page] = []
+        self._paged: set[int] = set()
+        self._superseded: dict[tuple[str, str, str], list[Incident]] = defaultdict(list)
+
+    def listed(self) -> list[Incident]:
+        """In the order in which they began."""
+        every = (incident for own in self._by_key.values() for incident in own)
+        return sorted(every, key=lambda each: (each.start, each.key))
+
+    def add(self, incident: Incident) -> Incident:
+        self._by_key[incident.key].append(incident)
+        return incident
+
+    def _page(self, incident: Incident, time: int, new: bool = True) -> None:
+        incident.pages, incident.last_page = incident.pages + 1, time
+        self.pages.append(Page(time, incident, new))
+        self._paged.update([id(incident)] * new)
+
+    def _supersede(self, incident: Incident) -> None:
+        own = self._superseded[incident.key]
+        own[:] = sorted([*own, replace(incident)], key=lambda each: -each.worst)[:SUPERSEDED]
+
+    def superseded(self) -> list[Incident]:
+        """Incidents as they stood before a later jump paged in this same run, which must not hide them."""
+        return [each for own in self._superseded.values() for each in own]
+
+    def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
+        """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
+        sensors, latest = self._scorer.schema.sensors, dict[tuple[int, int, bool], Incident]()
+        for source, group, sensor, trouble, since, time, until, *figures in blames.tolist():
+            severity, reading, expected, rounding, jump, beyond = figures
+            limit = trouble == Trouble.LIMIT
+            incident = latest.get((group, sensor, limit))
+            if incident is None or not incident.start - WEEK <= time <= incident.end + WEEK:
+                name = self._limits.columns[sensor] if limit else sensors[sensor]
+                rule = self._limits.written[sensor] if limit else ""
+                incident = self._near(self._groups[group], name, rule, since, time)
+                latest[group, sensor, limit] = incident
+            if self._remind:
+                self._remind_of(incident, time, new)
+            quiet, step = abs(time - incident.end), self._steps[group]
+            if incident.before_jump is not None and quiet > 2 * LONG * step:
+                incident.paged_at, incident.before_jump = incident.before_jump, None
+            if limit:
+                pages = not incident.pages or quiet > self._together[group]
+            elif jump and incident.before_jump is None:
+                pages, incident.before_jump = True, incident.paged_at
+            else:
+                if severity > incident.paged_at and abs(time - incident.last_page) <= LONG * step:
+                    incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
+                pages = jump or not incident.pages or severity > WORSE * incident.paged_at
+            if pages:
+                if jump and new and id(incident) in self._paged:
+                    self._supersede(incident)
+                self._page(incident, time, new)
+                incident.paged_at, incident.file, incident.worst = (
+                    max(incident.paged_at, severity),
+                    files[source],
+                    -1,
+                )
+                incident.since = since if jump else incident.since
+            if severity > incident.worst:
+                incident.trouble, incident.worst, incident.beyond = _TROUBLES[trouble], severity, beyond
+                incident.reading, incident.expected, incident.rounding = reading, expected, rounding
+                incident.severity = max(incident.severity, 0 if limit else severity)
+            elif rounding and WORSE * severity > incident.worst:
+                incident.rounding = rounding
+            incident.start, incident.end = min(incident.start, since), max(incident.end, until)
+
+    def _near(self, group: str, sensor: str, rule: str, since: int, time: int) -> Incident:
+        """The incident within a week of a time, or a new one."""
+        for incident in reversed(self._by_key[group, sensor, rule]):
+            if incident.is_open and incident.start - WEEK <= time <= incident.end + WEEK:
+                return incident
+        return self.add(Incident(ANOMALY, group, sensor, "", since, time, time, time, since, rule=rule))
+
+    def _remind_of(self, incident: Incident, now: int, new: bool = True) -> None:
+        while incident.pages and incident.last_page + self._remind <= min(now, incident.end + WEEK):
+            self._page(incident, incident.last_page + self._remind, new)
+
+    def finish(self, clocks: np.ndarray, silences: list[Blind], file: str, told_until: int) -> None:
+        """End a run, at the groups' `clocks`. Blindness up to `told_until` was told by an earlier run."""
+        for incident in self.listed():
+            if incident.kind == BLIND:
+                incident.is_open = False  # until it is seen to last
+            elif incident.is_open:
+                now = int(clocks[self._scorer.groups.numbers[incident.group]])
+                if self._remind:
+                    self._remind_of(incident, now)
+                incident.is_open = now == NO_TIME or abs(now - incident.end) <= WEEK
+        for each in silences:
+            sensor = self._scorer.schema.features[each.feature] if each.feature >= 0 else ""
+            self.blind(self._groups[each.group], sensor, each, file, told_until)
+
+    def blind(self, group: str, sensor: str, silence: Blind, file: str, told_until: int) -> None:
+        """Open or prolong the incident of a silence, and page for each date that it has newly reached."""
+        start, opened = silence.start, silence.opened
+        known = (each for each in self._by_key[group, sensor, silence.trouble] if each.start == start)
+        incident = next(known, None) or self.add(
+            Incident(BLIND, group, sensor, silence.trouble, start, start, opened, opened, start)
+        )
+        incident.end, incident.is_open, incident.reading = silence.end, silence.lasts, silence.reading
+        dates = range(
+            max(incident.last_page, silence.end - 366 * DAY) // DAY + 1, (silence.end - 1) // DAY + 1
+        )
+        for time in [opened] * (not incident.pages) + [date * DAY for date in dates]:
+            incident.file = file
+            self._page(incident, time, time > told_until)
+
+    def adopt(self, incidents: list[Incident], clocks: np.ndarray, refitted: bool, file: str) -> None:
+        """Go on from a state's incidents. If a new model has learnt one that is going on, that pages."""
+        numbers, sensors = self._scorer.groups.numbers, self._scorer.schema.sensors
+        for incident in map(self.add, incidents):
+            if incident.kind == BLIND or not incident.is_open:
+                continue
+            group = numbers.get(incident.group)
+            if group is None or not (incident.rule in self._limits.written or incident.sensor in sensors):
+                incident.is_open = False
+            elif refitted and not incident.rule and self._is_learnt(incident, group, int(clocks[group])):
+                incident.is_open, incident.learnt, incident.file = False, True, file
+                self._page(incident, max(int(clocks[group]), incident.end))
+
+    def _is_learnt(self, incident: Incident, group: int, now: int) -> bool:
+        """Whether the new reference holds the end of an incident, or readings as far out."""
+        reference, detector = self._scorer.model.references[group], self._scorer.detectors[group]
+        if now > incident.end + max(DAY, 2 * LONG * self._steps[group]):
+            return False
+        ranges = detector.context.extremes if detector.context else reference_range(detector)
+        low, high = ranges[:, self._scorer.schema.sensors.index(incident.sensor)]
+        if incident.beyond and not detector.context and low <= incident.reading <= high:
+            return True
+        if (
+            reference.period is None
+            or reference.period[1] < incident.start
+            or reference.period[0] > incident.end
+        ):
+            return False
+        starts, ends = reference.skipped.T
+        return not ((starts <= incident.first_page) & (ends >= min(incident.end, reference.period[1]))).any()
+
+    def kept(self) -> list[Incident]:
+        """For a state: the open ones, and the latest of the others."""
+        closed = sorted((each for each in self.listed() if not each.is_open), key=lambda each: each.last_page)
+        return [*closed[-REMEMBERED:], *(each for each in self.listed() if each.is_open)]

@@ -1,1 +1,0 @@
-"""Fitting a model to files. `run` has the stages in order."""

@@ -1,1 +1,0 @@
-"""What scored rows say about the plant: counts, events and findings."""

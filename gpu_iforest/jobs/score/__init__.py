@@ -1,1 +1,0 @@
-"""Scoring files. `run` starts a job, `job` runs its tasks, and `stages` follows one input's rows."""

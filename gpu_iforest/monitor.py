@@ -1,0 +1,209 @@
+"""The object that Python users hold, and that the commands call."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, Self
+
+from gpu_iforest.detectors import Model, Settings
+from gpu_iforest.errors import InputError
+from gpu_iforest.options import Cluster, FitOptions, ReadOptions, ScoreOptions
+from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.schema import schema_of
+from gpu_iforest.tasks.periods import apply_last
+from gpu_iforest.tasks.score.result import KeptRows, Result
+from gpu_iforest.tasks.score.run import Job
+from gpu_iforest.tasks.score.watching import check_outputs
+
+if TYPE_CHECKING:
+    from gpu_iforest.tasks.fit.fitted import Fitted
+
+_DEFAULTS = {
+    each.name: each.default
+    for record in (ReadOptions, FitOptions, ScoreOptions, Cluster)
+    for each in fields(record)
+}
+_FIT_ONLY = {each.name for each in fields(FitOptions)}
+
+
+class Monitor:
+    """Learns what a machine's sensors read when it is healthy, and tells of trouble in later readings.
+
+    Each flag of the commands `fit` and `score` is a parameter of the same name, here or to either method.
+    A list stands for a repeated flag. Flags given here that choose the reference's rows or columns, such as
+    `until` or `exclude`, apply only to `fit`.
+
+    Data is a pandas, polars or Arrow frame, the path of a file or a folder, or a list of those.
+    A DatetimeIndex is the clock.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> from gpu_iforest import Monitor
+    >>> times = pd.date_range("2025-01-01", periods=3000, freq="10min")
+    >>> rows = pd.DataFrame(np.random.default_rng(0).normal(50, 1, (3000, 2)), times, ["flow", "bearing"])
+    >>> rows.iloc[2900:, 1] += 12
+    >>> result = Monitor().fit(rows[:2800]).score(rows[2800:])
+    >>> result.incidents[["sensor", "trouble", "status"]]
+        sensor trouble status
+    0  bearing    high   open
+    """
+
+    model: Model
+    """The forests, once fitted or loaded."""
+    fitted: "Fitted"
+    """What `fit` did: `to_dict()` gives what `fit --json` prints."""
+
+    def __init__(self, *, progress: Progress = SILENT, **flags: Any) -> None:
+        self._flags, self._progress = _checked(flags), progress
+        self._file: str | None = None
+        for record in (ReadOptions, FitOptions, ScoreOptions):
+            record.of(flags)
+
+    def __repr__(self) -> str:
+        return f"Monitor({', '.join(f'{name}={value!r}' for name, value in self._flags.items())})"
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        settings: Settings | None = None,
+        output: PathName | None = None,
+        force: bool = False,
+        **flags: Any,
+    ) -> Self:
+        """Learn from a healthy period. `settings` stand in for the flags that choose the forest.
+
+        With `output` the model is saved there. Only `force` replaces one that had ten times the rows.
+        """
+        from gpu_iforest.tasks.fit.training import fit_inputs, refuse_shrinking, settings_of
+        from gpu_iforest.tasks.paths import check_model_path
+
+        flags = {name: value for name, value in self._flags.items() if name != "mute"} | _checked(flags)
+        options = ScoreOptions.of({name: flags[name] for name in ("backend", "limit") if name in flags})
+        with self._inputs(data, ReadOptions.of(flags))[0] as inputs:
+            if output is not None:
+                check_model_path(os.fspath(output), inputs.paths)
+            apply_last(inputs)
+            fitted = fit_inputs(
+                inputs, settings or settings_of(FitOptions.of(flags)), options.backend, options.limit
+            )
+        if output is not None:
+            if not force:
+                refuse_shrinking(os.fspath(output), fitted.model)
+            fitted.model.save(output)
+        self.fitted, self.model, self._file = fitted, fitted.model, os.fspath(output) if output else None
+        return self
+
+    def score(self, data: Any, **flags: Any) -> Result:
+        """Score later readings. With `output`, their rows are written there and not kept in the result."""
+        if not hasattr(self, "model"):
+            raise InputError("this Monitor has no model yet: call fit, or Monitor.load")
+        if wrong := _FIT_ONLY & flags.keys():
+            raise InputError(f"{min(wrong)} chooses the forest: give it to Monitor or to fit")
+        flags = {
+            name: value for name, value in self._flags.items() if name not in ReadOptions.OF_REFERENCE
+        } | _checked(flags)
+        return self._scored(data, flags, None)
+
+    def detect(self, data: Any, *, settings: Settings | None = None, **flags: Any) -> Result:
+        """Fit to some rows and score the same rows, which ranks them against one another."""
+        from gpu_iforest.tasks.fit.training import settings_of
+
+        flags = self._flags | _checked(flags)
+        if flags.get("state"):
+            raise InputError("--state needs a model that stays the same: use fit, and then score")
+        return self._scored(data, flags, settings or settings_of(FitOptions.of(flags)))
+
+    def _scored(self, data: Any, flags: Mapping[str, Any], settings: Settings | None) -> Result:
+        """With `settings`, a model is first fitted to the same rows."""
+        reading, options, keeps = ReadOptions.of(flags), ScoreOptions.of(flags), flags.get("output") is None
+        spread = {each.name: flags.get(each.name) for each in fields(Cluster)}
+        cluster = Cluster(**spread) if any(value is not None for value in spread.values()) else None
+        schema = None if settings else schema_of(self.model, reading)
+        how = {
+            "twice": bool(settings or options.report),
+            "results": options.output,
+            "keep_features": options.keep_features,
+        }
+        inputs, frames = self._inputs(data, reading, schema=schema, **how)
+        with inputs:
+            kept = KeptRows(inputs) if keeps else None
+            apply_last(inputs)
+            if settings:
+                from gpu_iforest.tasks.fit.training import fit_inputs
+
+                check_outputs(inputs, options, None, keeps)
+                self.fitted = fit_inputs(inputs, settings, options.backend, healthy=False)
+                self.model, self._file = self.fitted.model, None
+                for line in self.fitted.lines()[:2]:
+                    self._progress.say(line)
+            fitted, detailed = (
+                self.fitted if settings else None,
+                keeps and bool(inputs.paths or options.state),
+            )
+            job = Job(
+                self.model,
+                inputs,
+                options,
+                self._file,
+                cluster,
+                fitted,
+                kept.opened if kept else None,
+                detailed,
+            )
+            return Result(job.run(), kept, frames)
+
+    def _inputs(self, data: Any, reading: ReadOptions, **how: Any) -> tuple[Inputs, list[Any]]:
+        """The inputs, and for each frame among them, itself and the columns that its index gave."""
+        given, frames = list(data) if isinstance(data, list | tuple) else [data], []
+        for at, each in enumerate(given):
+            if not isinstance(each, str | os.PathLike):
+                from gpu_iforest.pipeline.frames import as_table, is_frame
+
+                if not is_frame(each):
+                    raise InputError(
+                        f"data must be a pandas, polars or Arrow frame, or a path; got {type(each).__name__}"
+                    )
+                named = (
+                    reading.by or (how["schema"].by if how.get("schema") else "") or "",
+                    reading.time or "",
+                )
+                given[at], levels = as_table(each, tuple(",".join(named).split(",")))
+                frames.append((each, levels))
+        return Inputs(given, reading, progress=self._progress, **how), frames
+
+    def save(self, path: PathName) -> None:
+        """Write a model file, which the commands and `gpu_iforest.load` open too."""
+        from gpu_iforest.tasks.paths import check_model_path
+
+        if not hasattr(self, "model"):
+            raise InputError("this Monitor has no model yet: call fit first")
+        check_model_path(os.fspath(path), [], "path")
+        self.model.save(path)
+        self._file = os.fspath(path)
+
+    @classmethod
+    def load(cls, path: PathName, **flags: Any) -> Self:
+        """The monitor of a model file from `save`, from the command `fit`, or from an estimator."""
+        monitor = cls(**flags)
+        monitor.model, monitor._file = Model.load(path), os.fspath(path)
+        return monitor
+
+
+def _checked(flags: dict[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(flags.keys() - _DEFAULTS.keys()):
+        from difflib import get_close_matches
+
+        near = "".join(f"; did you mean {name!r}?" for name in get_close_matches(unknown[0], _DEFAULTS, 1))
+        raise TypeError(f"there is no parameter {unknown[0]!r}{near}")
+    return flags
+
+
+Monitor.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None if name == "output" else default)
+        for name, default in _DEFAULTS.items()
+    ]
+)

@@ -1,0 +1,235 @@
+"""A job's files and frames: opening each, putting them in time order, and telling the caller of progress."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.pipeline.pace import NO_TIME
+from gpu_iforest.tables import (
+    STANDARD_STREAM,
+    Batch,
+    NoRows,
+    ReadOptions,
+    Schema,
+    Source,
+    expand_inputs,
+    open_source,
+)
+from gpu_iforest.tables.inputs import FileKind, file_kind
+from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.source import FRAME_NAME
+from gpu_iforest.tables.text.records import Growing
+from gpu_iforest.wording import counted
+
+PathName = str | os.PathLike[str]
+HELD_BYTES = 128 << 20  # of small inputs, which are read once and kept
+FIRST_ROWS = 64  # whose median time gives an input its place, so that one wrong stamp doesn't
+
+
+class Progress:
+    """Ignores everything. The command line has one that prints."""
+
+    def say(self, line: str) -> None:
+        """Something that the user should know, such as which columns are used."""
+
+    def failed(self, problem: str) -> None:
+        """An input can't be used, and the job goes on with the others."""
+
+    def advance(self, stage: str, rows: int, share: float | None) -> None:
+        """`rows` rows of a stage are done, which is `share` of it where that is known."""
+
+    def when_told(self, action: Callable[[], None]) -> None:
+        """Do something once the user has the job's findings."""
+        action()
+
+
+SILENT = Progress()
+
+
+def is_stream(path: str) -> bool:
+    """Whether a path is standard input or output, a pipe or a device."""
+    return path == STANDARD_STREAM or not Path(path).is_file()
+
+
+def _is_earlier_result(results: str | None, folder: Path, path: Path) -> bool:
+    """Whether a file is a result in the output folder `results`, which lies inside the input `folder`."""
+    if not results or not Path(results).is_dir():
+        return False
+    place = Path(results).resolve()
+    inside = folder.resolve() in place.parents and place in path.resolve().parents
+    return inside and file_kind(path) is FileKind.RESULTS
+
+
+class Inputs(ExitStack):
+    """The files and frames behind what the user gave. With `twice`, a stream can be read again.
+
+    given        every input's name, in the user's order
+    names        those that are to be read. `survey` puts them in time order
+    schema       the model's, or else the one that the first input with rows chooses
+    faults       what is wrong with each bad input
+    passed_over  the files in the folders that are no inputs
+    growing      how to read a file whose last line may not be finished; `unfinished` has those where it isn't
+    """
+
+    def __init__(
+        self,
+        data: Iterable[PathName | pa.Table],
+        options: ReadOptions | None = None,
+        schema: Schema | None = None,
+        progress: Progress = SILENT,
+        twice: bool = False,
+        results: str | None = None,
+        keep_features: bool = False,
+    ) -> None:
+        super().__init__()
+        self.options, self.schema, self.progress = options or ReadOptions(), schema, progress
+        self.twice, self.keep_features = (
+            twice or bool(self.options.context or self.options.skip_periods),
+            keep_features,
+        )
+        data = list(data)
+        tables = [each for each in data if isinstance(each, pa.Table)]
+        self.frames = {f"frame {n}" if tables[1:] else FRAME_NAME: each for n, each in enumerate(tables, 1)}
+        self.passed_over: list[str] = []
+        paths = (each for each in data if not isinstance(each, pa.Table))
+        self.paths = expand_inputs(paths, partial(_is_earlier_result, results), self.passed_over.append)
+        self.given = [*self.frames, *self.paths]
+        self.names = list(self.given)
+        if not self.given:
+            raise InputError("there is no input to read")
+        if self.passed_over:
+            progress.say(
+                f"Passed over {counted(len(self.passed_over), 'file')}: {listing(self.passed_over)}."
+            )
+        self.places: dict[str, str] = {}
+        """Where an input is, if not at the path that names it."""
+        self.faults: dict[str, str] = {}
+        self.starts: dict[str, float] = {}
+        self.growing: dict[str, Growing] = {}
+        self.unfinished: set[str] = set()
+        self.source: Source | None = None
+        """The latest to be opened."""
+        self._streams: dict[str, Source] = {}
+        self._held: dict[str, list[Batch]] = {}
+        self._described = False
+
+    def is_stream(self, name: str) -> bool:
+        return name not in self.frames and is_stream(self.places.get(name, name))
+
+    def size(self, name: str) -> int:
+        """In bytes, and at least 1."""
+        if name in self.frames:
+            return max(self.frames[name].nbytes, 1)
+        return 1 if self.is_stream(name) else max(Path(self.places.get(name, name)).stat().st_size, 1)
+
+    def survey(self, strict: bool = False) -> None:
+        """Put several inputs in the order of their dates. Plainly bad ones are dropped, unless `strict`.
+
+        Names such as 10-Jan.csv don't sort. Inputs without dates keep their order, as do streams.
+        """
+        if len(self.given) < 2 or any(map(self.is_stream, self.names)):
+            return
+        room = HELD_BYTES
+        for name in [name for name in self.names if name not in self.starts]:
+            try:
+                with closing(self.batches(name)) as batches:
+                    first = list(islice(batches, 1))
+                    first += islice(batches, int(all(each.progress in (None, 1) for each in first)))
+            except InputError as error:
+                if strict:
+                    raise
+                self.fail(name, error)
+                continue
+            self.starts[name] = _start(first[0]) if first else np.inf
+            whole = not first or (len(first) == 1 and first[0].progress in (None, 1))
+            if whole and (room := room - sum(each.features.nbytes + each.table.nbytes for each in first)) > 0:
+                self._held[name] = first
+        self.names.sort(key=self.starts.__getitem__)
+
+    def fail(self, name: str, error: Exception) -> None:
+        """Go on without a bad input."""
+        self.faults[name] = str(error)
+        self.names.remove(name)
+
+    def drop_bad(self) -> bool:
+        """After an error, read every input to its end. Whether some were bad, and others are left."""
+        count = len(self.names)
+        for name in list(self.names) if count > 1 and not any(map(self.is_stream, self.names)) else ():
+            try:
+                deque(self.batches(name), maxlen=0)
+            except InputError as error:
+                self.fail(name, error)
+        return 0 < len(self.names) < count
+
+    def reread(self, options: ReadOptions) -> None:
+        """Read with other options from now on."""
+        self.options = options
+        self._held.clear()
+
+    def batches(self, name: str, row_groups: range | None = None) -> Generator[Batch, None, None]:
+        """An input's rows in its own order. One that is empty has no batch."""
+        if name in self._held:
+            yield from self._held[name]
+            return
+        try:
+            with self.open(name, row_groups) as source:
+                yield from source.batches(self.keep_features)
+                unfinished = source.has_unfinished_line
+        except NoRows as error:
+            unfinished = error.has_unfinished_line
+        self.unfinished |= {name} if unfinished else set()
+
+    @contextmanager
+    def open(self, name: str, row_groups: range | None = None) -> Iterator[Source]:
+        """The first to open says which columns it uses."""
+        with ExitStack() as stack:
+            if (source := self._streams.get(name)) is None:
+                hold = self.twice and self.is_stream(name)
+                others = () if self.schema else (n for n in self.names if n != name and not self.is_stream(n))
+                opening = open_source(
+                    self.located(name),
+                    self.options,
+                    self.schema,
+                    name=name,
+                    rereadable=hold,
+                    row_groups=row_groups,
+                    others=[self.located(other) for other in others],
+                    growing=self.growing.get(name, False),
+                )
+                source = (self if hold else stack).enter_context(opening)
+                self._streams |= {name: source} if hold else {}
+            self.schema, self.source = source.schema, source
+            if not self._described:
+                self.describe(source.describe())
+            yield source
+
+    def located(self, name: str) -> str | pa.Table:
+        return self.frames.get(name, self.places.get(name, name))
+
+    def describe(self, description: str) -> None:
+        """Say which columns are used, unless that has been said."""
+        for line in () if self._described else description.splitlines():
+            self.progress.say(line)
+        self._described = True
+
+
+def _start(batch: Batch) -> float:
+    """About when an input's rows are. Infinity if that isn't known."""
+    times = batch.parsed_times
+    ticks = times.ticks[:FIRST_ROWS] if times and times.dated else np.empty(0, np.int64)
+    ticks = np.sort(ticks[ticks != NO_TIME])
+    return float(ticks[len(ticks) // 2]) if len(ticks) else np.inf
+
+
+def bad_cell_lines(bad_cells: dict[str, int]) -> list[str]:
+    """A line on the cells that --bad-cells missing let through, if there are any."""
+    each = listing([f"{name} {count:,}" for name, count in bad_cells.items()])
+    return [f"Read {counted(sum(bad_cells.values()), 'bad cell')} as missing: {each}."] if bad_cells else []

@@ -1,0 +1,74 @@
+"""How far apart in time a machine's rows are, and what a gap in time is.
+
+A row follows the one before unless its time is missing, is earlier, is much sooner than a steady beat ever
+was, or is later by over 1.5 times the 99th percentile of the reference's steps. Where the reference had no
+clock, the 16 rows before show the usual step. Times are int64 microseconds.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+NO_TIME = np.iinfo(np.int64).min  # NaT
+SECOND = 1_000_000
+MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+WEEK, YEAR = 7 * DAY, 365 * DAY
+LEEWAY = 1.5
+BEAT = 16  # earlier rows, whose times show the usual step where no reference does
+SCATTERS = 20  # median deviations from that step, so that an uneven clock seldom seems to have a gap
+DROPOUT_ROWS, DROPOUT_TIME = 60, 6 * HOUR
+
+
+class Pace(NamedTuple):
+    """A row follows the one before if it is from `shortest` to `longest` later. `step` is the mean.
+
+    The fields may be arrays, with a value for each group or row. The defaults count a row as a minute.
+    """
+
+    shortest: Any = MINUTE
+    longest: Any = MINUTE
+    step: Any = MINUTE
+
+    @classmethod
+    def of(cls, steps: np.ndarray) -> "Pace | None":
+        """From a reference's `steps`; None if its clock never advances."""
+        if not (steps > 0).any():
+            return None
+        low, middle = np.quantile(steps[steps >= 0], [0.01, 0.5])
+        longest = LEEWAY * np.quantile(steps[steps > 0], 0.99)
+        step = max(steps[(steps >= 0) & (steps <= longest)].mean(), 1)
+        # Only where the reference keeps a beat are quicker rows of another kind.
+        return cls(int(low / LEEWAY) if LEEWAY * low >= middle else 0, int(longest), int(step))
+
+    @property
+    def dropout(self) -> Any:
+        """The longest silence that is too short to matter: 60 rows or six hours, and never under two rows."""
+        return np.maximum(np.minimum(DROPOUT_ROWS * self.step, DROPOUT_TIME), 2 * self.step)
+
+
+def steps_of(ticks: np.ndarray) -> np.ndarray:
+    """The time to each row from the one before: NO_TIME for the first, and where either has none."""
+    steps = np.empty_like(ticks)
+    np.subtract(ticks[1:], ticks[:-1], out=steps[1:])
+    if len(ticks) and ticks.min() == NO_TIME:
+        steps[1:][(ticks[1:] == NO_TIME) | (ticks[:-1] == NO_TIME)] = NO_TIME
+    steps[:1] = NO_TIME
+    return steps
+
+
+def gaps(steps: np.ndarray, pace: Pace | None) -> np.ndarray:
+    """(rows,) bool: the rows that don't follow the one before. Without a `pace`, untimed rows all do."""
+    if pace is not None:
+        return (steps < pace.shortest) | (steps > pace.longest)
+    forwards = np.where(steps > 0, steps, np.nan)
+    at = np.flatnonzero(forwards > LEEWAY * np.fmin.reduce(forwards, initial=np.inf))
+    earlier = np.r_[np.full(BEAT - 1, np.nan), forwards][at[:, None] + np.arange(BEAT - 1)]
+    usual = _lower_medians(earlier)
+    found = (steps < 0) & (steps != NO_TIME)
+    found[at] = forwards[at] > LEEWAY * usual + SCATTERS * _lower_medians(np.abs(earlier - usual[:, None]))
+    return found
+
+
+def _lower_medians(rows: np.ndarray) -> np.ndarray:
+    """Of each row's numbers, or NaN where it has none."""
+    return np.sort(rows)[np.arange(len(rows)), (np.count_nonzero(~np.isnan(rows), axis=1) - 1) // 2]

@@ -1,0 +1,232 @@
+"""All of a job's inputs as one series: oldest first, and in blocks that are worth a call to the forests."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.pipeline.groups import Groups, Runs
+from gpu_iforest.pipeline.inputs import Inputs
+from gpu_iforest.pipeline.pace import NO_TIME
+from gpu_iforest.pipeline.spool import Spool
+from gpu_iforest.tables import Batch, Source, parse_interval, reader
+from gpu_iforest.tables.periods import Periods, Spans
+
+LEFT_OUT_BY = "--where, --skip-periods or --settle"
+FLEET_ROWS_EACH = 2048  # rows that make a call to one group's forest worth its overhead
+JOINED_BYTES = 128 << 20  # of the other columns, which may hold long text
+
+
+class Clock(StrEnum):
+    """What an input's times are."""
+
+    NONE = "none"
+    ELAPSED = "elapsed"
+    LOCAL = "local"
+    UTC = "utc"
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Clock":
+        if (times := batch.parsed_times) is None:
+            return cls.NONE
+        return cls.ELAPSED if not times.dated else cls.LOCAL if times.utc is None else cls.UTC
+
+    @property
+    def dated(self) -> bool:
+        return self in (Clock.LOCAL, Clock.UTC)
+
+
+class Part(NamedTuple):
+    """An input, or some of its row groups. `number` is the input's place in the series."""
+
+    number: int
+    name: str
+    row_groups: range | None = None
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Consecutive rows of the series, from one input or several. Each array has an entry for each row.
+
+    values   (rows, features), column-major
+    ticks    its time, or NO_TIME
+    groups   its group's number, or UNSEEN
+    inputs   its input's number, which never falls
+    failed   whether it fails --where
+    planned  whether it lies in a period of --skip-periods
+    opens    whether nothing before these rows is their past, as at the start of an input with no clock
+    batches  the same rows as they were read, each with its input's number
+    """
+
+    values: np.ndarray
+    ticks: np.ndarray
+    groups: np.ndarray
+    inputs: np.ndarray
+    failed: np.ndarray
+    planned: np.ndarray
+    clock: Clock
+    opens: bool = False
+    batches: list[tuple[int, Batch]] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ticks)
+
+    @classmethod
+    def of_array(cls, values: np.ndarray) -> "Readings":
+        """One machine's consecutive rows, with no clock."""
+        zeros, never = np.zeros(len(values), np.int16), np.zeros(len(values), bool)
+        return cls(values, np.full(len(values), NO_TIME), zeros, zeros, never, never, Clock.NONE)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
+        if len(parts) == 1:
+            return parts[0]
+        arrays: Any = {
+            name: np.concatenate([getattr(each, name).T for each in parts], -1).T for name in _ARRAYS
+        }
+        return replace(parts[0], **arrays, batches=[pair for each in parts for pair in each.batches])
+
+    def take(self, rows: np.ndarray) -> "Readings":
+        """Some rows, without their batches."""
+        arrays: Any = {name: getattr(self, name).T.take(rows, axis=-1).T for name in _ARRAYS}
+        return replace(self, **arrays, batches=[])
+
+    def spans(self) -> Iterator[tuple[int, Batch, slice]]:
+        """Each batch, with its input's number and its rows."""
+        start = 0
+        for number, batch in self.batches:
+            yield number, batch, slice(start, start := start + len(batch))
+
+    def gathered(self, of_batch: Callable[[Batch], np.ndarray]) -> np.ndarray:
+        """Something that each batch gives for its rows."""
+        return np.concatenate([of_batch(batch) for _, batch in self.batches])
+
+
+_ARRAYS = ("values", "ticks", "groups", "inputs", "failed", "planned")
+
+
+class Series:
+    """Reads inputs as one series.
+
+    With `carried`, even inputs without a clock go on from those before. `new` picks the rows of a batch to
+    keep, given its input's number. `held` has each group's last features, for tags that are logged on change.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        groups: Groups,
+        stage: str,
+        carried: bool = False,
+        new: Callable[[int, Batch], Batch] | None = None,
+        held: dict[int, np.ndarray] | None = None,
+    ) -> None:
+        self._inputs, self._groups, self._stage, self._carried, self._new = (
+            inputs,
+            groups,
+            stage,
+            carried,
+            new,
+        )
+        self._held = {} if held is None else held
+        self._periods = [Periods.read(path) for path in inputs.options.skip_periods]
+        self._spans: tuple[Source | None, list[Spans]] = None, []
+        self._rows = 0
+
+    def blocks(self, parts: Iterable[Part] | None = None) -> Iterator[Readings]:
+        """Those of some `parts`, or of every input. Small batches are joined, across inputs too."""
+        parts = [Part(*pair) for pair in enumerate(self._inputs.names)] if parts is None else list(parts)
+        waiting: list[Readings] = []
+        cells = size = 0
+        for piece in self._pieces(parts):
+            if waiting and (piece.opens or piece.clock != waiting[0].clock):
+                yield Readings.joined(waiting)
+                waiting, cells, size = [], 0, 0
+            waiting.append(piece)
+            cells, size = cells + piece.values.size, size + piece.batches[0][1].table.nbytes
+            wanted = FLEET_ROWS_EACH * (len(self._groups.numbers) - 1) * piece.values.shape[1]
+            if (
+                cells >= np.clip(wanted, reader.CHUNK_CELLS // 4, 3 * reader.CHUNK_CELLS)
+                or size > JOINED_BYTES
+            ):
+                piece, waiting, cells, size = Readings.joined(waiting), [], 0, 0
+                yield piece
+        if waiting:
+            yield Readings.joined(waiting)
+
+    def _pieces(self, parts: list[Part]) -> Iterator[Readings]:
+        sizes = [self._inputs.size(part.name) for part in parts]
+        before, total = 0, sum(sizes)
+        for part, size in zip(parts, sizes, strict=True):
+            first = not (part.row_groups and part.row_groups.start)
+            with closing(self._inputs.batches(part.name, part.row_groups)) as batches:
+                for batch in _oldest_first(batches):
+                    self._rows += len(batch)
+                    share = None if batch.progress is None else (before + batch.progress * size) / total
+                    self._inputs.progress.advance(self._stage, self._rows, share)
+                    yield self.piece(
+                        part.number, self._new(part.number, batch) if self._new else batch, first
+                    )
+                    first = False
+            before += size
+
+    def piece(self, number: int, batch: Batch, first: bool = False) -> Readings:
+        """The next batch in time, which may be the `first` of its input."""
+        groups, clock, count = self._groups.of(batch), Clock.of(batch), len(batch)
+        if batch.source.options.every:
+            batch = self._holding(batch, groups)
+        if clock is Clock.NONE and batch.source.options.settle:
+            raise InputError(f"{batch.source.name}: --settle needs times; name their column with --time")
+        planned = np.zeros(count, bool)
+        for spans in self.periods(batch.source):
+            planned |= spans.holds(batch)
+        return Readings(
+            batch.features,
+            batch.parsed_times.ticks if batch.parsed_times else np.full(count, NO_TIME),
+            groups,
+            np.full(count, number, np.int32),
+            np.zeros(count, bool) if batch.left_out is None else batch.left_out,
+            planned,
+            clock,
+            first and clock is Clock.NONE and not self._carried,
+            [(number, batch)],
+        )
+
+    def _holding(self, batch: Batch, groups: np.ndarray) -> Batch:
+        """A tag keeps the value that it had at the end of the input before."""
+        if batch.unheard is not None and self._held:
+            earlier = np.full((len(self._groups.numbers) + 1, batch.features.shape[1]), np.nan)
+            earlier[list(self._held)] = np.concatenate(list(self._held.values()))
+            batch = batch.holding(earlier[groups])
+        runs = Runs.of(groups)
+        lasts = batch.features[runs.gathered(np.arange(len(batch)))[runs.bounds[1:] - 1]]
+        self._held.update(zip(runs.groups.tolist(), lasts[:, None], strict=True))
+        return batch
+
+    def periods(self, source: Source) -> list[Spans]:
+        """Those of --skip-periods as they apply to an input, each prolonged by --settle."""
+        if self._periods and self._spans[0] is not source:
+            settle = settling_time(source.options.settle)
+            self._spans = source, [each.of(source).prolonged(settle) for each in self._periods]
+        return self._spans[1]
+
+
+def settling_time(interval: str | None) -> int:
+    """--settle, in microseconds."""
+    return int(parse_interval(interval, "--settle").astype(np.int64)) if interval else 0
+
+
+def _oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """An input's batches. Those of a newest-first one are turned round, by way of a temporary file."""
+    for first in batches:
+        if not first.source.is_newest_first:
+            yield from chain([first], batches)
+            return
+        for batch in reversed(Spool(vars(each) | {"source": None} for each in chain([first], batches))):
+            turned = Batch(**batch | {"source": first.source, "progress": None})
+            yield turned.take(np.arange(len(turned))[::-1].copy())

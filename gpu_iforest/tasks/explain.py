@@ -1,0 +1,136 @@
+"""Why one row of a file scores as it does."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_iforest.detectors import Model
+from gpu_iforest.errors import InputError
+from gpu_iforest.pipeline.groups import UNSEEN
+from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.readings import LEFT_OUT_BY
+from gpu_iforest.pipeline.schema import described
+from gpu_iforest.pipeline.scorer import Scored, Scorer
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
+from gpu_iforest.review.tracing import Trace, trace
+from gpu_iforest.tables import ReadOptions
+from gpu_iforest.tables.cells.arrays import trimmed
+from gpu_iforest.tables.names import group_codes
+from gpu_iforest.tasks.periods import apply_last
+from gpu_iforest.wording import counted
+
+
+@dataclass(frozen=True)
+class Explained:
+    """`sensors` has the largest share first. `path` is None where the trees don't split on readings."""
+
+    row: int
+    time: str | None
+    group: str | None
+    anomaly_score: float
+    threshold: float
+    is_anomaly: bool
+    sensors: list[Reading]
+    path: Trace | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return _finite(asdict(self))
+
+    def lines(self) -> Iterator[str]:
+        about = ", ".join(filter(None, (self.time, self.group)))
+        yield (
+            f"Row {self.row}{f' ({about})' if about else ''} scores {self.anomaly_score:.3f}: "
+            f"{'an alert, above' if self.is_anomaly else 'no alert, as it is not above'} "
+            f"the threshold of {self.threshold:.3f}."
+        )
+        top = [each for each in self.sensors if each.share >= NOTABLE_SHARE] or self.sensors[:1]
+        named = (f"{each.sensor} {each.share:.0%}{f' ({each.view})' * bool(each.view)}" for each in top)
+        yield f"Top sensors: {', '.join(named)}."
+        yield ""
+        table = [("Sensor", "Share", "Reading", "Usual range", "")]
+        table += [
+            (each.sensor, f"{each.share:.0%}", each.shown, each.usual, each.verdict) for each in self.sensors
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            yield "  ".join(map("{:{}{}}".format, cells, "<>><<", widths)).rstrip()
+        if self.path is not None:
+            whose = " of the level's forest" * any(each.view for each in self.sensors)
+            yield from ("", f"Shortest path, in tree {self.path.tree}{whose}:", *str(self.path).split("\n"))
+            if self.path.divisor > 1:
+                yield f"Lying outside the usual ranges divides the mean path by {self.path.divisor:.3g}."
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: the one becomes null, and the other text."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    if isinstance(value, float) and not np.isfinite(value):
+        return None if np.isnan(value) else str(value)
+    return value
+
+
+def explain_row(
+    model: PathName, name: PathName, row: int, reading: ReadOptions | None = None, progress: Progress = SILENT
+) -> Explained:
+    """`row` counts a file's rows of readings from 1, as source_row and peak_row do."""
+    scorer, last = Scorer(Model.load(model), reading), 0
+    with Inputs([name], reading, scorer.schema, progress) as inputs:
+        if len(inputs.paths) > 1:
+            raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
+        apply_last(inputs)
+        for readings in scorer.series(inputs, "Reading").blocks():
+            numbers = readings.gathered(lambda batch: batch.rows)
+            if row in numbers:
+                return _explained(scorer, scorer.score(readings), np.flatnonzero(numbers == row), row)
+            scorer.preparer.prepare(readings)
+            last = int(numbers.max(initial=last))
+    name = inputs.source.name if inputs.source else name
+    if scorer.schema.fill(inputs.options).pivot:
+        raise InputError(f"no pivoted row of {name} starts at row {row}; give a source_row or peak_row")
+    period = inputs.options.since or inputs.options.until
+    has = "no such row between --since and --until" if period else counted(last, "row")
+    raise InputError(f"--row is {row}, but {name} has {has}")
+
+
+def _explained(scorer: Scorer, block: Scored, rows: np.ndarray, row: int) -> Explained:
+    # With --pivot, groups share a row's number.
+    chosen, model = (
+        int(rows[np.argmax(np.nan_to_num(block.in_order(block.scores, np.nan)[rows], nan=-1))]),
+        scorer.model,
+    )
+    batch = next(
+        batch.take(np.array([chosen - span.start]))
+        for _, batch, span in block.readings.spans()
+        if chosen < span.stop
+    )
+    if (group := int(block.readings.groups[chosen])) == UNSEEN:
+        name = group_codes(batch.table, batch.source.by_columns)[1][0]
+        raise InputError(f"row {row} has no score: the model has no forest for {model.by} {name!r}")
+    (at,) = np.flatnonzero(block.rows == chosen)
+    if block.skipped[at]:
+        raise InputError(f"row {row} has no score: {LEFT_OUT_BY} leaves it out")
+    if np.isnan(score := float(block.scores[at])):
+        raise InputError(f"row {row} has no score: every reading is missing")
+    detector, values = scorer.detectors[group], block.features[block.own][at]
+    shares, views = scorer.shares(np.array([group]), scorer.standalone(block, np.array([at])))
+    sensors = described(scorer.schema, detector, block.measured[at], shares[0], views[0])
+    followers = detector.context.followers if detector.context else ()
+    names = [
+        name + " (spreads from expected)" * (at in followers)
+        for at, name in enumerate(scorer.schema.features)
+    ]
+    return Explained(
+        row,
+        trimmed(batch.written_times())[0].as_py() if batch.source.time_columns else None,
+        list(model.detectors)[group] or None,
+        score,
+        detector.threshold,
+        bool(block.alerts[at]),
+        sorted(sensors, key=lambda each: -each.share),
+        trace(detector.alone, values, names=names) if detector.splits_readings else None,
+    )

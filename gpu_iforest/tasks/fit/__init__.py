@@ -1,0 +1,1 @@
+"""Fitting a model to files and frames. `training` has the stages in order."""

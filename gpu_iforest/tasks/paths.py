@@ -1,0 +1,140 @@
+"""Which file each input's result goes to, checked before any work is done."""
+
+import os
+import re
+import sys
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+from stat import S_ISREG
+from typing import IO, Any
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.forest.file import starts_like_model
+from gpu_iforest.tables import STANDARD_STREAM, result_name
+from gpu_iforest.tables.inputs import FileKind, file_kind, is_table_name, unpacked_name
+from gpu_iforest.tables.names import fold
+
+_RECEIPTS = ".gpu-iforest"
+
+
+def is_folder(output: str) -> bool:
+    return output != STANDARD_STREAM and (output.endswith(("/", os.sep)) or Path(output).is_dir())
+
+
+def is_device(output: str) -> bool:
+    """Whether an output is standard output, a pipe or the like, and so has no folder of its own."""
+    path = Path(output)
+    return output == STANDARD_STREAM or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def plan(inputs: Sequence[str], output: str) -> dict[str, str]:
+    """Each input's output: the one for all, or its own if `output` is a folder.
+
+    Inputs of one name, such as DATE/data.csv, keep the folders that tell them apart.
+    """
+    if not is_folder(output):
+        return dict.fromkeys(inputs, output)
+    names, places = {path: Path(result_name(path)) for path in inputs}, dict[str, str]()
+    namesakes: dict[str, list[str]] = {}
+    for path, name in names.items():  # Names of another case are one file on some disks.
+        namesakes.setdefault(fold(str(name)), []).append(path)
+    for paths in (paths for paths in namesakes.values() if paths[1:]):
+        shared = os.path.commonpath([Path(path).absolute().parent for path in paths])
+        names |= {
+            path: Path(os.path.relpath(Path(path).absolute().parent, shared), names[path].name)
+            for path in paths
+        }
+    for path, name in names.items():
+        if (other := places.setdefault(fold(str(name)), path)) != path or ".." in name.parts:
+            raise InputError(
+                f"{other} and {path} would both be written to {Path(output, name)}; "
+                "rename one, or score them into different folders"
+            )
+    return {path: str(Path(output, name)) for path, name in names.items()}
+
+
+def _marked(path: Path, mark: object) -> Path:
+    stem = unpacked_name(path).stem
+    return path.with_name(f"{stem}.{mark}{path.name.removeprefix(stem)}")
+
+
+def free_name(output: str) -> str:
+    """`output`, or if that is taken the first of NAME.2.csv, NAME.3.csv and so on that isn't."""
+    paths = chain([Path(output)], (_marked(Path(output), number) for number in count(2)))
+    return next(str(path) for path in paths if not os.path.lexists(path))
+
+
+def receipt_path(output: Path) -> Path:
+    return output.parent / _RECEIPTS / output.name
+
+
+def spare_name(output: str) -> str:
+    """Where a result that lacks some inputs goes: it never replaces an earlier one."""
+    return str(_marked(Path(output), "partial")) if Path(output).is_file() else output
+
+
+def _identity(path: str, stream: IO[Any]) -> Hashable:
+    """What is equal for all names of one file. None for a device or a pipe, which holds nothing to lose."""
+    with suppress(OSError, ValueError, AttributeError):
+        status = os.fstat(stream.fileno()) if path == STANDARD_STREAM else Path(path).stat()
+        return (status.st_dev, status.st_ino) if S_ISREG(status.st_mode) else None
+    return None if path == STANDARD_STREAM else os.path.realpath(path)
+
+
+def refuse_overwriting(
+    outputs: Iterable[str], inputs: Iterable[str], model: str | None = None, of_model: bool = False
+) -> None:
+    """The guard for every kind of output. Only one `of_model` may replace a model.
+
+    None may be an input, the `model` or another output, under any of its names. Nor may it replace
+    readings that are no input, as `-o *.csv` or `score model.npz feb/ -o jan/` would.
+    """
+    taken = {_identity(path, sys.stdin): f"the input {path}" for path in inputs}
+    if model is not None:
+        taken[_identity(model, sys.stdin)] = f"the model {model}"
+    for path in outputs:
+        identity = _identity(path, sys.stdout)
+        if identity is not None and identity in taken:
+            raise InputError(f"writing {path} would replace {taken[identity]}; choose another name")
+        taken[identity] = f"the output {path}"
+        if path != STANDARD_STREAM and Path(path).is_file() and (loss := _loss(Path(path), of_model)):
+            raise InputError(f"writing {path} would replace {loss}; choose another name, or delete it first")
+
+
+def _loss(file: Path, of_model: bool) -> str | None:
+    """What would be lost with a file, unless it is an earlier output or holds no number."""
+    if starts_like_model(file):
+        return None if of_model else "a model"
+    with file.open("rb") as opened:
+        if file.suffix.lower() == ".onnx" or re.match(
+            rb"\s*<(!doctype )?html", opened.read(99), re.IGNORECASE
+        ):
+            return None
+    held = file_kind(file)
+    if held is FileKind.DAMAGED and not receipt_path(file).exists():
+        return "a damaged file, which may hold readings"
+    return "readings or other data, and not an earlier result" if held is FileKind.READINGS else None
+
+
+def require_place(path: str) -> None:
+    """Refuse now a file that could not be written after the work."""
+    if is_folder(path):
+        raise InputError(f"{path} is a folder; give the name of a file")
+    if path != STANDARD_STREAM and not Path(path).parent.is_dir():
+        raise InputError(f"can't write {path}: there is no folder {Path(path).parent}")
+
+
+def check_model_path(path: str, inputs: Sequence[str], flag: str = "-o") -> None:
+    """Refuse a name under which a model would mislead, or would replace some other kind of file."""
+    require_place(path)
+    file, refusal = Path(path), f"{flag} names the model file, such as model.npz"
+    if path == STANDARD_STREAM or is_table_name(file):
+        raise InputError(f"{refusal}, and {path} is a name for a table")
+    if file.suffix.lower() == ".onnx":
+        raise InputError(f"{refusal}; the command export makes ONNX of that")
+    # As in `fit -o *.log`, where the first table would be taken for the model's name.
+    if file.suffix != ".npz" and file.is_file() and file.stat().st_size and not starts_like_model(file):
+        raise InputError(f"{refusal}, and {path} holds something else")
+    refuse_overwriting([path], inputs, of_model=True)

@@ -1,0 +1,92 @@
+"""The flags that pick times, where they need more than one input's rows: --last and --skip-periods."""
+
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from gpu_iforest.errors import InputError
+from gpu_iforest.health.silence import Coverage, spans_of
+from gpu_iforest.pipeline.groups import Groups, Runs
+from gpu_iforest.pipeline.inputs import Inputs
+from gpu_iforest.pipeline.pace import NO_TIME, SECOND, Pace
+from gpu_iforest.pipeline.readings import Clock, Series
+from gpu_iforest.tables import Schema, parse_interval
+
+
+def apply_last(inputs: Inputs) -> None:
+    """Turn --last into the --since that it stands for. That takes a reading of the times alone."""
+    options = inputs.options
+    if not options.last:
+        return
+    if options.since:
+        raise InputError("--last and --since both say where to start; give one of them")
+    if any(map(inputs.is_stream, inputs.names)):
+        raise InputError("--last needs files, as the latest row of a stream is unknown; give --since")
+    length, filled = parse_interval(options.last, "--last"), (inputs.schema or Schema(())).fill(options)
+    plain = replace(
+        filled, where=(), settle=None, skip_periods=(), mute=(), pivot=None, every=None, last=None
+    )
+    groups, coverage, pace, clock = (
+        Groups([] if plain.by else [""], learning=True),
+        Coverage(),
+        None,
+        Clock.NONE,
+    )
+    known = {
+        name: getattr(inputs.schema, name)
+        for name in ("time", "time_format", "date_order", "encoding", "step")
+        if inputs.schema
+    }
+    with Inputs(map(inputs.located, inputs.names), plain, Schema((), **known)) as timed:
+        timed.growing = inputs.growing
+        timed.survey()
+        for readings in Series(timed, groups, "Finding the latest row").blocks():
+            for _, batch in readings.batches:
+                if batch.parsed_times is None:
+                    raise InputError(f"{batch.source.name}: no column holds times; name one with --time")
+                batch.parsed_times.sure()
+            runs, clock = Runs.of(readings.groups), readings.clock
+            ticks = runs.gathered(readings.ticks)
+            pace = pace or Pace.of(np.abs(np.diff(ticks[ticks != NO_TIME][:256])))
+            reach = np.full(len(groups.numbers), (pace or Pace()).dropout)
+            coverage.add(
+                spans_of(runs, np.zeros(len(runs.groups), np.int64), ticks, ticks != NO_TIME, reach), reach
+            )
+    ends = [
+        end
+        for group in groups.numbers.values()
+        for end in coverage.trusted(group, pace or Pace())["end"][-1:]
+    ]
+    if not ends:
+        raise InputError(next(iter(timed.faults.values()), "--last finds no row with a time"))
+    start = int(max(ends)) - int(length.astype(np.int64)) + 1
+    since = (
+        f"{np.datetime64(start, 'us')}{'Z' * (clock is Clock.UTC)}"
+        if clock.dated
+        else f"{start / SECOND:.6f}"
+    )
+    inputs.reread(replace(options, last=None, since=since))
+
+
+def planned_times(inputs: Inputs, groups: Groups) -> list[np.ndarray]:
+    """Each group's (periods, 2) int64 times of --skip-periods, on the clock of the latest input with rows."""
+    found = [np.empty((0, 2), np.int64)] * len(groups.numbers)
+    for name in reversed(inputs.given if inputs.options.skip_periods else ()):
+        if name in inputs.faults:
+            continue
+        with suppress(InputError), closing(inputs.batches(name)) as batches:
+            for batch in batches:
+                for spans in (
+                    each for each in Series(inputs, groups, "").periods(batch.source) if each.timed
+                ):
+                    times = batch.parsed_times
+                    zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
+                    ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
+                    owns = (
+                        (spans.groups == group) | (spans.groups == "") | (not batch.source.by)
+                        for group in groups.numbers
+                    )
+                    found = [np.r_[before, ends[own]] for before, own in zip(found, owns, strict=True)]
+                return found
+    return found

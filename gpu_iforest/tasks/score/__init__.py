@@ -1,0 +1,1 @@
+"""Scoring files and frames. `run` has the stages in order."""

@@ -1,0 +1,98 @@
+"""Which alerts are blamed on a sensor, and which are chance."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.ensemble import IsolationForest
+
+from gpu_iforest import Monitor, from_sklearn
+from gpu_iforest.detectors import METHODS, Settings
+from gpu_iforest.health import charts
+from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
+from tests.plant import SENSORS, SETTINGS, frame, save
+
+
+def kinds(summary):
+    return {finding.kind for finding in summary.findings}
+
+
+@pytest.mark.parametrize("method", ["robust", "extended", "standard"])
+def test_a_clean_million_rows_pass_and_one_gross_reading_does_not(score, tmp_path, method):
+    settings = Settings(method, n_estimators=25, random_state=0)
+    fit_files([save(frame(10_000), tmp_path / "healthy.parquet")], tmp_path / "m.npz", settings)
+    table = frame(1_000_000, 1)
+    clean = score(table, tmp_path / "m.npz", backend="cpu")
+    assert clean.to_dict()["alerts"] > 100 and not clean.findings
+    table.loc[123_456, "heat"] = 40
+    assert kinds(score(table, tmp_path / "m.npz", backend="cpu")) == {"anomaly"}
+
+
+def test_a_reading_between_off_and_on_is_gross(score, tmp_path):
+    healthy, later = (t.assign(heat=t.heat + 3000 * (t.flow > 10)) for t in (frame(9000), frame(200_000, 1)))
+    fit_files([save(healthy, tmp_path / "a.parquet")], tmp_path / "m.npz", SETTINGS)
+    assert not score(later, tmp_path / "m.npz", backend="cpu").findings
+    later.loc[77, "heat"] = 2900
+    assert kinds(score(later, tmp_path / "m.npz", backend="cpu")) == {"anomaly"}
+
+
+@pytest.mark.parametrize("method", ["robust", "standard"])
+def test_a_skewed_sensors_long_tail_is_not_gross(score, tmp_path, method):
+    healthy, later = (
+        table.assign(heat=np.exp(table.heat - 10)) for table in (frame(9000), frame(200_000, 1))
+    )
+    if method == "standard":  # a whole range out, its trees may raise no alert, and that is a finding
+        later["heat"] = later.heat.clip(upper=1.8 * healthy.heat.max())
+    fit_files([save(healthy, tmp_path / "a.parquet")], tmp_path / "m.npz", replace(SETTINGS, method=method))
+    assert not score(later, tmp_path / "m.npz", backend="cpu").findings
+
+
+def test_a_lasting_mild_fault_is_found_though_its_share_is_small(score):
+    table = frame(200_000, 1)
+    table.loc[5000:5199, SENSORS] += 3.3
+    (finding,) = score(table, backend="cpu").findings
+    assert finding.kind == "anomaly" and set(finding.sensors) == set(SENSORS)
+
+
+@pytest.mark.parametrize("noise", [0.2, 1, 100])
+def test_an_imported_forest_expects_about_the_share_that_it_flags(tmp_path, noise):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(3000, 1)) + noise * rng.normal(size=(3000, 8))
+    from_sklearn(IsolationForest(n_estimators=50, random_state=0).fit(rows)).save(tmp_path / "m.npz")
+    np.save(tmp_path / "healthy.npy", rows)
+    np.save(tmp_path / "noisy.npy", rows * 1.6)
+    healthy, noisy = (
+        score_files(tmp_path / "m.npz", [tmp_path / name], ScoreOptions(f"{tmp_path}/out.csv")).to_dict()
+        for name in ("healthy.npy", "noisy.npy")
+    )
+    assert abs(healthy["expected_share"] - healthy["flagged_share"]) < 0.12 and not healthy["findings"]
+    assert noisy["flagged_share"] > 1.5 * healthy["flagged_share"]
+
+
+def test_the_charts_are_plain_rolling_figures():
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)).astype(np.float32))
+    found = charts.drawn(*[rows.to_numpy().T] * 2, np.zeros(300, bool))
+    recent = rows.rolling(32).mean()
+    plain = {0: rows, 1: rows.rolling(8).mean(), 2: recent, charts.JUMP: rows - recent.shift()}
+    plain[charts.MOVEMENT] = rows.diff().abs().rolling(32).mean().shift() ** 0.5
+    for chart, expected in plain.items():
+        np.testing.assert_allclose(found[chart].T[40:], expected[40:], atol=1e-5)
+
+
+@pytest.mark.parametrize("method", list(METHODS))
+def test_every_kind_of_forest_has_incidents(score, tmp_path, method):
+    settings = Settings(method, 20, random_state=0, options={"window": 8} if method == "window" else {})
+    fit_files([save(frame(4000), tmp_path / "healthy.parquet")], tmp_path / "m.npz", settings)
+    table = frame(3000, 1)
+    assert not score(table, tmp_path / "m.npz").findings
+    table.loc[1000:1400, "heat"] += 9
+    table.loc[2500, "flow"] = -50
+    assert {each.sensor for each in score(table, tmp_path / "m.npz").findings} == {"heat", "flow"}
+
+
+def test_a_sensor_without_a_reading_is_not_blamed_for_anothers_fault():
+    rows = frame(5000).assign(pressure=lambda rows: rows.flow + rows.pressure / 10)
+    monitor, later = Monitor(trees=20).fit(rows[:4000]), rows[4000:].copy()
+    later.loc[4500:, "flow"] += 20
+    assert monitor.score(later, mute="pressure").incidents.sensor.tolist() == ["flow"]

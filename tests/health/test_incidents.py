@@ -1,0 +1,195 @@
+"""When incidents open, page and close, however the rows are cut."""
+
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gpu_iforest import Monitor
+from gpu_iforest.tables import reader
+from tests.plant import SENSORS, frame, save
+
+DAY, STEP, WEEK = 144, pd.Timedelta("10min"), pd.Timedelta("7D")
+
+
+def plant(days, seed=1, start="2025-03-01", machines=None):
+    rows = frame(days * DAY, seed).assign(time=pd.date_range(start, periods=days * DAY, freq=STEP))
+    if machines:
+        each = [plant(days, seed + 50 * at, start).assign(pump=name) for at, name in enumerate(machines, 1)]
+        return pd.concat(each).sort_values("time", kind="stable", ignore_index=True)
+    return rows
+
+
+@pytest.fixture(scope="module")
+def monitor():
+    return Monitor(trees=30).fit(plant(40, 0, "2025-01-01"))
+
+
+def nights_paged(monitor, rows, state, **flags):
+    """By sensor."""
+    paged = {}
+    for night in range(len(rows) // DAY):
+        for finding in monitor.score(rows[night * DAY :][:DAY], state=state, **flags).findings:
+            for sensor in finding.sensors:
+                paged.setdefault(sensor, []).append(night)
+    return paged
+
+
+def test_a_drift_is_told_once_and_hides_no_other_fault(monitor, tmp_path):
+    rows = plant(12)
+    rows.loc[DAY:, "heat"] += 6
+    rows.loc[5 * DAY + 20 : 5 * DAY + 24, "flow"] -= 9
+    rows.loc[8 * DAY + 30 :, "pressure"] += 4
+    assert nights_paged(monitor, rows, tmp_path / "state.npz") == {"heat": [1], "flow": [5], "pressure": [8]}
+    result = monitor.score(plant(1, 2, "2025-03-13"), state=tmp_path / "state.npz")
+    assert not result.findings and "Still open: heat" in str(result)
+    assert dict(result.incidents[["sensor", "status"]].to_numpy()) == {
+        "heat": "open",
+        "flow": "closed",
+        "pressure": "open",
+    }
+
+
+def test_slow_wear_is_told_each_time_it_doubles(monitor):
+    rows = plant(60)
+    rows["heat"] += np.linspace(0, 70, len(rows))
+    (incident,) = monitor.score(rows).incidents.itertuples()
+    assert 4 <= incident.pages <= 6 and incident.severity > 60 and incident.status == "open"
+
+
+def test_a_new_jump_pages_in_an_open_incident(monitor, tmp_path):
+    rows = plant(6)
+    rows.loc[DAY:, "heat"] += 30
+    rows.loc[4 * DAY + 50 : 4 * DAY + 52, "heat"] += 12
+    assert nights_paged(monitor, rows, tmp_path / "state.npz") == {"heat": [1, 4]}
+
+
+def test_a_reminder_repeats_an_open_incident(monitor, tmp_path):
+    rows = plant(7)
+    rows.loc[DAY + 5 :, "heat"] += 12
+    assert nights_paged(monitor, rows, tmp_path / "state.npz", remind="2d") == {"heat": [1, 3, 5]}
+
+
+@pytest.mark.parametrize("given", ["fit", "score"])
+def test_a_limit_opens_an_incident_whatever_the_forest_thinks(given, tmp_path):
+    flags, rows = (
+        {given: {"limit": "heat > 11.5"}},
+        plant(2).assign(heat=lambda rows: rows.heat.clip(upper=11)),
+    )
+    Monitor(trees=10).fit(plant(10, 0), **flags.get("fit", {})).save(tmp_path / "model.npz")
+    rows.loc[100, "heat"] = 11.6
+    result = Monitor.load(tmp_path / "model.npz").score(rows, **flags.get("score", {}))
+    assert not result.rows.is_anomaly[100]
+    (finding,) = result.findings
+    assert finding.message == 'heat passed its limit "heat > 11.5" at 2025-03-01 16:40, at 11.6'
+
+
+def plain_incidents(rows):
+    """Row by row, for a plant whose only troubles are gross spikes, dead spells and holes."""
+    found, dead = [], {}
+
+    def add(sensor, trouble, start):
+        found.append({"sensor": sensor, "trouble": trouble, "start": start, "pages": 0})
+        return found[-1]
+
+    def dates(first, last):
+        return (last.normalize() - first.normalize()).days + 1
+
+    spikes = {}
+    for before, row in pairwise(rows.itertuples()):
+        if row.time - before.time > 36 * STEP:
+            add("", "no rows", before.time)["pages"] = dates(before.time + 36 * STEP, row.time - STEP / 9)
+        for sensor in SENSORS:
+            value = getattr(row, sensor)
+            if abs(value - 10) > 25:
+                incident, last = spikes.get(sensor, (None, None))
+                if incident is None or row.time - last > WEEK:
+                    incident = add(sensor, "high", row.time)
+                incident["pages"] += 1
+                spikes[sensor] = incident, row.time
+            if np.isnan(value):
+                dead.setdefault(sensor, []).append(row.time)
+            elif len(times := dead.pop(sensor, [])) > 36:
+                add(sensor, "missing", times[0])["pages"] = dates(times[36], times[-1])
+    return sorted(tuple(each.values()) for each in found)
+
+
+def troubled(seed):
+    rng, rows = np.random.default_rng(seed), plant(30, seed)
+    for start in rng.choice(np.arange(100, len(rows) - 300, 300), 9, replace=False):
+        sensor, length = rng.choice(SENSORS), rng.integers(10, 200)
+        match rng.integers(3):
+            case 0:
+                rows.loc[start, sensor] = 60
+            case 1:
+                rows.loc[start : start + length, sensor] = np.nan
+            case 2:
+                rows = rows.drop(range(start, start + length))
+    return rows
+
+
+def cut(rows, rng, pieces):
+    edges = [0, *np.sort(rng.choice(np.arange(1, len(rows)), pieces, replace=False)), len(rows)]
+    return [rows[start:end] for start, end in pairwise(edges)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_incidents_are_those_of_a_plain_implementation(monitor, tmp_path, seed):
+    rows = troubled(seed)
+    for part in cut(rows, np.random.default_rng(seed), 4 * seed):
+        incidents = monitor.score(part, state=tmp_path / "state.npz").incidents
+    found = incidents.fillna({"sensor": ""})[["sensor", "trouble", "start", "pages"]]
+    assert sorted(found.itertuples(index=False, name=None)) == plain_incidents(rows)
+
+
+def worn(rng, machines):
+    rows = plant(14, int(rng.integers(99)), machines=machines)
+    for fault in rng.permutation(9):
+        start, length = rng.integers(len(rows) - 50), rng.integers(1, 600)
+        at, sensor = rows.index[start : start + length], rng.choice(SENSORS)
+        at = at[rows.pump[at] == rng.choice(machines)] if machines else at
+        old, size = rows.loc[at, sensor], rng.choice([-1, 1]) * rng.uniform(2, 15)
+        changes = [old + size, old + np.linspace(0, 3 * size, len(at)), 10 + (old - 10) * size, np.nan, 10.0]
+        rows = (
+            rows.drop(at)
+            if fault == 8
+            else rows.assign(**{sensor: rows[sensor].mask(rows.index.isin(at), changes[fault % 5])})
+        )
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_incidents_do_not_depend_on_how_rows_are_cut(tmp_path, monkeypatch, seed):
+    rng, machines = np.random.default_rng(seed), ["A", "B"] if seed % 2 else None
+    flags = {"method": "robust" if seed % 3 == 2 else "auto", "by": machines and "pump", "limit": "flow > 19"}
+    monitor = Monitor(trees=12, remind="3d", **flags).fit(plant(12, 0, "2025-01-01", machines))
+    rows = worn(rng, machines)
+    whole = monitor.score(rows).incidents
+    assert len(whole) > 3
+    files = [save(part, tmp_path / f"{at}.parquet") for at, part in enumerate(cut(rows, rng, 9))]
+    pd.testing.assert_frame_equal(monitor.score(files[::-1]).incidents, whole, check_exact=True)
+    for part in cut(rows, rng, 9):
+        nights = monitor.score(part, state=tmp_path / "state.npz").incidents
+    pd.testing.assert_frame_equal(nights, whole, check_exact=True)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 200)
+    monkeypatch.setattr("gpu_iforest.pipeline.readings.FLEET_ROWS_EACH", 1)
+    pd.testing.assert_frame_equal(monitor.score(rows).incidents, whole, check_exact=True)
+
+
+def test_a_new_fit_that_learns_a_fault_pages_once_and_the_incidents_keep_it_out(tmp_path):
+    rows, state, incidents = plant(34), tmp_path / "state.npz", tmp_path / "incidents.csv"
+    rows.loc[25 * DAY :, "heat"] += 9
+    past, days = rows[: 30 * DAY], [rows[day * DAY :][:DAY] for day in range(30, 34)]
+    assert (
+        Monitor(trees=20)
+        .fit(rows[: 20 * DAY])
+        .score(past[20 * DAY :], state=state, incidents=incidents)
+        .findings
+    )
+    careful = Monitor(trees=20).fit(past, skip_periods=incidents).score(days[0], state=state)
+    assert not careful.findings and careful.incidents.status.tolist() == ["open"]
+    assert careful.rows.is_anomaly.all()
+    careless = Monitor(trees=20).fit(past)
+    (finding,), later = (careless.score(day, state=state).findings for day in days[1:3])
+    assert finding.sensor == "heat" and "learnt that as normal" in finding.message and not later

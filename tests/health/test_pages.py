@@ -1,0 +1,121 @@
+"""A page says which sensor, since when, what it reads and what was expected."""
+
+import re
+
+import numpy as np
+import pytest
+
+from gpu_iforest.health.pages import figure, length_of
+from gpu_iforest.jobs import fit_files
+from tests.plant import SETTINGS, frame, save
+
+
+def steady(seed, rows=4000):
+    """The pressure moves only in its third decimal."""
+    table = frame(rows, seed)
+    return table.assign(pressure=2.975 + (table.pressure - 10) * 4e-4)
+
+
+def named(summary):
+    return [each for each in summary.to_dict()["findings"] if each["kind"] == "anomaly"]
+
+
+@pytest.fixture(scope="module")
+def precise(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("precise")
+    fit_files([save(steady(0), folder / "healthy.parquet")], folder / "model.npz", SETTINGS)
+    return folder / "model.npz"
+
+
+def test_a_group_is_explained_by_its_own_forest(score, fleet):
+    table = frame(3000, 1, machines=[7, 8, 9])
+    table.loc[table.machine == 9, "flow"] -= 100
+    assert [finding["sensor"] for finding in named(score(table, fleet))] == ["flow"]
+
+
+@pytest.mark.parametrize("kind", ["float64", "float32"])
+def test_a_coarser_rounding_is_given_as_the_cause(score, precise, kind, tmp_path):
+    table = steady(1).drop(columns="time").round(2).astype(kind)
+    summary = score(table, precise, report=str(tmp_path / "report.html"))
+    (finding,) = named(summary)
+    assert (finding["sensor"], finding["rounding"]) == ("pressure", 0.01)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "rounded to 0.01" in page and "rounded to 0.01" in summary.pages()[0]
+
+
+@pytest.mark.parametrize("fault", [lambda p: (p + 0.1).round(2), lambda p: p * 0 + 3, lambda p: p + 0.004])
+def test_a_fault_is_not_put_down_to_rounding(score, precise, fault):
+    table = steady(1)
+    (finding,) = named(score(table.assign(pressure=fault(table.pressure)), precise))
+    assert (finding["sensor"], finding["rounding"]) == ("pressure", None)
+
+
+def test_rounding_that_only_breaks_a_close_relation_is_found(score, tmp_path):
+    def related(seed):
+        table = frame(4000, seed)
+        return table.assign(pressure=3 + (table.flow - 10) / 20 + (table.pressure - 10) * 1e-5)
+
+    fit_files([save(related(0), tmp_path / "healthy.parquet")], tmp_path / "model.npz", SETTINGS)
+    found = score(related(1).round({"pressure": 2}), tmp_path / "model.npz")
+    assert [each["rounding"] for each in named(found)] == [0.01]
+
+
+def test_a_page_is_one_line_to_act_on(score, fleet, any_batches):
+    table = frame(3000, 1, machines=[7, 8, 9])
+    since = table.time[(table.machine == 8) & (table.index >= 2000)].iloc[0]
+    table.loc[(table.machine == 8) & (table.index >= 2000), "heat"] += 20
+    (page,) = score(table, fleet).pages()
+    told = re.fullmatch(
+        rf"Finding: machine 8: heat has read high since {since}, at (.*) where (.*) was expected\.", page
+    )
+    assert list(map(float, told.groups())) == pytest.approx([130, 110], abs=3)
+
+
+def test_a_fault_that_is_over_has_its_end_and_its_worst_reading(score):
+    table = frame(3000, 1)
+    table.loc[1000:1019, "heat"] = 10 - np.linspace(10, 50, 20)
+    (finding,) = score(table).findings
+    assert finding.message.startswith(
+        "heat read low from 2025-01-01 00:16:40 to 2025-01-01 00:16:59, at -40.0 "
+    )
+
+
+def test_sensors_that_open_together_make_one_page(score):
+    table = frame(3000, 1)
+    table.loc[1000:, "flow"] += 30
+    table.loc[1003:, "heat"] -= 15
+    table.loc[2000:, "pressure"] += 15
+    assert [each.sensors for each in score(table).findings] == [("flow", "heat"), ("pressure",)]
+
+
+def test_a_step_from_nothing_is_not_put_down_to_rounding(score, tmp_path):
+    healthy, later = frame(4000).assign(heat=0.0), frame(500, 1).assign(heat=10.0)
+    fit_files([save(healthy, tmp_path / "healthy.parquet")], tmp_path / "model.npz", SETTINGS)
+    (finding,) = named(score(later, tmp_path / "model.npz"))
+    assert finding["message"].endswith("at 10.0 where 0.0 was expected")
+
+
+@pytest.mark.parametrize(
+    ("value", "difference", "shown"),
+    [(61.234, 12.2, "61.2"), (2.97512, 0.004, "2.97512"), (2.6e-7, 0.43, "0.000"), (np.inf, np.inf, "inf")],
+)
+def test_figures_show_the_digits_that_differ(value, difference, shown):
+    assert figure(value, difference) == shown
+
+
+def test_lengths_of_time_are_in_the_largest_unit():
+    assert [length_of(each * 10**6) for each in (1, 90, 3600, 328_320)] == [
+        "1 second",
+        "1.5 minutes",
+        "1 hour",
+        "3.8 days",
+    ]
+
+
+def test_a_later_jump_of_the_same_sensor_hides_no_earlier_one(score):
+    table = frame(3000, 1)
+    table.loc[[600, 1800], "heat"] = 900, 30
+    assert [each.message[:45] for each in score(table).findings] == [
+        "heat read high at 2025-01-01 00:10, at 900 wh",
+        "heat read high at 2025-01-01 00:30, at 30.0 w",
+    ]

@@ -1,0 +1,189 @@
+"""`Monitor` with frames and paths, and that every way of scoring gives the same bits."""
+
+import inspect
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from distributed import Client
+from numpy.testing import assert_array_equal
+
+import gpu_iforest
+from gpu_iforest import InputError, Monitor, TemporalIsolationForest
+from gpu_iforest.cli import cli
+from gpu_iforest.tables import reader
+from gpu_iforest.tasks.score.cluster import pieces
+from gpu_iforest.tasks.score.cluster.client import local_cluster
+from tests.cli.conftest import invoke
+from tests.plant import SENSORS, frame, load, save
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+def awkward(rng, rows, machines, faulty):
+    """With a meter, stops, failure codes, missing readings and gaps in time."""
+    each = []
+    for machine in machines or [None]:
+        own = frame(rows, int(rng.integers(1 << 30))).assign(
+            time=pd.date_range("2025", periods=rows, freq="min")
+        )
+        own[SENSORS] = own[SENSORS].ewm(alpha=0.3).mean().round(3)
+        own["energy"] = own.flow.cumsum().round(2)
+        for start, length in rng.integers([0, 1], [rows, 40], (3, 2)):
+            own.loc[start : start + length, "flow"] = 0
+        for start, length in rng.integers([0, 1], [rows, 60], (4 * faulty, 2)):
+            own.loc[start : start + length, rng.choice(SENSORS[1:])] += rng.normal(0, 6)
+        own.loc[rng.choice(rows, 9), "heat"], own.loc[rng.choice(rows, 9), "pressure"] = -9999, np.nan
+        lost = np.concatenate(
+            [np.arange(*ends) for ends in rng.integers([0, 1], [rows, 90], (4, 2)).cumsum(axis=1)]
+        )
+        each.append(own.drop(lost, errors="ignore").assign(**{"pump": machine} if machine else {}))
+    return pd.concat(each).sort_values("time", kind="stable", ignore_index=True)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_way_of_scoring_gives_the_same_bits(seed, folder, client, monkeypatch):
+    rng = np.random.default_rng(seed)
+    machines, way = ["A", "B", "C"] * (seed % 2), -1 if seed % 4 > 1 else 1
+    flags = {"missing": -9999, "trees": 9, "by": "pump" if machines else None}
+    flags |= {"where": "flow > 0", "settle": "5min"} if seed % 3 else {}
+    flags |= [{}, {"context": "pressure"}, {"window": 8}, {}, {"method": "robust"}][seed % 5]
+    history, rows = awkward(rng, 2500, machines, False), awkward(rng, 1200, machines, True)[::way]
+    words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
+    invoke("fit", save(history, folder / "history.csv"), "-o", "model.npz", *words)
+    outputs = "-o", "out.parquet", "--events", "events.parquet", "--incidents", "incidents.parquet"
+    invoke("score", "model.npz", save(rows, folder / "rows.csv"), *outputs)
+    scores, incidents = (
+        load("out.parquet").anomaly_score.to_numpy(),
+        load("incidents.parquet").message.tolist(),
+    )
+    assert np.isfinite(scores).mean() > 0.7 and incidents
+
+    def check(result, found=None):
+        assert_array_equal(result.rows["anomaly_score"] if found is None else found, scores)
+        assert list(result.incidents["message"]) == incidents
+
+    monitor = Monitor(**flags).fit(history)
+    check(result := monitor.score(rows.set_index("time")))
+    assert result.events.peak_score.tolist() == load("events.parquet").peak_score.tolist()
+    check(monitor.score(pl.from_pandas(rows)))
+
+    loaded = gpu_iforest.load("model.npz")
+    for name, estimator in loaded.items() if machines else [(None, loaded)]:
+        own = (rows.pump == name).to_numpy() if machines else slice(None)
+        assert_array_equal(estimator.anomaly_score(rows[own].set_index("time")), scores[own])
+
+    parts = [
+        rows[a:b] for a, b in pairwise([0, *np.sort(rng.choice(len(rows), 4, replace=False)), len(rows)])
+    ]
+    paths = [save(part, folder / f"{at}.parquet") for at, part in enumerate(parts)]
+    check(monitor.score(paths))
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 5000)
+    check(monitor.score(paths, scheduler=client, backend="numpy"))
+    nights = [monitor.score(part, state="state.npz") for part in parts[::way]]
+    check(nights[-1], np.concatenate([night.rows.anomaly_score for night in nights[::way]]))
+    monkeypatch.setattr(reader, "CHUNK_CELLS", int(rng.integers(300, 2000)))
+    monkeypatch.setattr("gpu_iforest.pipeline.readings.FLEET_ROWS_EACH", 1)
+    check(monitor.score(rows, backend="numpy"))
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_an_estimator_fitted_on_a_frame_with_a_clock_honours_its_order_and_gaps(way):
+    rng = np.random.default_rng(0)
+    history, rows = (
+        awkward(rng, 2500, None, False)[["time", *SENSORS[:2]]].set_index("time") for _ in range(2)
+    )
+    forest = TemporalIsolationForest(n_estimators=12, random_state=0).fit(history[::way])
+    expected = Monitor(trees=12).fit(history).score(rows).rows.anomaly_score
+    assert_array_equal(forest.anomaly_score(rows[::way])[::way], expected)
+    assert_array_equal(forest.anomaly_score(rows.reset_index()), expected)
+    assert forest.anomaly_score(rows[:0]).shape == (0,)
+
+
+@pytest.fixture(scope="module")
+def monitor():
+    return Monitor(trees=12, by="machine").fit(frame(3000, 0, ["a", "b"]))
+
+
+@pytest.fixture
+def rows():
+    rows = frame(900, 1, ["a", "b"])
+    rows.loc[500:560, "heat"] += 20
+    return rows
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_frames_come_back_as_the_kind_that_went_in(monitor, rows, make):
+    result = monitor.score(given := make(rows))
+    tables = result.rows, result.events, result.incidents, result.sensors
+    assert {type(each) for each in tables} == {type(given)}
+    assert [len(each) for each in (result.rows, result.incidents, result.sensors)] == [900, 2, 6]
+
+
+def test_rows_keep_their_order_and_index_and_the_frame_is_untouched(monitor, rows):
+    expected = monitor.score(rows).rows.anomaly_score
+    for given in (rows.set_index("time"), rows.set_index(["machine", "time"]), rows.set_axis(rows.index * 7)):
+        for way in (1, -1):
+            before, found = given.copy(), monitor.score(given[::way]).rows
+            assert found.index.equals(given.index[::way]) and given.equals(before)
+            assert_array_equal(found.anomaly_score[::way], expected)
+    alerts = monitor.score(rows.set_index("time"), only_anomalies=True).rows
+    assert alerts.index.tolist() == rows.time[monitor.score(rows).rows.is_anomaly].tolist()
+
+
+def test_a_result_plots_a_sensor_and_shows_itself_as_the_report(monitor, rows):
+    result = monitor.score(rows)
+    (axes,) = result.plot("heat", group="b").axes
+    lines = {line.get_label(): line.get_ydata() for line in axes.lines}
+    own = rows[rows.machine == "b"]
+    assert np.nanmax(lines["reading"]) == own.heat.max() and np.nanmax(lines["expected"]) < 112
+    assert len(lines["alert"]) == result.rows.is_anomaly[own.index].sum()
+    assert len(result.plot("heat").axes) == 2
+    assert "machine b: heat read high" in result._repr_html_() and repr(result).startswith("Finding: machine")
+    with pytest.raises(InputError, match="Near names: heat"):
+        result.plot("haet")
+
+
+def test_a_saved_monitor_is_a_model_for_the_commands(monitor, rows, folder):
+    monitor.save("model.npz")
+    printed = json.loads(
+        invoke("score", "model.npz", save(rows, Path("in.csv")), "-o", "o.csv", "--json").stdout
+    )
+    assert printed["findings"] == Monitor.load("model.npz").score("in.csv").summary.to_dict()["findings"]
+
+
+def test_each_flag_is_a_parameter_of_the_same_name():
+    flags = {parameter.name for name in ("fit", "score") for parameter in cli.commands[name].params}
+    own = {"inputs", "model", "force", "as_json", "quiet", "fail_on_anomaly"}
+    assert flags - own == set(inspect.signature(Monitor).parameters)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda rows: Monitor(contxt="heat"), TypeError, "did you mean 'context'"),
+        (lambda rows: Monitor().score(rows), InputError, "no model yet"),
+        (lambda rows: Monitor().fit(rows[SENSORS].to_numpy()), InputError, "frame, or a path"),
+        (lambda rows: Monitor().fit(pl.from_pandas(rows).lazy()), InputError, "collect"),
+        (lambda rows: Monitor(by="pump").fit(rows), InputError, "pump"),
+        (lambda rows: Monitor().fit(rows[:0]), InputError, "no row"),
+    ],
+)
+def test_mistakes_are_named(rows, call, error, message):
+    with pytest.raises(error, match=message):
+        call(rows)
