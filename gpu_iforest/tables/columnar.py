@@ -1,10 +1,8 @@
 """Reading the formats that know their own types: Parquet, Arrow IPC, .npy and tables in memory."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import selectable, texts, to_arrow
+from gpu_iforest.tables.cells.arrays import flattened, selectable, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width, unique_names
-from gpu_iforest.tables.reader import (
-    Chunk,
-    Finish,
-    Reader,
-    RowError,
-    chunk_rows,
-    make_chunk,
-    run_ahead,
-    unchanged,
-)
+from gpu_iforest.tables.reader import Chunk, Reader, chunk_rows, gathered, make_chunk
 
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""
@@ -37,89 +26,56 @@ _SAMPLE_CELLS = 1 << 18
 
 
 class TypedReader(Reader):
-    """A table that comes in pieces."""
+    """A table whose pieces are each a `Piece`."""
 
-    _first_row = 1
-
-    def _begin(self, head: pa.Table, numbers: NumberFormat) -> None:
-        if not len(head) or not head.num_columns:
+    def _begin(self, first: pa.Table, numbers: NumberFormat) -> None:
+        if not len(first) or not first.num_columns:
             raise NoRows("the table has no rows")
-        head = flattened(head)
-        self.header, self.names = head.column_names, unique_names(head.column_names)
-        self.head = self._tidied(head)
-        self.complete = len(head) == self.n_rows
+        head = flattened(first[: _head_rows(first.num_columns)])
+        self.header = head.column_names
+        self.names = self._own_names = unique_names(self.header)
+        self.head, self.complete = self._tidied(head), len(head) == self.n_rows
         self.numbers = numbers.settled_by(self.head[:1000].columns)
 
     def _tidied(self, table: pa.Table) -> pa.Table:
-        return pa.Table.from_arrays([selectable(column) for column in flattened(table).columns], self.names)
+        return pa.Table.from_arrays(list(map(selectable, flattened(table).columns)), self._own_names)
 
-    @abstractmethod
-    def _pieces(self) -> Iterator[Piece]:
-        """The whole table in order."""
+    def _chunk(self, piece: Piece, features: Sequence[str], numbers: NumberFormat) -> Chunk:
+        return make_chunk(self._extended(self._tidied(piece())), features, numbers)
 
     def _sampled_pieces(self) -> Iterable[Piece]:
         return islice(self._pieces(), _SAMPLED_PIECES)
 
-    def sample(self) -> pa.Table:
-        if self.complete:
-            return self.head
-        runs = []
+    def _runs(self) -> Iterator[pa.Table]:
+        length = max(_SAMPLE_CELLS // len(self.names) // 32, 8)
         for piece in self._sampled_pieces():
-            table = self._tidied(piece())
-            row_bytes = (table.nbytes + sum(map(_repeated_bytes, table.to_batches()))) // max(len(table), 1)
-            length = max(min(_SAMPLE_CELLS // len(self.names), PIECE_BYTES // max(row_bytes, 1)) // 32, 8)
-            starts = np.linspace(0, max(len(table) - length, 0), 4, dtype=np.int64)
-            chosen = np.unique(starts[:, None] + np.arange(min(length, len(table))))
-            runs.append(table.take(to_arrow(chosen if len(table) > 32 * length else np.arange(len(table)))))
-        return pa.concat_tables(runs) if runs else self.head
-
-    def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
-    ) -> Generator[Chunk, None, None]:
-        def load(piece: Piece) -> Chunk:
-            return finish(make_chunk(self._tidied(piece()), features, numbers))
-
-        done = 0
-        with closing(run_ahead(partial(load, piece) for piece in self._pieces())) as results:
-            try:
-                for chunk in results:
-                    chunk.rows = np.arange(self._first_row + done, self._first_row + done + len(chunk.table))
-                    done += len(chunk.table)
-                    chunk.progress = done / self.n_rows if self.n_rows else None
-                    yield chunk
-            except RowError as error:
-                raise error.at(f"row {self._first_row + done + error.position}") from None
-        if not done:
-            yield finish(make_chunk(self.head[:0], features, numbers))
+            if len(table := self._tidied(piece())) > 32 * length:
+                starts = np.linspace(0, len(table) - length, 4, dtype=np.int64)
+                table = table.take(to_arrow((starts[:, None] + np.arange(length)).ravel()))
+            yield table
 
 
-def flattened(table: pa.Table) -> pa.Table:
-    """The table with a column for each field of a struct, such as payload.temp."""
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
-
-
-def _repeated_bytes(batch: pa.RecordBatch) -> int:
-    """The further memory that rows take once each has its own copy of a dictionary's text."""
-    size = 0
-    for column in batch.columns:
-        if pa.types.is_dictionary(column.type) and (lengths := _text_lengths(column)) is not None:
-            size += pc.sum(lengths.take(column.indices)).as_py() or 0
-    return size
-
-
-def _text_lengths(column: pa.DictionaryArray) -> pa.Array | None:
-    kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    return pc.binary_length(column.dictionary) if column.type.value_type in kinds else None
-
-
-def head_rows(width: int) -> int:
+def _head_rows(width: int) -> int:
     return max(_SAMPLE_CELLS // max(width, 1) // 2, 64)
 
 
-def _ready(table: pa.Table) -> Piece:
-    return lambda: table
+def _longest_repeats(table: pa.Table) -> int:
+    """The bytes that a row may take once it has its own copy of each dictionary's text."""
+    kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    coded = [column for column in table.columns if getattr(column.type, "index_type", None) and len(column)]
+    found = (column.chunk(0).dictionary for column in coded if column.type.value_type in kinds)
+    return sum(pc.max(pc.binary_length(words)).as_py() or 0 for words in found)
+
+
+def _joined(batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[Piece]:
+    """Batches of up to `limit` rows as pieces that are not needlessly small."""
+
+    def share(table: pa.Table) -> float:
+        size = table.nbytes + len(table) * _longest_repeats(table)
+        return 2 * max(len(table) / limit, size / PIECE_BYTES)
+
+    tables = (pa.Table.from_batches([batch]) for batch in batches)
+    return (partial(pa.concat_tables, run) for run in gathered(tables, share))
 
 
 class ParquetReader(TypedReader):
@@ -129,7 +85,7 @@ class ParquetReader(TypedReader):
         import pyarrow.parquet as pq
 
         self._metadata = pq.read_metadata(path)
-        check_width(self._metadata.num_columns)
+        check_width(width := self._metadata.num_columns)
         # Without a buffer a whole column of a row group is read at once; pre-buffering keeps all of them.
         self._open = partial(
             pq.ParquetFile, path, metadata=self._metadata, pre_buffer=False, buffer_size=1 << 16
@@ -140,12 +96,10 @@ class ParquetReader(TypedReader):
             raise InputError(f"{row_groups} is not a run of the file's {len(self.group_rows)} row groups")
         self._first_row = sum(self.group_rows[: self._groups.start]) + 1
         self.n_rows = sum(self.group_rows[group] for group in self._groups)
-        self._limit = chunk_rows(self._metadata.num_columns)
-        self._step = min(self._limit, max(PIECE_BYTES // max(self._longest_row(), 1), 1))
+        self._step = min(chunk_rows(width), max(PIECE_BYTES // max(self._longest_row(), 1), 1))
         with self._open() as file:
-            count = min(head_rows(self._metadata.num_columns), self._step)
-            first = next(file.iter_batches(count), None) if self.group_rows else None
-            self._begin(pa.Table.from_batches([first] if first else [], file.schema_arrow), numbers)
+            first = file.iter_batches(min(_head_rows(width), self._step)) if self.group_rows else ()
+            self._begin(pa.Table.from_batches(islice(first, 1), file.schema_arrow), numbers)
         self.complete &= row_groups is None
 
     def _longest_row(self) -> int:
@@ -154,54 +108,33 @@ class ParquetReader(TypedReader):
         Repeated text is stored once, so the file's size doesn't say. The dictionaries of the first
         row group and of the heaviest do, and reading one row brings them.
         """
-        schema = self._metadata.schema
-        places = [i for i in range(len(schema)) if schema.column(i).physical_type == "BYTE_ARRAY"]
-        groups = [group for group, rows in enumerate(self.group_rows) if rows]
-        if not places or not groups:
-            return 0
+        paths = {i: c.path for i, c in enumerate(self._metadata.schema) if c.physical_type == "BYTE_ARRAY"}
         stored = {
-            group: sum(self._metadata.row_group(group).column(i).total_uncompressed_size for i in places)
-            / self.group_rows[group]
-            for group in groups
+            group: sum(self._metadata.row_group(group).column(i).total_uncompressed_size for i in paths)
+            // rows
+            for group, rows in enumerate(self.group_rows)
+            if rows and paths
         }
-        longest, paths = int(max(stored.values())), [schema.column(i).path for i in places]
-        with self._open(read_dictionary=paths) as file:
-            for group in {groups[0], *sorted(stored, key=stored.__getitem__)[-_PROBED_GROUPS:]}:
-                row = flattened(pa.Table.from_batches([next(file.iter_batches(1, [group], paths))]))
-                columns = [column.chunk(0) for column in row.columns if pa.types.is_dictionary(column.type)]
-                lengths = [found for column in columns if (found := _text_lengths(column)) is not None]
-                longest = max(longest, sum(pc.max(found).as_py() or 0 for found in lengths))
-        return longest
+        if not stored:
+            return 0
+        probed = {min(stored), *sorted(stored, key=stored.__getitem__)[-_PROBED_GROUPS:]}
+        with self._open(read_dictionary=paths.values()) as file:
+            firsts = (next(file.iter_batches(1, [group], list(paths.values()))) for group in probed)
+            return max(*stored.values(), *(_longest_repeats(flattened(pa.table(row))) for row in firsts))
 
     def _pieces(self, groups: Iterable[int] | None = None) -> Iterator[Piece]:
-        """Small row groups are read side by side; a large one in order, with its columns side by side."""
-        small: list[int] = []
-        rows = 0
-        for group in self._groups if groups is None else groups:
-            if small and rows + self.group_rows[group] > self._step:
-                yield partial(self._read, small)
-                small, rows = [], 0
-            if self.group_rows[group] <= self._step:
-                small.append(group)
-                rows += self.group_rows[group]
+        """Small row groups are read side by side; large ones in order, with their columns side by side."""
+        filled = [group for group in groups or self._groups if self.group_rows[group]]
+        for is_small, run in groupby(filled, lambda group: self.group_rows[group] <= self._step):
+            if is_small:
+                runs = gathered(run, lambda group: 2 * self.group_rows[group] / self._step)
+                yield from (partial(self._read, small) for small in runs)
             else:
-                yield from map(_ready, self._in_order(group))
-        if small:
-            yield partial(self._read, small)
-
-    def _in_order(self, group: int) -> Iterator[pa.Table]:
-        """A row group in pieces. It is read in small batches in case of long text, which are then joined."""
-        held: list[pa.RecordBatch] = []
-        rows = size = 0
-        with self._open() as file:
-            for batch in file.iter_batches(self._step, [group]):
-                held.append(batch)
-                rows, size = rows + len(batch), size + batch.get_total_buffer_size() + _repeated_bytes(batch)
-                if rows + self._step > self._limit or size >= PIECE_BYTES // 2:
-                    yield pa.Table.from_batches(held)
-                    held, rows, size = [], 0, 0
-        if held:
-            yield pa.Table.from_batches(held)
+                with self._open() as file:
+                    batches = (batch for group in run for batch in file.iter_batches(self._step, [group]))
+                    yield from _joined(batches, chunk_rows(len(self.names)))
+        if not filled:
+            yield partial(self._read, [])
 
     def _read(self, groups: list[int]) -> pa.Table:
         with self._open() as file:
@@ -210,11 +143,9 @@ class ParquetReader(TypedReader):
     def _sampled_pieces(self) -> Iterator[Piece]:
         count = len(self.group_rows)
         if self._metadata.num_rows <= _SAMPLED_PIECES * self._step:
-            yield from self._pieces(range(count))
-            return
+            return self._pieces(range(count))
         groups = np.unique(np.linspace(0, count - 1, _SAMPLED_PIECES, dtype=int)).tolist()
-        for group in groups:
-            yield from islice(self._pieces([group]), _SAMPLED_PIECES // len(groups))
+        return (p for group in groups for p in islice(self._pieces([group]), _SAMPLED_PIECES // len(groups)))
 
 
 class ArrowReader(TypedReader):
@@ -222,8 +153,7 @@ class ArrowReader(TypedReader):
 
     def __init__(self, path: Path, numbers: NumberFormat) -> None:
         self._path = path
-        first = next(self._pieces())()
-        self._begin(first[: head_rows(first.num_columns)], numbers)
+        self._begin(next(self._pieces(), lambda: pa.table({}))(), numbers)
 
     def _pieces(self) -> Iterator[Piece]:
         with pa.OSFile(str(self._path)) as file:
@@ -232,50 +162,37 @@ class ArrowReader(TypedReader):
             reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
             check_width(len(reader.schema))
             limit = chunk_rows(len(reader.schema))
-            held: list[pa.RecordBatch] = []
-            rows = 0
-            for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
-                # The format's reader trusts offsets that a damaged file gets wrong.
-                batch.validate(full=True)
-                for start in range(0, len(batch), limit):
-                    held.append(batch[start : start + limit])
-                    rows += len(held[-1])
-                    if rows >= limit // 2:
-                        yield _ready(pa.Table.from_batches(held))
-                        held, rows = [], 0
-            yield _ready(pa.Table.from_batches(held, reader.schema))
+            batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+            yield from _joined((part for batch in batches for part in _checked(batch, limit)), limit)
 
 
-class SlicedReader(TypedReader):
-    """A table of which any rows can be had at once."""
+def _checked(batch: pa.RecordBatch, limit: int) -> Iterator[pa.RecordBatch]:
+    """A batch in parts. The format's reader trusts offsets that a damaged file gets wrong."""
+    batch.validate(full=True)
+    return (batch[start : start + limit] for start in range(0, len(batch), limit))
+
+
+class TableReader(TypedReader):
+    """An Arrow table in memory, of which any rows can be had at once."""
 
     n_rows: int
 
-    @abstractmethod
-    def _read(self, start: int, count: int) -> pa.Table: ...
-
-    def _pieces(self) -> Iterator[Piece]:
-        step = chunk_rows(len(self.names))
-        return (partial(self._read, start, step) for start in range(0, self.n_rows, step))
-
-    def _sampled_pieces(self) -> Iterable[Piece]:
-        count = max(-(-self.n_rows // _SAMPLED_PIECES), head_rows(len(self.names)))
-        length = min(count, chunk_rows(len(self.names)))
-        return (partial(self._read, start, length) for start in range(0, self.n_rows, count))
-
-
-class TableReader(SlicedReader):
-    """An Arrow table in memory."""
-
     def __init__(self, table: pa.Table, numbers: NumberFormat) -> None:
         self._table, self.n_rows = table, len(table)
-        self._begin(table[: head_rows(table.num_columns)], numbers)
+        self._begin(table, numbers)
 
     def _read(self, start: int, count: int) -> pa.Table:
         return self._table.slice(start, count)
 
+    def _pieces(self, stride: int = 0) -> Iterator[Piece]:
+        length = min(stride or self.n_rows, chunk_rows(len(self.names)))
+        return (partial(self._read, start, length) for start in range(0, self.n_rows, stride or length))
 
-class NpyReader(SlicedReader):
+    def _sampled_pieces(self) -> Iterable[Piece]:
+        return self._pieces(max(-(-self.n_rows // _SAMPLED_PIECES), _head_rows(len(self.names))))
+
+
+class NpyReader(TableReader):
     """A NumPy array of shape (rows,) or (rows, columns), or a structured one."""
 
     def __init__(self, path: Path, numbers: NumberFormat) -> None:
@@ -287,7 +204,7 @@ class NpyReader(SlicedReader):
         self.n_rows = len(array)
         width = len(array.dtype.names or ()) or (array.shape[1] if array.ndim == 2 else 1)
         check_width(width)
-        self._begin(self._read(0, head_rows(width)), numbers)
+        self._begin(self._read(0, _head_rows(width)), numbers)
 
     def _mapped(self) -> np.ndarray:
         try:
@@ -298,12 +215,8 @@ class NpyReader(SlicedReader):
     def _read(self, start: int, count: int) -> pa.Table:
         # Mapping the file anew for each piece lets go of the pages that were read.
         part = self._mapped()[start : start + count]
-        if part.dtype.names:
-            return pa.Table.from_arrays(
-                [_column(part[name]) for name in part.dtype.names], list(part.dtype.names)
-            )
-        columns = [_column(values) for values in (part.T if part.ndim == 2 else [part])]
-        return pa.Table.from_arrays(columns, [""] * len(columns))
+        columns = [part[name] for name in part.dtype.names] if self.named else np.atleast_2d(part.T)
+        return pa.Table.from_arrays(list(map(_column, columns)), part.dtype.names or [""] * len(columns))
 
 
 def _column(values: np.ndarray) -> pa.Array:

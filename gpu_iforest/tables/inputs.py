@@ -18,6 +18,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -188,6 +189,12 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
 def partition_folders(path: str) -> list[str]:
     """The run of KEY=VALUE folders just above a file, in its path as given."""
     return list(takewhile(PARTITION.fullmatch, reversed(Path(path).parent.parts)))[::-1]
+
+
+def partition_values(path: str) -> dict[str, str | None]:
+    """What those folders say, as Spark, Hive and pyarrow write them."""
+    pairs = (map(unquote, folder.split("=")) for folder in partition_folders(path))
+    return {key.strip(): None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, chunk_rows, make_chunk, unchanged
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk
 from gpu_iforest.tables.sorting import LongRows, SortedRows, check_crowding
 
 _HOLD_TICKS = 31 * 86_400_000_000
@@ -169,31 +169,30 @@ class PivotReader(Reader):
         """Intervals without a reading are not among them."""
         tables: list[pa.Table] = []
         wanted = max(chunk_rows(len(self.names)) // 8, 64)
-        for table, *_ in self._pivoted(fill_gaps=False):
+        for table, *_ in self._pieces(fill_gaps=False):
             tables.append(table)
             if sum(map(len, tables)) >= wanted:
                 break
         return pa.concat_tables(tables)[:wanted]
 
-    def sample(self) -> pa.Table:
-        return self.head
+    def _chunk(self, piece: _Wide, features: Sequence[str], numbers: NumberFormat) -> Chunk:
+        table, rows, blank = piece
+        try:
+            chunk = make_chunk(table, features, numbers)
+        except RowError as error:
+            time = " ".join(str(table[name][error.position]) for name in self.time_columns)
+            raise InputError(f"in the readings at {time}, {error.message}") from None
+        chunk.rows, chunk.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
+        if self._every:
+            tags = self.names[-len(blank) :]
+            chunk.unheard = {tag: cells for tag, cells in zip(tags, blank, strict=True) if cells.any()}
+        return chunk
 
-    def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
-    ) -> Generator[Chunk, None, None]:
+    def _loaded(self, load: Callable[[_Wide], Chunk]) -> Generator[Chunk, None, None]:
         garbled = {self.time_columns[0]: self._garbled} if self._garbled else {}
-        for table, rows, blank in self._pivoted(fill_gaps=True):
-            try:
-                chunk = make_chunk(table, features, numbers)
-            except RowError as error:
-                time = " ".join(str(table[name][error.position]) for name in self.time_columns)
-                raise error.at(f"in the readings at {time}") from None
-            chunk.rows, chunk.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
+        for chunk in map(load, self._pieces()):
             chunk.bad_cells, garbled = chunk.bad_cells | garbled, {}
-            if self._every:
-                tags = self.names[-len(blank) :]
-                chunk.unheard = {tag: cells for tag, cells in zip(tags, blank, strict=True) if cells.any()}
-            yield finish(chunk)
+            yield chunk
         if self._passed_over and not self._warned:
             self._warned = True
             _warn(
@@ -201,7 +200,7 @@ class PivotReader(Reader):
                 f"{self._passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
             )
 
-    def _pivoted(self, fill_gaps: bool) -> Iterator[_Wide]:
+    def _pieces(self, fill_gaps: bool = True) -> Iterator[_Wide]:
         if self._every:
             return self._by_interval(fill_gaps)
         return (wide for readings in self._sorted for wide in self._by_time(readings))

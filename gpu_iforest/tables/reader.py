@@ -2,19 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, to_numpy
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, texts, to_numpy
 from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
+
+T = TypeVar("T")
 
 CHUNK_CELLS = 1 << 21
 
@@ -34,18 +37,12 @@ class Chunk:
     """(rows, features), column-major."""
     bad_cells: dict[str, int] = field(default_factory=dict)
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    lines: int = 0
+    """The lines of text that they took."""
     progress: float | None = None
     times: Times | None = None
     unheard: dict[str, np.ndarray] = field(default_factory=dict)
     """With --every, by tag, a mask of the rows before its first reading."""
-
-
-Finish = Callable[[Chunk], Chunk]
-"""More work on a chunk, for the thread that parsed it. Its rows are not numbered yet."""
-
-
-def unchanged(chunk: Chunk) -> Chunk:
-    return chunk
 
 
 class RowError(Exception):
@@ -54,10 +51,6 @@ class RowError(Exception):
     def __init__(self, position: int, message: str) -> None:
         super().__init__(position, message)
         self.position, self.message = position, message
-
-    def at(self, place: str) -> InputError:
-        """The error for the user, given the line or row."""
-        return InputError(f"{place}, {self.message}")
 
 
 class Reader(ABC):
@@ -80,24 +73,62 @@ class Reader(ABC):
     """How many rows there are, or roughly for text, where that is known."""
     group_rows: Sequence[int] = ()
     """The rows in each row group of a Parquet file."""
-    partitions: tuple[str, ...] = ()
-    """The columns that come from the names of folders."""
+    partitions: Mapping[str, str | None] = {}
+    """The columns that come from the names of folders, and their values."""
     has_unfinished_line: bool = False
     """Whether a last line was left unread, as it is still being written."""
+    _first_row = 1
+    _first_line: int | None = None
 
-    def estimated_rows(self) -> int:
-        """The number of rows. A table of unknown length counts as long."""
-        return len(self.head) if self.complete else self.n_rows or 1_000_000
+    def add_partitions(self, values: Mapping[str, str | None]) -> None:
+        """Give every row some more cells."""
+        self.partitions, self.names = values, [*self.names, *values]
+        self.head = self._extended(self.head)
 
-    @abstractmethod
+    def _extended(self, table: pa.Table) -> pa.Table:
+        for key, value in self.partitions.items():
+            cell = (pa.nulls(1, pa.string()) if value is None else texts([value]))[0]
+            table = table.append_column(key, pa.repeat(cell, len(table)))
+        return table
+
     def sample(self) -> pa.Table:
-        """`head`, then runs of consecutive rows from further on, in order."""
+        """Runs of consecutive rows from all through the table, in order."""
+        runs = [] if self.complete else list(map(self._extended, self._runs()))
+        return pa.concat_tables(runs) if runs else self.head
+
+    def _runs(self) -> Iterable[pa.Table]:
+        """Those of the `sample`, if the reader can look beyond the `head`."""
+        return ()
 
     @abstractmethod
+    def _pieces(self) -> Iterator[Any]:
+        """The whole table in order, in one or more pieces that any thread can turn into a chunk."""
+
+    @abstractmethod
+    def _chunk(self, piece: Any, features: Sequence[str], numbers: NumberFormat) -> Chunk: ...
+
+    def _loaded(self, load: Callable[[Any], Chunk]) -> Generator[Chunk, None, None]:
+        return run_ahead(load, self._pieces(), may_block=not self.rereadable)
+
     def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
+        self, features: Sequence[str], numbers: NumberFormat, finish: Callable[[Chunk], Chunk] = lambda c: c
     ) -> Generator[Chunk, None, None]:
-        """All the rows in order, in at least one chunk, with their `features` read as `numbers` says."""
+        """All the rows in order, with their `features` read as `numbers` says.
+
+        `finish` is more work on each chunk, for the thread that parsed it.
+        """
+        row, line = self._first_row, self._first_line
+        with closing(self._loaded(lambda piece: finish(self._chunk(piece, features, numbers)))) as chunks:
+            try:
+                for chunk in chunks:
+                    chunk.rows = chunk.rows if len(chunk.rows) else np.arange(row, row + len(chunk.table))
+                    row, line = row + len(chunk.table), line and line + chunk.lines
+                    if chunk.progress is None and self.n_rows:
+                        chunk.progress = (row - self._first_row) / self.n_rows
+                    yield chunk
+            except RowError as error:
+                place = f"line {line + error.position}" if line else f"row {row + error.position}"
+                raise InputError(f"{place}, {error.message}") from None
 
 
 def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) -> Chunk:
@@ -135,7 +166,17 @@ def _as_number(name: str, cells: pa.Array) -> pa.Array:
     raise InputError(f"column {name!r} holds {cells.type}, not numbers; choose others with --columns")
 
 
-T = TypeVar("T")
+def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:
+    """Runs of consecutive parts, each of which ends once their shares add up to 1."""
+    held, total = list[T](), 0.0
+    for part in parts:
+        held.append(part)
+        if (total := total + share(part)) >= 1:
+            yield held
+            held, total = [], 0.0
+    if held:
+        yield held
+
 
 _MAX_WORKERS = 16  # Each holds a block or two, and more would outrun memory bandwidth anyway.
 
@@ -145,28 +186,24 @@ def worker_count() -> int:
     return min(pa.cpu_count(), _MAX_WORKERS)
 
 
-def run_ahead(tasks: Iterator[Callable[[], T]], may_block: bool = False) -> Generator[T, None, None]:
-    """Yield the tasks' results in order, while later tasks are drawn and run in the background.
+def run_ahead(work: Callable[[Any], T], pieces: Iterator[Any], may_block: bool) -> Generator[T, None, None]:
+    """`map`, while later pieces are drawn and worked on in the background.
 
-    If drawing a task `may_block` for ever, as on a pipe, it happens in the caller's thread, which
+    If drawing a piece `may_block` for ever, as on a pipe, it happens in the caller's thread, which
     Ctrl-C can interrupt.
     """
-    first = list(islice(tasks, 2))
+    first = list(islice(pieces, 2))
     if len(first) < 2:  # Threads would cost more than a small file does.
-        yield from (task() for task in first)
+        yield from map(work, first)
         return
-    tasks = chain((first.pop(0) for _ in range(2)), tasks)
     drawer, workers = ThreadPoolExecutor(1), ThreadPoolExecutor(worker_count())
-
-    def start() -> Future[T] | None:
-        task = next(tasks, None)
-        return None if task is None else workers.submit(task)
+    started = (workers.submit(work, piece) for piece in chain((first.pop(0) for _ in range(2)), pieces))
 
     def draw() -> Callable[[], Future[T] | None]:
         if not may_block:
-            return drawer.submit(start).result
-        started = start()
-        return lambda: started
+            return drawer.submit(lambda: next(started, None)).result
+        running = next(started, None)
+        return lambda: running
 
     try:
         window = deque(draw() for _ in range(worker_count() + 1))

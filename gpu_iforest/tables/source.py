@@ -22,10 +22,9 @@ from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
 from gpu_iforest.tables.columns.times import Clock, Period
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.formats import open_reader
-from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
+from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from, partition_values
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.partitions import with_partitions
 from gpu_iforest.tables.pivot import pivoted
 from gpu_iforest.tables.reader import Chunk, Reader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
@@ -49,7 +48,7 @@ class Source:
     schema: Schema
     """The schema that was given, or else the one for a model fitted on this input."""
     estimated_rows: int
-    """Roughly how many rows are read, for choosing a backend."""
+    """Roughly how many rows are read, for choosing a backend. A stream counts as long."""
     row_group_rows: list[int]
     """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
     partitions: tuple[str, ...]
@@ -71,8 +70,9 @@ class Source:
     ) -> None:
         self.name, self.options = name, options
         self._reader, wide = pivoted(reader, options, schema)
-        self.estimated_rows, self.row_group_rows = reader.estimated_rows(), list(self._reader.group_rows)
-        sample, self.partitions = Sample(self._reader), self._reader.partitions
+        self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
+        self.row_group_rows = list(self._reader.group_rows)
+        sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)
         names, given = sample.names, given_roles(sample, wide, schema)
         self.by_columns = tuple(names.find_all([options.by or ""], "--by"))
         self.by, self.label = ",".join(self.by_columns) or None, names.get(options.label or "")
@@ -281,7 +281,7 @@ def open_source(
             reader = open_reader(given, options, schema, stack, rereadable, row_groups, growing, names)
             names = _names_in_header(options, [each for each in reader.header if each])
             openers = [partial(_sample_of, each, options, growing, names) for each in others]
-            source = Source(name, with_partitions(reader, name), options, schema, openers)
+            source = Source(name, _partitioned(reader, name), options, schema, openers)
         yield source
 
 
@@ -290,6 +290,12 @@ def _filled(options: ReadOptions, schema: Schema | None) -> ReadOptions:
     if options.settle and not options.leaves_out:
         raise InputError("--settle follows the rows that --where or --skip-periods leave out; give one")
     return options
+
+
+def _partitioned(reader: Reader, path: str) -> Reader:
+    """The reader with a column for each partition folder in `path` that the file has no column for."""
+    reader.add_partitions({k: v for k, v in partition_values(path).items() if not Names(reader.names).get(k)})
+    return reader
 
 
 def _names_in_header(options: ReadOptions, sensors: Sequence[str]) -> Sequence[str]:
@@ -303,7 +309,7 @@ def _sample_of(
     name = given if isinstance(given, str) else FRAME_NAME
     with ExitStack() as stack, errors_from(name):
         reader = open_reader(given, options, None, stack, growing=growing, names=names)
-        yield Sample(pivoted(with_partitions(reader, name), options, Schema(()))[0])
+        yield Sample(pivoted(_partitioned(reader, name), options, Schema(()))[0])
 
 
 def open_feed(

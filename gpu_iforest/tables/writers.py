@@ -24,8 +24,10 @@ from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import (
     Column,
+    common_type,
     first_bytes,
     flat,
+    flattened,
     mask,
     matches,
     string_bytes,
@@ -33,7 +35,6 @@ from gpu_iforest.tables.cells.arrays import (
     to_arrow,
 )
 from gpu_iforest.tables.cells.numbers import NUMBER
-from gpu_iforest.tables.columnar import flattened
 from gpu_iforest.tables.inputs import (
     ARRAY_SUFFIXES,
     COMPRESSED_SUFFIXES,
@@ -144,17 +145,10 @@ def _aligned(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
     """Tables as one, with the first one's columns. A column whose types have no common one becomes text."""
-    schema = tables[0].schema
-    tables = [_aligned(table, schema) for table in tables]
-    columns = []
-    for name in schema.names:
-        try:
-            parts = [table.select([name]) for table in tables]
-            columns.append(pa.concat_tables(parts, promote_options="permissive")[name])
-        except pa.ArrowException:
-            text = pa.field(name, pa.string())
-            columns.append(pa.concat_arrays([flat(_converted(table[name], text)) for table in tables]))
-    return pa.Table.from_arrays(columns, schema.names)
+    tables = [_aligned(table, tables[0].schema) for table in tables]
+    kinds = map(common_type, zip(*(table.schema.types for table in tables), strict=True))
+    schema = pa.schema(zip(tables[0].column_names, kinds, strict=True))
+    return pa.concat_tables([_conformed(table, schema) for table in tables])
 
 
 class _CsvWriter(TableWriter):
@@ -195,10 +189,7 @@ class _ParquetWriter(TableWriter):
         self._group_rows = min(_ROW_GROUP_ROWS, max(_ROW_GROUP_CELLS // max(len(schema), 1), 64))
 
     def _add(self, table: pa.Table) -> None:
-        columns = [
-            _converted(column, field) for column, field in zip(table.columns, self._target, strict=True)
-        ]
-        self._held.append(pa.Table.from_arrays(columns, schema=self._target))
+        self._held.append(_conformed(table, self._target))
         self._rows, self._bytes = self._rows + len(table), self._bytes + table.nbytes
         # Row groups of a fixed length make the same file however the rows were batched.
         if self._rows >= self._group_rows:
@@ -236,15 +227,11 @@ def _widened_types(paths: Iterable[str]) -> dict[str, pa.DataType]:
             if Path(path).suffix.lower() in PARQUET_SUFFIXES and Path(path).is_file():
                 for field in flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
                     seen.setdefault(field.name, set()).add(field.type)
-    return {name: _common_type(kinds) for name, kinds in seen.items() if len(kinds) > 1}
+    return {name: common_type(kinds) for name, kinds in seen.items() if len(kinds) > 1}
 
 
-def _common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
-    try:
-        schemas = [pa.schema([("", kind)]) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-    except pa.ArrowException:
-        return pa.string()
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_arrays(list(map(_converted, table.columns, schema)), schema=schema)
 
 
 def _converted(column: pa.ChunkedArray, field: pa.Field) -> Column:

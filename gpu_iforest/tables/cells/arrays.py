@@ -78,6 +78,22 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return pa.string() if kind in (pa.large_string(), pa.null()) else kind
 
 
+def flattened(table: pa.Table) -> pa.Table:
+    """The table with a column for each field of a struct, such as payload.temp."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """The type that holds values of all the `kinds`: text, if no other does."""
+    try:
+        schemas = [pa.schema([("", kind)]) for kind in set(kinds)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.string()
+
+
 def selectable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """The column in a type whose rows Arrow can take and filter: without polars' views, or runs."""
     if pa.types.is_run_end_encoded(column.type):

@@ -2,19 +2,18 @@
 
 import io
 import os
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import NOT_A_TABLE, Input, NoRows
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, run_ahead, unchanged
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, make_chunk
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import warn_left_out, without_footer
 from gpu_iforest.tables.text.layout import Layout, find_layout
@@ -29,7 +28,55 @@ _USUAL_COMPRESSION = 4
 _RUNS, _RUN_BYTES = 24, 1 << 16
 
 
-class DelimitedReader(Reader):
+Block = tuple[memoryview, bool, float | None]
+"""Whole records; whether the text so far ends with them; and the share of the file read by then."""
+
+
+class TextReader(Reader):
+    """Delimited text, whose pieces are each a `Block`."""
+
+    _keeps_cells = False
+    """Whether its chunks' tables hold even the features as they were written."""
+
+    def _begin(self, layout: Layout, first: bytes) -> None:
+        self._layout, self._splitter, self._first_line = layout, Splitter(layout), layout.data_line
+        self.head = self._splitter.first_rows(first)
+        self.names, self.named = self.head.column_names, layout.header is not None
+        self.header, self.aside = layout.header or (), self.names[: layout.aside]
+
+    def _chunk(self, piece: Block, features: Sequence[str], numbers: NumberFormat) -> Chunk:
+        """The position of a `RowError` is the number of lines before the faulty one."""
+        (block, is_last, progress), cut = piece, Counter[str]()
+        own, lines = [name for name in features if name not in self.partitions], records.count_lines(block)
+        if is_last:
+            self._refuse_stray_quote(block)
+        table = None if self._keeps_cells else self._splitter.quick_rows(block, own, numbers)
+        if table is None:
+            table = self._splitter.written_rows(bytes(block), own, numbers.strict, cut)
+        if not is_last and lines > len(table):
+            self._refuse_stray_quote(block)
+        try:
+            chunk = make_chunk(self._extended(table), features, numbers)
+        except RowError as error:
+            raise RowError(self._splitter.lines_before(bytes(block), error.position), error.message) from None
+        cut.update(chunk.bad_cells)
+        table = table if self._keeps_cells else chunk.table
+        return Chunk(table, chunk.features, dict(cut), lines=lines, progress=progress)
+
+    def _refuse_stray_quote(self, block: memoryview) -> None:
+        start = records.stray_quote(bytes(block), self._layout.separator, self._layout.width, ended=True)
+        if start is not None:
+            raise RowError(records.count_lines(block[:start]), records.STRAY_QUOTE)
+
+    def _closed(self, rows: bytes) -> memoryview:
+        """The table's last rows without any closing lines, of which the user is told."""
+        rows, closing = without_footer(rows, self._layout.grouped)
+        if closing:
+            warn_left_out(closing[0])
+        return memoryview(rows)
+
+
+class DelimitedReader(TextReader):
     """CSV and its relatives, plain or compressed, from a file or a stream."""
 
     def __init__(
@@ -44,21 +91,18 @@ class DelimitedReader(Reader):
         self._start, self._ended, self._spent = b"", False, False
         self._read_lines(64 + (options.data_line or options.header_line or 0))
         self._is_held = self._ended
-        self._layout = self._find_layout(options, known)
+        self._layout = layout = self._find_layout(options, known)
         if self._ended:
             self._start += self._last_line(self._start, text)
-        self._skipped = line_offset(self._start, self._layout.data_line)
-        body = self._start[self._skipped :]
+        self._skipped = line_offset(self._start, layout.data_line)
+        body = first = self._start[self._skipped :]
         # Where the columns are known and each has a name, a few rows show all that is left to find.
-        header = self._layout.header or ()
-        named = all(header) and len(header) >= self._layout.width
-        first = body[: max(_GLANCE_BYTES, line_offset(body, _GLANCE_LINES))] if known and named else body
+        if known and layout.header and all(layout.header) and len(layout.header) >= layout.width:
+            first = body[: max(_GLANCE_BYTES, line_offset(body, _GLANCE_LINES))]
         self.complete = self._ended and len(first) == len(body)
-        end = len(body) if self.complete else records.records_end(first, self._layout.separator) or len(body)
-        self._head_end, self._splitter = self._skipped + end, Splitter(self._layout)
-        self.head = self._splitter.first_rows(self._without_footer(body[:end]) if self._ended else body[:end])
-        self.names, self.named = self.head.column_names, self._layout.header is not None
-        self.header, self.aside = header, self.names[: self._layout.aside]
+        end = len(body) if self.complete else records.records_end(first, layout.separator) or len(body)
+        self._begin(layout, without_footer(body[:end], layout.grouped)[0] if self._ended else body[:end])
+        self._head_end, self._first_rows = self._skipped + end, self.head
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
         if source.path:
             size = source.path.stat().st_size * (1 if source.format == "text" else _USUAL_COMPRESSION)
@@ -77,9 +121,6 @@ class DelimitedReader(Reader):
             raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
             raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
-
-    def _without_footer(self, rows: bytes) -> bytes:
-        return without_footer(rows, self._layout.grouped)[0]
 
     def _find_layout(self, options: ReadOptions, known: Sequence[str]) -> Layout:
         lines = self._start if self._ended else whole_lines(self._start)
@@ -111,11 +152,12 @@ class DelimitedReader(Reader):
             more = self._stream.read(size - len(self._start))
             self._start, self._ended = self._start + more, not more
 
-    def sample(self) -> pa.Table:
-        if self.complete:
-            return self.head
+    def _runs(self) -> Iterator[pa.Table]:
         if self._is_held:
-            return self._splitter.loose_rows(self._without_footer(self._start[self._skipped :]))
+            yield self._splitter.loose_rows(
+                without_footer(self._start[self._skipped :], self._layout.grouped)[0]
+            )
+            return
         if self.rereadable and self._input.format == "text" and self._stream.encoding in (None, "utf-8"):
             text = self._input.file
         else:
@@ -125,36 +167,18 @@ class DelimitedReader(Reader):
         size = text.seek(0, os.SEEK_END)
         length = max(_RUN_BYTES, 4 * self._head_end // max(len(self.head), 1))
         step = max((size - self._head_end - length) // (_RUNS - 1), length)
-        runs = []
+        yield self._first_rows
         for start in range(self._head_end, size, step)[:_RUNS]:
             text.seek(start)
             run = whole_lines(text.read(length)).decode(errors="replace").encode()
-            runs.append(self._splitter.loose_rows(without_footer(run[line_offset(run, 2) :])[0]))
-        return pa.concat_tables([self.head, *runs])
+            yield self._splitter.loose_rows(without_footer(run[line_offset(run, 2) :])[0])
 
-    def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
-    ) -> Generator[Chunk, None, None]:
+    def _pieces(self) -> Iterator[Block]:
         if self._spent:
             raise InputError("a stream can be read only once; save it to a file")
         self._spent = not self.rereadable
-        tasks = (partial(self._parse, *block, features, numbers, finish) for block in self._blocks())
-        line, row = self._layout.data_line, 1
-        with closing(run_ahead(tasks, may_block=self._spent)) as results:
-            try:
-                for chunk, lines, summary in results:
-                    chunk.rows = np.arange(row, row + len(chunk.table))
-                    line, row = line + lines, row + len(chunk.table)
-                    if summary:
-                        warn_left_out(summary[0])
-                    yield chunk
-            except RowError as error:
-                raise error.at(f"line {line + error.position}") from None
-
-    def _blocks(self) -> Iterator[tuple[memoryview, bool, float | None]]:
-        """The rows in blocks, each with whether it is the last, and the share of the file read by then."""
         if self._is_held:
-            yield memoryview(self._start)[self._skipped :], True, 1.0 if self.rereadable else None
+            yield self._closed(self._start[self._skipped :]), True, 1.0 if self.rereadable else None
             return
         with ExitStack() as stack:
             start, stream, size = self._start, self._stream, 0
@@ -166,32 +190,6 @@ class DelimitedReader(Reader):
             while len(start) <= self._skipped and (more := stream.read(records.BLOCK_BYTES)):
                 start += more
             for block, last in records.blocks(start[self._skipped :], stream, self._layout.separator):
-                if last and stream.unfinished:
-                    block = memoryview((data := bytes(block)) + self._last_line(data, stream))
+                if last:
+                    block = self._closed((data := bytes(block)) + self._last_line(data, stream))
                 yield block, last, None if not size else 1.0 if last else min(raw.tell() / size, 0.99)
-
-    def _parse(
-        self,
-        block: memoryview,
-        last: bool,
-        progress: float | None,
-        features: Sequence[str],
-        numbers: NumberFormat,
-        finish: Finish,
-    ) -> tuple[Chunk, int, list[str]]:
-        """A block's rows, its number of lines and any closing lines. A `RowError` counts lines."""
-        summary: list[str] = []
-        if last:
-            data, summary = without_footer(bytes(block), self._layout.grouped)
-            block = memoryview(data)
-            self._refuse_stray_quote(data)
-        chunk, lines = self._splitter.chunk(block, features, numbers), records.count_lines(block)
-        if not last and lines > len(chunk.table):
-            self._refuse_stray_quote(bytes(block))
-        chunk.progress = progress
-        return finish(chunk), lines, summary
-
-    def _refuse_stray_quote(self, block: bytes) -> None:
-        start = records.stray_quote(block, self._layout.separator, len(self.names), ended=True)
-        if start is not None:
-            raise RowError(records.count_lines(block[:start]), records.STRAY_QUOTE)

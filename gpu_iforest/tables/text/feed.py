@@ -2,23 +2,23 @@
 
 import queue
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from itertools import chain, tee
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.reader import Chunk, Finish, Reader, RowError, unchanged
+from gpu_iforest.tables.reader import Chunk, RowError
 from gpu_iforest.tables.text import records
-from gpu_iforest.tables.text.footers import warn_left_out, without_footer
+from gpu_iforest.tables.text.delimited import Block, TextReader
+from gpu_iforest.tables.text.footers import without_footer
 from gpu_iforest.tables.text.layout import Layout, find_layout
 from gpu_iforest.tables.text.records import line_offset, whole_lines
-from gpu_iforest.tables.text.splitting import Splitter
 
 READ_BYTES = 1 << 20
 GLANCE = 0.1  # seconds between looks at whether to stop
@@ -48,41 +48,31 @@ class Feed:
 
     def read(self, size: int) -> bytes:
         """Whatever has arrived, once anything has; nothing only at the end. `size` is a hint."""
-        data = bytearray()
-        while not self.ended and len(data) < size:
-            last = self.stopped  # What was taken from the pipe before a stop is still answered.
-            pieces = [self._pieces.get() for _ in range(self._pieces.qsize())]
-            if not (pieces or data or last):
-                try:
-                    pieces = [self._pieces.get(timeout=GLANCE)]
-                except queue.Empty:
-                    continue
-            for piece in pieces:
-                if isinstance(piece, OSError):
-                    raise piece
-                data += piece
-            self.ended = last or b"" in pieces
-            if not pieces:
-                break
-        return bytes(data)
+        pieces: list[Any] = []
+        while not (pieces or self.ended):
+            self.ended = self.stopped  # What was taken from the pipe before a stop is still answered.
+            with suppress(queue.Empty):
+                pieces.append(self._pieces.get(not self.ended, GLANCE))
+                pieces += [self._pieces.get() for _ in range(self._pieces.qsize())]
+        if pieces and isinstance(pieces[-1], OSError):
+            raise pieces[-1]
+        self.ended |= b"" in pieces
+        return b"".join(pieces)
 
 
-class FeedReader(Reader):
-    """Its chunks' tables hold every cell as it was written."""
+class FeedReader(TextReader):
+    """Each block is parsed as it comes, in the caller's thread."""
 
-    rereadable = False
+    rereadable, _keeps_cells = False, True
 
     def __init__(
         self, feed: Feed, text: records.Utf8Stream, options: ReadOptions, numbers: NumberFormat
     ) -> None:
         self._feed, self._text, self.numbers = feed, text, numbers
         self._layout, start = self._find_layout(options)
-        self._splitter = Splitter(self._layout)
         self._blocks = self._cut(start[line_offset(start, self._layout.data_line) :])
-        self._previewed = [next(self._blocks, b"")]
-        self.head = self._splitter.first_rows(self._previewed[0])
-        self.names, self.named = self.head.column_names, self._layout.header is not None
-        self.header = self._layout.header or ()
+        self._begin(self._layout, first := next(self._blocks))
+        self._blocks = chain([first], self._blocks)
 
     def _find_layout(self, options: ReadOptions) -> tuple[Layout, bytes]:
         """Read until there is a row of readings. A lone line could be a header, so two are needed."""
@@ -108,74 +98,41 @@ class FeedReader(Reader):
 
         What looks like a closing line waits: it is one only if the feed ends before another row.
         """
-        separator, line, recent = self._layout.separator, self._layout.data_line, b"\n"
-        ended = False
+        separator, recent = self._layout.separator, b"\n"
         while True:
-            stray = records.stray_quote(data, separator, self._layout.width, ended)
-            end = stray if stray is not None else len(data) if ended else records.records_end(data, separator)
-            rows, summary = without_footer(recent + data[:end], self._layout.grouped)
+            end = records.records_end(data, separator)
+            if records.stray_quote(data[end:], separator, self._layout.width, ended=False) is not None:
+                yield data  # Its parser names the line.
+            rows = without_footer(recent + data[:end], self._layout.grouped)[0]
             if block := rows[len(recent) :]:
                 yield block
-            if stray is not None:
-                raise InputError(f"line {line + records.count_lines(data[:stray])}, {records.STRAY_QUOTE}")
-            if ended:
-                break
-            line, recent = line + records.count_lines(block), rows[-RECENT_BYTES:]
-            data = data[len(block) :]
+            data, recent = data[len(block) :], rows[-RECENT_BYTES:]
             if len(data) > records.MAX_LINE_BYTES:
                 raise records.line_too_long()
-            more = self._text.read(READ_BYTES)
-            data, ended = data + more, not more
-            if ended and self._feed.stopped:
-                data = whole_lines(data)
-        if summary:
-            warn_left_out(summary[0])
+            if not (more := self._text.read(READ_BYTES)):
+                break
+            data += more
+        yield bytes(self._closed(recent + (whole_lines(data) if self._feed.stopped else data))[len(recent) :])
+
+    def _pieces(self) -> Iterator[Block]:
+        return ((memoryview(block), True, None) for block in self._blocks)
+
+    def _loaded(self, load: Callable[[Block], Chunk]) -> Generator[Chunk, None, None]:
+        for block, is_last, progress in self._pieces():
+            try:
+                yield load((block, is_last, progress))
+            except RowError as error:  # The rows before a bad one are still answered.
+                yield load((block[: line_offset(bytes(block), error.position + 1)], is_last, progress))
+                raise RowError(0, error.message) from None
 
     def preview(self, rows: int) -> Iterator[pa.Table]:
-        """The first `rows` rows as they come. They then become the `head`."""
+        """The first `rows` rows as they come. They then become the `head`, and are read again later."""
         tables: list[pa.Table] = []
+        self._blocks, again = tee(self._blocks)
         with errors_from(STDIN_NAME):
-            for chunk in self._chunks(self._replayed(keep=True), (), self.numbers):
-                tables.append(chunk.table[: rows - sum(map(len, tables))])
+            for chunk in self.chunks((), self.numbers):
+                tables.append(chunk.table[:rows])
                 yield tables[-1]
-                if sum(map(len, tables)) == rows:
+                if not (rows := rows - len(tables[-1])):
                     break
-        self.head = pa.concat_tables(tables).combine_chunks()
-
-    def sample(self) -> pa.Table:
-        return self.head
-
-    def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Finish = unchanged
-    ) -> Generator[Chunk, None, None]:
-        """All the rows, from the first, including any that `preview` has shown."""
-        yield from map(finish, self._chunks(self._replayed(keep=False), features, numbers))
-
-    def _replayed(self, keep: bool) -> Iterator[bytes]:
-        yield b"".join(self._previewed)
-        for block in self._blocks:
-            self._previewed += [block] if keep else []
-            yield block
-
-    def _chunks(
-        self, blocks: Iterator[bytes], features: Sequence[str], numbers: NumberFormat
-    ) -> Iterator[Chunk]:
-        line, row = self._layout.data_line, 1
-        for block in blocks:
-            fault = None
-            try:
-                chunk = self._chunk(block, features, numbers)
-            except RowError as error:  # The rows before a bad one are still answered.
-                fault = error.at(f"line {line + error.position}")
-                chunk = self._chunk(block[: line_offset(block, error.position + 1)], features, numbers)
-            chunk.rows = np.arange(row, row + len(chunk.table))
-            line, row = line + records.count_lines(block), row + len(chunk.table)
-            yield chunk
-            if fault:
-                raise fault
-
-    def _chunk(self, block: bytes, features: Sequence[str], numbers: NumberFormat) -> Chunk:
-        written = self._splitter.chunk(memoryview(block), (), numbers)
-        if not features:
-            return written
-        return replace(self._splitter.chunk(memoryview(block), features, numbers), table=written.table)
+        self.head, self._blocks = pa.concat_tables(tables).combine_chunks(), again

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -11,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.cells.arrays import common_type, flattened, texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
-from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader, flattened, head_rows
+from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width
-from gpu_iforest.tables.reader import RowError, chunk_rows, run_ahead
+from gpu_iforest.tables.reader import RowError, chunk_rows, gathered, run_ahead
 from gpu_iforest.tables.text import records
 
 BLOCK_BYTES = 1 << 18  # Small, as a block takes memory for each key on each line, and keys may all differ.
@@ -34,47 +35,42 @@ class JsonLinesReader(TypedReader):
     """Any line may bring a new key, so all are parsed first, and kept as Arrow in the file `spool`."""
 
     def __init__(self, text: records.Utf8Stream, spool: Path, numbers: NumberFormat) -> None:
-        self._spool, self._types, self.n_rows = spool, dict[str, pa.DataType](), 0
-        line = 1
-        tasks = (partial(_parsed, block, numbers.strict) for block in self._blocks(text))
-        with closing(run_ahead(tasks, may_block=True)) as results, pa.OSFile(str(spool), "wb") as file:
+        self._spool, self.n_rows, line = spool, 0, 1
+        self._kinds = defaultdict[str, set[pa.DataType]](set)
+        parsed = run_ahead(partial(_parsed, strict=numbers.strict), self._blocks(text), may_block=True)
+        with closing(parsed), pa.OSFile(str(spool), "wb") as file:
             try:
-                for table, lines in results:
-                    self._types |= {f.name: _common(self._types.get(f.name), f.type) for f in table.schema}
-                    check_width(len(self._types))
+                for table, lines in parsed:
+                    for field in table.schema:
+                        self._kinds[field.name].add(field.type)
+                    check_width(len(self._kinds))
                     with pa.ipc.new_stream(file, table.schema) as stream:
                         stream.write_table(table)
                     line, self.n_rows = line + lines, self.n_rows + len(table)
             except RowError as error:
-                raise error.at(f"line {line + error.position}") from None
+                raise InputError(f"line {line + error.position}, {error.message}") from None
         if not self.n_rows:
             raise NoRows("the file has no rows", self.has_unfinished_line)
-        if not self._types:
+        if not self._kinds:
             raise InputError("no line is a JSON object with a value in it")
-        first = next(self._pieces())()
-        self._begin(first[: head_rows(first.num_columns)], numbers)
+        self._begin(next(self._pieces())(), numbers)
 
     def _pieces(self) -> Iterator[Piece]:
-        held: list[pa.Table] = []
+        limit = chunk_rows(len(self._kinds))
         with pa.OSFile(str(self._spool)) as file:
-            start, limit = 0, chunk_rows(len(self._types))
-            while file.tell() < file.size():
-                held.append(pa.ipc.open_stream(file).read_all())
-                if sum(map(len, held)) >= limit or file.tell() - start >= PIECE_BYTES:
-                    yield partial(self._joined, held)
-                    held, start = [], file.tell()
-        if held:
-            yield partial(self._joined, held)
+            tables = (pa.ipc.open_stream(file).read_all() for _ in iter(file.tell, file.size()))
+            for run in gathered(tables, lambda table: max(len(table) / limit, table.nbytes / PIECE_BYTES)):
+                yield partial(self._joined, run)
 
     def _joined(self, tables: list[pa.Table]) -> pa.Table:
-        def cells(table: pa.Table, name: str) -> pa.Array:
-            kind = self._types[name]
-            if table.schema.get_field_index(name) < 0 or table[name].null_count == len(table):
-                return pa.nulls(len(table), kind)
-            return table[name].combine_chunks().cast(kind, safe=False)
+        def cells(name: str, kind: pa.DataType) -> Iterator[pa.Array]:
+            for table in tables:
+                is_absent = table.schema.get_field_index(name) < 0
+                column = pa.nulls(len(table)) if is_absent else table[name].combine_chunks()
+                yield column.cast(kind, safe=False)
 
-        columns = [pa.concat_arrays([cells(table, name) for table in tables]) for name in self._types]
-        return pa.Table.from_arrays(columns, list(self._types))
+        kinds = {name: common_type(each) for name, each in self._kinds.items()}
+        return pa.table({name: pa.concat_arrays(list(cells(name, kind))) for name, kind in kinds.items()})
 
     def _blocks(self, text: records.Utf8Stream) -> Iterator[bytes]:
         data = b""
@@ -91,14 +87,6 @@ class JsonLinesReader(TypedReader):
         yield data
 
 
-def _common(known: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
-    """The type that holds a key's values from all blocks."""
-    kinds = {known, kind} - {None, pa.null()}
-    if len(kinds) < 2:
-        return kinds.pop() if kinds else pa.null()
-    return pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string()
-
-
 def _parsed(block: bytes, strict: bool) -> tuple[pa.Table, int]:
     """A block's rows, and its number of lines.
 
@@ -106,27 +94,18 @@ def _parsed(block: bytes, strict: bool) -> tuple[pa.Table, int]:
     """
     from pyarrow import json as arrow_json
 
-    # Arrow takes null for a row, and before version 27 crashes if that is the first.
-    if not block.lstrip().startswith(b"{") or _NULL_LINE.search(block):
-        return _as_text(block, strict), block.count(b"\n")
     whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 16)
-    read = partial(arrow_json.read_json, read_options=whole)
-    try:
-        table = read(pa.BufferReader(block))
-        written = pa.schema(list(_times_as_text(pa.struct(table.schema))))
-        if written != table.schema:
-            table = read(
-                pa.BufferReader(block), parse_options=arrow_json.ParseOptions(explicit_schema=written)
-            )
-        table = flattened(table)
-        table.validate(full=True)
-        columns = [_lists_as_text(column) for column in table.columns]
-        table = pa.Table.from_arrays(columns, table.column_names)
-        if len(set(table.column_names)) < table.num_columns:
-            table = _as_text(block, strict)
-    except pa.ArrowInvalid:
-        table = _as_text(block, strict)
-    return table, block.count(b"\n")
+    # Arrow takes null for a row, and before version 27 crashes if that is the first.
+    if block.lstrip().startswith(b"{") and not _NULL_LINE.search(block):
+        with suppress(pa.ArrowInvalid):
+            table = arrow_json.read_json(pa.BufferReader(block), whole)
+            if (written := pa.schema(list(_times_as_text(pa.struct(table.schema))))) != table.schema:
+                table = arrow_json.read_json(pa.BufferReader(block), whole, arrow_json.ParseOptions(written))
+            (table := flattened(table)).validate(full=True)
+            if len(set(table.column_names)) == table.num_columns:
+                columns = [_cells(c.to_pylist()) if pa.types.is_nested(c.type) else c for c in table.columns]
+                return pa.Table.from_arrays(columns, table.column_names), block.count(b"\n")
+    return _as_text(block, strict), block.count(b"\n")
 
 
 def _times_as_text(kind: pa.DataType) -> pa.DataType:
@@ -136,10 +115,6 @@ def _times_as_text(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
         return pa.list_(_times_as_text(kind.value_type))
     return pa.string() if pa.types.is_timestamp(kind) else kind
-
-
-def _lists_as_text(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    return _cells(column.to_pylist()) if pa.types.is_nested(column.type) else column
 
 
 def _cells(values: list[Any]) -> pa.Array:

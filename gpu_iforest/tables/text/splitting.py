@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -19,7 +19,7 @@ import pyarrow.csv as arrow_csv
 from gpu_iforest.tables.cells.arrays import first_bytes, flat, mask, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import unguarded, unique_names
-from gpu_iforest.tables.reader import Chunk, RowError, make_chunk
+from gpu_iforest.tables.reader import RowError
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import STATISTIC, warn_left_out
 from gpu_iforest.tables.text.layout import Layout
@@ -40,8 +40,8 @@ class Splitter:
         self._header = [cell if cell.strip(_FILLER) else "" for cell in header]
         self._header += [""] * (layout.width - len(header))
         self._fields = unique_names([unguarded(name) for name in self._header])
-        self._names = self._fields
-        self._first: list[str] = []  # row
+        self._names = self._fields  # without those that only trailing separators make
+        self._first: list[str] = []  # the first row
         self._time: int | None = None  # the place of a column of times
         self._needs_all_words = False
 
@@ -60,43 +60,37 @@ class Splitter:
     def loose_rows(self, block: bytes) -> pa.Table:
         """A block as text, for a sample: rows that don't fit are dropped."""
         data = self._plain(block)
-        try:
-            table = self._read(data)
-        except pa.ArrowInvalid:
-            rows = [
-                row for _, row in self._rows(data) if self._layout.width - 1 <= len(row) and self._fits(row)
-            ]
-            table = self._evened(rows)
-        return self._real_rows(table).select(self._names)
+        with suppress(pa.ArrowInvalid):
+            return self._real_rows(self._read(data))
+        least = self._layout.width - 1
+        return self._evened(row for _, row in self._rows(data) if len(row) >= least and self._fits(row))
 
-    def chunk(self, block: memoryview, features: Sequence[str], numbers: NumberFormat) -> Chunk:
-        """A block's rows. The position of a `RowError` is the number of lines before the faulty one."""
-        aligned = self._layout.separator in records.ALIGNED
-        plain = self._plain(bytes(block)) if aligned else block
+    def quick_rows(
+        self, block: memoryview, features: Sequence[str], numbers: NumberFormat
+    ) -> pa.Table | None:
+        """A block's rows with their `features` as numbers, if Arrow alone can read them."""
+        plain = self._plain(bytes(block)) if self._layout.separator in records.ALIGNED else block
         # Each spelling of a gap slows Arrow down, so the rare ones are tried only once they are needed.
         for all_words in (False, True)[self._needs_all_words :] if features else ():
             with suppress(pa.ArrowInvalid):
-                table = self._read(
-                    plain, features, numbers.decimal, numbers.spellings(all_words and len(features) <= 256)
-                )
-                self._needs_all_words = all_words
-                if self._is_clean(table, features):
-                    return make_chunk(table.select(self._names), features, numbers)
-                break
-        data = self._plain(bytes(block))
-        cut: Counter[str] = Counter()
-        try:
-            table = self._read(data)
-        except pa.ArrowInvalid:
-            table = None
-        if table is None or not self._has_no_extras(table):
-            table = self._evened(list(self._checked_rows(data, features, numbers.strict, cut)))
-        try:
-            chunk = make_chunk(self._real_rows(table).select(self._names), features, numbers)
-        except RowError as error:
-            raise RowError([line for line, _ in self._rows(data)][error.position], error.message) from None
-        chunk.bad_cells = dict(cut + Counter(chunk.bad_cells))
-        return chunk
+                gaps = numbers.spellings(all_words and len(features) <= 256)
+                table, self._needs_all_words = self._read(plain, features, numbers.decimal, gaps), all_words
+                return table.select(self._names) if self._is_clean(table, features) else None
+        return None
+
+    def written_rows(
+        self, block: bytes, features: Sequence[str], strict: bool, cut: Counter[str]
+    ) -> pa.Table:
+        """A block's rows as text. `cut` counts the `features` that are lost in rows of the wrong length."""
+        data = self._plain(block)
+        with suppress(pa.ArrowInvalid):
+            if self._has_no_extras(table := self._read(data)):
+                return self._real_rows(table)
+        return self._evened(self._checked_rows(data, features, strict, cut))
+
+    def lines_before(self, block: bytes, row: int) -> int:
+        """How many lines of a block come before one of its rows."""
+        return [line for line, _ in self._rows(self._plain(block))][row]
 
     def _plain(self, block: bytes) -> bytes:
         """The block, which must be UTF-8, with one character between cells."""
@@ -117,12 +111,9 @@ class Splitter:
     ) -> pa.Table:
         """Every field, from rows of the usual `width`: the `features` as float64 and the others as text."""
         width, types = width or self._layout.width, dict.fromkeys(self._fields, pa.string())
-        flags = {
-            name
-            for name, cell in zip(self._fields, self._first, strict=False)
-            if cell.lower() in ("true", "false")
-        }
-        flags &= {*features}  # One such column would otherwise slow the whole table.
+        # A column of true and false would otherwise slow the whole table.
+        first = zip(self._fields, self._first, strict=False)
+        flags = {name for name, cell in first if cell.lower() in ("true", "false")} & {*features}
         types |= dict.fromkeys(features, pa.float64()) | dict.fromkeys(flags, pa.bool_())
         table = arrow_csv.read_csv(
             pa.BufferReader(pa.py_buffer(data or b"\n")),
@@ -130,11 +121,7 @@ class Splitter:
                 use_threads=False, block_size=len(data) + 16, column_names=self._fields[:width]
             ),
             arrow_csv.ParseOptions(delimiter=self._mark, newlines_in_values=True),
-            arrow_csv.ConvertOptions(
-                column_types=types,
-                null_values=missing,
-                decimal_point=decimal or ".",
-            ),
+            arrow_csv.ConvertOptions(column_types=types, null_values=missing, decimal_point=decimal or "."),
         )
         for name in flags:
             table = table.set_column(self._fields.index(name), name, table[name].cast(pa.float64()))
@@ -174,11 +161,11 @@ class Splitter:
         key = next((i for i, cell in enumerate(self._first) if cell.strip()), 0)
         cells = pc.utf8_trim(table.column(key), _FILLER + "\ufeff")
         dropped = self._suspects(table) | mask(pc.is_in(cells, texts(["", self._header[key]])))
-        if not dropped.any():
-            return table
-        suspects = (column.to_pylist() for column in table.filter(to_arrow(dropped)).columns)
-        dropped[dropped] = [not self._is_row(list(row)) for row in zip(*suspects, strict=True)]
-        return table.filter(to_arrow(~dropped))
+        if dropped.any():
+            suspects = (column.to_pylist() for column in table.filter(to_arrow(dropped)).columns)
+            dropped[dropped] = [not self._is_row(list(row)) for row in zip(*suspects, strict=True)]
+            table = table.filter(to_arrow(~dropped))
+        return table.select(self._names)
 
     def _rows(self, data: bytes) -> Iterator[tuple[int, list[str]]]:
         """The records that are rows of the table, each with the number of lines before it."""
@@ -229,13 +216,10 @@ class Splitter:
                 cells = [*row[:last], self._mark.join(row[last:])]
                 yield ["" if i in used else cell for i, cell in enumerate(cells)]
 
-    def _evened(self, rows: list[list[str]]) -> pa.Table:
-        width = len(self._fields)
-        text = io.StringIO()
-        csv.writer(text, delimiter=self._mark).writerows(
-            row[:width] + [""] * (width - len(row)) for row in rows
-        )
-        return self._read(text.getvalue().encode(), width=width)
+    def _evened(self, rows: Iterable[list[str]]) -> pa.Table:
+        text, width = io.StringIO(), len(self._fields)
+        csv.writer(text, delimiter=self._mark).writerows((row + [""] * width)[:width] for row in rows)
+        return self._read(text.getvalue().encode(), width=width).select(self._names)
 
 
 def _blank(column: pa.ChunkedArray) -> np.ndarray:
