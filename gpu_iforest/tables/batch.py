@@ -1,7 +1,5 @@
 """Consecutive rows of an input, as jobs receive them."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -40,28 +38,6 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @staticmethod
-    def joined(batches: Sequence["Batch"]) -> "Batch":
-        """Consecutive batches of one source as one."""
-        if len(batches) == 1:
-            return batches[0]
-        masks = [batch.left_out for batch in batches if batch.left_out is not None]
-        times = [batch.parsed_times for batch in batches if batch.parsed_times is not None]
-        unheard = None
-        if any(batch.unheard is not None for batch in batches):
-            each = (np.zeros(b.features.shape, bool) if b.unheard is None else b.unheard for b in batches)
-            unheard = np.concatenate(list(each))
-        return replace(
-            batches[-1],
-            features=np.concatenate([batch.features.T for batch in batches], axis=1).T,
-            table=pa.concat_tables([batch.table for batch in batches]),
-            rows=np.concatenate([batch.rows for batch in batches]),
-            bad_cells=sum((Counter(batch.bad_cells) for batch in batches), Counter()),
-            left_out=np.concatenate(masks) if masks else None,
-            parsed_times=Times.joined(times) if times else None,
-            unheard=unheard,
-        )
-
     def take(self, places: np.ndarray) -> "Batch":
         """The rows at some places, from 0."""
         by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
@@ -75,10 +51,7 @@ class Batch:
             return self
         features = np.asfortranarray(np.where(self.unheard, earlier, self.features), self.features.dtype)
         held = replace(self, features=features, unheard=self.unheard & np.isnan(features))
-        if self.left_out is None:
-            return held
-        changed = self.unheard[:, self.source.tested].any(axis=1)
-        return replace(held, left_out=np.where(changed, self.source.failing(held), self.left_out))
+        return held if self.left_out is None else replace(held, left_out=self.source.failing(held))
 
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""

@@ -109,18 +109,17 @@ class ParquetReader(TypedReader):
         row group and of the heaviest do, and reading one row brings them.
         """
         paths = {i: c.path for i, c in enumerate(self._metadata.schema) if c.physical_type == "BYTE_ARRAY"}
+        groups = {i: self._metadata.row_group(i) for i, rows in enumerate(self.group_rows) if rows and paths}
         stored = {
-            group: sum(self._metadata.row_group(group).column(i).total_uncompressed_size for i in paths)
-            // rows
-            for group, rows in enumerate(self.group_rows)
-            if rows and paths
+            at: sum(group.column(i).total_uncompressed_size for i in paths) // group.num_rows
+            for at, group in groups.items()
         }
         if not stored:
             return 0
         probed = {min(stored), *sorted(stored, key=stored.__getitem__)[-_PROBED_GROUPS:]}
         with self._open(read_dictionary=paths.values()) as file:
             firsts = (next(file.iter_batches(1, [group], list(paths.values()))) for group in probed)
-            return max(*stored.values(), *(_longest_repeats(flattened(pa.table(row))) for row in firsts))
+            return max(*stored.values(), *(_longest_repeats(flattened(pa.Table.from_batches([row]))) for row in firsts))
 
     def _pieces(self, groups: Iterable[int] | None = None) -> Iterator[Piece]:
         """Small row groups are read side by side; large ones in order, with their columns side by side."""
@@ -215,7 +214,7 @@ class NpyReader(TableReader):
     def _read(self, start: int, count: int) -> pa.Table:
         # Mapping the file anew for each piece lets go of the pages that were read.
         part = self._mapped()[start : start + count]
-        columns = [part[name] for name in part.dtype.names] if self.named else np.atleast_2d(part.T)
+        columns = [part[name] for name in part.dtype.names or ()] or np.atleast_2d(part.T)
         return pa.Table.from_arrays(list(map(_column, columns)), part.dtype.names or [""] * len(columns))
 
 

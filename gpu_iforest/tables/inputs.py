@@ -3,6 +3,7 @@
 import bz2
 import errno
 import gzip
+import io
 import lzma
 import os
 import re
@@ -13,11 +14,10 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -90,44 +90,37 @@ def expand_inputs(
         folder = Path(given)
         if given != STANDARD_STREAM and not folder.exists():
             raise InputError(f"{given}: no such file or folder")
-        if given == STANDARD_STREAM or not folder.is_dir():
-            found.setdefault(os.path.realpath(given), given)
-            continue
-        files = sorted(_files_in(folder, os.path.realpath(folder), False), key=lambda file: _natural(file[0]))
-        others |= {real: str(path) for path, real, is_table in files if not is_table}
-        if not (tables := [file for file in files if file[2] and not is_result(folder, file[0])]):
-            raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
-        for path, real, _ in tables:
-            found.setdefault(real, str(path))
+        tables = [given]
+        if given != STANDARD_STREAM and folder.is_dir():
+            files = {path: _is_table(folder, path) for path in sorted(_files_in(folder), key=_natural)}
+            others |= {os.path.realpath(path): str(path) for path in files if not files[path]}
+            if not (tables := [str(path) for path in files if files[path] and not is_result(folder, path)]):
+                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
+        for name in tables:
+            found.setdefault(os.path.realpath(name), name)
     for name in (name for real, name in others.items() if real not in found):
         pass_over(name)
     return list(found.values())
 
 
-def _files_in(folder: Path, real: str, is_marked: bool) -> Iterator[tuple[Path, str, bool]]:
-    """Each file that isn't hidden, its real path, and whether it is a table. No link to a folder is followed.
+def _files_in(folder: Path) -> Iterator[Path]:
+    """All that aren't hidden. A link to a folder counts as a file, and is not followed."""
+    with suppress(PermissionError):
+        for path in (path for path in folder.iterdir() if not path.name.startswith(".")):
+            yield from _files_in(path) if path.is_dir() and not path.is_symlink() else [path]
 
-    Spark's markers and unfinished parts, and Excel's lock files, hold no readings.
-    """
-    with suppress(PermissionError), os.scandir(folder) as entries:
-        for entry in (entry for entry in entries if not entry.name.startswith(".")):
-            path = folder / entry.name
-            own = (
-                os.path.realpath(path) if entry.is_symlink() else f"{real.rstrip(os.sep)}{os.sep}{entry.name}"
-            )
-            marked = is_marked or (entry.name.startswith(("_", "~$")) and not PARTITION.fullmatch(entry.name))
-            if entry.is_dir(follow_symlinks=False):
-                yield from _files_in(path, own, marked)
-            else:
-                yield path, own, not marked and is_table_name(path) and entry.is_file()
+
+def _is_table(folder: Path, path: Path) -> bool:
+    """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
+    marked = (part for part in path.parts[len(folder.parts) :] if part.startswith(("_", "~$")))
+    return is_table_name(path) and all(map(PARTITION.fullmatch, marked)) and path.is_file()
 
 
 def _natural(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """An open input. `path` is None for a stream, which can be read only once."""
 
     file: IO[bytes]
@@ -149,11 +142,8 @@ def open_input(name: str, rereadable: bool, stack: ExitStack) -> Input:
     """Open a file or standard input until `stack` closes, copying a stream to disk if it must seek."""
     file: Any = sys.stdin.buffer if name == STANDARD_STREAM else stack.enter_context(Path(name).open("rb"))  # noqa: SIM115
     path = Path(name) if name != STANDARD_STREAM and Path(name).is_file() else None
-    if hasattr(file, "peek"):
-        start = file.peek(16)
-    else:
-        start = file.read(16)
-        file.seek(0)
+    file = file if hasattr(file, "peek") else io.BufferedReader(file)
+    start = file.peek(16)
     kind = next((kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, start)), "text")
     if kind == "unsupported":
         raise InputError(f"{NOT_A_TABLE}; export it as CSV")

@@ -10,6 +10,7 @@ from gpu_iforest.errors import ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions as ReadOptions
+from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import placeholder_name
 
@@ -129,6 +130,11 @@ class Schema:
             and {*self.cycles, *self.paces, *self.ranges, *self.fastest} <= {*self.steps}
             and {*self.steps, *self.states, *self.context} <= {*self.sensors}
         )
+
+    def numbers(self, options: ReadOptions) -> NumberFormat:
+        """What is known of how an input writes its numbers, before it is opened."""
+        strict = options.bad_cells != "missing"
+        return NumberFormat(options.decimal, bool(options.decimal), options.missing, strict, self.decimal)
 
     def fill(self, options: ReadOptions) -> ReadOptions:
         """`options`, with the remembered ones wherever it is silent."""

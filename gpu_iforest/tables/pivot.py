@@ -11,12 +11,12 @@ Groups share a number, and `explain` takes the highest score among them.
 """
 
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import LabelReader
-from gpu_iforest.tables.columns.long_layout import SeriesSample, mixed_series
+from gpu_iforest.tables.columns.long_layout import SeriesSample
 from gpu_iforest.tables.columns.sample import Sample
 from gpu_iforest.tables.columns.selection import given_roles
 from gpu_iforest.tables.columns.time_columns import find_clock, time_roles
@@ -34,8 +34,9 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, make_chunk
-from gpu_iforest.tables.sorting import LongRows, SortedRows, check_crowding
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, gathered, make_chunk
+from gpu_iforest.tables.sorting import LongRows, SortedRows
+from gpu_iforest.wording import counted
 
 _HOLD_TICKS = 31 * 86_400_000_000
 _HOLD_INTERVALS = (10, 10_000_000)  # the fewest and the most that a month may stand for
@@ -75,19 +76,18 @@ class PivotReader(Reader):
         self._check_series(sample, [name for name in long.names if name not in used], fitting=schema is None)
         self._places: dict[str, int] = {}
         self._garbled = 0
-        try:
-            self._sorted = SortedRows(self._read(long))
-        except NoRows as error:
-            if self._garbled:
-                raise InputError("no reading's time can be read; check --time and --time-format") from None
-            raise NoRows(str(error), long.has_unfinished_line) from None
-        self.has_unfinished_line = long.has_unfinished_line
+        self._sorted = SortedRows(self._read(long), self._every or 1)
+        self.n_rows, self.has_unfinished_line = self._sorted.count, long.has_unfinished_line
+        if self._garbled and not self.n_rows:
+            raise InputError("no reading's time can be read; check --time and --time-format")
+        if not self.n_rows:
+            raise NoRows("the table has no readings with a time and a tag", long.has_unfinished_line)
         if schema and schema.named:
             self._add_absent_tags(schema.sensors, [Condition.of(each).column for each in schema.where])
-        self._passed_over, self._warned = 0, False
         self.names = unique_names([*self.time_columns, *self._copied, *self._places])
-        self.head = self._first_rows()
-        self.n_rows = self._sorted.count
+        wanted = max(chunk_rows(len(self.names)) // 8, 64)
+        tables = (table for table, *_ in self._pieces(fill_gaps=False))
+        self.head = pa.concat_tables(next(gathered(tables, lambda table: len(table) / wanted)))[:wanted]
         self.options = replace(
             options,
             time=",".join(self.time_columns),
@@ -108,29 +108,22 @@ class PivotReader(Reader):
     def _check_series(self, long: Sample, others: Sequence[str], fitting: bool) -> None:
         """Stop a fit that would mix several series in a tag, and warn of rows that would hold one reading."""
         timed = time_roles(long, self._clock, others) if others else {}
-        others = [name for name in others if name not in timed]
-        if others and (
-            mixed := mixed_series(long.table, others, self._clock, self._by, self._tag, self._value)
-        ):
+        within = SeriesSample(long.table, self._clock, [*self._by, self._tag]) if others else None
+        if within and (mixed := within.mixing([name for name in others if name not in timed], self._value)):
             if fitting:
                 raise InputError(mixed)
             _warn(f"In this input {mixed.partition('. Give')[0]}; fit with --by to keep them apart")
-        if (
-            fitting
-            and not self._every
-            and (every := SeriesSample(long.table, self._clock, self._by).interval(self._tag))
-        ):
+        tags = SeriesSample(long.table, self._clock, self._by) if fitting and not self._every else None
+        if tags and (every := tags.interval(self._tag)):
             _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
 
-    def _read(self, long: Reader) -> Iterator[LongRows]:
-        """The readings in the input's order. Their tags are added to the places."""
+    def _read(self, long: Reader) -> Iterator[pa.Table]:
+        """The readings as `LongRows`, in the input's order. Their tags are added to the places."""
         no_sensor: Counter[str] = Counter()
-        spellings: dict[str, str] = {}
-        kept = list(dict.fromkeys([*self._clock.columns, *self._copied, self._value]))
+        kept = [*self._clock.columns, *self._copied, self._value]
         with closing(long.chunks((), long.numbers)) as chunks:
             for chunk in chunks:
-                tag_codes, written = codes(chunk.table[self._tag])
-                tags = [spellings.setdefault(_plain(tag), tag) for tag in written]
+                tag_codes, tags = codes(chunk.table[self._tag])
                 for tag, count in zip(tags, np.bincount(tag_codes).tolist(), strict=True):
                     if _NO_SENSOR.fullmatch(tag):
                         no_sensor[tag or "no tag"] += count
@@ -138,42 +131,32 @@ class PivotReader(Reader):
                         self._places.setdefault(tag, len(self._places))
                 check_width(len(self._places))
                 places = np.array([self._places.get(tag, -1) for tag in tags], np.int64)[tag_codes]
-                table, rows = pa.table({name: flat(chunk.table[name]) for name in kept}), chunk.rows
-                if not (real := places >= 0).all():
-                    table, places, rows = table.filter(to_arrow(real)), places[real], rows[real]
-                if len(rows):
-                    readings = LongRows(table, self._ticks(table, rows), places, rows)
-                    timed = ~np.isnat(readings.ticks.view("M8[us]"))
-                    self._garbled += len(rows) - int(timed.sum())
-                    yield readings if timed.all() else readings[np.flatnonzero(timed)]
+                # No name of an input's own starts with a space.
+                columns = {" places": to_arrow(places), " rows": to_arrow(chunk.rows)}
+                table = pa.table(columns | {name: flat(chunk.table[name]) for name in kept})
+                table = table.filter(to_arrow(places >= 0)) if no_sensor else table
+                if len(table) and len(timed := self._timed(table, chunk.rows[places >= 0])):
+                    yield timed
         folded = Counter(map(fold, self._places))
         if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
             _warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
         if no_sensor:
-            count = no_sensor.total()
-            _warn(f"Left out {count:,} row{'s' * (count > 1)} of no sensor: {listing(list(no_sensor))}")
+            _warn(f"Left out {counted(no_sensor.total(), 'row')} of no sensor: {listing(list(no_sensor))}")
 
-    def _ticks(self, table: pa.Table, rows: np.ndarray) -> np.ndarray:
+    def _timed(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
+        """The readings that have a time, with its ticks before them."""
         times = self._clock.times(table)
         if times.doubt:
             raise InputError(times.doubt_at(rows))
-        self._zoned, self._dated = times.utc is not None, times.dated
-        if self.numbers.strict and (untimed := np.isnat(times.local)).any():
+        self._zoned, self._dated, untimed = times.utc is not None, times.dated, np.isnat(times.local)
+        if self.numbers.strict and untimed.any():
             raise InputError(
                 f"row {rows[untimed.argmax()]} has a reading but no time; mend it, or go on with "
                 "--bad-cells missing"
             )
-        return times.ticks
-
-    def _first_rows(self) -> pa.Table:
-        """Intervals without a reading are not among them."""
-        tables: list[pa.Table] = []
-        wanted = max(chunk_rows(len(self.names)) // 8, 64)
-        for table, *_ in self._pieces(fill_gaps=False):
-            tables.append(table)
-            if sum(map(len, tables)) >= wanted:
-                break
-        return pa.concat_tables(tables)[:wanted]
+        self._garbled += int(untimed.sum())
+        table = table.add_column(0, " ticks", to_arrow(times.ticks))
+        return table.filter(to_arrow(~untimed)) if untimed.any() else table
 
     def _chunk(self, piece: _Wide, features: Sequence[str], numbers: NumberFormat) -> Chunk:
         table, rows, blank = piece
@@ -193,22 +176,16 @@ class PivotReader(Reader):
         for chunk in map(load, self._pieces()):
             chunk.bad_cells, garbled = chunk.bad_cells | garbled, {}
             yield chunk
-        if self._passed_over and not self._warned:
-            self._warned = True
-            _warn(
-                f"--every keeps a tag's last reading in each interval, which leaves out "
-                f"{self._passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
-            )
 
     def _pieces(self, fill_gaps: bool = True) -> Iterator[_Wide]:
         if self._every:
             return self._by_interval(fill_gaps)
-        return (wide for readings in self._sorted for wide in self._by_time(readings))
+        return (wide for table in self._sorted for wide in self._by_time(LongRows(table)))
 
     def _by_time(self, readings: LongRows) -> Iterator[_Wide]:
         """A row for each time and group. A tag's second reading at one time starts a second row."""
         groups = joint_codes(readings.table, self._by)
-        n_groups, count = int(groups.max()) + 1, len(readings)
+        n_groups, count = int(groups.max()) + 1, len(groups)
         moments = np.cumsum(np.diff(readings.ticks, prepend=readings.ticks[0]) > 0)
         turns = _repeats((moments * n_groups + groups) * len(self._places) + readings.places)
         _, firsts, slots = np.unique(moments * count + turns, return_index=True, return_inverse=True)
@@ -219,52 +196,38 @@ class PivotReader(Reader):
             these = order[slice(*np.searchsorted(targets, [start, start + step], sorter=order))]
             found = np.full((len(self._places), len(rows)), -1)
             found[readings.places[these], targets[these] - start] = these
-            yield self._table(readings, found, None), rows, found < 0
+            yield self._wide(readings, found, rows)
 
     def _by_interval(self, fill_gaps: bool) -> Iterator[_Wide]:
-        """Each batch's last interval is held back, since the next batch may have more readings in it."""
-        held: list[LongRows] = []
-        start, self._passed_over = None, self._sorted.count
+        """A row for each interval and group. Each series' last reading is carried into the next batch."""
+        carried: list[pa.Table] = []
+        passed_over = self._sorted.count
         for fresh in self._sorted:
-            readings = LongRows.joined([*held, fresh])
-            slots = readings.ticks // self._every
-            stop = int(slots[-1])
-            yield from self._intervals(readings, int(slots[0]) if start is None else start, stop, fill_gaps)
-            keep = slots == stop
-            check_crowding(int(keep.sum()))
-            earlier = self._series(readings)[0][~keep]  # Each tag's last earlier reading is carried forward.
-            keep[len(earlier) - 1 - np.unique(earlier[::-1], return_index=True)[1]] = True
-            held, start = [readings[np.flatnonzero(keep)]], stop
-        yield from self._intervals(held[0], stop, stop + 1, fill_gaps)
+            readings = LongRows(*carried, fresh)
+            groups, of_readings = joint_codes(readings.table, self._by), readings.ticks // self._every
+            n_groups = int(groups.max()) + 1
+            step = max(chunk_rows(len(self.names)) // n_groups, 1)
+            for slots in _slots(of_readings, len(fresh), self._hold if fill_gaps else 1, step):
+                first, end = of_readings.searchsorted(slots), of_readings.searchsorted(slots, "right")
+                # For each tag, interval and group: the last reading of that series before the interval's end.
+                found, seen = np.full((len(self._places), len(slots), n_groups), -1), np.arange(end[-1])
+                at = readings.places[seen], np.searchsorted(end, seen, "right"), groups[seen]
+                np.maximum.at(found, at, seen)
+                np.maximum.accumulate(found, axis=1, out=found)
+                passed_over -= int((found >= first[:, None]).sum())
+                # A group has rows from its first reading on, but for long silences.
+                latest, starts = found.max(axis=0), np.repeat(slots[:, None], n_groups, axis=1)
+                live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
+                rows = readings.rows[np.minimum(first, end - 1)][live.nonzero()[0]]
+                yield self._wide(readings, found[:, live], rows, starts[live] * self._every)
+            carried = [readings.table.take(to_arrow(np.sort((last := found[:, -1])[last >= 0])))]
+        if passed_over and fill_gaps:
+            _warn(
+                f"--every keeps a tag's last reading in each interval, which leaves out "
+                f"{passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
+            )
 
-    def _series(self, readings: LongRows) -> tuple[np.ndarray, int]:
-        """Each reading's series (one tag of one group), and the number of groups."""
-        groups = joint_codes(readings.table, self._by)
-        return groups * len(self._places) + readings.places, int(groups.max()) + 1
-
-    def _intervals(self, readings: LongRows, start: int, stop: int, fill_gaps: bool) -> Iterator[_Wide]:
-        """The rows of the intervals from `start` up to `stop`."""
-        (keys, n_groups), count, n_tags = self._series(readings), len(readings), len(self._places)
-        ordered = np.sort(keys * count + np.arange(count))
-        series = (np.arange(n_tags)[:, None] + np.arange(n_groups) * n_tags)[..., None]
-        of_readings = readings.ticks // self._every
-        step = max(chunk_rows(len(self.names)) // n_groups, 1)
-        for slots in _slots(of_readings, range(start, stop, step), self._hold if fill_gaps else 1):
-            first, end = np.searchsorted(of_readings, slots), np.searchsorted(of_readings, slots, "right")
-            # For each tag, group and interval: the last reading of that series before the interval's end.
-            at = np.searchsorted(ordered, series * count + end) - 1
-            found = ordered[at] - series * count
-            found = np.where((at < 0) | (found < 0), -1, found)
-            self._passed_over -= int((found >= first).sum())
-            found = found.transpose(0, 2, 1).reshape(n_tags, -1)
-            # A group has rows from its first reading on, but for long silences.
-            latest, starts = found.max(axis=0), np.repeat(slots, n_groups)
-            live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
-            found = found[:, live]
-            rows = np.repeat(readings.rows[np.minimum(first, end - 1)], n_groups)[live]
-            yield self._table(readings, found, starts[live] * self._every), rows, found < 0
-
-    def _table(self, readings: LongRows, found: np.ndarray, ticks: np.ndarray | None) -> pa.Table:
+    def _wide(self, readings: LongRows, found: np.ndarray, rows: np.ndarray, ticks: Any = None) -> _Wide:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
         latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
         if ticks is None:
@@ -281,7 +244,7 @@ class PivotReader(Reader):
             chosen = np.where(marked < 0, found.max(axis=0), marked)
             copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
         columns = [values.take(to_arrow(places, places < 0)) for places in found]
-        return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
+        return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names), rows, found < 0
 
 
 def pivoted(reader: Reader, options: ReadOptions, schema: Schema | None) -> tuple[Reader, ReadOptions]:
@@ -293,11 +256,6 @@ def pivoted(reader: Reader, options: ReadOptions, schema: Schema | None) -> tupl
     return reader, options
 
 
-def _plain(tag: str) -> str:
-    """The tag without differences of spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", tag).split())
-
-
 def _repeats(keys: np.ndarray) -> np.ndarray:
     """How many times each key has come before."""
     order = np.argsort(keys, kind="stable")
@@ -307,16 +265,15 @@ def _repeats(keys: np.ndarray) -> np.ndarray:
     return repeats
 
 
-def _slots(of_readings: np.ndarray, span: range, longest: int) -> Iterator[np.ndarray]:
-    """The intervals of a `span`, its step at a time: those with a reading, and gaps up to the `longest`."""
-    present = np.unique(of_readings[of_readings >= span.start])
-    gaps = np.diff(present, append=present[-1] + 1)
-    lengths = np.where(gaps <= longest, gaps, 1) * (present < span.stop)
-    ends = np.cumsum(lengths)
-    for start in range(0, int(ends[-1]), span.step):
-        places = np.arange(start, min(start + span.step, ends[-1]))
+def _slots(of_readings: np.ndarray, fresh: int, longest: int, step: int) -> Iterator[np.ndarray]:
+    """The intervals of the last, `fresh` readings and of gaps up to the `longest`, `step` at a time."""
+    present = np.unique(of_readings[-fresh:])
+    gaps = np.diff(present, prepend=of_readings[:-fresh][-1:] if fresh < len(of_readings) else present[0] - 1)
+    ends = np.cumsum(np.where(gaps <= longest, gaps, 1))
+    for start in range(0, int(ends[-1]), step):
+        places = np.arange(start, min(start + step, ends[-1]))
         after = np.searchsorted(ends, places, "right")
-        yield present[after] + places - (ends - lengths)[after]
+        yield present[after] + places + 1 - ends[after]
 
 
 def _warn(message: str) -> None:

@@ -22,13 +22,14 @@ from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
 from gpu_iforest.tables.columns.times import Clock, Period
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.formats import open_reader
-from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from, partition_values
+from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.pivot import pivoted
 from gpu_iforest.tables.reader import Chunk, Reader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
 from gpu_iforest.tables.text.records import Growing
+from gpu_iforest.wording import counted
 
 FRAME_NAME = "the frame"
 
@@ -55,10 +56,6 @@ class Source:
     """The columns that come from the names of folders, such as machine=7/."""
     is_newest_first: bool
     options: ReadOptions
-    muted: list[int]
-    """The places of the sensors that --mute names, and of their indicators. No row has a reading there."""
-    muted_in: dict[str, list[int]]
-    """The same for each group that --mute names, as in flow@B."""
 
     def __init__(
         self,
@@ -86,8 +83,7 @@ class Source:
             self._sensors, left_out = list(self.schema.columns), self.schema.left_out
             self.roles = {name: Role(left_out.get(name, Role.FEATURE)) for name in self._reader.names}
         self.features = [*self._sensors, *self.schema.features[len(self._sensors) :]]
-        self.muted_in = muted_places(options, schema)
-        self.muted = self.muted_in.pop("", [])
+        self._muted = muted_places(options, schema)
         whose = "the model's " if schema and schema.where == options.where else ""
         self._conditions = [
             replace(each, column=names.find(each.column, f"{whose}--where"))
@@ -116,56 +112,50 @@ class Source:
         """Whether a `growing` input's last line was left unread. It is known once the batches are read."""
         return self._reader.has_unfinished_line
 
-    @property
-    def tested(self) -> list[int]:
-        """The places of the sensors that --where tests, unless they are muted."""
-        names = {each.column for each in self._conditions}
-        return [at for at, name in enumerate(self._sensors) if name in names and at not in self.muted]
-
     def describe(self) -> str:
         """Which columns are used, how they are watched, and which are left out: a line each."""
-        count, schema = len(self._sensors), self.schema
+        schema = self.schema
         states = [f"{name} ({listing(known, 5)})" for name, known in schema.states.items()]
-        others: dict[str, list[str]] = {}
+        others = defaultdict[str, list[str]](list)
         for name, role in self.roles.items():
-            reason = schema.left_out.get(name, role) if role is Role.UNUSED else role
-            others.setdefault(reason, []).append(name)
+            others[schema.left_out.get(name, role) if role is Role.UNUSED else role].append(name)
         others.pop(Role.FEATURE, None)
         lines = {
-            f"Using {count:,} column{'s' * (count != 1)}": listing(self._sensors),
+            f"Using {counted(len(self._sensors), 'column')}": listing(self._sensors),
             "Watched by their steps, as meters": listing(schema.steps),
             "Watched by their states": listing(states),
             "Context, which never alerts": listing(schema.context),
-            "Muted": listing([name for place, name in enumerate(self._sensors) if place in self.muted]),
-            **{
-                f"Muted in {self.by} {group}": listing([self._sensors[at] for at in places if at < count])
-                for group, places in self.muted_in.items()
-            },
-            "Left out": "; ".join(f"{listing(names)} ({role})" for role, names in others.items()),
         }
+        for group, places in sorted(self._muted.items()):
+            muted = [name for place, name in enumerate(self._sensors) if place in places]
+            lines[f"Muted in {self.by} {group}" if group else "Muted"] = listing(muted)
+        lines["Left out"] = "; ".join(f"{listing(names)} ({role})" for role, names in others.items())
         return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
 
     def batches(self, keep_features: bool = False) -> Generator[Batch, None, None]:
         """Every row in order, in at least one batch, while later ones are parsed in the background."""
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
-        states = self.schema.state_features
-        numeric = [
-            name for place, name in enumerate(self._sensors) if place not in (*states.known, *self.muted)
-        ]
-        with errors_from(self.name):
-            finish = partial(_timed, self._clock)
-            with closing(self._reader.chunks(numeric, self._numbers, finish)) as chunks:
-                for chunk in chunks:
-                    batch = self._batch(chunk, numeric)
-                    yield replace(batch, table=batch.table.select(kept))
+        unparsed = {*self.schema.state_features.known, *self._muted.get("", ())}
+        numeric = [name for place, name in enumerate(self._sensors) if place not in unparsed]
+        chunks = self._reader.chunks(numeric, self._numbers, self._timed)
+        with errors_from(self.name), closing(chunks):
+            for chunk in chunks:
+                batch = self._batch(chunk, numeric)
+                yield replace(batch, table=batch.table.select(kept))
+
+    def _timed(self, chunk: Chunk) -> Chunk:
+        chunk.times = self._clock.times(chunk.table) if self._clock else None
+        if chunk.times and chunk.times.passed_over:
+            chunk.bad_cells[self.time_columns[0]] = chunk.times.passed_over
+        return chunk
 
     def _batch(self, chunk: Chunk, numeric: list[str]) -> Batch:
         """A chunk's rows within --since and --until, with all its columns."""
         features = chunk.features if len(numeric) == len(self.features) else self._completed(chunk, numeric)
         if (place := self.schema.clock_place) is not None and chunk.times and chunk.times.dated:
             features[:, place] = hour_of_week(chunk.times.local)
-        if self.muted_in:
-            features[self._muted_cells(chunk.table, np.arange(len(self.features)))] = np.nan
+        if self._muted:
+            np.copyto(features, np.nan, where=self._muted_cells(chunk.table))
         times = chunk.times and replace(chunk.times, doubt=chunk.times.doubt_at(chunk.rows))
         inside = self._period.holds(chunk.table, times) if self._period else None
         times = replace(times, doubt=f"{self.name}: {times.doubt}") if times and times.doubt else times
@@ -175,22 +165,18 @@ class Source:
             batch = replace(batch, left_out=self.failing(batch))
         return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
 
-    def _muted_cells(self, table: pa.Table, places: np.ndarray) -> np.ndarray:
-        """(rows, places) bool: whether each of some features is muted for each row."""
-        muted = np.tile(np.isin(places, self.muted), (len(table), 1))
-        if self.muted_in:
-            indices, names = group_codes(table, self.by_columns)
-            by_group = [np.isin(places, self.muted_in.get(name, ())) for name in names]
-            muted |= np.array(by_group, bool).reshape(-1, len(places))[indices]
-        return muted
+    def _muted_cells(self, table: pa.Table) -> np.ndarray:
+        """(rows or 1, features) bool: what --mute names. No row has a reading there."""
+        indices, groups = group_codes(table, self.by_columns) if any(self._muted) else ([0], [""])
+        muted = np.zeros((len(groups), len(self.features)), bool)
+        for row, group in zip(muted, groups, strict=True):
+            row[[*self._muted.get("", ()), *self._muted.get(group, ())]] = True
+        return muted[indices]
 
     def _unheard(self, chunk: Chunk) -> np.ndarray | None:
-        heard = np.zeros(len(chunk.rows), bool)
-        sensors = np.column_stack(
-            [chunk.unheard.get(name, heard) for name in self.features[: len(self.schema.sensors)]]
-        )
-        unheard = np.isnan(self.schema.state_features.widened(np.where(sensors, np.nan, 0)))
-        unheard &= ~self._muted_cells(chunk.table, np.arange(len(self.features)))
+        heard, states = np.zeros(len(chunk.rows), bool), self.schema.state_features
+        sensors = np.stack([chunk.unheard.get(name, heard) for name in self.features[: states.sensors]], 1)
+        unheard = np.isnan(states.widened(np.where(sensors, np.nan, 0))) & ~self._muted_cells(chunk.table)
         return unheard if unheard.any() else None
 
     def failing(self, batch: Batch) -> np.ndarray:
@@ -203,12 +189,12 @@ class Source:
             readings = batch.features[:, place := self._sensors.index(each.column)]
             if place not in states.known:
                 met = each.met_by_readings(readings)
-            elif batch.unheard is None and each.column in batch.table.column_names:
+            elif batch.unheard is None:
                 met = each.met_by(batch.table[each.column], self._numbers)
             else:
                 numbers, indices = np.unique(readings, return_inverse=True)
                 met = each.met_by(texts(states.name(place, n) for n in numbers), self._numbers)[indices]
-            failed |= ~(met | self._muted_cells(batch.table, np.array([place]))[:, 0])
+            failed |= ~(met | self._muted_cells(batch.table)[:, place])
         return failed
 
     def _completed(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
@@ -216,18 +202,10 @@ class Source:
         states = self.schema.state_features
         sensors = np.full((len(chunk.rows), states.sensors), np.nan, chunk.features.dtype, order="F")
         sensors[:, np.flatnonzero(np.isin(self._sensors, numeric))] = chunk.features
-        for place in states.known.keys() - self.muted:
+        for place in states.known.keys() - self._muted.get("", ()):
             indices, written = state_cells(chunk.table, self._sensors[place], self.options.missing)
             sensors[:, place] = states.numbers(place, written)[indices]
         return states.widened(sensors)
-
-
-def _timed(clock: Clock | None, chunk: Chunk) -> Chunk:
-    if clock:
-        chunk.times = clock.times(chunk.table)
-        if chunk.times.passed_over:
-            chunk.bad_cells[clock.columns[0]] = chunk.times.passed_over
-    return chunk
 
 
 def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
@@ -277,11 +255,10 @@ def open_source(
     options = _filled(options or ReadOptions(), schema)
     with ExitStack() as stack:
         with errors_from(name):
-            names = _names_in_header(options, schema.sensors if schema and schema.named else ())
-            reader = open_reader(given, options, schema, stack, rereadable, row_groups, growing, names)
-            names = _names_in_header(options, [each for each in reader.header if each])
-            openers = [partial(_sample_of, each, options, growing, names) for each in others]
-            source = Source(name, _partitioned(reader, name), options, schema, openers)
+            names = schema.sensors if schema and schema.named else ()
+            reader = open_reader(given, name, options, schema, stack, names, growing, rereadable, row_groups)
+            openers = [partial(_sample_of, each, options, reader.header, growing) for each in others]
+            source = Source(name, reader, options, schema, openers)
         yield source
 
 
@@ -292,24 +269,14 @@ def _filled(options: ReadOptions, schema: Schema | None) -> ReadOptions:
     return options
 
 
-def _partitioned(reader: Reader, path: str) -> Reader:
-    """The reader with a column for each partition folder in `path` that the file has no column for."""
-    reader.add_partitions({k: v for k, v in partition_values(path).items() if not Names(reader.names).get(k)})
-    return reader
-
-
-def _names_in_header(options: ReadOptions, sensors: Sequence[str]) -> Sequence[str]:
-    return options.pivot.split(",") if options.pivot else sensors
-
-
 @contextmanager
 def _sample_of(
-    given: str | pa.Table, options: ReadOptions, growing: Growing, names: Sequence[str]
+    given: str | pa.Table, options: ReadOptions, header: Sequence[str], growing: Growing
 ) -> Iterator[Sample]:
     name = given if isinstance(given, str) else FRAME_NAME
     with ExitStack() as stack, errors_from(name):
-        reader = open_reader(given, options, None, stack, growing=growing, names=names)
-        yield Sample(pivoted(_partitioned(reader, name), options, Schema(()))[0])
+        reader = open_reader(given, name, options, None, stack, list(filter(None, header)), growing)
+        yield Sample(pivoted(reader, options, Schema(()))[0])
 
 
 def open_feed(
@@ -318,13 +285,10 @@ def open_feed(
     """Without a `schema`, the first `sample` rows choose the columns, and go to `show` as they come."""
     options = _filled(options, schema)
     with errors_from(STDIN_NAME):
-        reader = open_reader(feed, options, schema, ExitStack())
-        assert isinstance(reader, FeedReader)
-        if schema is None:
-            # A misspelt name is refused now, and not after the sample.
-            sample_so_far = Sample(reader)
-            given_roles(sample_so_far, options, None)
-            sample_so_far.names.find_all(options.columns, "--columns")
+        reader = FeedReader(feed, options, schema)
+        if schema is None:  # A misspelt name is refused now, and not after the sample.
+            given_roles(Sample(reader), options, None)
+            Names(reader.names).find_all(options.columns, "--columns")
     for table in reader.preview(sample) if schema is None else ():
         show(table)
     with errors_from(STDIN_NAME):

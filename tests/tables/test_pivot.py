@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables import Batch, sorting
+from gpu_iforest.tables import sorting
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
@@ -236,10 +236,10 @@ def model(read):
 
 def test_an_absent_tag_is_missing_until_it_is_heard(read, model):
     readings = [("10:00", "A,flow,1"), ("10:01", "A,flow,2"), ("10:02", "A,flow,NA")]
-    batch = Batch.joined(read(on_change(*readings), model).batches)
+    (batch,) = read(on_change(*readings), model).batches
     assert_array_equal(batch.features, [[1, np.nan], [2, np.nan], [np.nan, np.nan]])
     assert batch.unheard.tolist() == [[False, True]] * 3
-    batch = Batch.joined(read(on_change(*readings, ("10:01", "A,valve,0")), model).batches)
+    (batch,) = read(on_change(*readings, ("10:01", "A,valve,0")), model).batches
     assert batch.take(np.array([1, 0])).unheard.tolist() == [[False, False], [False, True]]
     held = batch.holding(np.array([7.0, 40.0]))
     assert_array_equal(held.features, [[1, 40], [2, 0], [np.nan, 0]])
@@ -264,4 +264,4 @@ def test_a_reading_with_a_garbled_time_can_be_passed_over(read, every):
     table = blocks().astype({"when": str})
     table.loc[150, "when"] = "2024-03-05 0#:10"
     result = read(table.to_csv(index=False), pivot="what,x", every=every, bad_cells="missing")
-    assert len(result.X) == 100 and Batch.joined(result.batches).bad_cells == {"when": 1}
+    assert len(result.X) == 100 and [b.bad_cells for b in result.batches if b.bad_cells] == [{"when": 1}]

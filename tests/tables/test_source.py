@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError, ModelFileError
-from gpu_iforest.tables import Batch, NoRows, Schema
+from gpu_iforest.tables import NoRows, Schema
 from gpu_iforest.tables.inputs import errors_from
 
 
@@ -134,13 +134,14 @@ def test_a_condition_on_a_muted_sensor_leaves_no_row_out(read):
         assert left_out(read(frame.to_csv(index=False), schema, mute=mute)) == expected
 
 
-def test_a_batch_keeps_its_times_when_it_is_cut_and_joined(read, small_blocks):
+def test_a_batch_keeps_its_times_when_it_is_cut(read, small_blocks):
     frame = plant(3000)
     result = read(frame.assign(time=frame.time.dt.strftime("%d/%m/%Y %H:%M+0100")).to_csv(index=False))
-    times = Batch.joined(result.batches).take(np.arange(0, 3000, 7)).parsed_times
+    batch = result.batches[-1].take(np.arange(0, len(result.batches[-1]), 7))
+    times, expected = batch.parsed_times, frame.time[batch.rows - 1]
     assert len(result.batches) > 2 and times.dated and times.doubt is None
-    assert_array_equal(times.local, frame.time[::7])
-    assert_array_equal(times.utc, frame.time[::7] - pd.Timedelta("1h"))
+    assert_array_equal(times.local, expected)
+    assert_array_equal(times.utc, expected - pd.Timedelta("1h"))
 
 
 @pytest.mark.parametrize(

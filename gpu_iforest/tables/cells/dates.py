@@ -100,16 +100,6 @@ class Times:
     def __getitem__(self, which: slice | np.ndarray) -> "Times":
         return Times(self.local[which], None if self.utc is None else self.utc[which], self.dated, self.doubt)
 
-    @staticmethod
-    def joined(parts: Sequence["Times"]) -> "Times":
-        zoned = any(part.utc is not None for part in parts)
-        return Times(
-            np.concatenate([part.local for part in parts]),
-            np.concatenate([part.instants for part in parts]) if zoned else None,
-            parts[0].dated,
-            next((part.doubt for part in parts if part.doubt), None),
-        )
-
 
 def stamps(column: pa.Array) -> np.ndarray:
     """Arrow's timestamps or dates as datetime64[us]."""

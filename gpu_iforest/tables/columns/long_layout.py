@@ -2,14 +2,13 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, trimmed
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, to_arrow, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.times import Clock
@@ -24,14 +23,13 @@ class SeriesSample:
     """Rows of a table that may be in long layout. The columns `within` are known to part its series."""
 
     def __init__(self, table: pa.Table, clock: Clock | None, within: Sequence[str]) -> None:
-        self._table, self._within = table, tuple(within)
+        order = np.argsort(groups := joint_codes(table, within), kind="stable")
+        self._table, self._within, self._groups = table.take(to_arrow(order)), tuple(within), groups[order]
+        self._follows = np.diff(self._groups) == 0
         self._numbers = clock.numbers if clock else NumberFormat()
-        self._groups = joint_codes(table, within)
-        self._ticks: np.ndarray | None = None
-        if clock:
-            with suppress(InputError):  # Any order of day and month shows which rows share a time.
-                times = replace(clock.unitless(), orders=clock.orders[:1]).read(table).instants
-                self._ticks = times.view(np.int64) if not np.isnat(times).all() else None
+        # Any order of day and month shows which rows share a time.
+        times = clock and replace(clock.unitless(), orders=clock.orders[:1]).times(self._table)
+        self._ticks = None if not times or times.doubt or np.isnat(times.local).all() else times.ticks
 
     def _series(self, tag: str) -> np.ndarray:
         return joint_codes(self._table, [*self._within, tag])
@@ -49,11 +47,9 @@ class SeriesSample:
     def runs_side_by_side(self, tag: str, value: str) -> bool:
         """Whether the tag's values name series that cover the same time, and not states that one passes."""
         series = self._series(tag)
-        order = np.argsort(self._groups, kind="stable")
-        followed = np.diff(self._groups[order]) == 0
-        changes = (np.diff(series[order]) != 0)[followed]
+        changes = (np.diff(series) != 0)[self._follows]
         if self._ticks is not None:
-            steps = np.sign(np.diff(self._ticks[order]))[followed]
+            steps = np.sign(np.diff(self._ticks))[self._follows]
             back = steps == (-1 if steps.sum() >= 0 else 1)
             moments, pairs = self._moments(series)
             if pairs >= max(1.5 * moments, 0.9 * len(series)) or changes[back].sum() > back.sum() / 2:
@@ -61,10 +57,9 @@ class SeriesSample:
         if matches(trimmed(self._table[tag][:100]), NUMBER).any():  # Any sensor's numbers change often.
             return False
         # Series with clocks of their own take turns, or alternate often and keep to different levels.
-        successions = len(np.unique((series[order][:-1] * len(series) + series[order][1:])[followed]))
-        if changes.mean() > 0.9 and successions <= min(2 * (series.max() + 1), len(changes) / 4):
-            return True
-        return bool(changes.mean() > 0.25 and self._levels_differ(series, value))
+        successions = len(np.unique((series[:-1] * len(series) + series[1:])[self._follows]))
+        take_turns = changes.mean() > 0.9 and successions <= min(2 * (series.max() + 1), len(changes) / 4)
+        return bool(take_turns or (changes.mean() > 0.25 and self._levels_differ(series, value)))
 
     def _moments(self, series: np.ndarray) -> tuple[int, int]:
         """How many distinct times the groups have, and how many the series have."""
@@ -80,28 +75,30 @@ class SeriesSample:
         return pairs >= 0.9 * max(len(series), moments * (series.max() + 1) / (self._groups.max() + 1))
 
     def follow_one_another(self, tag: str, value: str) -> bool:
-        """Whether each of the tag's values has one block of rows, and the level jumps between two blocks."""
-        order = np.argsort(self._groups, kind="stable")
-        series = self._series(tag)[order]
-        starts = np.flatnonzero(np.diff(series)) + 1
-        if len(starts) != series.max():  # A value that comes back is a state, such as RUN.
-            return False
-        blocks = np.split(self._numbers.sampled(self._table[value])[order], starts)
-        blocks = [block[np.isfinite(block)] for block in blocks]
-        ends = [np.quantile(block, [0.1, 0.9]) if len(block) >= 5 else [np.nan] * 2 for block in blocks]
-        low, high = np.array(ends).T
-        gaps, widths = np.maximum(low[1:] - high[:-1], low[:-1] - high[1:]), high - low
-        same_group = np.diff(self._groups[order])[starts - 1] == 0
-        return bool((same_group & (gaps > np.maximum(widths[1:], widths[:-1]) / 2)).any())
+        """Whether each of the tag's values has one block of rows, at its own level. A state comes back."""
+        series = self._series(tag)
+        return np.count_nonzero(np.diff(series)) == series.max() and self._levels_differ(series, value)
 
     def _levels_differ(self, series: np.ndarray, value: str) -> bool:
-        ranks = np.unique(self._numbers.sampled(self._table[value]), return_inverse=True)[1].astype(float)
+        """Whether some series' readings lie well apart from those of the one that came before it."""
+        values, firsts = self._numbers.sampled(self._table[value]), np.unique(series, return_index=True)[1]
+        order = np.argsort(firsts[series], kind="stable")
+        blocks = np.split(values[order], starts := np.flatnonzero(np.diff(series[order])) + 1)
+        blocks = [block[np.isfinite(block)] for block in blocks]
+        low, high = np.array([np.quantile(b, [0.1, 0.9]) if len(b) >= 5 else [np.nan] * 2 for b in blocks]).T
+        gaps, widths = np.maximum(low[1:] - high[:-1], low[:-1] - high[1:]), high - low
+        return bool((self._follows[starts - 1] & (gaps > np.maximum(widths[1:], widths[:-1]) / 2)).any())
 
-        def spread(parts: np.ndarray) -> float:
-            means = np.bincount(parts, ranks) / np.bincount(parts)
-            return float(np.square(ranks - means[parts]).sum() / (len(ranks) - len(means)))
-
-        return spread(series) < spread(self._groups) / 2
+    def mixing(self, others: Sequence[str], value: str) -> str | None:
+        """What to say if one of the `others` parts a tag's readings further, as a machine's name does."""
+        *by, tag = self._within
+        for name in filter(self.could_tag, others):
+            if self.runs_side_by_side(name, value):
+                return (
+                    f"each {tag} has a series for every {name}, which --pivot would mix. Give --by "
+                    f"{_quoted(*by, name)} for a forest each, or --exclude {_quoted(name)} if they are one"
+                )
+        return None
 
     def interval(self, tag: str) -> str | None:
         """The step of the fastest series, if the series overlap but each has times of its own."""
@@ -148,20 +145,6 @@ def refuse_long_layout(table: pa.Table, roles: Mapping[str, Role], clock: Clock 
                 f"time, --by {_quoted(*by, tag)} for a forest each, or --columns {_quoted(values[0])} to "
                 "score it as it is"
             )
-
-
-def mixed_series(
-    table: pa.Table, others: Sequence[str], clock: Clock, by: Sequence[str], tag: str, value: str
-) -> str | None:
-    """What to say if one of the `others` parts a tag's readings further, as a second machine's name does."""
-    sample = SeriesSample(table, clock, [*by, tag])
-    for name in filter(sample.could_tag, others):
-        if sample.runs_side_by_side(name, value):
-            return (
-                f"each {tag} has a series for every {name}, which --pivot would mix. Give --by "
-                f"{_quoted(*by, name)} for a forest each, or --exclude {_quoted(name)} if they are one series"
-            )
-    return None
 
 
 def _quoted(*names: str) -> str:

@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 import pyarrow as pa
 
@@ -128,7 +127,7 @@ class DelimitedReader(TextReader):
             return find_layout(lines, self._ended, options, known)
         except NoRows as error:
             unfinished = self._stream.unfinished
-            if self._stream.decoding.growing == "stopped":  # The only row may be the one with no line end.
+            if self._stream.growing == "stopped":  # The only row may be the one with no line end.
                 with suppress(InputError):
                     layout = find_layout(self._start + unfinished, True, options, known)
                     if layout.width >= len(layout.header or ()) and (layout.header or not self._start):
@@ -137,15 +136,16 @@ class DelimitedReader(TextReader):
 
     def _last_line(self, before: bytes, ended: records.Utf8Stream) -> bytes:
         """What follows the last line end of a growing text, if that is to be read."""
-        line, is_read = ended.unfinished, False
-        if ended.decoding.growing == "stopped" and line.strip():
+        line, ended.unfinished = ended.unfinished, b""
+        if ended.growing == "stopped" and line.strip():
             rows = lines_of(before.rstrip().rpartition(b"\n")[2] + b"\n" + line, self._layout.separator)
             # It must have all its cells, with a number or a time wherever the line above has one.
             is_cut = rows and {("N", "X"), ("T", "X")} & {*zip(rows[0].kinds, rows[-1].kinds, strict=False)}
             is_open = len(records.field_quotes(line, self._layout.separator)) % 2
-            is_read = not rows or (len(rows[-1].cells) >= self._layout.width and not (is_cut or is_open))
-        self.has_unfinished_line = bool(line.strip()) and not is_read
-        return line if is_read else b""
+            if not rows or (len(rows[-1].cells) >= self._layout.width and not (is_cut or is_open)):
+                return line
+        self.has_unfinished_line |= bool(line.strip())
+        return b""
 
     def _read_start(self, size: int) -> None:
         while not self._ended and len(self._start) < size:
@@ -154,9 +154,8 @@ class DelimitedReader(TextReader):
 
     def _runs(self) -> Iterator[pa.Table]:
         if self._is_held:
-            yield self._splitter.loose_rows(
-                without_footer(self._start[self._skipped :], self._layout.grouped)[0]
-            )
+            rows = without_footer(self._start[self._skipped :], self._layout.grouped)[0]
+            yield self._splitter.loose_rows(rows)
             return
         if self.rereadable and self._input.format == "text" and self._stream.encoding in (None, "utf-8"):
             text = self._input.file
@@ -177,19 +176,16 @@ class DelimitedReader(TextReader):
         if self._spent:
             raise InputError("a stream can be read only once; save it to a file")
         self._spent = not self.rereadable
-        if self._is_held:
-            yield self._closed(self._start[self._skipped :]), True, 1.0 if self.rereadable else None
-            return
         with ExitStack() as stack:
             start, stream, size = self._start, self._stream, 0
-            if self._input.path:
+            if self._input.path and not self._is_held:
                 raw = stack.enter_context(self._input.path.open("rb"))
-                decoding = replace(stream.decoding, given=stream.encoding)
-                start, stream = b"", records.Utf8Stream(self._input.unpacked(raw), decoding)
+                decoding = stream.encoding, stream.usual, stream.strict, stream.growing
+                start, stream = b"", records.Utf8Stream(self._input.unpacked(raw), *decoding)
                 size = os.fstat(raw.fileno()).st_size
             while len(start) <= self._skipped and (more := stream.read(records.BLOCK_BYTES)):
                 start += more
             for block, last in records.blocks(start[self._skipped :], stream, self._layout.separator):
                 if last:
                     block = self._closed((data := bytes(block)) + self._last_line(data, stream))
-                yield block, last, None if not size else 1.0 if last else min(raw.tell() / size, 0.99)
+                yield block, last, None if self._spent else 1.0 if last else min(raw.tell() / size, 0.99)

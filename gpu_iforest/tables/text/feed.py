@@ -10,9 +10,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
-from gpu_iforest.tables.options import ReadOptions
+from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Chunk, RowError
 from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.delimited import Block, TextReader
@@ -65,10 +64,9 @@ class FeedReader(TextReader):
 
     rereadable, _keeps_cells = False, True
 
-    def __init__(
-        self, feed: Feed, text: records.Utf8Stream, options: ReadOptions, numbers: NumberFormat
-    ) -> None:
-        self._feed, self._text, self.numbers = feed, text, numbers
+    def __init__(self, feed: Feed, options: ReadOptions, schema: Schema | None) -> None:
+        self._feed, self.numbers = feed, (known := schema or Schema(())).numbers(options)
+        self._text = records.Utf8Stream(feed, options.encoding, known.encoding, self.numbers.strict)
         self._layout, start = self._find_layout(options)
         self._blocks = self._cut(start[line_offset(start, self._layout.data_line) :])
         self._begin(self._layout, first := next(self._blocks))

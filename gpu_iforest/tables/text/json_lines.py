@@ -80,7 +80,7 @@ class JsonLinesReader(TypedReader):
                 raise records.line_too_long()
             yield whole + end
         self.has_unfinished_line = bool(text.unfinished.strip())
-        if text.decoding.growing == "stopped":
+        if text.growing == "stopped":
             with suppress(RowError):
                 _as_text(text.unfinished, strict=True)
                 data, self.has_unfinished_line = data + text.unfinished, False

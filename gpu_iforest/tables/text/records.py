@@ -6,7 +6,6 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
@@ -63,32 +62,19 @@ def not_all(encoding: str) -> InputError:
     )
 
 
-@dataclass(frozen=True)
-class Decoding:
-    """How bytes become text.
-
-    given, usual  the user's encoding, and the one that a model remembers
-    strict        whether a garbled byte is an error
-    growing       as for `open_source`
-    """
-
-    given: str | None = None
-    usual: str | None = None
-    strict: bool = True
-    growing: Growing = False
-
-
 class Utf8Stream:
     """Text in any encoding, read as UTF-8. `encoding` is None while all of it has been ASCII.
 
-    Text that is growing is read up to its last line end, and what follows that is left in `unfinished`.
+    given, usual  the user's encoding, and the one that a model remembers
+    strict        whether a garbled byte is an error
+    growing       whether to read only up to the last line end, and leave what follows it in `unfinished`
     """
 
-    def __init__(self, raw: Any, decoding: Decoding) -> None:
-        self._raw, self.decoding, self.unfinished = raw, decoding, b""
-        self.encoding, self._usual = (
-            each and codecs.lookup(each).name for each in (decoding.given, decoding.usual)
-        )
+    def __init__(
+        self, raw: Any, given: str | None, usual: str | None, strict: bool, growing: Growing = False
+    ) -> None:
+        self._raw, self.strict, self.growing, self.unfinished = raw, strict, growing, b""
+        self.encoding, self.usual = (each and codecs.lookup(each).name for each in (given, usual))
         self._decoder: codecs.IncrementalDecoder | None = None
         self._ready = b""
         self._ready = self.read(1 << 16).removeprefix(codecs.BOM_UTF8)
@@ -102,7 +88,7 @@ class Utf8Stream:
         ready, self._ready = self._ready, b""
         while not ready:
             ready = self._decoded(data := self._raw.read(max(size, 16)))
-            if self.decoding.growing:
+            if self.growing:
                 ready = whole_lines(text := self.unfinished + ready)
                 self.unfinished = text[len(ready) :]
                 if len(self.unfinished) > MAX_LINE_BYTES:
@@ -112,13 +98,13 @@ class Utf8Stream:
         return ready
 
     def _decoded(self, data: bytes) -> bytes:
-        self.encoding = self.encoding or find_encoding(data, self._usual)
-        if not self.encoding or (self.encoding == "utf-8" and self.decoding.strict):
+        self.encoding = self.encoding or find_encoding(data, self.usual)
+        if not self.encoding or (self.encoding == "utf-8" and self.strict):
             return data
-        errors = "strict" if self.decoding.strict else "replace"
+        errors = "strict" if self.strict else "replace"
         self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)(errors)
         try:
-            return self._decoder.decode(data, not (data or self.decoding.growing)).encode()
+            return self._decoder.decode(data, not (data or self.growing)).encode()
         except UnicodeError:
             raise not_all(self.encoding) from None
 

@@ -65,9 +65,7 @@ class Splitter:
         least = self._layout.width - 1
         return self._evened(row for _, row in self._rows(data) if len(row) >= least and self._fits(row))
 
-    def quick_rows(
-        self, block: memoryview, features: Sequence[str], numbers: NumberFormat
-    ) -> pa.Table | None:
+    def quick_rows(self, block: memoryview, features: list[str], numbers: NumberFormat) -> pa.Table | None:
         """A block's rows with their `features` as numbers, if Arrow alone can read them."""
         plain = self._plain(bytes(block)) if self._layout.separator in records.ALIGNED else block
         # Each spelling of a gap slows Arrow down, so the rare ones are tried only once they are needed.
@@ -78,9 +76,7 @@ class Splitter:
                 return table.select(self._names) if self._is_clean(table, features) else None
         return None
 
-    def written_rows(
-        self, block: bytes, features: Sequence[str], strict: bool, cut: Counter[str]
-    ) -> pa.Table:
+    def written_rows(self, block: bytes, features: list[str], strict: bool, cut: Counter[str]) -> pa.Table:
         """A block's rows as text. `cut` counts the `features` that are lost in rows of the wrong length."""
         data = self._plain(block)
         with suppress(pa.ArrowInvalid):
