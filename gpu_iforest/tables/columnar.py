@@ -118,8 +118,9 @@ class ParquetReader(TypedReader):
             return 0
         probed = {min(stored), *sorted(stored, key=stored.__getitem__)[-_PROBED_GROUPS:]}
         with self._open(read_dictionary=paths.values()) as file:
-            firsts = (next(file.iter_batches(1, [group], list(paths.values()))) for group in probed)
-            return max(*stored.values(), *(_longest_repeats(flattened(pa.Table.from_batches([row]))) for row in firsts))
+            firsts = (islice(file.iter_batches(1, [group], list(paths.values())), 1) for group in probed)
+            repeats = [_longest_repeats(flattened(pa.Table.from_batches(row))) for row in firsts]
+        return max(*stored.values(), *repeats)
 
     def _pieces(self, groups: Iterable[int] | None = None) -> Iterator[Piece]:
         """Small row groups are read side by side; large ones in order, with their columns side by side."""

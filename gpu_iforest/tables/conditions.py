@@ -61,7 +61,7 @@ class Condition:
 
     def met_by(self, column: Column, numbers: NumberFormat) -> np.ndarray:
         """(rows,) bool, for a column as it is written."""
-        if self.number is not None and flat(column[:0]).type != pa.string() and column.type != pa.bool_():
+        if self.number is not None and flat(column[:0]).type != pa.string():
             readings = numbers.sampled(column)
             return self.met_by_readings(
                 readings.astype(np.float32) if column.type == pa.float32() else readings

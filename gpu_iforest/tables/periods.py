@@ -1,20 +1,16 @@
 """A file of periods, such as outages or known faults: a start, an end and perhaps a group in each row."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import matches, texts, to_arrow, trimmed
-from gpu_iforest.tables.cells.dates import DATE, Times
-from gpu_iforest.tables.cells.numbers import NumberFormat
-from gpu_iforest.tables.columns.times import Clock
+from gpu_iforest.tables.cells.dates import DATE
 from gpu_iforest.tables.inputs import NoRows, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
 from gpu_iforest.tables.options import Schema
@@ -56,27 +52,20 @@ class Spans:
     def holds(self, batch: Batch) -> np.ndarray:
         """(rows,) bool: whether each row lies in a period of its group."""
         inside = np.zeros(len(batch), bool)
-        for rows, at, starts, ends in self._by_group(batch):
-            inside[rows] = np.searchsorted(starts, at, side="right") > np.searchsorted(ends, at)
+        if not (len(batch) and len(self.starts)):
+            return inside
+        at, grouped = self.positions(batch), batch.source.by and any(self.groups)
+        indices, names = group_codes(batch.table, batch.source.by_columns) if grouped else (0 * at, [""])
+        order = np.argsort(indices, kind="stable")
+        for name, rows in zip(names, np.split(order, np.cumsum(np.bincount(indices))), strict=False):
+            own = (self.starts <= self.ends) & ((self.groups == name) | (self.groups == ""))
+            begun = np.sort(self.starts[own]).searchsorted(at[rows], "right")
+            inside[rows] = begun > np.sort(self.ends[own]).searchsorted(at[rows])
         return inside
 
     def prolonged(self, time: int) -> Self:
         """With each period so many microseconds longer."""
         return replace(self, ends=np.minimum(self.ends, _LAST - time) + time * self.timed)
-
-    def _by_group(self, batch: Batch) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
-        """For each group that has periods: its rows, their positions, and its sorted starts and ends."""
-        if not (len(batch) and len(self.starts)):
-            return
-        at, real = self.positions(batch), self.starts <= self.ends
-        parts: Iterable[tuple[str, Any]] = [("", slice(None))]
-        if batch.source.by and any(self.groups):
-            indices, names = group_codes(batch.table, batch.source.by_columns)
-            order = np.argsort(indices, kind="stable")
-            parts = zip(names, np.split(order, np.cumsum(np.bincount(indices))), strict=False)
-        for name, rows in parts:
-            if (own := real & ((self.groups == name) | (self.groups == ""))).any():
-                yield rows, at[rows], np.sort(self.starts[own]), np.sort(self.ends[own])
 
 
 @dataclass(frozen=True)
@@ -127,15 +116,14 @@ class Periods:
         with errors_from(self.name):
             if "" in starts:
                 raise InputError(f"period {starts.index('') + 1} has no start")
-            times = _parsed(source.clock, starts + ends)
-            zoned = times.utc is not None
+            times = source.clock.parse(starts + ends)
             first, last = times.instants.view(np.int64).reshape(2, -1).copy()
             last[matches(texts(ends), DATE)] += _DAY - 1
             last[np.array(ends) == ""] = _LAST
             if (backwards := last < first).any():
                 at = int(backwards.argmax())
                 raise InputError(f"period {at + 1} ends at {ends[at]}, before its start at {starts[at]}")
-        return Spans(first, last, groups, timed=True, zoned=zoned, dated=times.dated)
+        return Spans(first, last, groups, timed=True, zoned=times.utc is not None, dated=times.dated)
 
     def _of_rows(self, source: Source, groups: np.ndarray) -> Spans:
         try:
@@ -155,10 +143,3 @@ class Periods:
             return np.full(len(self), "", object)
         indices, names = group_codes(self.table, columns)
         return np.array([unguarded(name) for name in names], object)[indices]
-
-
-def _parsed(clock: Clock, cells: list[str]) -> Times:
-    own = replace(clock, numbers=NumberFormat())
-    with suppress(InputError):
-        return own.parse(texts(cells))
-    return replace(own, format=None).parse(texts(cells))

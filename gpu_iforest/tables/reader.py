@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_numpy
 from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
 
@@ -139,9 +139,13 @@ def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) 
     bad_cells, errors = {}, []
     for name in written:
         cells = flat(columns[name])
-        if cells.type != pa.string():
-            columns[name] = _as_number(name, cells)
+        if pa.types.is_decimal(cells.type):  # Arrow's direct cast doesn't always give the nearest float.
+            cells = cells.cast(pa.string()).cast(pa.float64())
+        if is_quantity(cells.type):
+            columns[name] = cells.cast(pa.int8()) if cells.type == pa.bool_() else cells
             continue
+        if cells.type != pa.string():
+            raise InputError(f"column {name!r} holds {cells.type}, not numbers; choose others with --columns")
         columns[name], bad = numbers.parse(cells, unit := numbers.units.get(name, ""))
         if len(bad):
             bad_cells[name] = len(bad)
@@ -154,16 +158,6 @@ def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) 
     for values, name in zip(matrix.T, features, strict=True):
         numbers.blank_sentinels(to_numpy(columns[name], out=values), columns[name].type)
     return Chunk(pa.table(columns) if written else table, matrix, bad_cells)
-
-
-def _as_number(name: str, cells: pa.Array) -> pa.Array:
-    if is_numeric(cells.type):
-        return cells
-    if pa.types.is_decimal(cells.type):  # Arrow's direct cast doesn't always give the nearest float.
-        return cells.cast(pa.string()).cast(pa.float64())
-    if pa.types.is_boolean(cells.type):
-        return cells.cast(pa.int8())
-    raise InputError(f"column {name!r} holds {cells.type}, not numbers; choose others with --columns")
 
 
 def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:

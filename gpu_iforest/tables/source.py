@@ -57,6 +57,7 @@ class Source:
     is_newest_first: bool
     options: ReadOptions
 
+    @np.errstate(over="ignore", invalid="ignore")  # A sample may hold any number.
     def __init__(
         self,
         name: str,

@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -98,13 +98,14 @@ class TableWriter(ABC):
         self._file, self._stack, self._inputs = file, stack, inputs
         self._schema: pa.Schema | None = None
         self._pending: deque[Future[Any]] = deque()
-        self._writer = ThreadPoolExecutor(1)
 
     def write(self, table: pa.Table) -> None:
         """Queue a table, whose memory must not change afterwards. Columns that it lacks are left empty."""
         if self._schema is None:
             self._schema = table.schema.remove_metadata()
             self._start(self._schema)
+            self._writer = ThreadPoolExecutor(1)
+            self._stack.callback(self._writer.shutdown, cancel_futures=True)
         if table.column_names != self._schema.names:
             table = _aligned(table, self._schema)
         if len(table):
@@ -119,10 +120,6 @@ class TableWriter(ABC):
         """Wait until everything is written."""
         while self._pending:
             self._pending.popleft().result()
-
-    def stop(self) -> None:
-        """End the background work."""
-        self._writer.shutdown(cancel_futures=True)
 
     @abstractmethod
     def _start(self, schema: pa.Schema) -> None: ...
@@ -155,15 +152,17 @@ class _CsvWriter(TableWriter):
     def _start(self, schema: pa.Schema) -> None:
         self._formatters = self._stack.enter_context(ThreadPoolExecutor(worker_count()))
         self._on_terminal = self._file.isatty()
-        self._queue(self._put, format_header(schema.names))
+        self._put(_lines(pa.Table.from_arrays([texts([name]) for name in schema.names], schema.names)))
 
     def _put(self, text: pa.Buffer) -> None:
-        self._file.write(for_terminal(text) if self._on_terminal else text)
+        if self._on_terminal:  # Control characters are spelled out, so that a cell can't command it.
+            text = _CONTROL.sub(lambda char: ascii(char[0].decode())[1:-1].encode(), text.to_pybytes())
+        self._file.write(text)
 
     def _add(self, table: pa.Table) -> None:
         step = max(_CSV_BLOCK_CELLS // table.num_columns, 64)
         for start in range(0, len(table), step):
-            text = self._formatters.submit(format_rows, table[start : start + step])
+            text = self._formatters.submit(_lines, table[start : start + step])
             self._queue(lambda text: self._put(text.result()), text)
 
 
@@ -172,17 +171,14 @@ class _ParquetWriter(TableWriter):
         import pyarrow.parquet as pq
 
         # Scores and readings hardly compress, and trying takes several times as long as writing them.
-        simple = [field.name for field in schema if not pa.types.is_floating(field.type)]
-        widened = _widened_types(self._inputs) if len(self._inputs) > 1 else {}
-        kinds = [widened.get(field.name, field.type) for field in schema]
+        packed = {field.name: "snappy" for field in schema if not pa.types.is_floating(field.type)}
+        stored = _stored_types(self._inputs if len(self._inputs) > 1 else ())
+        kinds = [common_type(stored[f.name]) if len(stored[f.name]) > 1 else f.type for f in schema]
         # A column with no value yet has no type, and text can hold whatever comes later.
         kinds = [pa.string() if kind == pa.null() else kind for kind in kinds]
         self._target = pa.schema(zip(schema.names, kinds, strict=True))
-        self._parquet = pq.ParquetWriter(
-            self._file,
-            self._target,
-            use_dictionary=False,
-            compression=dict.fromkeys(simple, "snappy") or "none",
+        self._parquet = self._stack.enter_context(
+            pq.ParquetWriter(self._file, self._target, use_dictionary=False, compression=packed or "none")
         )
         self._held: list[pa.Table] = []
         self._rows = self._bytes = 0
@@ -211,23 +207,17 @@ class _ParquetWriter(TableWriter):
         self._flush(self._rows)
         super().finish()
 
-    def stop(self) -> None:
-        super().stop()
-        if hasattr(self, "_parquet"):
-            self._parquet.close()
 
-
-def _widened_types(paths: Iterable[str]) -> dict[str, pa.DataType]:
-    """For each column whose type differs among the Parquet files in `paths`, one that holds them all."""
+def _stored_types(paths: Iterable[str]) -> defaultdict[str, set[pa.DataType]]:
+    """The types that each column has in the Parquet files among `paths`."""
     import pyarrow.parquet as pq
 
-    seen: dict[str, set[pa.DataType]] = {}
-    for path in paths:
+    seen = defaultdict[str, set[pa.DataType]](set)
+    for path in (p for p in map(Path, paths) if p.suffix.lower() in PARQUET_SUFFIXES and p.is_file()):
         with suppress(*DAMAGE):  # Reading the file will say what is wrong with it.
-            if Path(path).suffix.lower() in PARQUET_SUFFIXES and Path(path).is_file():
-                for field in flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
-                    seen.setdefault(field.name, set()).add(field.type)
-    return {name: common_type(kinds) for name, kinds in seen.items() if len(kinds) > 1}
+            for field in flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
+                seen[field.name].add(field.type)
+    return seen
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -279,11 +269,8 @@ def open_writer(
         if suffix in _COMPRESSORS:
             file = stack.enter_context(_COMPRESSORS[suffix](file))
         writer = (_ParquetWriter if suffix in PARQUET_SUFFIXES else _CsvWriter)(file, stack, inputs)
-        try:
-            yield writer
-            writer.finish()
-        finally:
-            writer.stop()
+        yield writer
+        writer.finish()
 
 
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
@@ -292,17 +279,7 @@ _MAY_START_FORMULA[list(b"-=+@ \t\r\n\f\xef")] = True
 _CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
 
 
-def for_terminal(text: pa.Buffer) -> bytes:
-    """Lines with their control characters spelled out, so that a cell can't command the terminal."""
-    return _CONTROL.sub(lambda char: ascii(char[0].decode())[1:-1].encode(), text.to_pybytes())
-
-
-def format_header(names: list[str]) -> pa.Buffer:
-    """The line of names."""
-    return format_rows(pa.Table.from_arrays([texts([name]) for name in names], names))
-
-
-def format_rows(table: pa.Table) -> pa.Buffer:
+def _lines(table: pa.Table) -> pa.Buffer:
     """The lines of a table. Nulls are empty, and only cells that need quotes get them."""
     nothing, comma, newline = texts(["", ",", "\n"])
     cells = [_cells(column) for column in table.columns]

@@ -64,6 +64,11 @@ def is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
+def is_quantity(kind: pa.DataType) -> bool:
+    """Whether its values stand for numbers, as decimals, true and false also do."""
+    return is_numeric(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind)
+
+
 def flat(column: Column) -> pa.Array:
     """The column as one array of plain values: no chunks, no dictionary, one type of string."""
     if isinstance(column, pa.ChunkedArray):

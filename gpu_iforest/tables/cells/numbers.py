@@ -15,7 +15,7 @@ from gpu_iforest.tables.cells.arrays import (
     Column,
     codes,
     flat,
-    is_numeric,
+    is_quantity,
     mask,
     matches,
     shapes,
@@ -151,7 +151,7 @@ class NumberFormat:
         cells = flat(column)
         if cells.type == pa.string():
             cells = replace(self, grouped=True).parse(cells, unit or "")[0]
-        elif not (is_numeric(cells.type) or pa.types.is_decimal(cells.type)):
+        elif not is_quantity(cells.type):
             return np.full(len(cells), np.nan)
         return self.blank_sentinels(to_numpy(cells), cells.type)
 

@@ -24,7 +24,6 @@ PARTS = tuple(_RANGES)
 _MILLI = re.compile("ms|msec|milli.*")
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> bool:
     """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
     steps = np.diff(values[np.isfinite(values)])
@@ -33,7 +32,6 @@ def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> 
     return enough and min(rises, falls) <= strays * max(rises, falls)
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     """Those of the `free` columns that make a time together, from its year down."""
     named = [next((name for name in free if _is_called(name, part)), "") for part in PARTS[:3]]
@@ -55,7 +53,6 @@ def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     return ()
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The first of the `following` columns, if they count the hour, minute and second within some `days`.
 
@@ -73,7 +70,6 @@ def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> t
     return list(following[:count]), taken
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def other_parts(
     sample: Sample, free: Sequence[str], local: np.ndarray | None, timed: Sequence[str], parts: Sequence[str]
 ) -> list[str]:
@@ -170,12 +166,11 @@ def _changes(values: np.ndarray) -> int:
 def _holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -> bool:
     """Whether a column has numbers in a range, but for a garbled few. The first rows give a quick no."""
 
-    def fits(values: np.ndarray) -> bool:
-        values = values[np.isfinite(values)]
-        inside = (values >= low) & (values <= high) & ~(whole & (values % 1 > 0))
-        return bool(inside.sum() > 0.98 * len(values))
-
-    return fits(sample.values(name, first=True)) and fits(sample.values(name))
+    for first in (True, False):
+        values = (values := sample.values(name, first))[np.isfinite(values)]
+        if ((values >= low) & (values <= high) & ~(whole & (values % 1 > 0))).sum() <= 0.98 * len(values):
+            return False
+    return True
 
 
 def _distinct(values: np.ndarray) -> int:

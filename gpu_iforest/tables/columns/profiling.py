@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import known_states
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, to_arrow
-from gpu_iforest.tables.columns.roles import Profile, Role, RowOrder, profile_of
+from gpu_iforest.tables.cells.arrays import to_arrow
+from gpu_iforest.tables.columns.roles import Order, Profile, Role, profile_of
 from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
 from gpu_iforest.tables.columns.time_columns import find_clock, has_open_order, is_newest_first
 from gpu_iforest.tables.columns.times import Clock, Period
@@ -30,19 +29,19 @@ class Survey:
     def __init__(
         self, sample: Sample, options: ReadOptions, others: Sequence[Opener], given: dict[str, Role]
     ) -> None:
-        self.sample, self._options, self._others, self._given = sample, options, others, given
+        self.sample, self._options, self._others, self.given = sample, options, others, given
         self.by_columns = sample.names.find_all([options.by or ""], "--by")
         self._spread = {*np.linspace(0, len(others) - 1, _SAMPLED_INPUTS, dtype=int).tolist()}
 
     @contextmanager
     def _other(self, number: int) -> Iterator["Survey"]:
         with self._others[number]() as sample:
-            yield Survey(sample, self._options, (), self._given)
+            yield Survey(sample, self._options, (), self.given)
 
     @cached_property
     def clock(self) -> Clock | None:
         """A day's file may not show the order of its dates, but a month of them does."""
-        taken = [name for name, role in self._given.items() if role in (Role.FEATURE, Role.GROUP, Role.LABEL)]
+        taken = [name for name, role in self.given.items() if role in (Role.FEATURE, Role.GROUP, Role.LABEL)]
         clock = find_clock(self.sample, self._options, None, taken)
         for number in sorted(self._spread) if self._others else ():
             if not (clock and has_open_order(clock, self.sample)):
@@ -67,23 +66,13 @@ class Survey:
     def _own_profiles(self, wanted: Sequence[str], sought: Collection[str]) -> dict[str, Profile]:
         """The whole input is searched for those of the `sought` columns that are empty in its sample."""
         sample, names = self.sample, self._own_names(wanted)
-        found = {
-            name: profile_of(sample.table[own], sample.numbers, lambda: self._order)
-            for name, own in names.items()
-        }
-        late = {name: list[pa.Array]() for name in names if name in sought and found[name].is_empty}
+        found = {name: profile_of(sample.table[names[name]], sample.numbers, self._order) for name in names}
+        late = [name for name in names if name in sought and found[name].is_empty]
         for table in sample.all_rows() if late else ():
-            if not (waiting := [name for name in late if sum(map(len, late[name])) < _LATE_CELLS]):
+            for name in late:
+                found[name] += profile_of(table[names[name]], sample.numbers)
+            if not (late := [n for n in late if found[n].words + found[n].readings < _LATE_CELLS]):
                 break
-            for name in waiting:
-                cells = flat(table[names[name]])
-                if is_numeric(cells.type):
-                    cells = cells.filter(to_arrow(~np.isnan(sample.numbers.sampled(cells))))
-                elif cells.type == pa.string():
-                    cells = sample.numbers.present(cells)
-                late[name].append(cells.drop_null())
-        for name, parts in late.items():
-            found[name] = profile_of(pa.chunked_array(parts), sample.numbers, RowOrder)
         return found
 
     def _own_names(self, wanted: Sequence[str]) -> dict[str, str]:
@@ -95,23 +84,23 @@ class Survey:
         return Period(self.clock, since, until) if (since or until) and self.clock else None
 
     @cached_property
-    def _order(self) -> RowOrder:
+    def _order(self) -> Order:
         """Only the rows of the period show a trend, if the sample has enough of them."""
-        groups = group_codes(self.sample.table, self.by_columns)[0] if self.by_columns else None
+        table = self.sample.table
+        groups = group_codes(table, self.by_columns)[0] if self.by_columns else np.zeros(len(table), np.int8)
+        rows = np.argsort(groups, kind="stable")[:: -1 if is_newest_first(self.sample, self.clock) else 1]
         with suppress(InputError):
-            if self._period and (inside := self._period.holds(self.sample.table)).sum() >= _PERIOD_ROWS:
-                groups = np.where(inside, 0 if groups is None else groups, -1)
-        return RowOrder(groups, is_newest_first(self.sample, self.clock))
+            if self._period and (inside := self._period.holds(table)).sum() >= _PERIOD_ROWS:
+                rows = rows[inside[rows]]
+        return rows, groups[rows]
 
     def is_sorted_by(self, name: str) -> bool:
         """Whether a column rises because the rows were sorted by it: many of its rises go back in time."""
         if not self.clock:
             return False
-        values = self.sample.values(name)
-        rows, groups = self._order.series(np.where(np.isfinite(values), np.arange(len(values)), np.nan))
-        rows = rows.astype(np.intp)
+        rows, groups = self._order
         times = self.clock.times(self.sample.table).instants[rows]
-        rises = (np.diff(values[rows]) > 0) & (np.diff(groups) == 0)
+        rises = (np.diff(self.sample.values(name)[rows]) > 0) & (np.diff(groups) == 0)
         return bool(4 * (rises & (times[1:] < times[:-1])).sum() > rises.sum())
 
     def states(self, names: Sequence[str]) -> dict[str, list[str]]:

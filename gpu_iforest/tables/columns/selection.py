@@ -21,7 +21,7 @@ from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.cells.numbers import FLAG
 from gpu_iforest.tables.columns.long_layout import refuse_long_layout
 from gpu_iforest.tables.columns.profiling import Survey
-from gpu_iforest.tables.columns.roles import Profile, Role, beside_results, saved_index
+from gpu_iforest.tables.columns.roles import Profile, Role, is_saved_index
 from gpu_iforest.tables.columns.sample import Opener, Sample
 from gpu_iforest.tables.columns.time_columns import given_times, time_roles
 from gpu_iforest.tables.columns.times import DAYS_OR_SECONDS, Clock
@@ -39,14 +39,14 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
     if clash := [name for name in included if name in given]:
         flag = "--context" if clash[0] in context else "--include"
         raise InputError(f"{flag} {clash[0]!r} contradicts another flag: it is the {given[clash[0]]}")
-    survey = Survey(sample, options, others, given | dict.fromkeys(included, Role.FEATURE))
+    survey = Survey(sample, options, others, given := given | dict.fromkeys(included, Role.FEATURE))
     if options.columns:
         sensors = [*sample.names.find_all(options.columns, "--columns"), *included]
         if not (sensors := [name for name in dict.fromkeys(sensors) if given.get(name) is not Role.EXCLUDED]):
             raise InputError("--columns and --exclude leave no column to score")
         roles, profiles = roles_beside(sample, sensors, given), survey.profiles(sensors)
     else:
-        roles, profiles = _guessed(survey, given | dict.fromkeys(included, Role.FEATURE))
+        roles, profiles = _guessed(survey)
         if not (sensors := [name for name, role in roles.items() if role is Role.FEATURE]):
             found = listing([f"{name} ({role})" for name, role in roles.items()])
             raise InputError(f"no column looks like a sensor: {found}. Name the sensors with --columns")
@@ -59,19 +59,13 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
     if len(context) == len(sensors):
         raise InputError("--context leaves no sensor to watch")
 
-    units, clock, places = (
-        sample.units(sensors),
-        survey.clock,
-        {name: i for i, name in enumerate(reader.names)},
-    )
-    worded = [
-        name for name in included if name in sensors and (profiles[name].is_text or units.get(name) == FLAG)
-    ]
-    states = survey.states(worded)
+    units, clock = sample.units(sensors), survey.clock
+    places = {name: place for place, name in enumerate(reader.names)}
+    worded = {name for name in sensors if profiles[name].is_text or units.get(name) == FLAG}
+    states = survey.states([name for name in included if name in worded])
     rising = meter_fields({name: profiles[name].runs for name in sensors})["steps"]
-    parts = (
-        ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
-    )  # A short file won't show them.
+    # A short file won't show the parts of a date.
+    parts = ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
     return Schema(
         features=(*sensors, *timed, *indicator_names(states)),
         named=reader.named,
@@ -93,6 +87,7 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
 
 
 _REMEMBERED = ("missing", "bad_cells", "time_format", "pivot", "every", "decimal", "encoding")
+_REMARKS = {"comment", "comments", "note", "notes"}
 _BESIDE = (Role.PARTITION, Role.TEXT)
 
 
@@ -116,9 +111,8 @@ def _usual_step(sample: Sample, clock: Clock) -> float | None:
 def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:
     """The roles that flags give, and those of columns that are no part of the table itself."""
     whose = "the model's " if schema and schema.by == options.by else ""
-    given = dict.fromkeys(sample.reader.partitions, Role.PARTITION) | dict.fromkeys(
-        sample.reader.aside, Role.TEXT
-    )
+    given = dict.fromkeys(sample.reader.partitions, Role.PARTITION)
+    given |= dict.fromkeys(sample.reader.aside, Role.TEXT)
     given |= dict.fromkeys(sample.names.find_all(options.exclude, "--exclude"), Role.EXCLUDED)
     given |= dict.fromkeys(given_times(sample, options, schema), Role.TIME)
     given |= dict.fromkeys(sample.names.find_all([options.by or ""], f"{whose}--by"), Role.GROUP)
@@ -132,52 +126,44 @@ def roles_beside(sample: Sample, sensors: Sequence[str], given: dict[str, Role])
     return dict.fromkeys(sample.reader.names, Role.UNUSED) | given | dict.fromkeys(sensors, Role.FEATURE)
 
 
-def _guessed(survey: Survey, given: dict[str, Role]) -> tuple[dict[str, Role], dict[str, Profile]]:
+def _guessed(survey: Survey) -> tuple[dict[str, Role], dict[str, Profile]]:
     """The role of every column, and the profiles of those that may be sensors."""
-    reader = survey.sample.reader
-    if not len(reader.head):
+    sample, reader, given = survey.sample, survey.sample.reader, survey.given
+    if not len(sample.head):
         raise NoRows("the table has no rows")
-    known = (
-        time_roles(survey.sample, survey.clock, [name for name in reader.names if name not in given]) | given
-    )
-    profiles = survey.profiles(
-        [name for name in reader.names if known.get(name, Role.FEATURE) is Role.FEATURE]
-    )
-    roles = {name: known.get(name) or profiles[name].role(name) for name in reader.names}
-    roles |= beside_results(roles)
-    roles |= saved_index(roles, reader.head, reader.header) | given
-    if not (reader.complete or reader.rereadable):
+    known = time_roles(sample, survey.clock, [name for name in reader.names if name not in given]) | given
+    profiles = survey.profiles([name for name in reader.names if known.get(name) in (None, Role.FEATURE)])
+    scored = "anomaly_score" in map(fold, reader.names)
+    roles = {name: known.get(name) or profiles[name].role(name, scored) for name in reader.names}
+    for name in roles.keys() - known:
+        if roles[name] is Role.FEATURE and is_saved_index(name, sample.head[name], reader.header):
+            roles[name] = Role.INDEX
         # What a stream has yet to send is unknown: better an error later than a sensor silently left out.
-        empty = [name for name, role in roles.items() if role is Role.EMPTY]
-        roles |= {n: Role.FEATURE for n in empty if not words(n) & {"comment", "comments", "note", "notes"}}
+        if roles[name] is Role.EMPTY and not (reader.complete or reader.rereadable or words(name) & _REMARKS):
+            roles[name] = Role.FEATURE
     return roles, profiles
 
 
 def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str, Role]) -> list[str]:
     """The input's columns for a model's sensors."""
-    names = sample.reader.names
+    names, wanted, survey = sample.reader.names, schema.columns, Survey(sample, options, (), given)
     if schema.named and sample.reader.named:
-        absent = [name for name in schema.columns if sample.names.get(name) is None]
+        absent = [name for name in wanted if sample.names.get(name) is None]
         if absent and not options.pivot:
-            survey = Survey(sample, options, (), given)
-            refuse_long_layout(sample.table, _guessed(survey, given)[0], survey.clock)
+            refuse_long_layout(sample.table, _guessed(survey)[0], survey.clock)
         asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
-        sensors = [sample.names.find(name, asker) for name in schema.columns]
+        sensors = [sample.names.find(name, asker) for name in wanted]
         if len(set(sensors)) < len(sensors):
             raise InputError("two of the model's columns differ only in case, and the file has one of them")
         return sensors
-    found = [
-        name for name in sample.names.find_all(options.columns, "--columns") or names if name not in given
-    ]
-    if not options.columns:
-        if schema.positions and len(names) == schema.width:
-            return [names[i] for i in schema.positions]
-        if len(found) != len(schema.columns) and schema.columns:
-            roles = _guessed(Survey(sample, options, (), given), given)[0]
-            found = [name for name, role in roles.items() if role is Role.FEATURE]
-    if len(found) != len(schema.columns):
+    if not options.columns and schema.positions and len(names) == schema.width:
+        return [names[i] for i in schema.positions]
+    found = [n for n in sample.names.find_all(options.columns, "--columns") or names if n not in given]
+    if not options.columns and wanted and len(found) != len(wanted):
+        found = [name for name, role in _guessed(survey)[0].items() if role is Role.FEATURE]
+    if len(found) != len(wanted):
         raise InputError(
-            f"without names, columns match by position, but the model has {len(schema.columns)} "
+            f"without names, columns match by position, but the model has {len(wanted)} "
             f"features and the file {len(found)}: {listing(found)}"
         )
     return found

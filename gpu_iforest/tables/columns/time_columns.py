@@ -140,24 +140,19 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
     return dict.fromkeys(times, Role.TIME) | dict.fromkeys(parts, Role.CALENDAR)
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def _keeps_time(values: np.ndarray, seconds: np.ndarray) -> bool:
     """Whether numbers say what the clock does, as Unix times, a spreadsheet's days or elapsed seconds."""
     known = np.isfinite(values) & np.isfinite(seconds)
     values, seconds = values[known], seconds[known]
     if len(values) < 3:
         return False
-    start, end = np.quantile(seconds, [0.05, 0.95])
-    # Minutes and hours must count from the first row, as a machine's running hours keep step too.
-    longer = [values * scale for scale in (60, 3600) if 0 <= values.min() * scale <= (end - start) / 100]
-    for counted in (
-        *(values / scale for scale in (1, 1e3, 1e6, 1e9)),
-        (values - SHEET_EPOCH) * 86_400,
-        *longer,
-    ):
+    span = np.ptp(np.quantile(seconds, [0.05, 0.95]))
+    for unit in (1e-9, 1e-6, 1e-3, 1, 60, 3600, 86_400):
+        counted = (values - SHEET_EPOCH * (unit == 86_400)) * unit
         low, high = np.quantile(counted - seconds, [0.05, 0.95])
-        is_placed = abs(low) <= 86_400 or (0 <= counted.min() <= end - start)
-        if is_placed and high - low < (end - start) / 500:
+        # Minutes and hours must count from the first row, as a machine's running hours keep step too.
+        is_placed = abs(low) <= 86_400 or 0 <= counted.min() <= (span / 100 if unit > 1 else span)
+        if is_placed and high - low < span / 500:
             return True
     return False
 
@@ -173,17 +168,13 @@ def _spelling(sample: Sample, name: str) -> set[str]:
     fitting = [{way for way, spelt in _SPELLINGS.items() if spelt.fullmatch(cell)} for cell in cells]
     if 2 * sum(map(bool, fitting)) <= len(cells):
         return set()
-    if (
-        all(map(str.isdigit, cells))
-        and not words(name) & _TIME_WORDS
-        and not runs_one_way(sample.values(name), 0.1, 0)
-    ):
+    is_bare = all(map(str.isdigit, cells)) and not words(name) & _TIME_WORDS
+    if is_bare and not runs_one_way(sample.values(name), 0.1, 0):
         return set()  # Any sensor may read 20240131.
     # A spreadsheet writes midnight as a bare date.
     return {"stamp"} if {"stamp"} in fitting else set.union(*fitting)
 
 
-@np.errstate(over="ignore", invalid="ignore")
 def _evidence(sample: Sample, name: str) -> _Evidence:
     values = sample.values(name, first=True)
     if not len(values := values[np.isfinite(values)]):

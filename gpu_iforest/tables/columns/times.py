@@ -1,6 +1,7 @@
 """Reading a table's clock and intervals, and picking the rows of a period."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -129,20 +130,15 @@ class Clock:
         """Each row's time. Nothing is an error: see `Times.doubt`."""
         column = self.written(table)
         times = (self if self.form else self.settled_by(column))._times(column)
-        return (
-            replace(times, doubt=f"column {', '.join(self.columns)}: {times.doubt}") if times.doubt else times
-        )
+        return replace(times, doubt=times.doubt and f"column {', '.join(self.columns)}: {times.doubt}")
 
-    def read(self, table: pa.Table) -> Times:
-        """Each row's time, where one that is garbled or ambiguous is an error."""
-        return self.times(table).sure()
-
-    def parse(self, column: pa.Array) -> Times:
-        """Times from elsewhere, in whatever form they have."""
-        clock = replace(self, numbers=replace(self.numbers, strict=True), form=None).settled_by(column)
-        if clock.form == DATED and column.type == pa.string() and not self.order:
+    def parse(self, cells: Sequence[str]) -> Times:
+        """Times from elsewhere, which are written as the table's own are or in a usual way."""
+        clock = replace(self, numbers=NumberFormat(), form=None).settled_by(column := texts(cells))
+        if clock.form == DATED and not self.order:
             clock = replace(clock, orders=possible_orders(column, self.orders, in_sequence=False))
-        return clock._times(column).sure()
+        times = clock._times(column)
+        return replace(self, format=None).parse(cells) if times.doubt and self.format else times.sure()
 
     def _times(self, column: pa.Array) -> Times:
         times = self._parsed(column)
@@ -226,18 +222,14 @@ class Period:
             raise InputError(f"--since {since} is not before --until {until}")
 
     def _limit(self, flag: str, text: str) -> Times:
-        """A limit is written as the file's own times are, or in a usual way."""
-        own = replace(self._clock.unitless(), numbers=NumberFormat())
-        for clock in (own, replace(own, format=None)):
-            with suppress(InputError):
-                limit = clock.parse(texts([text]))
-                if not np.isnat(limit.local[0]):
-                    return limit
+        with suppress(InputError):
+            if not np.isnat((limit := self._clock.unitless().parse([text])).local[0]):
+                return limit
         raise InputError(f"{flag} takes a time such as 2024-01-31 or '2024-01-31 22:00', not {text!r}")
 
     def holds(self, table: pa.Table, times: Times | None = None) -> np.ndarray:
         """Which rows lie in the period, given their `times` if known. A limit with no zone is local."""
-        times = self._clock.read(table) if times is None or self._clock.format == DAYS else times.sure()
+        times = (self._clock.times(table) if times is None or self._clock.format == DAYS else times).sure()
         inside = ~np.isnat(times.local)
         for flag, limit in self._limits.items() if inside.any() else ():
             if limit.dated != times.dated:

@@ -18,12 +18,16 @@ from gpu_iforest.tables.names import MAX_COLUMNS, Names, check_width, unique_nam
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.footers import STATISTIC, without_footer
 from gpu_iforest.tables.text.lines import Line, count_values, kind_of, kinds_of, lines_of
-from gpu_iforest.tables.text.records import ALIGNED, SPACES, line_offset
+from gpu_iforest.tables.text.records import ALIGNED, SPACES, line_offset, whole_lines
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
 _MAX_UNIT_ROWS = 12
 _AXIS_POINTS = 5
+_NO_READINGS = (
+    f"found no rows of readings. If there are some, or they start after line {_SEARCHED_LINES:,}, "
+    "give --separator, --header-line or --data-line"
+)
 _SEPARATORS = (",", "\t", ";", "|", *ALIGNED)
 
 _UNIT = re.compile(
@@ -95,12 +99,8 @@ class _Candidate:
         # One leading column holds the labels of a header block, such as LabVIEW's.
         if lead < 2:
             return 0
-        beside = [
-            row
-            for row in self.rows
-            if "".join(row.cells[:lead]).strip() and not row.kinds_in(self.value_columns).strip("NT")
-        ]
-        beside = [row for row in beside if not self._describes(row)]
+        valued = [row for row in self.rows if not row.kinds_in(self.value_columns).strip("NT")]
+        beside = [row for row in valued if "".join(row.cells[:lead]).strip() and not self._describes(row)]
         for row in beside:
             row.cells[:lead], row.kinds = [""] * lead, "E" * lead + row.kinds[lead:]
         return lead if beside else 0
@@ -108,12 +108,8 @@ class _Candidate:
     def explained(self) -> int:
         """The characters of the last rows that are numbers or times: the right separator explains most."""
         rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
-        return sum(
-            len(cell.strip()) + 1
-            for row in rows
-            for cell, kind in zip(row.cells, row.kinds, strict=False)
-            if kind in "NTM"
-        )
+        cells = (pair for row in rows for pair in zip(row.cells, row.kinds, strict=False))
+        return sum(len(cell.strip()) + 1 for cell, kind in cells if kind in "NTM")
 
     def _describes(self, row: Line) -> bool:
         """Whether a row's numbers are about the readings, as in "High limit,100,500"."""
@@ -224,19 +220,13 @@ class _Candidate:
             raise InputError(f"line {line}, the --header-line, is empty or past the end")
         below = [row for row in self.rows if header is None or row.number > header.number]
         is_data = self._has_readings if header else self._is_typical
-        data_line = self._options.data_line or next((row.number for row in below if is_data(row)), 0)
-        if (
-            header
-            and not self._options.data_line
-            and sum(row.number < data_line for row in below) > _MAX_UNIT_ROWS
-        ):
+        if not (data_line := self._options.data_line or next((r.number for r in below if is_data(r)), 0)):
+            raise NoRows("the table has no rows") if header and not below else InputError(_NO_READINGS)
+        skipped = 0 if self._options.data_line else sum(row.number < data_line for row in below)
+        if header and skipped > _MAX_UNIT_ROWS:
             data_line = below[0].number  # These are bad readings, which must not vanish.
-        if not data_line:
-            raise NoRows("the table has no rows") if header and not below else _no_readings()
-        above = [
-            row for row in self.rows if row.number < data_line and row is not header and row.kinds[0] == "X"
-        ]
-        labels = frozenset(row.cells[0] for row in above if not self.text_first)
+        above = [row for row in self.rows if row.number < data_line and row is not header]
+        labels = frozenset(row.cells[0] for row in above if row.kinds[0] == "X" and not self.text_first)
         names = tuple(self._names(header)) if header else None
         aside = 0 if names and any(names[: self._aside]) else self._aside
         filled = max(len(row.kinds.rstrip("E")) for row in self.typical)
@@ -259,13 +249,6 @@ class _Candidate:
 
 def _by_column(kinds: list[str]) -> list[str]:
     return ["".join(column) for column in zip_longest(*kinds, fillvalue="E")]
-
-
-def _no_readings() -> InputError:
-    return InputError(
-        "found no rows of readings. If there are some, or they start after line "
-        f"{_SEARCHED_LINES:,}, give --separator, --header-line or --data-line"
-    )
 
 
 def find_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequence[str] = ()) -> Layout:
@@ -326,17 +309,13 @@ def _likeliest_layout(start: bytes, options: ReadOptions, known: Sequence[str]) 
     check_width(max((last_line.count(s.encode()) for s in separators if s not in ALIGNED), default=0) // 2)
     candidates: list[_Candidate] = []
     for separator in separators:
-        if separator in ALIGNED and any(
-            r.separator != "," and r.width > 1 for r in candidates if r.separator not in ALIGNED
-        ):
+        if separator == SPACES and any(c.separator != "," and c.width > 1 for c in candidates):
             break
         if (candidate := _Candidate(start, separator, options, known)).value_columns:
             candidates.append(candidate)
     if not candidates:
-        raise _no_readings()
-    if len(candidates) > 1 and any(
-        c.separator == "," and c.width > 1 and c.header_fits() for c in candidates
-    ):
+        raise InputError(_NO_READINGS)
+    if any(c.separator == "," and c.width > 1 and c.header_fits() for c in candidates):
         # The spaces are then inside cells, as in 240131 2200, unless the names fit them too.
         candidates = [c for c in candidates if c.separator not in ALIGNED or c.header_fits()]
     best = max(candidates, key=_Candidate.rank)
@@ -347,9 +326,6 @@ def _likeliest_layout(start: bytes, options: ReadOptions, known: Sequence[str]) 
 def _searched(head: bytes, options: ReadOptions) -> bytes:
     """The lines that are searched: enough to get past any header block, and few if they are long."""
     given = max(options.header_line or 0, options.data_line or 0)
-    end = 0
-    for count, match in enumerate(re.finditer(rb"[^\r\n]*(?:\r\n?|\n|$)", head), -given):
-        end = match.end()
-        if count >= _SEARCHED_LINES or (end > _SEARCHED_BYTES and count >= 12):
-            break
-    return head[:end]
+    least, most = (line_offset(head, given + lines + 2) for lines in (_MAX_UNIT_ROWS, _SEARCHED_LINES))
+    limit = max(least, _SEARCHED_BYTES)
+    return head[:most] if most <= limit else whole_lines(head[:limit])
