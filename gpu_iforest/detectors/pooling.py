@@ -108,7 +108,8 @@ def grow_temporal(
     for period in range(folds):
         out, seen, both = grown & (periods == period), grown & (periods != period), periods[common] != period
         partial, surprises = series.forecast(products[np.arange(folds) != period].sum(axis=0), seen)
-        views[1], unseen[:, out] = surprises.T, surprises[:, out]
+        views[1] = surprises.T
+        np.copyto(unseen, surprises, where=out)
         stand_ins = [_fenced(grow(0, rows[periods != period], labelled, kept[0]), limits, 1.0)]
         stand_ins += [grown_on(at, partial, views[at][seen], kept[at]) for at in (1, 2)]
         for sign, forest, view, final in zip(signs, stand_ins, views, finals, strict=True):

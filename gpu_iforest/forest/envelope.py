@@ -66,8 +66,8 @@ class Envelope(Record):
         """`void` as (gaps, 2, features)."""
         return self.void.reshape(-1, 2, self.void.shape[1])
 
-    def measure(self, relations: Relations, rows: np.ndarray, filled: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each axis's float32 excess in usual ranges, and whether it is breached: both (2, rows, features).
+    def divisors(self, relations: Relations, rows: np.ndarray, filled: np.ndarray) -> np.ndarray:
+        """(rows,) float64: what each row's path is divided by.
 
         `rows` are bounded and keep their NaN: a filled reading is not judged along its own axis.
         """
@@ -76,10 +76,6 @@ class Envelope(Record):
         breached = (along < self.low[:, None]) | (along > self.high[:, None])
         for start, end in self.gaps:
             breached[0] |= (rows > start) & (rows < end)
-        return np.fmax(distance - np.float32(0.5), np.float32(0)), breached
-
-    def divisors(self, relations: Relations, rows: np.ndarray, filled: np.ndarray) -> np.ndarray:
-        """(rows,) float64: what each row's path is divided by."""
-        excess, breached = self.measure(relations, rows, filled)
-        stretch = 1 + self.weight * excess.max(axis=(0, 2)).astype(np.float64)
+        excess = np.fmax.reduce(distance, axis=(0, 2), initial=0.5) - np.float32(0.5)
+        stretch = 1 + self.weight * excess.astype(np.float64)
         return np.where(breached.any(axis=(0, 2)), stretch * self.breach, stretch)

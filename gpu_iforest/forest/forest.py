@@ -84,10 +84,12 @@ class Forest(Record, Caching):
         The divisor is float64: 1 without an envelope, and NaN for a row with every value missing.
         """
         values = self.scaling.apply(rows)
-        divisors = np.where(np.isnan(values).all(axis=1), np.nan, 1.0)
+        empty = np.isnan(values).all(axis=1)
+        divisors = np.where(empty, np.nan, 1.0)
         if self.relations is None:
             return values, divisors
         values = bounded(values)
+        values[empty] = 0  # No result depends on such a row, and it is the costliest to fill.
         filled = self.relations.filled(values)
         if self.envelope is not None:
             divisors *= self.envelope.divisors(self.relations, values, filled)

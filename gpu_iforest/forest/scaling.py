@@ -11,7 +11,9 @@ MAX_VALUE = np.float32(2.0**60)  # oblique forests clip to this, so that no sum 
 
 def flushed(values: np.ndarray) -> np.ndarray:
     """Float32 values with subnormals and -0.0 made 0.0, so that a GPU's flushing changes nothing."""
-    return np.where(np.abs(values) < np.finfo(np.float32).tiny, np.float32(0), values)
+    values = values.copy("K")
+    values[np.abs(values) < np.finfo(np.float32).tiny] = 0
+    return values
 
 
 def bounded(values: np.ndarray) -> np.ndarray:

@@ -29,7 +29,6 @@ LARGEST = np.float32(2.0**30)  # readings and weights are within this, so that s
 class Past:
     """NumPy's operations on rows in time order. `ages` counts the rows of its own run before each row."""
 
-    where: Any = staticmethod(np.where)
     isnan: Any = np.isnan
     abs: Any = np.abs
     sqrt: Any = np.sqrt
@@ -40,11 +39,19 @@ class Past:
     def __init__(self, ages: Any) -> None:
         self.ages = ages
 
+    @staticmethod
+    def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
+        """As np.where, which takes four times as long if few are chosen."""
+        found = np.empty(np.broadcast(mask, chosen, otherwise).shape, np.result_type(chosen, otherwise))
+        found[...] = otherwise
+        np.copyto(found, chosen, where=mask)
+        return found
+
     def earlier(self, values: Any, lag: int, otherwise: Any) -> Any:
         """What `values` were `lag` rows before, or `otherwise` where the run had not begun."""
         shifted = np.empty_like(values)
         shifted[..., lag:] = values[..., :-lag]
-        shifted[..., np.flatnonzero(self.ages < lag)] = otherwise
+        np.copyto(shifted, otherwise, where=self.ages < lag)
         return shifted
 
     def filled(self, values: Any) -> Any:

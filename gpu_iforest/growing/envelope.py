@@ -25,7 +25,7 @@ def thorough_rows(features: int) -> int:
 def fit_envelope(space: Space, limits: Limits) -> Envelope:
     """The readings' fences are those of `limits`. The residuals get theirs by the same rule."""
     space, normal = space.parted()
-    relations, most = space.relations, thorough_rows(space.rows.shape[1])
+    relations, most = space.relations, thorough_rows(limits.features)
     precision = relations.precision
     weights = (precision / np.einsum("bii->bi", precision)[..., None]).astype(np.float32)
     weights = np.clip(weights, -MAX_FACTOR, MAX_FACTOR)
@@ -89,7 +89,7 @@ def standardised_fences(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, .
 
 def _widened_for(envelope: Envelope, normal: Space) -> Envelope:
     """The envelope, widened along each axis on which a known `normal` row is far out."""
-    if not len(normal.rows):
+    if not len(normal.filled):
         return envelope
     along = np.stack([normal.gapped, residuals(envelope.weights, normal.relations, normal.filled)])
     lowest, highest = np.fmin.reduce(along, axis=1), np.fmax.reduce(along, axis=1)

@@ -1,6 +1,7 @@
 """Fitting a temporal forest's forecast and charts. Arrays are (sensors, rows), as in `forest.views`."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -38,10 +39,15 @@ LENGTHS = np.array([[CHART], [LONG_CHART]])
 NOISE_SUMS = np.sqrt(np.vstack([LENGTHS, LENGTHS * RECENT / 2]))  # the spreads of the charts for pure noise
 
 
+def _how_many(mask: np.ndarray) -> np.ndarray:
+    """Along the last axis. NumPy counts a whole array ten times as fast as along an axis."""
+    return np.apply_along_axis(np.count_nonzero, -1, mask)
+
+
 def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation of the readings along the last axis."""
     gaps, known = np.isnan(values), np.array(values, order="C")  # so that the sums are pairwise
-    counts = np.maximum(values.shape[-1] - (np.count_nonzero(gaps, axis=-1) if gaps.any() else 0), 1)
+    counts = np.maximum(values.shape[-1] - _how_many(gaps), 1)
     known[gaps] = 0
     mean = known.sum(axis=-1).astype(np.float64) / counts
     known -= mean[..., None].astype(np.float32)
@@ -51,7 +57,7 @@ def moments(values: np.ndarray, least: float | np.ndarray = LEAST_SPREAD) -> tup
 
 
 def without_scarce(view: np.ndarray) -> np.ndarray:
-    view[np.count_nonzero(~np.isnan(view), axis=1) < SCARCE * view.shape[1]] = NAN
+    view[_how_many(~np.isnan(view)) < SCARCE * view.shape[1]] = NAN
     return view
 
 
@@ -105,6 +111,7 @@ class Series:
 
     step, move  each sensor's last digit, standardised, and what that adds to its usual movement.
                 No surprise or movement so small is evidence
+    lacking     the rows that lack a whole past, or any term
     """
 
     def __init__(self, past: Past, rows: np.ndarray, scaling: Scaling, limits: Limits) -> None:
@@ -127,18 +134,19 @@ class Series:
         self.mean, self.spread = moments(columns)
         columns -= self.mean[..., None].astype(np.float32)
         columns /= self.spread[..., None].astype(np.float32)
-        self.columns = on_grid(np.clip(past.filled(columns), -FAR, FAR))
-        self.members = related_blocks(
-            self.columns[:, TERMS], min(max(len(rows) // ROWS_A_MEMBER, 1), MAX_BLOCK)
-        )
+        columns[np.isnan(columns)] = 0
+        self.columns = np.clip(columns, -FAR, FAR, out=columns)
+        size = min(max(len(rows) // ROWS_A_MEMBER, 1), MAX_BLOCK)
+        self.members = related_blocks(on_grid(columns[:, TERMS]), size)
+        self.lacking = np.any([past.ages < RECENT, *(np.isnan(each).any(axis=0) for each in self.terms)], 0)
 
     def products(self, rows: np.ndarray) -> np.ndarray:
         """For each block, the sums of products of its columns and a column of ones. They are exact."""
-        found = []
+        found, wanted = [], self.columns.take(rows, axis=2)
         for members in self.members:
-            columns = self.columns[members[:, None, None], np.arange(TERMS + 1)[:, None], rows]
+            columns = wanted[members]
             columns[members < 0] = 0
-            columns = np.vstack([columns.reshape(-1, len(rows)), np.ones(len(rows))])
+            columns = on_grid(np.vstack([columns.reshape(-1, len(rows)), np.ones(len(rows), np.float32)]))
             found.append(columns @ columns.T)
         return np.stack(found)
 
@@ -168,11 +176,13 @@ class Series:
         errors = self.readings - draft.expected(self.past, self.terms)
         own_past = ~np.isnan(self.terms[1])
         own_past = seen & (own_past | ~own_past.any(axis=1, keepdims=True))
-        error = moments(np.where(own_past, errors, NAN), np.maximum(self.step / 2, LEAST_SPREAD))[1]
+        error = moments(Past.where(~own_past, NAN, errors), np.maximum(self.step / 2, LEAST_SPREAD))[1]
         shifts = weights * np.hypot(mean, spread)[..., :TERMS, None] / error[members][:, None, None]
         doubts = np.minimum(np.rint((shifts / DOUBT) ** 2 * MAX_DOUBT), MAX_DOUBT + 1)
         fitted = replace(draft, doubts=doubts.astype(np.float32), reach=(1 / error).astype(np.float32))
-        surprises = np.where(fitted.doubtful(self.past, self.terms), NAN, errors * fitted.reach[:, None])
+        surprises, at = errors * fitted.reach[:, None], np.flatnonzero(self.lacking)
+        doubtful = fitted.doubtful(Past(self.past.ages[at]), [term.take(at, axis=1) for term in self.terms])
+        surprises[:, at] = np.where(doubtful, NAN, surprises[:, at])
         watched = ~np.isnan(without_scarce(surprises)).all(axis=1)
         return replace(fitted, reach=fitted.reach * watched), surprises
 
@@ -180,13 +190,13 @@ class Series:
         self, forecast: Forecast, surprises: np.ndarray, movements: np.ndarray, seen: np.ndarray
     ) -> Charts:
         """Fit to the rows marked `seen`, whose `surprises` are from forecasts that had not seen them."""
-        middle, spread = moments(movements[:, seen], np.maximum(self.move / np.sqrt(RECENT), LEAST_SPREAD))
+        fitted = partial(np.compress, seen, axis=1)  # Indexing would lay the rows out the slow way round.
+        middle, spread = moments(fitted(movements), np.maximum(self.move / np.sqrt(RECENT), LEAST_SPREAD))
         moved = (movements - middle[:, None].astype(np.float32)) / spread[:, None].astype(np.float32)
-        sums = np.stack(
-            [each[:, seen] for view in (surprises, moved) for each in chart_sums(self.past, view)]
-        )
+        sums = (fitted(each) / GRID for view in (surprises, moved) for each in chart_sums(self.past, view))
+        sizes = [np.hypot(*moments(each)) for each in sums]
         digits = DIGIT * np.vstack([LENGTHS * self.step * forecast.reach, LENGTHS * self.move / spread])
-        spreads = np.maximum(np.hypot(*moments(sums / GRID)), np.maximum(NOISE_SUMS, digits)) * GRID
+        spreads = np.maximum(sizes, np.maximum(NOISE_SUMS, digits)) * GRID
         reach = np.vstack([~np.isnan(movements).all(axis=1) / spread, 1 / spreads])
-        scatter = np.rint(moments(scatter_terms(self.past, surprises[:, seen]))[0])
+        scatter = np.rint(moments(scatter_terms(self.past, fitted(surprises)))[0])
         return Charts(*(each.astype(np.float32) for each in (scatter, middle, reach)))

@@ -78,7 +78,8 @@ def _within(rows: np.ndarray) -> np.ndarray:
 
 
 def on_grid(values: np.ndarray) -> np.ndarray:
-    return (np.rint(values * np.float32(GRID)) / np.float32(GRID)).astype(np.float64)
+    steps = values * np.float32(GRID)
+    return np.multiply(np.rint(steps, out=steps), 1 / GRID, dtype=np.float64)
 
 
 def _moments(series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -33,7 +33,7 @@ CHUNK_CELLS = 1 << 17
 class Space:
     """The pool's rows as an oblique forest will see them, each (pool, features) float32.
 
-    gapped is standardised and bounded, filled has no gaps either, and rows is snapped as well.
+    gapped is standardised and bounded, and filled has no gaps either.
     Each ends with the labelled rows, if any: `normal` known normal ones, then `anomalies` known anomalies.
     """
 
@@ -41,7 +41,6 @@ class Space:
     relations: Relations
     gapped: np.ndarray
     filled: np.ndarray
-    rows: np.ndarray
     normal: int = 0
     anomalies: int = 0
 
@@ -61,10 +60,8 @@ class Space:
                 "use the standard forest"
             )
         scaling = scaling or _scaling(sample, stats)
-        step = max(1, CHUNK_CELLS // features)
-        chunks = [slice(start, start + step) for start in range(0, count, step)]
-        gapped, rows = np.empty((2, count, features), np.float32)
-        for chunk in chunks:
+        gapped = np.empty((count, features), np.float32)
+        for chunk in _chunks(gapped):
             raw = dense(sample.rows[chunk])
             gapped[chunk] = bounded(scaling.apply(raw))
             if robust and (stats.has_sentinels or count > stats.limits.rows):
@@ -74,19 +71,22 @@ class Space:
         if robust:
             filled = completed(relations, gapped, np.random.default_rng(1))
         elif np.isnan(gapped).any():
-            filled = np.concatenate([relations.filled(gapped[chunk]) for chunk in chunks])
-        for chunk in chunks:
-            rows[chunk] = snapped(filled[chunk])
-        space = Space(scaling, relations, gapped, filled, rows)
+            filled = np.concatenate([relations.filled(gapped[chunk]) for chunk in _chunks(gapped)])
+        space = Space(scaling, relations, gapped, filled)
         return space if sample.labelled is None else space._with(sample.labelled)
 
     def _with(self, labelled: Labelled) -> "Space":
         gapped = bounded(self.scaling.apply(np.vstack([labelled.normal, labelled.anomalies])))
-        filled = self.relations.filled(gapped)
-        pairs = (self.gapped, gapped), (self.filled, filled), (self.rows, snapped(filled))
-        gapped, filled, rows = map(np.vstack, pairs)
-        counts = len(labelled.normal), len(labelled.anomalies)
-        return Space(self.scaling, self.relations, gapped, filled, rows, *counts)
+        rows = np.vstack([self.gapped, gapped]), np.vstack([self.filled, self.relations.filled(gapped)])
+        return Space(self.scaling, self.relations, *rows, len(labelled.normal), len(labelled.anomalies))
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """`filled`, and snapped as well."""
+        rows = np.empty_like(self.filled)
+        for chunk in _chunks(rows):
+            rows[chunk] = snapped(bounded(self.filled[chunk]))
+        return rows
 
     def dithered(self, limits: Limits, rng: np.random.Generator) -> "Space":
         """With each reading spread over its sensor's resolution, so that trees don't isolate a last digit.
@@ -104,15 +104,15 @@ class Space:
         coarse = np.flatnonzero(steps > FINE)
         if not len(coarse):
             return self
-        filled, pool = self.filled.copy(), len(self.rows) - self.normal - self.anomalies
+        filled, pool = self.filled.copy(), len(self.filled) - self.normal - self.anomalies
         filled[:pool, coarse] += (rng.random((pool, len(coarse)), np.float32) - 0.5) * steps[coarse]
-        return replace(self, filled=filled, rows=snapped(bounded(filled)))
+        return replace(self, filled=filled)
 
     def parted(self) -> tuple["Space", "Space"]:
         """The pool without its labelled rows, and the known normal rows alone."""
-        end = len(self.rows) - self.anomalies
+        end = len(self.filled) - self.anomalies
         pool, normal = (
-            Space(self.scaling, self.relations, self.gapped[at], self.filled[at], self.rows[at])
+            Space(self.scaling, self.relations, self.gapped[at], self.filled[at])
             for at in (slice(end - self.normal), slice(end - self.normal, end))
         )
         return pool, normal
@@ -172,6 +172,11 @@ class Space:
         odd = np.random.default_rng(0).integers(1 << 32, size=self.filled.shape[1], dtype=np.uint32) | 1
         bits = self.filled.view(np.uint32)
         return np.einsum("ij,j->i", bits ^ (bits >> 16), odd)
+
+
+def _chunks(rows: np.ndarray) -> list[slice]:
+    step = max(1, CHUNK_CELLS // rows.shape[1])
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 def _scaling(sample: Subsamples, stats: Statistics) -> Scaling:
