@@ -2,8 +2,9 @@
 
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -12,14 +13,14 @@ import numpy as np
 import pytest
 
 from gpu_iforest import backends
-from gpu_iforest.backends import score_rows, score_series
+from gpu_iforest.backends import score_rows
 from gpu_iforest.detectors import Settings, fit
-from tests.forests import random_forest, random_series
+from tests.forests import random_forest
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # a block's most
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # a block's most. 8.7 and 8.9 repeat two
 OWN_KERNELS = {
     "deep": ("feed", "layers", "gather_walk"),
     "functional": ("feed", "mix"),
@@ -37,7 +38,8 @@ def fetched(program, what):
 
 def set_up(machine, capability, score):
     """The kernels that `score` hands to CuPy on this GPU. Nothing is launched."""
-    machine.capability, machine.shared_memory = capability, SHARED_KIB[capability] << 10
+    machine.capability, machine.shared_memory, machine.kernels = capability, SHARED_KIB[capability] << 10, []
+    import_module("gpu_iforest.backends.cuda.engines")._kernel.cache_clear()
     with ExitStack() as stack:
         for module in ("engines", "maps", "temporal"):
             stack.enter_context(
@@ -47,10 +49,25 @@ def set_up(machine, capability, score):
     return {kernel.name: kernel for kernel in machine.kernels if kernel.name != "probe"}
 
 
-def compiled(machine, capability, forest, output="score"):
-    """The assembler's report on each kernel that would score this forest."""
-    score = partial(score_rows, forest, np.empty((0, forest.features)), output, "cuda")
-    return {name: report(kernel, capability) for name, kernel in set_up(machine, capability, score).items()}
+def copied(record):
+    """With nothing set up on any device."""
+    return pickle.loads(pickle.dumps(record))
+
+
+def kernels_of(machine, capability, forest, output="score"):
+    rows = np.empty((0, forest.features))
+    return set_up(machine, capability, partial(score_rows, copied(forest), rows, output, "cuda"))
+
+
+def reports(kernels):
+    """The assembler's report on each (kernel, capability), on every core."""
+    with ThreadPoolExecutor(backends.cores()) as pool:
+        return list(pool.map(lambda pair: report(*pair), kernels))
+
+
+def assert_no_spills(kernels):
+    for (kernel, capability), log in zip(kernels, reports(kernels), strict=True):
+        assert " 0 bytes spill stores" in log, (kernel.name, capability, kernel.code.partition("#line")[0])
 
 
 def report(kernel, capability):
@@ -66,7 +83,6 @@ def report(kernel, capability):
     return log
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
 @pytest.mark.parametrize(
     ("kind", "features", "kernel"),
     [
@@ -77,24 +93,23 @@ def report(kernel, capability):
         ("node", 16, "prepare gather_walk"),
     ],
 )
-def test_every_kernel_compiles_for_every_gpu(machine, capability, kind, features, kernel):
-    names = compiled(machine, capability, random_forest(kind, features, trees=100, terms=4))
-    assert " ".join(names) == ("sparse_walk" if (kernel, capability) == ("project_walk", 75) else kernel)
+def test_every_kernel_compiles_for_every_gpu(machine, kind, features, kernel):
+    forest, every = random_forest(kind, features, trees=100, terms=4), []
+    for capability in SHARED_KIB:
+        found = kernels_of(machine, capability, forest)
+        assert " ".join(found) == ("sparse_walk" if (kernel, capability) == ("project_walk", 75) else kernel)
+        every += [(each, capability) for each in found.values()]
+    reports(every)
 
 
-@cache
-def pickled(method):
-    x = np.random.default_rng(0).normal(size=(600, 6))
-    return pickle.dumps(fit(x, Settings(method, n_estimators=8, random_state=0), backend="numpy"))
-
-
-@pytest.mark.parametrize("capability", SHARED_KIB)
 @pytest.mark.parametrize("method", OWN_KERNELS)
-def test_each_kinds_own_kernels_compile_for_every_gpu(machine, capability, method):
-    detector = pickle.loads(pickled(method))  # a copy, with nothing set up on any device
-    kernels = set_up(machine, capability, partial(detector.evaluate, np.empty((0, 6)), backend="cuda"))
-    for name in OWN_KERNELS[method]:
-        assert " 0 bytes spill stores" in report(kernels[name], capability)
+def test_each_kinds_own_kernels_compile_for_every_gpu(machine, method):
+    x, every = np.random.default_rng(0).normal(size=(600, 6)), []
+    detector = fit(x, Settings(method, n_estimators=8, random_state=0), backend="numpy")
+    for capability in SHARED_KIB:
+        found = set_up(machine, capability, partial(copied(detector).evaluate, x[:0], backend="cuda"))
+        every += [(found[name], capability) for name in OWN_KERNELS[method]]
+    assert_no_spills(every)
 
 
 def test_no_kernel_is_left_out_here_or_by_the_sanitizer():
@@ -107,20 +122,20 @@ def test_no_kernel_is_left_out_here_or_by_the_sanitizer():
 
 @pytest.mark.parametrize("kind", ["axis", "level", "envelope"])
 def test_the_usual_forests_spill_no_registers(machine, kind):
-    (log,) = compiled(machine, 90, random_forest(kind, features=16, trees=100)).values()
-    assert " 0 bytes spill stores" in log
+    (kernel,) = kernels_of(machine, 90, random_forest(kind, features=16, trees=100)).values()
+    assert_no_spills([(kernel, 90)])
 
 
 @pytest.mark.parametrize(
-    ("sensors", "capability"), [(16, 90), (24, 90), (32, 90), (51, 90), (128, 90), (51, 75)]
+    ("sensors", "capability"),
+    [(16, 90), (24, 90), (32, 90), (51, 90), (64, 90), (128, 90), (51, 75), (51, 86), (24, 120)],
 )
 def test_the_default_forest_spills_no_registers(machine, sensors, capability):
-    forest = random_series(sensors)
-    kernels = set_up(
-        machine, capability, partial(score_series, forest, np.empty((0, sensors)), backend="cuda")
-    )
-    assert len(kernels) == 3
-    assert all(" 0 bytes spill stores" in report(kernel, capability) for kernel in kernels.values())
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, sensors)) @ rng.normal(size=(sensors, sensors))
+    detector = fit(x, Settings("temporal", random_state=0), backend="numpy")
+    assert len(set_up(machine, capability, partial(detector.evaluate, x[:0], backend="cuda"))) == 3
+    assert_no_spills([(kernel, capability) for kernel in machine.kernels if kernel.name != "probe"])
 
 
 @pytest.mark.parametrize(
@@ -139,5 +154,6 @@ def test_the_default_forest_spills_no_registers(machine, sensors, capability):
     ],
 )
 def test_unusual_shapes_compile(machine, kind, features, trees, depth, output, kernel):
-    forest = random_forest(kind, features, trees, depth, terms=100)
-    assert " ".join(compiled(machine, 90, forest, output)) == kernel
+    found = kernels_of(machine, 90, random_forest(kind, features, trees, depth, terms=100), output)
+    assert " ".join(found) == kernel
+    reports([(each, 90) for each in found.values()])

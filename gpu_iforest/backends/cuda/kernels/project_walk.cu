@@ -73,6 +73,7 @@ __device__ inline void walk(
   for (int i = 0; i < 4 * TILES; ++i) offsets[i] = root, reached[i] = heap(0, i % 2, root);
 #pragma unroll
   for (int level = 0; level < DEPTH; ++level) {
+    if (level && level % 2 == 0) __syncwarp();  // or the assembler loads so far ahead that registers spill
     float projection[TILES][4] = {};
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
