@@ -1,7 +1,7 @@
 """Scoring copies of a few rows, each with one reading changed. The copies are made where they are scored."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -40,12 +40,7 @@ def score_altered(
             results[at] = found if xp is np else found.get()
 
     may_use_gpu = count and (backend == "cuda" or (backend == "auto" and cuda_started()))
-    if (
-        forest is not None
-        and may_use_gpu
-        and (chosen := choose(backend, forest, count)) == "cuda"
-        and _proved(chosen, forest)
-    ):
+    if forest and may_use_gpu and (chosen := choose(backend, forest, count)) == "cuda" and _trusted(chosen):
         shrinking = import_module("gpu_iforest.backends.cuda.memory").shrinking
         shrinking(partial(in_chunks, import_module("cupy"), chosen), max(1, DEVICE_CELLS // rows.shape[1]))
     else:
@@ -60,17 +55,19 @@ def _altered(xp: ModuleType, row: np.ndarray, feature: np.ndarray, values: np.nd
     return copies
 
 
-def _proved(chosen: str, forest: Forest) -> bool:
+def _trusted(chosen: str) -> bool:
     """Whether the current device alters rows rightly. A wrong one is an error unless "auto" chose it."""
-    cupy = import_module("cupy")
-    if (key := ("alters rows", cupy.cuda.runtime.getDevice())) not in forest.cache:
-        rows = probe_rows(3)
-        changes = np.arange(len(rows))[::-1], np.arange(len(rows)) % 3, np.arange(len(rows)) / 4
-        on_card, oracle = (partial(_altered, xp, *changes) for xp in (cupy, np))
-        try:
-            prove("the copying of rows for an explanation", on_card, oracle, rows)
-        except WrongCardError as error:
-            distrust(chosen, error)
-            return False
-        forest.cache[key] = True
+    try:
+        _prove_once(import_module("cupy").cuda.runtime.getDevice())
+    except WrongCardError as error:
+        distrust(chosen, error)
+        return False
     return True
+
+
+@cache
+def _prove_once(device: int) -> None:
+    rows = probe_rows(3)
+    changes = np.arange(len(rows))[::-1], np.arange(len(rows)) % 3, np.arange(len(rows)) / 4
+    on_card, oracle = (partial(_altered, xp, *changes) for xp in (import_module("cupy"), np))
+    prove("the copying of rows for an explanation", on_card, oracle, rows)

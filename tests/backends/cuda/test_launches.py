@@ -59,3 +59,11 @@ def test_an_explanation_uploads_its_rows_and_not_their_copies(host):
     assert set(work_of(host, lambda: explain(detector, rows, "cuda"))) == {"take", "put", "axis_walk"}
     copies = rows.nbytes * rows.shape[1]
     assert host.uploaded < copies / 2
+
+
+def test_a_fleets_second_machine_repeats_no_self_check(host):
+    (first, x), (second, _) = fitted("robust"), fitted("robust")
+    usual = work_of(host, lambda: explain(first, x[:5], "cuda"))
+    host.work = []
+    explain(second, x[:5], "cuda")
+    assert host.work == usual
