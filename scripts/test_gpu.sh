@@ -16,9 +16,9 @@ fi
 export XLA_PYTHON_CLIENT_PREALLOCATE=false  # or JAX, where it is installed, takes most of the card
 
 if [ "$only" != sanitizer ]; then
-    # The other folders' tests import optional libraries. Of them, only the cluster's use a GPU.
-    cluster=$("$PYTHON" -c 'import distributed, pandas' 2> /dev/null && echo tests/jobs/score/test_cluster.py || true)
-    "$PYTHON" -m pytest -m gpu tests/backends/cuda $cluster "$@"
+    # The other tests, and their conftest.py, import optional libraries. Only the cluster's use a GPU.
+    cluster=$("$PYTHON" -c 'import distributed, pandas' 2> /dev/null && echo tests/tasks/score/test_cluster.py || true)
+    "$PYTHON" -m pytest -m gpu --confcutdir tests/backends tests/backends/cuda $cluster "$@"
     [ "$only" != tests ] || exit 0
     set --
 fi
@@ -31,6 +31,6 @@ fi
 for tool in memcheck racecheck synccheck; do
     compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
         --kernel-name 'regex=_walk|prepare|feed|layers|mix|windows|views|pool' \
-        "$PYTHON" -m pytest -m gpu -k 'not past_32_bits' tests/backends/cuda/test_kernels.py \
-        tests/backends/cuda/test_kinds.py tests/backends/cuda/test_temporal.py "$@"
+        "$PYTHON" -m pytest -m gpu --confcutdir tests/backends -k 'not past_32_bits' \
+        tests/backends/cuda/test_kernels.py tests/backends/cuda/test_kinds.py tests/backends/cuda/test_temporal.py "$@"
 done

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -154,11 +155,16 @@ def test_the_gpu_tests_and_benchmarks_need_no_optional_library():
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}));"
         "import benchmarks.speed.sections, benchmarks.gpu.report, pytest;"
-        "sys.exit(pytest.main('--co -q -m gpu tests/backends/cuda'.split()))"
+        "sys.exit(pytest.main('--co -q -m gpu --confcutdir tests/backends tests/backends/cuda'.split()))"
     )
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_gpu_script_names_only_tests_that_exist():
+    named = re.findall(r"tests/[\w/.]+", (ROOT / "scripts/test_gpu.sh").read_text())
+    assert named and all((ROOT / name).exists() for name in named)
 
 
 def publish(load, folder, peer="nvForest", quick=False, **statuses):

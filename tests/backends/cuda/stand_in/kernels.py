@@ -15,7 +15,8 @@ from tests.backends.cuda.stand_in.state import Device, get_current_stream, guard
 
 COMPILE = (
     "g++ -x c++ - -std=c++17 -shared -fPIC -fno-gnu-unique -ffp-contract=off -fcf-protection=none "
-    "-fsanitize=alignment,bounds,shift,signed-integer-overflow -fsanitize-undefined-trap-on-error"
+    "-fsanitize=alignment,bounds,shift,signed-integer-overflow -fsanitize-undefined-trap-on-error "
+    "-pipe -fno-exceptions -fno-rtti -fno-threadsafe-statics -nodefaultlibs -lgcc"  # a quarter quicker
 )
 FAILURES = (None, "an access out of bounds", "a stuck barrier", "a diverged warp", "an unfinished copy")
 SCALARS = {"int": np.int32, "long long int": np.int64}
