@@ -7,20 +7,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from benchmarks.common import Line, seconds
+from benchmarks.common import ROOT, Line, seconds
 from benchmarks.speed import peers
 from benchmarks.speed.files import CLI, GROUPS, READ, made, run
 from benchmarks.speed.races import checked_seconds, rate
 from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
+from gpu_iforest.backends.cpu import target
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.methods import METHOD_NAMES
 
 SCORED_ROWS = {16: 1_000_000, 512: 100_000, 1500: 50_000}  # by the features
-FITTED_ROWS = 100_000
+FITTED_ROWS, FITTED_WIDTHS = 100_000, (16, 51)
 JOB_ROWS = 2_000_000
 CHOICE_ROWS = (5000, 200_000)  # NumPy is tried on the first, where it may be the quickest
 TURNS = 3  # that the processes of a comparison take; each one's quickest counts
@@ -33,6 +34,11 @@ start = time.perf_counter()
 kind(random_state=0).fit(rows).score_samples(rows)
 print(time.perf_counter() - start)
 """
+
+ONLY_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+SCORING = (
+    "import sys; from benchmarks.speed.ratios import scored; print(*scored('robust', 16, float(sys.argv[1])))"
+)
 
 Command = tuple[object, ...]
 
@@ -52,35 +58,55 @@ def _line(what: str, cells: tuple[str, ...], ours: float, theirs: float) -> Line
     return Line(dict(zip(head, (what, *cells), strict=True)), {"seconds": ours, "peer_seconds": theirs})
 
 
-def scoring(budget: float) -> Iterator[Line]:
+@cache
+def peer_seconds(features: int, budget: float) -> float:
+    train, rows = Workload(SCORED_ROWS[features], features).arrays(None)
+    peer = peers.coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
+    return seconds(partial(peer.score_samples, rows), budget)
+
+
+def scored(method: str, features: int, budget: float) -> tuple[float, float]:
+    """Our seconds, and coniferest's."""
+    train, rows = Workload(SCORED_ROWS[features], features).arrays(None)
+    model = BaseForest.classes[method](random_state=0).fit(train)
+    return checked_seconds(model, rows, "cpu", budget), peer_seconds(features, budget)
+
+
+def scoring(folder: Path, budget: float) -> Iterator[Line]:
     for features, count in SCORED_ROWS.items():
-        train, rows = Workload(count, features).arrays(None)
-        peer = peers.coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
-        theirs = seconds(partial(peer.score_samples, rows), budget)
         for method in METHOD_NAMES if features == 16 else ("robust",):
-            model = BaseForest.classes[method](random_state=0).fit(train)
-            ours = checked_seconds(model, rows, "cpu", budget)
-            yield as_fast(f"Scoring, {method}, {features:,} features", count, ours, theirs)
+            what = f"Scoring, {method}, {features:,} features"
+            yield as_fast(what, count, *scored(method, features, budget))
 
 
-def fitting(budget: float) -> Iterator[Line]:
-    rows = Workload(FITTED_ROWS).arrays(None)[1]
-    models = [BaseForest.classes[method](random_state=0) for method in ("robust", "temporal")]
-    models.append(peers.coniferest(n_jobs=backends.cores(), random_seed=0))
-    robust, temporal, theirs = (seconds(partial(model.fit, rows), 2 * budget) for model in models)
-    yield as_long(f"Fitting {FITTED_ROWS:,} rows, robust", robust, "coniferest", theirs)
-    yield as_long(f"Fitting {FITTED_ROWS:,} rows, temporal", temporal, "robust", robust)
+def with_avx2(folder: Path, budget: float) -> Iterator[Line]:
+    """In a process whose kernels are compiled as for a processor with no AVX-512."""
+    if target.AVX2:
+        command = [sys.executable, "-c", SCORING, str(budget)]
+        times = subprocess.check_output(command, cwd=ROOT, env=os.environ | ONLY_AVX2).split()
+        yield as_fast("Scoring, robust, 16 features, with only AVX2", SCORED_ROWS[16], *map(float, times))
 
 
-def first_calls(folder: Path) -> Iterator[Line]:
+def fitting(folder: Path, budget: float) -> Iterator[Line]:
+    for features in FITTED_WIDTHS:
+        rows, what = Workload(FITTED_ROWS, features).arrays(None)[1], f"Fitting {FITTED_ROWS:,} x {features}"
+        kinds = [BaseForest.classes[method] for method in ("robust", "temporal")]
+        models = [kind(random_state=0, backend="cpu") for kind in kinds]
+        models.append(peers.coniferest(n_jobs=backends.cores(), random_seed=0))
+        robust, temporal, theirs = (seconds(partial(model.fit, rows), 4 * budget) for model in models)
+        yield as_long(f"{what}, robust", robust, "coniferest", theirs)
+        yield as_long(f"{what}, temporal", temporal, "robust", robust)
+
+
+def first_calls(folder: Path, budget: float) -> Iterator[Line]:
     """A fit and a score as a new process's first work, before and after any kernel is on disk."""
     for method in ("robust", "temporal"):
-        cache, times = folder / method, []
+        kernels, times = folder / method, []
         command = [sys.executable, "-c", FIRST_CALL, BaseForest.classes[method].__name__]
-        env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR"), str(cache))
+        env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR"), str(kernels))
         for _ in range(1 + TURNS):
             times.append(float(subprocess.check_output(command, env=env)))
-            while any(cache.rglob("*.compiling")):  # in a process that outlasts a short job
+            while any(kernels.rglob("*.compiling")):  # in a process that outlasts a short job
                 time.sleep(0.1)
         yield as_long(f"The first ever million rows, {method}", times[0], "later runs", min(times[1:]))
 
@@ -104,7 +130,7 @@ def score(model: Path, source: Path, *options: object) -> Command:
     return (*CLI, "score", model, source, "-o", source.with_stem("out"), *options)
 
 
-def jobs(folder: Path) -> Iterator[Line]:
+def jobs(folder: Path, budget: float) -> Iterator[Line]:
     """Whole processes, start-up included. The default forest for these files is the temporal one."""
     reference = made(folder, FITTED_ROWS, "parquet")
     default, robust = fitted(reference, "default"), fitted(reference, "robust", "--method", "robust")
@@ -121,7 +147,7 @@ def jobs(folder: Path) -> Iterator[Line]:
         yield as_long(f"A fleet of {GROUPS}, `--method {method}`", many, "one forest", one)
 
 
-def choices(folder: Path) -> Iterator[Line]:
+def choices(folder: Path, budget: float) -> Iterator[Line]:
     """`auto` against the quickest backend, at whichever size it does worse."""
     reference = made(folder, CHOICE_ROWS[0], "parquet")
     models = {method: fitted(reference, method, "--method", method) for method in METHOD_NAMES}
@@ -142,9 +168,18 @@ def choices(folder: Path) -> Iterator[Line]:
         yield max(found, key=lambda pair: pair[0])[1]
 
 
+# Scoring comes first, since it leaves every kernel compiled.
+PARTS = {
+    "scoring": scoring,
+    "avx2": with_avx2,
+    "fitting": fitting,
+    "first": first_calls,
+    "jobs": jobs,
+    "auto": choices,
+}
+
+
 def ratios(options: argparse.Namespace) -> Iterator[Line]:
-    yield from scoring(options.budget)  # first, since it leaves every kernel compiled
-    yield from fitting(options.budget)
     with tempfile.TemporaryDirectory() as folder:
-        for part in (first_calls, jobs, choices):
-            yield from part(Path(folder))
+        for name in options.only or PARTS:
+            yield from PARTS[name](Path(folder), options.budget)

@@ -2,6 +2,7 @@
 
     python -m benchmarks speed default     # the default forest at 16, 51 and 128 sensors
     python -m benchmarks speed ratios      # every path against its peer, in one table
+    python -m benchmarks speed ratios --only avx2 fitting first
     python -m benchmarks speed [--data DATA] [--write] [SECTION ...]
     python -m benchmarks speed --report report.json
 
@@ -24,7 +25,7 @@ from benchmarks.common import DOCS, PASSED, Line, machine, publish, seconds, tab
 from benchmarks.gpu import card
 from benchmarks.speed import default, peers
 from benchmarks.speed.races import FEW_ROWS, chart, checked_seconds, races, rate
-from benchmarks.speed.ratios import ratios
+from benchmarks.speed.ratios import PARTS, ratios
 from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
 from gpu_iforest.estimators.base import BaseForest
@@ -126,6 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="the parts of `ratios` to time")
     parser.add_argument("--data", type=Path, help="the public data, for timing on real tables too")
     parser.add_argument("--most-rows", type=int, default=100_000_000, help="100 M rows need 8 GB of memory")
     parser.add_argument("--budget", type=float, default=0.5, help="seconds to repeat each timing for")
