@@ -5,6 +5,7 @@ from importlib import import_module
 
 # Each is imported only when it is asked for, since they need different libraries.
 BENCHMARKS = {
+    "paging": ("benchmarks.accuracy.paging", "faults and quiet nights that page, beside baselines"),
     "series": ("benchmarks.accuracy.series", "the default forest on public time series, beside baselines"),
     "delays": ("benchmarks.accuracy.delays", "how soon small lasting faults are found"),
     "tables": ("benchmarks.accuracy.tables", "ranking and false alarms where each row stands alone"),
@@ -12,8 +13,8 @@ BENCHMARKS = {
     "labels": ("benchmarks.accuracy.labels", "what steering by labels gains, and what it costs"),
     "streaming": ("benchmarks.accuracy.streaming", "the streaming forest, beside one that is fitted once"),
     "speed": ("benchmarks.speed.sections", "scoring and fitting beside the fastest peer, on CPU or GPU"),
+    "jobs": ("benchmarks.speed.jobs", "fleets, daily files, nights and frames, against one plain file"),
     "files": ("benchmarks.speed.files", "whole jobs: start-up, time and memory"),
-    "state": ("benchmarks.speed.state", "what --state costs"),
     "cluster": ("benchmarks.speed.cluster", "one Dask worker against several"),
     "gpu-report": ("benchmarks.gpu.report", "test and time a GPU, as scripts/gpu_report.sh does"),
 }

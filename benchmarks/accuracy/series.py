@@ -2,14 +2,12 @@
 
     python -m benchmarks series DATA [--write]
 
-The product is run as a user runs it: `fit` and `score` on files with a time column. No figure is
+The product is run as a user runs it: `fit` and `score` on rows with their times. No figure is
 point-adjusted, and each benchmark counts once in a mean. With --write, the tables replace those in
 docs/figures.md.
 """
 
-import subprocess
-import sys
-import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -21,6 +19,7 @@ from sklearn.ensemble import IsolationForest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from benchmarks.common import HEALTHY_ROWS, Case, accuracy_parser, markdown, show
+from gpu_iforest import Monitor
 
 RECOVERY_ROWS = 20  # Alerts this soon after a fault are neither right nor false.
 EVENT_GAP = 10  # False alerts at most this many rows apart are one false event.
@@ -37,11 +36,20 @@ FORMATS = ("{:.1f}", "{:.1f}", "{:.1f}%", "{:.1f}", "{:.0f}%", "{:.0f}%")
 Verdicts = tuple[np.ndarray, np.ndarray]  # scores, higher for odder rows, and alerts
 
 
-def cases(data: Path) -> Iterator[tuple[str, Case]]:
-    for path in sorted(data.glob("series/*/*.npz")):
+def stored_cases(folder: Path) -> Iterator[tuple[str, Case]]:
+    for path in sorted(folder.glob("*/*.npz")):
         with np.load(path) as stored:
             train, test = stored["train"].astype(float), stored["test"].astype(float)
             yield path.parent.name, Case(train, test, stored["y"] == 1)
+
+
+def fault_spans(labels: np.ndarray) -> np.ndarray:
+    """(faults, 2): each one's first row, and the row after its last."""
+    return np.flatnonzero(np.diff(np.r_[0, labels, 0].astype(int))).reshape(-1, 2)
+
+
+def cases(data: Path) -> Iterator[tuple[str, Case]]:
+    yield from stored_cases(data / "series")
     for path in sorted(data.glob("skab/*/[0-9]*.csv")):
         train, test = np.split(
             np.loadtxt(path, delimiter=";", skiprows=1, usecols=range(1, 10)), [HEALTHY_ROWS]
@@ -49,20 +57,13 @@ def cases(data: Path) -> Iterator[tuple[str, Case]]:
         yield "skab", Case(train[:, :8], test[:, :8], test[:, 8] == 1)
 
 
-def product(case: Case, *flags: str) -> Verdicts:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, rows, start in (("train", case.train, "2024-01-01"), ("test", case.test, "2024-06-01")):
-            frame = pd.DataFrame(rows).add_prefix("s")
-            frame.insert(0, "time", pd.date_range(start, periods=len(rows), freq="min"))
-            frame.to_parquet(f"{folder}/{name}.parquet")
-        for words in (
-            ("fit", "train.parquet", "-o", "model.npz", *flags),
-            ("score", "model.npz", "test.parquet", "-o", "out.parquet"),
-        ):
-            subprocess.run(
-                [sys.executable, "-m", "gpu_iforest", *words], cwd=folder, check=True, capture_output=True
-            )
-        found = pd.read_parquet(f"{folder}/out.parquet")
+def product(case: Case, method: str = "auto") -> Verdicts:
+    train, test = (
+        pd.DataFrame(rows, pd.date_range(start, periods=len(rows), freq="min")).add_prefix("s")
+        for rows, start in ((case.train, "2024-01-01"), (case.test, "2024-06-01"))
+    )
+    with warnings.catch_warnings(action="ignore"):
+        found = Monitor(method=method).fit(train).score(test).rows
     return found.anomaly_score.to_numpy(), found.is_anomaly.to_numpy(bool)
 
 
@@ -89,7 +90,7 @@ DETECTORS: dict[str, Callable[[Case], Verdicts]] = {
     "scikit-learn": scikit_learn,
     "Mahalanobis distance": mahalanobis,
     "Mahalanobis distance, smoothed": partial(mahalanobis, span=10),
-    "`--method robust`": lambda case: product(case, "--method", "robust"),
+    "`--method robust`": partial(product, method="robust"),
     "The default": product,
 }
 
@@ -101,7 +102,7 @@ def measure(detect: Callable[[Case], Verdicts], every: Iterable[tuple[str, Case]
     for name, case in every:
         (scores, alerts), faulty = detect(case), case.labels
         ranks[name].append((roc_auc_score(faulty, scores), average_precision_score(faulty, scores)))
-        spans = np.flatnonzero(np.diff(np.r_[0, faulty, 0].astype(int))).reshape(-1, 2)
+        spans = fault_spans(faulty)
         healthy = np.ones(len(faulty), bool)
         for start, end in spans:
             healthy[start : end + RECOVERY_ROWS] = False
