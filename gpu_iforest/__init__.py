@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gpu_iforest.estimators.judging import evaluate as evaluate
     from gpu_iforest.monitor import Monitor as Monitor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: scikit-learn takes over a second, and the command line needs none of it.
 _HOMES = {

@@ -74,7 +74,7 @@ def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.
             own = compute(run.rows, run.starts)[run.first :]
             found = np.empty((len(X), *own.shape[1:])) if found is None else found
             found[readings.gathered(lambda batch: batch.rows) - 1] = own
-    return compute(np.empty((0, 0)), None) if found is None else found
+    return compute(np.empty((0, estimator.detector_.features)), None) if found is None else found
 
 
 def in_time(

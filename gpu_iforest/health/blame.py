@@ -142,7 +142,10 @@ class Blamer:
         times, before = block.times[at], np.where(block.steps[at] == NO_TIME, LONG * steps, block.steps[at])
         due = (streaks <= LASTING) | (times // (LONG * steps) != (times - before) // (LONG * steps))
         within = together(steps) // steps
-        jumps = _new_jumps(over[JUMP], places, within) | _new_jumps(over[JUMP] | over[-1], places, within)
+        # For 32 rows after a spike, ordinary readings lie far from their recent mean.
+        echo = earlier(over[2], 1, False) & ~over[0] & (np.abs(values[0]) < np.abs(values[0] - values[JUMP]))
+        jumped = over[JUMP] & ~echo
+        jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
         due |= new.any(axis=(0, 1))[places] | jumps.any(axis=0)
         due &= lasting | over[..., places].any(axis=(0, 1))
         values = values[..., places[due]]
@@ -204,7 +207,7 @@ class Blamer:
             usual = charts.reference.movement[feature]
             still = (odd[MOVEMENT] > 1) & (values[MOVEMENT] < 0) & ~gross
             moves = (still | noisy & (odd[[2, 5]].max(axis=0) < odd[MOVEMENT])) & ~jumps
-            times = np.square((values[MOVEMENT] + usual) / usual)
+            moved = np.square(values[MOVEMENT] + usual)
             spread = (
                 np.abs(found["reading"] - found["expected"]) / np.abs(seen - expected)
                 if charts.detector.context
@@ -212,8 +215,8 @@ class Blamer:
             )
             found["trouble"][moves] = np.where(still, Trouble.STILL, Trouble.NOISY)[moves]
             found["expected"][moves] = (np.square(usual) / scale * spread)[moves]
-            found["reading"][moves] = (found["expected"] * times)[moves]
-            found["severity"][moves] = np.fmin(np.where(still, odd[MOVEMENT] * SUDDEN, times), MOST)[moves]
+            found["reading"][moves] = (moved / scale * spread)[moves]
+            found["severity"][moves] = np.where(still, odd[MOVEMENT] * SUDDEN, moved / sigmas[0])[moves]
         found["severity"] = np.minimum(np.nan_to_num(found["severity"]), MOST)
         ago = np.where(
             jumps | (streaks[row] > LASTING), 1 + (jumps & again[feature, row]), np.maximum(streaks[row], 1)

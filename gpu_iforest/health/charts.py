@@ -18,7 +18,7 @@ from gpu_iforest.pipeline.pace import YEAR
 from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
 
 LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
-SINGLE = [0, 3, JUMP]  # the charts of one row
+SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and of several
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
@@ -175,8 +175,9 @@ class Charts:
         spread[MOVEMENT] = np.sqrt(np.maximum(spread[MOVEMENT] ** 2 - middle**2, 0))
         records = np.maximum([-low, high], self._least)
         if limits := self.detector.limits:  # Its extremes are those of every row, sampled or not.
-            beyond = np.abs(limits.extremes - self._median) * self.scale - records[:, 0]
-            records[:, SINGLE] += np.fmax(beyond, 0)[:, None]
+            beyond = np.fmax(np.abs(limits.extremes - self._median) * self.scale - records[:, 0], 0)
+            records[:, MEANS] *= np.minimum(1 + beyond / records[:, 0], RECORD)[:, None]
+            records[:, SINGLE] += beyond[:, None]
         records[:, JUMP] = records[:, JUMP].max(axis=0)
         found = np.concatenate([records, spread[None]])
         return np.where(np.isnan(found), np.inf, found).astype(np.float32), middle.astype(np.float32)
@@ -207,6 +208,7 @@ class Charts:
                 sums + some.sum(-1),
                 squares + (some * some).sum(-1),
             )
+        counts[counts == 0] = np.nan
         return np.stack([low, high, sums / counts, np.sqrt(squares / counts)])
 
 

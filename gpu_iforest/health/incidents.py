@@ -134,7 +134,8 @@ class Incidents:
                     incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
                 pages = jump or not incident.pages or severity > WORSE * incident.paged_at
             if pages:
-                if jump and new and id(incident) in self._paged:
+                apart = abs(time - incident.last_page) > self._together[group]
+                if jump and new and apart and id(incident) in self._paged:
                     self._supersede(incident)
                 self._page(incident, time, new)
                 incident.paged_at, incident.file, incident.worst = (

@@ -139,14 +139,14 @@ def test_names_are_never_terminal_escapes_and_warnings_are_plain(run):
 def test_parity_passes_and_catches_one_wrong_bit(run, monkeypatch):
     assert "0 differ" in run("parity", "model.npz", "faulty.csv", "--require", "cpu").stdout
     run("fit", "healthy.csv", "-o", "model.npz", "--method", "robust")
-    right = cpu.CpuScorer.__call__
+    right = cpu.Scorer.__call__
 
-    def wrong(self, rows, output, threads=None):
-        results = right(self, rows, output, threads)
+    def wrong(self, *arguments):
+        results = right(self, *arguments)
         results[17] = np.nextafter(results[17], 99)
         return results
 
-    monkeypatch.setattr(cpu.CpuScorer, "__call__", wrong)
+    monkeypatch.setattr(cpu.Scorer, "__call__", wrong)
     printed = run("parity", "model.npz", "faulty.csv", code=3).stdout
     assert " 0 differ" not in printed and "faulty.csv, row 18:" in printed
 

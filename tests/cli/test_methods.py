@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import gpu_iforest
-from gpu_iforest.cli import options
+from gpu_iforest import options
 from gpu_iforest.detectors.kinds.generalized import DIRECTIONS
 from gpu_iforest.tasks.fit import sample as sampling
 from tests.cli.conftest import invoke

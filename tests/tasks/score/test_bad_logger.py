@@ -148,4 +148,4 @@ def test_each_row_is_scored_once_and_kept_and_each_gross_fault_pages(tmp_path, m
     assert Counter(scores.serial[scores.anomaly_score.notna()]) == Counter(logger.serials)
     told = "\n".join(page.message for page in pages)
     missed = [fault for fault in logger.faults if f"at {fault[2]:.0f} where" not in told]
-    assert logger.faults and not missed, told
+    assert logger.faults and not missed, (missed, told)

@@ -305,7 +305,7 @@ def test_a_state_of_format_1_carries_on(tmp_path, method):
     pd.testing.assert_frame_equal(
         nights.written("output"), whole.written("output")[200:].reset_index(drop=True)
     )
-    columns = ["group", "start_time", "end_time", "alerts", "peak_score", "span_sensor_1"]
+    columns = ["group", "start_time", "end_time", "alerts", "peak_time", "span_sensor_1"]
     longest = [
         each.written("events").nlargest(1, "alerts")[columns].to_numpy().tolist() for each in (nights, whole)
     ]
