@@ -234,4 +234,5 @@ class Fit:
             found.append(f"others in {len(columns) - len(found)} more features")
         if found:
             message = "sentinels, far from every other training reading, were not taken as normal: "
-            warnings.warn(message + "; ".join(found), DataWarning, stacklevel=9)
+            advice = ". They will alert; --missing makes a gap of a code that is no fault"
+            warnings.warn(message + "; ".join(found) + advice, DataWarning, stacklevel=9)

@@ -52,12 +52,13 @@ BLAME = np.dtype(
         *((name, np.int32) for name in ("input", "group", "sensor", "trouble")),
         *((name, np.int64) for name in ("since", "time", "until")),
         *((name, np.float64) for name in ("severity", "reading", "expected", "rounding")),
-        *((name, np.bool_) for name in ("jump", "beyond")),
+        *((name, np.bool_) for name in ("jump", "beyond", "resumed")),
     ]
 )
 """The trouble began at `since`, was plain at `time`, and lasted `until`. For a limit, `sensor` is its number.
 
 `jump` is a new one. `beyond` is outside the reference's range. `rounding` is a digit that explains it, or 0.
+`resumed` is just after a stop, so that there is no telling whether it has jumped.
 """
 
 
@@ -130,10 +131,12 @@ class Blamer:
             over[-1, :, span] = far.outside(readings[span]).T
             if not self._gross_alerts:
                 over[-1, :, span] |= whole.outside(readings[span]).T & unalerted[span]
+        slipped = np.zeros(scaled.shape, bool)
         again = earlier(np.logical_or.reduce(over[SINGLE]), 1, False)
         for charts, span in spans if over[SINGLE].any() else ():
             own, (below, above) = values[SINGLE, :, span], charts.lone_limits[..., None]
             over[SINGLE, :, span] &= again[:, span] | (own > above) | (own < -below)
+            slipped[:, span] = _slipped(charts, values[MISSES, :, span])
         steps = self._steps[groups[places]]
         lasting = streaks >= LASTING
         if not (lasting.any() or over.any()):
@@ -144,7 +147,7 @@ class Blamer:
         within = together(steps) // steps
         # For 32 rows after a spike, ordinary readings lie far from their recent mean.
         echo = earlier(over[2], 1, False) & ~over[0] & (np.abs(values[0]) < np.abs(values[0] - values[JUMP]))
-        jumped = over[JUMP] & ~echo
+        jumped = over[JUMP] & ~echo | slipped & new[MISSES.start]
         jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
         due |= new.any(axis=(0, 1))[places] | jumps.any(axis=0)
         due &= lasting | over[..., places].any(axis=(0, 1))
@@ -174,7 +177,7 @@ class Blamer:
         recovers = was_odd & (np.abs(values[0]) < np.abs(recent)) & (past[0] <= 1) & ~gross
         past[JUMP, recovers] = odd[JUMP, recovers] = 0
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
-        jumps &= (past[JUMP] > 1) & ~noisy | gross & ~was_odd
+        jumps &= ((past[JUMP] > 1) | _slipped(charts, values[MISSES])) & ~noisy | gross & ~was_odd
         noisy &= ~gross
         oddest, least = odd.max(axis=0), float(charts.reference.records is not None)
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
@@ -197,7 +200,7 @@ class Blamer:
         expected = charts.detector.usual[1, feature] + (values[0] - off) / scale
         known = np.clip(expected, low, high)  # Another sensor's fault may make a wild prediction.
         expected = np.where(jumped | (known == seen), expected, known)
-        found["beyond"] = (seen < low) | (seen > high)
+        found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
         found["severity"] = np.fmax(
             np.fmax(level, miss), np.where(jumped, np.abs(off) / charts.records[2, JUMP, feature], 0)
         )
@@ -262,6 +265,13 @@ def _are_whole(rows: np.ndarray) -> np.ndarray:
 def _ratios(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Each chart over its bound on that side, or 0."""
     return np.fmax(np.fmax(values / bounds[1, ..., None], -values / bounds[0, ..., None]), 0)
+
+
+def _slipped(charts: Charts, misses: np.ndarray) -> np.ndarray:
+    """Where a sensor that has lately agreed with the others suddenly doesn't. That is a jump too."""
+    recent = misses[2:] - misses[:1] / LONG
+    now, lately = _ratios(misses[:1], charts.lone_limits[:, 1:2]), _ratios(recent, charts.records[:, 5:6])
+    return ((now > 1) & (lately <= 1))[0]
 
 
 def _lingering(values: np.ndarray) -> np.ndarray:

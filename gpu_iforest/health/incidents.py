@@ -21,6 +21,7 @@ ANOMALY, BLIND = "anomaly", "blind"
 WORSE = 2  # times the severity that last paged
 SLIGHT = 3  # standard deviations: the least severity that a doubling counts from
 SETTLING = 8  # Up to this severity, a fault's first rows only show how large it is.
+PASSING = 2 * LONG  # rows. A jump that is over within these leaves no mark on what must double.
 SUPERSEDED = 4  # of a sensor's earlier jumps in a run, the worst of which are told too
 REMEMBERED = 1000  # closed incidents, which a state keeps
 _TROUBLES = [each.name.lower() for each in Trouble]
@@ -112,7 +113,7 @@ class Incidents:
         """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
         sensors, latest = self._scorer.schema.sensors, dict[tuple[int, int, bool], Incident]()
         for source, group, sensor, trouble, since, time, until, *figures in blames.tolist():
-            severity, reading, expected, rounding, jump, beyond = figures
+            severity, reading, expected, rounding, jump, beyond, resumed = figures
             limit = trouble == Trouble.LIMIT
             incident = latest.get((group, sensor, limit))
             if incident is None or not incident.start - WEEK <= time <= incident.end + WEEK:
@@ -123,8 +124,13 @@ class Incidents:
             if self._remind:
                 self._remind_of(incident, time, new)
             quiet, step = abs(time - incident.end), self._steps[group]
-            if incident.before_jump is not None and quiet > 2 * LONG * step:
+            lasted = incident.end - incident.since > self._together[group]
+            if resumed and lasted and incident.trouble == _TROUBLES[trouble]:
+                jump, quiet = False, 0  # It has waited out the stop.
+            if incident.before_jump is not None and quiet > PASSING * step:
                 incident.paged_at, incident.before_jump = incident.before_jump, None
+            elif incident.end - incident.last_page > PASSING * step:
+                incident.before_jump = None
             if limit:
                 pages = not incident.pages or quiet > self._together[group]
             elif jump and incident.before_jump is None:

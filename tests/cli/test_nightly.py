@@ -12,10 +12,11 @@ from gpu_iforest.cli import cli
 from tests.cli.conftest import invoke
 
 START, DAY = pd.Timestamp("2025-03-01"), pd.Timedelta("1D")
-RUNNING = ("--where", "power > 0", "--settle", "30min")
 FIT = ("fit", "readings/", "-o", "model.npz", "--by", "pump", "--context", "ambient", "--context", "speed")
-FIT += (*RUNNING, "--skip-periods", "faults.csv", "--last", "365d")
-SCORE = ("score", "model.npz", "readings/", "--state", "state.npz", *RUNNING, "--fail-on-anomaly", "--json")
+FIT += ("--where", "power > 0", "--settle", "30min", "--limit", "bearing > 90")
+FIT += ("--skip-periods", "faults.csv", "--last", "365d")
+SCORE = ("score", "model.npz", "readings/", "--state", "state.npz", "--skip-periods", "faults.csv")
+SCORE += ("--fail-on-anomaly", "--incidents", "incidents.csv", "--json")
 OUTAGE, REPLACED, REFIT = (40, 41, 42), 12, 30
 
 
@@ -68,16 +69,16 @@ def test_sixty_nights_page_exactly_when_they_should(tmp_path, monkeypatch):
     Path("faults.csv").write_text("start,end,pump\n")
     note(-200, -197, "A")
     invoke(*FIT)
-    pages, sizes, muted = {}, [], ()
+    note(23, 25, "A")  # the overhaul is planned
+    pages, sizes = {}, []
     for day in range(60):
         monkeypatch.setattr(time, "time", lambda day=day: began + day * 86400)
         if len(rows := table[(table.time - START) // DAY == day]):
             rows.to_csv(f"readings/{rows.time.iloc[0]:%F}.csv", index=False)
         if day == REFIT:
             invoke(*FIT)
-            muted = ()
         outputs = ("--since", str(START), "-o", "scores/", "--events", f"events/{day:02}.csv")
-        result = CliRunner().invoke(cli, [*SCORE, *outputs, *muted], catch_exceptions=False)
+        result = CliRunner().invoke(cli, [*SCORE, *outputs], catch_exceptions=False)
         summary = json.loads(result.stdout)
         assert summary["rows"] == len(rows)
         if result.exit_code:
@@ -85,14 +86,17 @@ def test_sixty_nights_page_exactly_when_they_should(tmp_path, monkeypatch):
         sizes.append(Path("state.npz").stat().st_size)
         if day == 7:  # What the engineer does about the pages:
             note(5.75, 6.25, "A")
+        if "context" in pages.get(day, (0, ""))[1]:
+            invoke(*FIT)
         if day == REPLACED + 1:
             note(-365, REPLACED + 0.25, "B")
-            muted = ("--mute", "pressure")
 
-    due = {5: (3, "bearing"), 6: (3, "bearing"), REPLACED: (3, "pressure"), 52: (3, "pressure")}
-    due |= {REPLACED + 1: (3, "pressure has moved for good in pump B")}
-    due |= dict.fromkeys(OUTAGE, (4, "there is still no new row after 2025-04-09 23:50:00"))
-    assert pages.keys() == due.keys(), pages
+    due = {5: (3, "pump A: bearing has read high since 2025-03-06 18:00")}
+    due |= {REPLACED: (3, "pump B: pressure has read high since 2025-03-13 06:00")}
+    due |= {REFIT: (3, "the new model has learnt that as normal"), 52: (3, "pump B: pressure read low")}
+    due |= dict.fromkeys(OUTAGE, (4, "pump A, B: there has been no row since 2025-04-09 23:50"))
+    due |= dict.fromkeys((43, 51), (4, "pump B: the context was"))  # warmer than any day since the repair
+    assert pages.keys() == due.keys(), "\n".join(map(str, pages.items()))
     assert all(pages[day][0] == code and words in pages[day][1] for day, (code, words) in due.items()), pages
 
     events = pd.concat([each for each in map(pd.read_csv, sorted(Path("events").iterdir())) if len(each)])

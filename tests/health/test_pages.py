@@ -7,7 +7,7 @@ import pytest
 
 from gpu_iforest.health.pages import figure, length_of
 from gpu_iforest.jobs import fit_files
-from tests.plant import SETTINGS, frame, save
+from tests.plant import SETTINGS, frame, load, save
 
 
 def steady(seed, rows=4000):
@@ -119,3 +119,28 @@ def test_a_later_jump_of_the_same_sensor_hides_no_earlier_one(score):
         "heat read high at 2025-01-01 00:10, at 900 wh",
         "heat read high at 2025-01-01 00:30, at 30.0 w",
     ]
+
+
+def test_a_second_spike_soon_after_the_first_pages_too(score):
+    table = frame(3000, 1)
+    table.loc[[600, 640], "heat"] = 900, 800
+    assert [each.message.split(", ")[1][:6] for each in score(table).findings] == ["at 900", "at 800"]
+
+
+@pytest.mark.parametrize("wander", [0, 1])
+def test_a_spike_in_a_smooth_sensor_pages_once_as_a_spike(score, tmp_path, wander):
+    table = frame(5000).assign(heat=lambda rows: 10 + wander * np.sin(rows.index / 300))
+    fit_files([save(table[:4000], tmp_path / "healthy.parquet")], tmp_path / "model.npz", SETTINGS)
+    table.loc[4500, "heat"] = 40
+    score(table[4000:], tmp_path / "model.npz", incidents=str(tmp_path / "incidents.csv"))
+    found = load(tmp_path / "incidents.csv")
+    assert found[["sensor", "trouble", "pages", "reading"]].to_numpy().tolist() == [["heat", "high", 1, 40]]
+
+
+def test_a_relation_that_breaks_again_pages_again(score, tmp_path):
+    """The flow never leaves its range, nor moves faster than it does with the pressure."""
+    table = frame(7000).assign(flow=lambda rows: 10 * rows.pressure + rows.flow / 10)
+    fit_files([save(table[:4000], tmp_path / "healthy.parquet")], tmp_path / "model.npz", SETTINGS)
+    table.loc[np.r_[4500:4540, 6000:6040], "flow"] -= 2
+    told = sorted(each.message for each in score(table[4000:], tmp_path / "model.npz").findings)
+    assert len(told) == 2 and "01:15 to" in told[0] + told[1] and "01:40 to" in told[0] + told[1]

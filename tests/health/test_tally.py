@@ -65,8 +65,8 @@ def test_rows_left_out_and_muted_sensors_count_for_nothing(tmp_path):
     table.to_parquet(tmp_path / "in.parquet")
     options = ScoreOptions(str(tmp_path / "out.csv"), sensors=str(tmp_path / "sensors.csv"))
     reading = ReadOptions(where=("running > 0",), mute=("hum",))
-    found = score_files(tmp_path / "model.npz", [tmp_path / "in.parquet"], options, reading).findings
-    assert {finding.sensors for finding in found} == {("heat",)}
+    (finding,) = score_files(tmp_path / "model.npz", [tmp_path / "in.parquet"], options, reading).findings
+    assert finding.sensors == ("heat",)
     sensors = pd.read_csv(options.sensors).set_index("sensor")
     assert sensors.loc["heat", ["rows", "outside_share", "missing_share"]].tolist() == [3000, 1, 0]
     assert sensors.loc["hum", ["low", "outside_share", "missing_share"]].isna().all()
