@@ -199,6 +199,7 @@ class Blamer:
         low, high = reference_range(charts.detector)[:, feature]
         expected = charts.detector.usual[1, feature] + (values[0] - off) / scale
         known = np.clip(expected, low, high)  # Another sensor's fault may make a wild prediction.
+        known = np.where((known != expected) & (odd[0] > 1), charts.detector.usual[1, feature], known)
         expected = np.where(jumped | (known == seen), expected, known)
         found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
         found["severity"] = np.fmax(
