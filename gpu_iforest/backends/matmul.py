@@ -32,7 +32,7 @@ class MatmulWalk:
     def steps(self, rows: Any) -> Iterator[tuple[Any, Any, Any]]:
         """For each level: the values tested, the cuts met and the nodes reached, all (trees, rows).
 
-        A node is numbered tree * 2**level + its place in the level. The node array is reused.
+        A node is numbered tree * 2**level + its place in the level. The arrays are reused.
         """
         count = len(rows)
         table = np.ascontiguousarray(rows.T)
@@ -40,15 +40,20 @@ class MatmulWalk:
             table = self.normals @ table
         gaps = bool(self.missing_left) and bool(np.isnan(table).any())
         node = np.repeat(np.arange(self.trees, dtype=self.node_type), count).reshape(self.trees, count)
+        # Arrays made afresh at each level would go back to the system, and fault their pages in again.
+        room = np.empty((4, *node.shape), np.float32)
+        values, cuts, places = room[0], room[1], np.ndarray(node.shape, np.intp, room[2:])
         for level in range(self.depth):
+            places[...] = node
             if self.columns:
-                values = table.take(self.columns[level].take(node) * np.int64(count) + np.arange(count))
+                cells = self.columns[level].take(places, mode="wrap") * np.intp(count) + np.arange(count)
+                table.take(cells, out=values, mode="wrap")
             else:  # A level at a time, so that its projections are still in the cache.
-                values = np.asarray(self.normals)[level :: self.depth] @ table
-            cuts = self.cuts[level].take(node, mode="wrap")  # which is quicker than checking bounds
+                np.matmul(np.asarray(self.normals)[level :: self.depth], table, out=values)
+            self.cuts[level].take(places, out=cuts, mode="wrap")  # which is quicker than checking bounds
             right = values > cuts
             if gaps:
-                right |= np.isnan(values) & ~self.missing_left[level].take(node)
+                right |= np.isnan(values) & ~self.missing_left[level].take(places)
             node += node
             node += right
             yield values, cuts, node
@@ -57,7 +62,7 @@ class MatmulWalk:
         """(trees, rows) uint32: each row's fixed-point path length in each tree."""
         for _, _, node in self.steps(rows):  # noqa: B007
             pass
-        return self.leaf_values.take(node)
+        return self.leaf_values.take(node, mode="wrap")
 
     def results(self, rows: Any, divisors: Any, output: str) -> Any:
         """Float64 results, as `gpu_iforest.backends.score_rows` describes."""
