@@ -12,6 +12,7 @@ import numpy as np
 
 from gpu_iforest.backends import cpu, numpy
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
+from gpu_iforest.backends.cpu.background import MEANWHILE_THREADS
 from gpu_iforest.backends.cpu.threads import in_chunks, serial_blas
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
@@ -39,7 +40,6 @@ __all__ = [
 
 Output = Literal["score", "path", "trees"]
 MEANWHILE_CELLS = 1 << 18  # in a chunk that NumPy scores while kernels are compiled
-MEANWHILE_THREADS = 4  # more would mostly wait for the interpreter
 TEMPORAL_EFFORT = 5  # the work of a row, in rows of its level forest alone
 
 

@@ -43,20 +43,22 @@ class MatmulWalk:
         # Arrays made afresh at each level would go back to the system, and fault their pages in again.
         room = np.empty((4, *node.shape), np.float32)
         values, cuts, places = room[0], room[1], np.ndarray(node.shape, np.intp, room[2:])
+        places[...] = node
         for level in range(self.depth):
-            places[...] = node
+            self.cuts[level].take(places, out=cuts, mode="wrap")  # which is quicker than checking bounds
             if self.columns:
-                cells = self.columns[level].take(places, mode="wrap") * np.intp(count) + np.arange(count)
-                table.take(cells, out=values, mode="wrap")
+                np.multiply(self.columns[level].take(places, mode="wrap"), count, out=places, dtype=np.intp)
+                places += np.arange(count)
+                table.take(places, out=values, mode="wrap")
             else:  # A level at a time, so that its projections are still in the cache.
                 np.matmul(np.asarray(self.normals)[level :: self.depth], table, out=values)
-            self.cuts[level].take(places, out=cuts, mode="wrap")  # which is quicker than checking bounds
             right = values > cuts
             if gaps:
-                right |= np.isnan(values) & ~self.missing_left[level].take(places)
+                right |= np.isnan(values) & ~self.missing_left[level].take(node)
             node += node
             node += right
-            yield values, cuts, node
+            places[...] = node  # Adding is quicker in few bits, and taking needs whole words.
+            yield values, cuts, places
 
     def leaves(self, rows: Any) -> Any:
         """(trees, rows) uint32: each row's fixed-point path length in each tree."""

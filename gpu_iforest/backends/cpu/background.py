@@ -14,10 +14,17 @@ from contextlib import suppress
 from typing import Any
 
 from gpu_iforest.backends.cpu import loading, storage
+from gpu_iforest.backends.devices import cores
 
 # The default forest is fitted with the first, and scored with the second. They share most of their code.
 TOGETHER = ("kernels.oblique", "temporal.series")
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main(sys.argv[1])"
+MEANWHILE_THREADS = 4  # that score with NumPy: more would mostly wait for the interpreter
+# With no core to spare, compiling halves the job's speed, and a short job ends before any kernel is ready.
+HEAD_START_SECONDS = 2
+_PROGRAM = (
+    "import sys, time; _, kernel, pause, *sys.path[:] = sys.argv; time.sleep(float(pause));"
+    f"from {__name__} import main; main(kernel)"
+)
 
 _waiters: dict[int, threading.Thread] = {}  # by the process that waits, since a fork inherits no threads
 _tried: set[str] = set()
@@ -46,7 +53,8 @@ def without_waiting(make: Callable[..., Any], *parts: Any) -> Any:
 
 def _start(kernel: str) -> None:
     _tried.add(kernel)
-    command = [sys.executable or "", "-c", _PROGRAM, kernel, *map(str, sys.path)]
+    pause = HEAD_START_SECONDS if cores() <= MEANWHILE_THREADS else 0
+    command = [sys.executable or "", "-c", _PROGRAM, kernel, str(pause), *map(str, sys.path)]
     # With none of our streams, so that a pipeline ends when the job does.
     quiet: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
     try:
