@@ -9,7 +9,7 @@ from numpy import float32, float64, int32, int64
 from gpu_iforest.forest import LEAF_ONE, Forest, Trees
 
 LEAF = 1 << 30  # a link to a leaf is this plus its value, so it sorts after every node
-SPARE = 32  # entries after the last node, so that a table can be loaded from anywhere
+SPARE = 32  # entries before the first node and after the last, so that a table can start or end anywhere
 MANY_TERMS = 30  # in the mean normal; with more, estimating a projection repays checking the estimate
 
 
@@ -130,6 +130,10 @@ def _term_fields(features: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
     return fields | {"term_features": features[used], "term_weights": weights[used], "step_terms": starts}
 
 
+def _with_spares(lines: int, nodes: int, dtype: Any) -> np.ndarray:
+    return np.zeros(SPARE + lines * (nodes + SPARE), dtype)[SPARE:].reshape(lines, -1)
+
+
 def _walk_fields(forest: Forest) -> dict[str, Any]:
     trees, depth = forest.trees, forest.trees.depth
     splits, slot_mask = trees.splits(), (1 << depth) - 1
@@ -144,7 +148,8 @@ def _walk_fields(forest: Forest) -> dict[str, Any]:
         live, columns, keys = live[order], columns[order], keys[order]
 
     stops = _destinations(trees, live)
-    links = np.zeros((3, len(live) + SPARE), np.int32)
+    links, cuts = _with_spares(3, len(live), int32), _with_spares(1, len(live), float32)
+    cuts[0, : len(live)] = trees.cuts.ravel()[live]
     children = 2 * len(trees) * (live & slot_mask) + (live >> depth)
     left, right = links[:2, : len(live)] = stops.take(children), stops.take(children + len(trees))
     runs = _starts(keys)
@@ -162,6 +167,6 @@ def _walk_fields(forest: Forest) -> dict[str, Any]:
         "tree_steps": np.searchsorted(levels[steps], np.arange(len(trees) + 1) * depth),
         "step_nodes": np.append(steps, len(live)),
         "nodes": links.shape[1],
-        "cuts": np.append(trees.cuts.ravel()[live], np.zeros(SPARE, np.float32)),
+        "cuts": cuts,
         "links": links,
     }

@@ -25,15 +25,16 @@ def _fork(nodes: Any, values: Any, stop: int, cut: Any, left: Any, right: Any) -
 
 
 @jit
-def _follow(nodes: Any, values: Any, first: int, stop: int, cuts: Any, left: Any, right: Any) -> Any:
-    places = nodes - first
+def _follow(nodes: Any, values: Any, stop: int, cuts: Any, left: Any, right: Any) -> Any:
+    """The tables end at node `stop`, so that one subtraction says both whether a row waits here and where."""
+    places = nodes - stop
     moved = where(values > lookup(cuts, places), lookup(right, places), lookup(left, places))
-    return where(nodes < stop, moved, nodes)
+    return where(places < 0, moved, nodes)
 
 
 @jit
-def _follow_gaps(nodes: Any, values: Any, first: int, stop: int, missing: Any) -> Any:
-    return where((nodes < stop) & np.isnan(values), lookup(missing, nodes - first), nodes)
+def _follow_gaps(nodes: Any, values: Any, stop: int, missing: Any) -> Any:
+    return where((nodes < stop) & np.isnan(values), lookup(missing, nodes - stop), nodes)
 
 
 @jit
@@ -42,11 +43,12 @@ def _select(nodes: Any, values: Any, column: Any, before: int) -> Any:
 
 
 @jit
-def _by_table(forest: Any, first: int, stop: int, nodes: Any, values: Any, size: Any) -> Any:
-    """Move the rows that wait at nodes `first` to `stop`, through tables as long as the vector `size`."""
+def _by_table(forest: Any, stop: int, nodes: Any, values: Any, size: Any) -> Any:
+    """Move the rows that wait at nodes before `stop`, through tables as long as the vector `size`."""
+    first = stop - len(size)
     cuts, left = load(forest.cuts, first, size), load(forest.links, first, size)
     right = load(forest.links, forest.nodes + first, size)
-    return by_register(_follow, (nodes, values), (first, stop, cuts, left, right))
+    return by_register(_follow, (nodes, values), (stop, cuts, left, right))
 
 
 @jit
@@ -58,13 +60,13 @@ def advance(forest: Any, step: int, nodes: Any, values: Any, has_gaps: bool) -> 
         node = last, forest.cuts[first], forest.links[first], forest.links[forest.nodes + first]
         return by_register(_fork, (nodes, values), node)
     if last - first <= SHORT and not has_gaps:
-        return _by_table(forest, first, last, nodes, values, arange(SHORT))
+        return _by_table(forest, last, nodes, values, arange(SHORT))
     while True:
         stop = min(first + TABLE, last)
         if has_gaps:
-            missing = load(forest.links, 2 * forest.nodes + first, TABLE)
-            nodes = by_register(_follow_gaps, (nodes, values), (first, stop, missing))
-        nodes = _by_table(forest, first, stop, nodes, values, arange(TABLE))
+            missing = load(forest.links, 2 * forest.nodes + stop - TABLE, TABLE)
+            nodes = by_register(_follow_gaps, (nodes, values), (stop, missing))
+        nodes = _by_table(forest, stop, nodes, values, arange(TABLE))
         if stop == last:
             return nodes
         first = stop
