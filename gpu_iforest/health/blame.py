@@ -131,26 +131,30 @@ class Blamer:
             over[-1, :, span] = far.outside(readings[span]).T
             if not self._gross_alerts:
                 over[-1, :, span] |= whole.outside(readings[span]).T & unalerted[span]
-        slipped = np.zeros(scaled.shape, bool)
-        again = earlier(np.logical_or.reduce(over[SINGLE]), 1, False)
-        for charts, span in spans if over[SINGLE].any() else ():
-            own, (below, above) = values[SINGLE, :, span], charts.lone_limits[..., None]
-            over[SINGLE, :, span] &= again[:, span] | (own > above) | (own < -below)
-            slipped[:, span] = _slipped(charts, values[MISSES, :, span])
+        lone = np.logical_or.reduce(over[SINGLE])
+        again = earlier(lone, 1, False)
+        for charts, span in spans if lone.any() else ():
+            at_once = span.start + np.flatnonzero((lone[:, span] & ~again[:, span]).any(axis=0))
+            own, (below, above) = values[..., at_once][SINGLE], charts.lone_limits[..., None]
+            over[np.ix_(SINGLE, range(len(lone)), at_once)] &= (
+                again[:, at_once] | (own > above) | (own < -below)
+            )
         steps = self._steps[groups[places]]
         lasting = streaks >= LASTING
         if not (lasting.any() or over.any()):
             return at[:0], values[..., :0], *over[:3, :, :0]
-        new = over & ~earlier(summed(over, 1, LONG), 1, False)
+        new, changing = np.zeros_like(over), over.any(axis=-1) & ~over.all(axis=-1)
+        new[changing] = over[changing] & ~earlier(summed(over[changing], 1, LONG), 1, False)
         times, before = block.times[at], np.where(block.steps[at] == NO_TIME, LONG * steps, block.steps[at])
         due = (streaks <= LASTING) | (times // (LONG * steps) != (times - before) // (LONG * steps))
         within = together(steps) // steps
-        # For 32 rows after a spike, ordinary readings lie far from their recent mean.
-        echo = earlier(over[2], 1, False) & ~over[0] & (np.abs(values[0]) < np.abs(values[0] - values[JUMP]))
-        jumped = over[JUMP] & ~echo | slipped & new[MISSES.start]
+        jumped = _without_echoes(values, over)
+        for charts, span in spans if new[MISSES.start].any() else ():
+            some = span.start + np.flatnonzero(new[MISSES.start, :, span].any(axis=0))
+            jumped[:, some] |= _slipped(charts, values[MISSES, :, some]) & new[MISSES.start][:, some]
         jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
         due |= new.any(axis=(0, 1))[places] | jumps.any(axis=0)
-        due &= lasting | over[..., places].any(axis=(0, 1))
+        due &= lasting | over.any(axis=(0, 1))[places]
         values = values[..., places[due]]
         values[:, np.isnan(scaled[:, places[due]])] = np.nan
         return at[due], values, over[-1][:, places[due]], jumps[:, due], again[:, places[due]]
@@ -268,6 +272,14 @@ def _ratios(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.fmax(np.fmax(values / bounds[1, ..., None], -values / bounds[0, ..., None]), 0)
 
 
+def _without_echoes(values: np.ndarray, over: np.ndarray) -> np.ndarray:
+    """The jumps, less the ordinary readings that lie far from their recent mean for 32 rows after a spike."""
+    if not over[JUMP].any():
+        return over[JUMP].copy()
+    nearer = np.abs(values[0]) < np.abs(values[0] - values[JUMP])
+    return over[JUMP] & ~(earlier(over[2], 1, False) & ~over[0] & nearer)
+
+
 def _slipped(charts: Charts, misses: np.ndarray) -> np.ndarray:
     """Where a sensor that has lately agreed with the others suddenly doesn't. That is a jump too."""
     recent = misses[2:] - misses[:1] / LONG
@@ -285,12 +297,12 @@ def _lingering(values: np.ndarray) -> np.ndarray:
 
 def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """(features, places): the jumps that follow none of the same sensor within so many `rows`."""
-    found = jumps[:, places]
-    if found.any():
-        latest = np.maximum.accumulate(
-            np.where(jumps, np.arange(jumps.shape[1], dtype=np.int32), -LOOKBACK), axis=1
-        )
-        found &= places - latest[:, places - 1] > rows
+    edges = np.flatnonzero(np.diff(jumps.ravel(), prepend=False))  # where runs begin and end, by turns
+    found, calm = np.zeros((len(jumps), len(places)), bool), np.diff(edges, prepend=-LOOKBACK)[::2]
+    feature, row = np.divmod(edges[::2], jumps.shape[1])
+    at = np.minimum(np.searchsorted(places, row), len(places) - 1)
+    new = (places[at] == row) & (calm >= rows[at])
+    found[feature[new], at[new]] = True
     return found
 
 

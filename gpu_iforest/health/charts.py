@@ -18,13 +18,14 @@ from gpu_iforest.pipeline.pace import YEAR
 from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
 
 LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
-SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and of several
+SINGLE = [0, 3, JUMP]  # the charts of one row
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
 BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither movement nor jumps
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
 CHUNK_CELLS = 1 << 16
+SLAB = 250_000  # multiplications
 _LARGEST = np.float32(1e12)
 
 
@@ -80,7 +81,8 @@ class Charts:
         precision, members = self.relations.precision, self.relations.members
         diagonal = np.einsum("bii->bi", precision)[..., None]
         centred = precision @ self.relations.by_block(self._offset[None]) - self.relations.target[..., None]
-        return precision / diagonal, centred / diagonal, np.argsort(members, axis=None)[-len(self.scale) :]
+        weights, at_medians = ((each / diagonal).astype(np.float32) for each in (precision, centred))
+        return weights, at_medians, np.argsort(members, axis=None)[-len(self.scale) :]
 
     def misses(self, levels: np.ndarray) -> np.ndarray:
         """How far each of (..., features, rows) levels lies from what the other sensors predict."""
@@ -88,9 +90,9 @@ class Charts:
             return np.zeros_like(levels)
         weights, at_medians, slots = self._regression
         if len(weights) == 1:
-            return weights[0] @ levels + at_medians[0]
+            return _product(weights[0], levels) + at_medians[0]
         members = self.relations.members
-        found = weights * (members >= 0)[:, None] @ levels[..., members, :] + at_medians
+        found = _product(weights * (members >= 0)[:, None], levels[..., members, :]) + at_medians
         return found.reshape(*levels.shape[:-2], -1, levels.shape[-1])[..., slots, :]
 
     @cached_property
@@ -176,8 +178,11 @@ class Charts:
         records = np.maximum([-low, high], self._least)
         if limits := self.detector.limits:  # Its extremes are those of every row, sampled or not.
             beyond = np.fmax(np.abs(limits.extremes - self._median) * self.scale - records[:, 0], 0)
-            records[:, MEANS] *= np.minimum(1 + beyond / records[:, 0], RECORD)[:, None]
             records[:, SINGLE] += beyond[:, None]
+        for charts in (LEVELS, MISSES) if measured[1:] else ():
+            # Between the sampled rows, a smooth sensor's means may have gone as far as its single rows.
+            own, smooth = records[:, charts], np.square(spread[charts] / np.fmax(spread[charts][:1], 1e-30))
+            own[:] = np.fmax(own, np.minimum(own[:, :1] * smooth, RECORD * own))
         records[:, JUMP] = records[:, JUMP].max(axis=0)
         found = np.concatenate([records, spread[None]])
         return np.where(np.isnan(found), np.inf, found).astype(np.float32), middle.astype(np.float32)
@@ -210,6 +215,17 @@ class Charts:
             )
         counts[counts == 0] = np.nan
         return np.stack([low, high, sums / counts, np.sqrt(squares / counts)])
+
+
+def _product(weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """In slabs so small that BLAS starts no threads, which would spin while the forests need the cores."""
+    found, step = (
+        np.empty(columns.shape, np.result_type(weights, columns)),
+        SLAB // weights.shape[-1] ** 2 + 1,
+    )
+    for start in range(0, columns.shape[-1], step):
+        np.matmul(weights, columns[..., start : start + step], out=found[..., start : start + step])
+    return found
 
 
 def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarray:

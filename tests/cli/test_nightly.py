@@ -104,6 +104,7 @@ def test_sixty_nights_page_exactly_when_they_should(tmp_path, monkeypatch):
     assert long[["group", "start_time", "span_sensor_1"]].to_numpy().tolist() == [
         ["A", "2025-03-06 18:00:00", "bearing"],
         ["B", "2025-03-13 06:00:00", "pressure"],
+        *(["B", f"2025-03-{day} 06:30:00", "pressure"] for day in (15, 22, 29)),  # after each weekly stop
         ["B", "2025-04-22 09:40:00", "pressure"],
     ]
     assert sum(len(pd.read_csv(path)) for path in Path("scores").glob("*.csv")) == (table.time >= START).sum()

@@ -2,7 +2,9 @@
 
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -192,9 +194,18 @@ class Run:
         scorer, state = self.scorer, self.job.state
         go_on_from(scorer, lead_in(scorer, self.inputs, behind))
         series = scorer.series(self.inputs, carried=bool(state), new=state and state.new_rows)
-        for block in scorer.through(self.inputs, series, parts):
-            yield result_tables(scorer, block, self.options, bool(self.job.keep)), self.watch.observe(block)
-            del block  # A fleet's block is large, so it is freed before the next is made.
+        waiting: deque[Future[Step]] = deque()
+        with ThreadPoolExecutor(1) as observer:  # It looks at each block while the next is read and scored.
+            for block in scorer.through(self.inputs, series, parts):
+                waiting.append(observer.submit(self._step, block))
+                del block  # A fleet's block is large, so it is freed as soon as it has been looked at.
+                if len(waiting) > 1:
+                    yield waiting.popleft().result()
+            yield from (step.result() for step in waiting)
+
+    def _step(self, block: Scored) -> Step:
+        tables = result_tables(self.scorer, block, self.options, bool(self.job.keep))
+        return list(tables), self.watch.observe(block)
 
     def _take(self, seen: Observation) -> None:
         self.watch.update(seen)
