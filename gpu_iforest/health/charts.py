@@ -18,7 +18,7 @@ from gpu_iforest.pipeline.pace import YEAR
 from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
 
 LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
-SINGLE = [0, 3, JUMP]  # the charts of one row
+SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and of several
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
@@ -179,10 +179,8 @@ class Charts:
         if limits := self.detector.limits:  # Its extremes are those of every row, sampled or not.
             beyond = np.fmax(np.abs(limits.extremes - self._median) * self.scale - records[:, 0], 0)
             records[:, SINGLE] += beyond[:, None]
-        for charts in (LEVELS, MISSES) if measured[1:] else ():
-            # Between the sampled rows, a smooth sensor's means may have gone as far as its single rows.
-            own, smooth = records[:, charts], np.square(spread[charts] / np.fmax(spread[charts][:1], 1e-30))
-            own[:] = np.fmax(own, np.minimum(own[:, :1] * smooth, RECORD * own))
+        if measured[1:]:  # Means went further in the rows that weren't sampled.
+            records[:, MEANS] *= RECORD
         records[:, JUMP] = records[:, JUMP].max(axis=0)
         found = np.concatenate([records, spread[None]])
         return np.where(np.isnan(found), np.inf, found).astype(np.float32), middle.astype(np.float32)
