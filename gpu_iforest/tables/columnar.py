@@ -198,8 +198,7 @@ class NpyReader(TableReader):
     def __init__(self, path: Path, numbers: NumberFormat) -> None:
         self._path = path
         array = self._mapped()
-        self.named = array.dtype.names is not None
-        if array.ndim not in ((1,) if self.named else (1, 2)):
+        if array.ndim not in ((1,) if array.dtype.names else (1, 2)):
             raise InputError(f"the array has shape {array.shape}; it must be (rows, columns)")
         self.n_rows = len(array)
         width = len(array.dtype.names or ()) or (array.shape[1] if array.ndim == 2 else 1)

@@ -110,14 +110,14 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield from _files_in(path) if path.is_dir() and not path.is_symlink() else [path]
 
 
+def _natural(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
+
+
 def _is_table(folder: Path, path: Path) -> bool:
     """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
     marked = (part for part in path.parts[len(folder.parts) :] if part.startswith(("_", "~$")))
     return is_table_name(path) and all(map(PARTITION.fullmatch, marked)) and path.is_file()
-
-
-def _natural(path: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
 class Input(NamedTuple):
@@ -130,11 +130,9 @@ class Input(NamedTuple):
 
     def unpacked(self, raw: IO[bytes]) -> Any:
         """A binary stream of the text inside `raw`, which is `file` or `path` opened again."""
-        if self.format == "zip":
-            return _only_member(zipfile.ZipFile(raw))
         if self.format in ("zstd", "lz4"):
             return pa.CompressedInputStream(raw, self.format)
-        openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+        openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zip": _only_member}
         return openers[self.format](raw) if self.format in openers else raw
 
 
@@ -163,10 +161,9 @@ def scratch_file(stack: ExitStack) -> Path:
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-iforest-"))) / "input"
 
 
-def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
-    names = [
-        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")
-    ]
+def _only_member(raw: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(raw)
+    names = [name for name in archive.namelist() if not (name.endswith("/") or name.startswith("__MACOSX"))]
     if any(name.endswith((".xml", ".npy")) for name in names):
         raise InputError(f"{NOT_A_TABLE}; export it as CSV")
     if len(names) != 1:

@@ -84,7 +84,7 @@ class PivotReader(Reader):
             raise NoRows("the table has no readings with a time and a tag", long.has_unfinished_line)
         if schema and schema.named:
             self._add_absent_tags(schema.sensors, [Condition.of(each).column for each in schema.where])
-        self.names = unique_names([*self.time_columns, *self._copied, *self._places])
+        self.names = self.header = unique_names([*self.time_columns, *self._copied, *self._places])
         wanted = max(chunk_rows(len(self.names)) // 8, 64)
         tables = (table for table, *_ in self._pieces(fill_gaps=False))
         self.head = pa.concat_tables(next(gathered(tables, lambda table: len(table) / wanted)))[:wanted]

@@ -57,7 +57,6 @@ class Reader(ABC):
     """A table in some format. Its columns have unique names."""
 
     names: list[str]
-    named: bool = True
     header: Sequence[str] = ()
     """The names as written, where the input has any."""
     aside: Sequence[str] = ()

@@ -24,6 +24,7 @@ from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import (
     Column,
+    as_text,
     common_type,
     first_bytes,
     flat,
@@ -274,8 +275,7 @@ def open_writer(
 
 
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
-_MAY_START_FORMULA = np.zeros(256, bool)
-_MAY_START_FORMULA[list(b"-=+@ \t\r\n\f\xef")] = True
+_MAY_START_FORMULA = np.isin(np.arange(256), list(b"-=+@ \t\r\n\f\xef"))
 _CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
 
 
@@ -289,12 +289,9 @@ def _lines(table: pa.Table) -> pa.Buffer:
 
 
 def _cells(column: Column) -> pa.Array:
-    values = flat(column)
-    kind = values.type
-    if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
-        return values.cast(pa.string())
-    if kind != pa.string():  # Lists, structs and bytes have no form of their own in CSV.
-        values = texts("" if value is None else str(value) for value in values.to_pylist())
+    values = as_text(column)
+    if pa.types.is_primitive(column.type):
+        return values
     raw = string_bytes(values)[1].to_pybytes()
     if _MAY_START_FORMULA[first_bytes(values)].any():
         formula = mask(pc.match_substring_regex(values, _FORMULA)) & ~matches(values, rf" *(?:{NUMBER}) *")
@@ -307,5 +304,4 @@ def _cells(column: Column) -> pa.Array:
 
 
 def _wrapped(before: str, cells: pa.Array, after: str) -> pa.Array:
-    first, last, nothing = texts([before, after, ""])
-    return pc.binary_join_element_wise(first, cells, last, nothing)
+    return pc.binary_join_element_wise(*texts([before, after]), cells)  # The cell joins the two.

@@ -7,6 +7,7 @@ So `to_arrow`, `texts` and `to_numpy` go through buffers, and jobs use them in p
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -116,9 +117,16 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     return pa.struct(fields) if pa.types.is_struct(kind) else pa.large_list(fields[0])
 
 
+def as_text(column: Column) -> pa.Array:
+    """Any column as strings. Lists and bytes that aren't text are spelt as Python spells them."""
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return flat(column).cast(pa.string())
+    return texts("" if value is None else str(value) for value in column.to_pylist())
+
+
 def trimmed(column: Column) -> pa.Array:
-    """Any simple column as strings without surrounding spaces."""
-    return pc.utf8_trim_whitespace(flat(column).cast(pa.string()))
+    """Any column as strings without surrounding spaces."""
+    return pc.utf8_trim_whitespace(as_text(column))
 
 
 def first_cells(column: Column) -> list[str]:

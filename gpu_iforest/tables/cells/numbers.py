@@ -86,11 +86,15 @@ def _either_way(mark: str) -> str:
 
 
 @lru_cache(maxsize=16)
-def _spellings(missing: tuple[str, ...], all_words: bool = True) -> tuple[list[str], pa.Array]:
+def spellings(missing: tuple[str, ...], all_words: bool = True) -> list[str]:
+    """Exact spellings of a missing value: the user's, and all the usual ones or only the commonest."""
     usual = (word for word in (*MISSING_WORDS, _BUOY_GAP) if all_words or word in ("", "NA") or "NaN" in word)
-    words = (*usual, *missing)
-    forms = sorted({form for word in words for form in (word, word.lower(), word.upper())})
-    return forms, texts(form.strip() for form in forms)
+    return sorted({form for word in (*usual, *missing) for form in (word, word.lower(), word.upper())})
+
+
+@lru_cache(maxsize=16)
+def _gaps(missing: tuple[str, ...]) -> pa.Array:
+    return texts(map(str.strip, spellings(missing)))
 
 
 def _other(mark: str) -> str:
@@ -129,10 +133,6 @@ class NumberFormat:
     units: Mapping[str, str] = field(default_factory=dict)
     """By column, the unit that its numbers are read in, where cells have one."""
 
-    def spellings(self, all_words: bool) -> list[str]:
-        """Exact spellings of a missing value, for Arrow's parser: all the usual ones, or the commonest."""
-        return _spellings(tuple(self.missing), all_words)[0]
-
     @cached_property
     def sentinels(self) -> list[float]:
         """The numbers that mean "no reading"."""
@@ -155,10 +155,6 @@ class NumberFormat:
             return np.full(len(cells), np.nan)
         return self.blank_sentinels(to_numpy(cells), cells.type)
 
-    @property
-    def _words(self) -> pa.Array:
-        return _spellings(tuple(self.missing))[1]
-
     def settled_by(self, columns: Sequence[Column]) -> "NumberFormat":
         """This format with the decimal mark that most of the cells show, if it had none."""
         strings = [] if self.decimal else [cells for cells in map(flat, columns) if cells.type == pa.string()]
@@ -178,7 +174,7 @@ class NumberFormat:
     def present(self, column: Column) -> pa.Array:
         """Text cells, trimmed, and null where they spell a missing value."""
         cells = pc.utf8_trim(pc.utf8_trim_whitespace(flat(column)), '"')
-        return _blanked(cells, mask(pc.is_in(pc.utf8_lower(cells), self._words)))
+        return _blanked(cells, mask(pc.is_in(pc.utf8_lower(cells), _gaps(self.missing))))
 
     def unit_of(self, column: Column) -> str | None:
         """The commonest unit after a column's numbers, if most readings are in it or in its multiples.
@@ -207,25 +203,24 @@ class NumberFormat:
         """
         if unit == FLAG:
             return self.parse(_as_digits(self.present(column), TRUTHS))
-        if unit:
-            return self._parse_in(unit, self.present(column))
         cells = flat(column)
+        if unit:
+            numbers, units = _parted(cells := self.present(cells))
+            places, names = codes(units)
+            factors = np.array([ratio(name or unit, unit) or np.nan for name in names])[places]
+            # A number in another unit keeps it, and so is bad.
+            values, bad = self.parse(pc.if_else(to_arrow(np.isnan(factors)), cells, numbers))
+            return to_arrow(to_numpy(values) * factors, mask(values.is_null())), bad
         with suppress(pa.ArrowInvalid):
-            return self._cast(_blanked(cells, mask(pc.is_in(cells, self._words)))), np.empty(0, np.intp)
+            return self._cast(_blanked(cells, mask(pc.is_in(cells, _gaps(self.missing))))), np.empty(
+                0, np.intp
+            )
         cells = self.present(cells)
         with suppress(pa.ArrowInvalid):
             return self._cast(cells), np.empty(0, np.intp)
         cells = self._respelled(cells)
         good = matches(cells, _PLAIN)
         return _blanked(cells, ~good).cast(pa.float64()), np.flatnonzero(~good & mask(cells.is_valid()))
-
-    def _parse_in(self, unit: str, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
-        numbers, units = _parted(cells)
-        places, names = codes(units)
-        factors = np.array([ratio(name or unit, unit) or np.nan for name in names])[places]
-        # A number in another unit keeps it, and so is bad.
-        values, bad = self.parse(pc.if_else(to_arrow(np.isnan(factors)), cells, numbers))
-        return to_arrow(to_numpy(values) * factors, mask(values.is_null())), bad
 
     def _cast(self, cells: pa.Array) -> pa.Array:
         return self._with_points(cells).cast(pa.float64())
@@ -255,9 +250,8 @@ class NumberFormat:
         cells = pc.utf8_trim(flat(column).take(to_arrow(bad)), ' \t"')
         # Dropping these as bad cells would lose good readings, so they stop even a lenient job.
         numbers, units = _parted(cells)
-        doubtful = matches(numbers if unit else cells, _either_way(_other(self.decimal or "."))) & (
-            not self.grouped
-        )
+        numbers, either_way = numbers if unit else cells, _either_way(_other(self.decimal or "."))
+        doubtful = matches(numbers, either_way) & (not self.grouped)
         if not (self.strict or doubtful.any()):
             return None
         first = 0 if self.strict else int(doubtful.argmax())
@@ -265,23 +259,16 @@ class NumberFormat:
         shown = repr(value if len(value) <= 60 else value[:57] + "...")
         if doubtful[first]:
             advice = "could be a decimal or have a thousands separator; give the decimal mark with --decimal"
-        elif unit == FLAG:
-            advice = (
-                "is not yes, no, on or off. Give --include to watch states, --exclude or --bad-cells missing"
-            )
+            return int(bad[first]), f"{shown} {advice}"
+        if unit == FLAG:
+            advice = "is not yes, no, on or off. Give --include to watch states, or --exclude"
         elif unit and not ratio(units[first].as_py() or unit, unit):
-            advice = f"is not in {unit}, the column's unit. Convert it, or go on with --bad-cells missing"
-        elif re.fullmatch(NUMBER, numbers[first].as_py() if unit else value, re.IGNORECASE):
-            advice = (
-                f"doesn't fit the decimal mark {self.decimal or '.'!r}; give the mark with --decimal, "
-                "or go on with --bad-cells missing"
-            )
+            advice = f"is not in {unit}, the column's unit. Convert it"
+        elif re.fullmatch(NUMBER, numbers[first].as_py(), re.IGNORECASE):
+            advice = f"doesn't fit the decimal mark {self.decimal or '.'!r}; give the mark with --decimal"
         else:
-            advice = (
-                "is not a number. Go on with --bad-cells missing, add it to the missing values with "
-                "--missing, or leave the column out with --exclude"
-            )
-        return int(bad[first]), f"{shown} {advice}"
+            advice = "is not a number. Name it as a gap with --missing, leave the column out with --exclude"
+        return int(bad[first]), f"{shown} {advice}, or go on with --bad-cells missing"
 
 
 def _parted(cells: pa.Array) -> tuple[pa.Array, pa.Array]:

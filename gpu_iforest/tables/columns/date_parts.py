@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpu_iforest.tables.columns.sample import Sample
+from gpu_iforest.tables.columns.sample import Sample, runs_one_way
 from gpu_iforest.tables.names import fold
 
 _RANGES = {
@@ -24,23 +24,15 @@ PARTS = tuple(_RANGES)
 _MILLI = re.compile("ms|msec|milli.*")
 
 
-def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> bool:
-    """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
-    steps = np.diff(values[np.isfinite(values)])
-    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
-    enough = rises + falls >= min(max(len(steps), 1), changes)
-    return enough and min(rises, falls) <= strays * max(rises, falls)
-
-
 def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     """Those of the `free` columns that make a time together, from its year down."""
     named = [next((name for name in free if _is_called(name, part)), "") for part in PARTS[:3]]
     slow = {name for name in free if _is_slow(sample.values(name, first=True))}
     beside = [three for three in zip(free, free[1:], free[2:], strict=False) if slow.issuperset(three)]
     for date in [named] * all(named) + [d for a, b, c in beside for d in ([a, b, c], [c, b, a], [c, a, b])]:
-        if not (_holds(sample, date[2], 1, 31) and _holds(sample, date[1], 1, 12)):
+        if not (holds(sample, date[2], 1, 31) and holds(sample, date[1], 1, 12)):
             continue
-        if not (is_full := _holds(sample, date[0], *_RANGES["year"])) and not _holds(sample, date[0], 0, 99):
+        if not (is_full := holds(sample, date[0], *_RANGES["year"])) and not holds(sample, date[0], 0, 99):
             continue
         year, month, day = map(sample.values, date)
         days = (year * 12 + month) * 31 + day
@@ -60,7 +52,7 @@ def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> t
     """
     count, times, taken = 0, days, days
     for place, (name, part) in enumerate(zip(following, PARTS[3:], strict=False), 1):
-        if not _holds(sample, name, *_RANGES[part], whole=part != "second"):
+        if not holds(sample, name, *_RANGES[part], whole=part != "second"):
             break
         coarse, times = times, times * (24 if part == "hour" else 60) + sample.values(name)
         counts = _rolls_over(coarse, times) if _changes(coarse) else _distinct(times) > 2
@@ -85,12 +77,12 @@ def other_parts(
             is_part = any(
                 _repeats(values, *of_clock[part], called == part, left in found) for part in of_clock
             )
-        elif left in small and _holds(sample, left, 0, 60) and _counts_within(values, sample.values(left)):
+        elif left in small and holds(sample, left, 0, 60) and _counts_within(values, sample.values(left)):
             is_part, found = True, [*found, left]
         else:
             # A logger may write the year, the day of the year, and the time of day as 2359.
             follows_year = left in found and "year" in (fold(left), fold(before.get(left, "")))
-            is_named = called in PARTS and _holds(sample, name, *_RANGES[called])
+            is_named = called in PARTS and holds(sample, name, *_RANGES[called])
             is_telling = (follows_year and _changes(values)) or (is_named and (left in found or values.any()))
             is_part = bool(is_telling) and runs_one_way(values, 1 / 3, 0)
         found += [name] if is_part else []
@@ -102,7 +94,7 @@ def _could_be_part(sample: Sample, name: str) -> bool:
     """One that is not slow goes up and down by a few fixed steps, as 0 and 30 minutes do."""
     first = sample.values(name, first=True)
     is_regular = _is_slow(first) or _distinct(np.diff(first)) < 5 or _MILLI.fullmatch(fold(name))
-    return bool(is_regular) and _holds(sample, name, 0, 2400)
+    return bool(is_regular) and holds(sample, name, 0, 2400)
 
 
 def _parts_of(local: np.ndarray) -> dict[str, tuple[np.ndarray, int]]:
@@ -163,7 +155,7 @@ def _changes(values: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(values[~np.isnan(values)])))
 
 
-def _holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -> bool:
+def holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -> bool:
     """Whether a column has numbers in a range, but for a garbled few. The first rows give a quick no."""
 
     for first in (True, False):

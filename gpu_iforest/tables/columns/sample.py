@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import codes, flat, is_numeric
+from gpu_iforest.tables.cells.arrays import codes, flat
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import Names
 from gpu_iforest.tables.reader import Reader
@@ -25,6 +25,7 @@ class Sample:
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.head, self.names = reader, reader.head, Names(reader.names)
+        self.named = any(reader.header)
         self._values: dict[tuple[str, bool], np.ndarray] = {}
 
     @cached_property
@@ -39,10 +40,8 @@ class Sample:
     def values(self, name: str, first: bool = False) -> np.ndarray:
         """A column of the `table`, or its `first` rows, as float64: NaN where a cell is no plain number."""
         if (name, first) not in self._values:
-            numbers, cells = (
-                (self.reader.numbers, self.head[name][:200]) if first else (self.numbers, self.table[name])
-            )
-            self._values[name, first] = numbers.sampled(cells)
+            numbers = self.reader.numbers if first else self.numbers
+            self._values[name, first] = numbers.sampled(self.head[name][:200] if first else self.table[name])
         return self._values[name, first]
 
     def all_rows(self) -> Iterator[pa.Table]:
@@ -58,16 +57,19 @@ class Sample:
         numbers, units = self.reader.numbers, dict(zip(sensors, known, strict=False))
         for name in sensors if len(self.head) else ():
             # Patterns are slow, so a column whose first cell is a bare number is skipped.
-            if (
-                units.get(name)
-                or is_numeric((column := self.head[name]).type)
-                or _BARE.fullmatch(str(column[0]))
-            ):
-                continue
-            if (cells := flat(column)).type == pa.string():
+            cells = self.head[name]
+            if not (units.get(name) or _BARE.fullmatch(str(cells[0]))) and flat(cells).type == pa.string():
                 found = numbers.unit_of(cells)
                 units[name] = (numbers.unit_of(self.table[name]) if found is None else found) or ""
         return {name: unit for name, unit in units.items() if unit}
+
+
+def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> bool:
+    """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
+    steps = np.diff(values[np.isfinite(values)])
+    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
+    enough = rises + falls >= min(max(len(steps), 1), changes)
+    return enough and min(rises, falls) <= strays * max(rises, falls)
 
 
 def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:

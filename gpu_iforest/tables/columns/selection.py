@@ -68,7 +68,7 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
     parts = ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
     return Schema(
         features=(*sensors, *timed, *indicator_names(states)),
-        named=reader.named,
+        named=sample.named,
         positions=tuple(places[name] for name in sensors),
         width=len(places),
         by=",".join(survey.by_columns) or None,
@@ -147,7 +147,7 @@ def _guessed(survey: Survey) -> tuple[dict[str, Role], dict[str, Profile]]:
 def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str, Role]) -> list[str]:
     """The input's columns for a model's sensors."""
     names, wanted, survey = sample.reader.names, schema.columns, Survey(sample, options, (), given)
-    if schema.named and sample.reader.named:
+    if schema.named and sample.named:
         absent = [name for name in wanted if sample.names.get(name) is None]
         if absent and not options.pivot:
             refuse_long_layout(sample.table, _guessed(survey)[0], survey.clock)

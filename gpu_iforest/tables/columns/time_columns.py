@@ -16,18 +16,18 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, possible_orders
-from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, other_parts, runs_one_way
+from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, holds, other_parts
 from gpu_iforest.tables.columns.roles import Role
-from gpu_iforest.tables.columns.sample import Sample
+from gpu_iforest.tables.columns.sample import Sample, runs_one_way
 from gpu_iforest.tables.columns.times import (
-    AFTER_YEAR,
     COUNTED,
+    DATED,
     DAYS,
     DAYS_OR_SECONDS,
     SECONDS,
     SHEET_EPOCH,
     Clock,
-    epoch_scale,
+    is_unix,
 )
 from gpu_iforest.tables.names import words
 from gpu_iforest.tables.options import ReadOptions, Schema
@@ -35,6 +35,7 @@ from gpu_iforest.tables.options import ReadOptions, Schema
 _DATE_WORDS = {"date", "datum", "datetime"}
 _TIME_WORDS = _DATE_WORDS | {"time", "timestamp", "zeit", "ts", "elapsed", "epoch", "unix", "unixtime", "utc"}
 _SECOND_WORDS = {"s", "sec", "secs", "seconds", "ms", "millis", "elapsed"}
+_COUNTED_ROWS = 5000
 _SHEET_DAYS = (30_000, 60_000)  # a spreadsheet's numbers for 1982 and 2064
 _SPELLINGS = {
     "stamp": re.compile(f"{STAMP}|{PACKED}", re.IGNORECASE),
@@ -78,15 +79,14 @@ def find_clock(
     if not (columns := given or _advancing(sample, fitting) or _usual_columns(sample, free)):
         return None
     clock = Clock(columns, sample.reader.numbers, format=pattern if fitting else options.time_format)
-    from_year = len(columns) > 2 and not _spelling(sample, columns[0])
-    clock = replace(clock, joints=AFTER_YEAR, orders=("ymd",)) if from_year else clock
-    cells = clock.written(sample.head)
-    clock = clock.settled_by(cells)
+    if len(columns) > 2 and not _spelling(sample, columns[0]):
+        return replace(clock, from_year=True, orders=("ymd",), form=DATED)
+    clock = clock.settled_by(cells := clock.written(sample.head))
     if clock.form == COUNTED:
         return replace(clock, format=clock.format or _counted(sample, columns[0], known))
     if not given and len(columns) == 1 and _spelling(sample, columns[0]) == {"date"}:
         clock = replace(clock, unread=_unread_time_of_day(sample, columns[0], free))
-    if options.date_order and not from_year:
+    if options.date_order:
         return replace(clock, orders=(options.date_order,))
     if not has_open_order(clock, sample):
         return clock
@@ -129,13 +129,10 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
         times += [name for name in (*clock.columns, *unread) if name in free]
         written = dict(zip(sample.reader.names, sample.reader.header, strict=False))
         own = written.get(clock.columns[0])
+        rising = [name for name in numbered if runs_one_way(sample.values(name, first=True))]
+        times += [name for name in rising if _keeps_time(sample.values(name), seconds)]
         # Each channel may have a time column, of its own pace and under the same name.
-        times += [
-            name
-            for name in numbered
-            if runs_one_way(sample.values(name, first=True))
-            and ((own and written.get(name) == own) or _keeps_time(sample.values(name), seconds))
-        ]
+        times += [name for name in rising if own and written.get(name) == own]
     parts = other_parts(sample, [name for name in numbered if name not in times], local, times, parts)
     return dict.fromkeys(times, Role.TIME) | dict.fromkeys(parts, Role.CALENDAR)
 
@@ -179,8 +176,8 @@ def _evidence(sample: Sample, name: str) -> _Evidence:
     values = sample.values(name, first=True)
     if not len(values := values[np.isfinite(values)]):
         return _Evidence.NONE
-    said = words(name) if sample.reader.named else set()
-    is_named, unix, one_way = bool(said & _TIME_WORDS), epoch_scale(values), runs_one_way(values)
+    said = words(name) if sample.named else set()
+    is_named, unix, one_way = bool(said & _TIME_WORDS), is_unix(values), runs_one_way(values)
     only_time = is_named and said - {name.casefold()} <= _TIME_WORDS | _SECOND_WORDS
     if (unix and is_named) or (only_time and (one_way or runs_one_way(sample.values(name), 1 / 3))):
         return _Evidence.SURE
@@ -206,6 +203,8 @@ def _usual_columns(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     dated: list[tuple[str, ...]] = [(name,) for name in stamps]
     dated += [(date, clock) for date in dates for clock in clocks if date != clock][:1]
     dated.sort(key=lambda columns: free.index(columns[0]))
+    if dated and 2 * _moments(sample, dated[0]) > max(len(sample.head[:_COUNTED_ROWS]), 2):
+        return dated[0]  # No other could take twice as many values.
     if dates and not clocks and (following := free[free.index(dates[0]) + 1 :][:3]):
         days = Clock((dates[0],), sample.numbers).times(sample.table).local
         finer = finer_parts(sample, (days - np.datetime64(0, "D")) / np.timedelta64(1, "D"), following)[0]
@@ -224,7 +223,7 @@ def _usual_columns(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
 
 
 def _moments(sample: Sample, columns: tuple[str, ...]) -> int:
-    return int(joint_codes(sample.head[:5000], columns).max(initial=0)) + 1
+    return int(joint_codes(sample.head[:_COUNTED_ROWS], columns).max(initial=0)) + 1
 
 
 def _advancing(sample: Sample, choices: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
@@ -242,17 +241,13 @@ def _fits(sample: Sample, columns: tuple[str, ...], pattern: str) -> bool:
 
 def _counted(sample: Sample, name: str, model: Schema) -> str | None:
     """What numbers count, where they could be a spreadsheet's days: by the model, or by their name."""
-    low, high = _SHEET_DAYS
-    if words(name) & _SECOND_WORDS or not low <= np.nanmedian(sample.values(name, first=True)) <= high:
-        return None
-    values = (values := sample.values(name))[np.isfinite(values)]
-    if ((values >= low) & (values <= high)).mean() <= 0.98:
+    if words(name) & _SECOND_WORDS or not holds(sample, name, *_SHEET_DAYS, whole=False):
         return None
     if model.time_format in (DAYS, SECONDS) or words(name) & _DATE_WORDS:
         return SECONDS if model.time_format == SECONDS else DAYS
-    if not (model.step and len(steps := np.diff(np.unique(values)))):
+    if not (model.step and len(steps := np.diff(np.unique(sample.values(name))))):
         return DAYS_OR_SECONDS
-    return DAYS if np.median(steps) * 86_400**0.5 < model.step else SECONDS  # whichever is nearer its pace
+    return DAYS if np.nanmedian(steps) * 86_400**0.5 < model.step else SECONDS  # the nearer to its pace
 
 
 def _unread_time_of_day(sample: Sample, date: str, free: Sequence[str]) -> str | None:

@@ -10,16 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import (
-    first_cells,
-    flat,
-    is_numeric,
-    mask,
-    matches,
-    texts,
-    to_arrow,
-    trimmed,
-)
+from gpu_iforest.tables.cells.arrays import as_text, first_cells, flat, is_numeric, mask, texts, to_arrow
 from gpu_iforest.tables.cells.dates import (
     DATE,
     NAT,
@@ -52,8 +43,6 @@ _UNIX_SIZES, _UNIX_TICKS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 
 _NUMBER = re.compile(f"(?!(?:{PACKED}|{PACKED_DATE})$)(?:{NUMBER})", re.IGNORECASE)
 _DATED = re.compile(f"{DATE}|{PACKED_DATE}", re.IGNORECASE)
 SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
-AFTER_YEAR, AFTER_DATE = "-- ::", " ::"
-"""What joins the month, day, hour, minute and second to a year, or the last three to a date."""
 
 
 def parse_interval(text: str, flag: str = "--every") -> np.timedelta64:
@@ -65,11 +54,10 @@ def parse_interval(text: str, flag: str = "--every") -> np.timedelta64:
     return np.timedelta64(round(float(match[1]) * unit * 1e6), "us")
 
 
-def epoch_scale(values: np.ndarray) -> float | None:
-    """Ticks per second, if all the (finite) values could be Unix times."""
+def is_unix(values: np.ndarray) -> bool:
+    """Whether some finite values could all be Unix times in one unit."""
     low, high = _EPOCH_SECONDS
-    scales = (1.0, 1e3, 1e6, 1e9) if len(values) else ()
-    return next((s for s in scales if low * s <= values.min() and values.max() <= high * s), None)
+    return any(low * scale <= values.min() and values.max() <= high * scale for scale in (1, 1e3, 1e6, 1e9))
 
 
 @dataclass(frozen=True)
@@ -84,7 +72,7 @@ class Clock:
     """A strptime pattern, or what numbers count."""
     form: str | None = None
     """Settled from the first rows, so that a time doesn't depend on the rows that are read with it."""
-    joints: str = AFTER_DATE
+    from_year: bool = False
     unread: str | None = None
     """A column beside a bare date that seems to hold the time of day, in a spelling that is not known."""
 
@@ -105,13 +93,12 @@ class Clock:
         """Each row's time as the input has it. Several columns are joined, parts as in 2024-01-31 22:00."""
         if len(self.columns) == 1:
             return flat(table[self.columns[0]])
-        first, *others = (self.numbers.present(trimmed(table[name])) for name in self.columns)
+        first, *others = (self.numbers.present(as_text(table[name])) for name in self.columns)
         if len(others) == 1 or self.has_pattern:
             return pc.binary_join_element_wise(first, *others, texts([" "])[0])
-        for mark, part in zip(self.joints, others, strict=False):
-            first = pc.binary_join_element_wise(
-                _whole(first), pc.ascii_lpad(_whole(part), 2, "0"), texts([mark])[0]
-            )
+        for mark, part in zip("-- ::" if self.from_year else " ::", others, strict=False):
+            padded = pc.ascii_lpad(_whole(part), 2, "0")
+            first = pc.binary_join_element_wise(_whole(first), padded, texts([mark])[0])
         return first
 
     def settled_by(self, column: pa.Array) -> "Clock":
@@ -122,7 +109,7 @@ class Clock:
         numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
         if 2 * len(numbers) > len(first):
             values = self.numbers.settled_by([texts(numbers)]).sampled(texts(numbers))
-            unix = self.format != SECONDS and epoch_scale(np.sort(values)[len(values) // 2 :][:1])
+            unix = self.format != SECONDS and is_unix(np.sort(values)[len(values) // 2 :][:1])
             return replace(self, form=UNIX if unix else COUNTED)
         return replace(self, form=DATED if any(map(_DATED.match, first)) else UNDATED) if first else self
 
@@ -145,7 +132,7 @@ class Clock:
         blank = np.flatnonzero(np.isnat(times.local))
         if not len(blank) or pa.types.is_temporal(column.type):
             return times
-        cells = self.numbers.present(_as_text(column.take(to_arrow(blank))))
+        cells = self.numbers.present(as_text(column.take(to_arrow(blank))))
         garbled = np.flatnonzero(mask(cells.is_valid()))
         if not (len(garbled) and self.numbers.strict):
             return replace(times, passed_over=len(garbled))
@@ -166,7 +153,7 @@ class Clock:
             return Times(stamps(column.cast(pa.int64()).cast(pa.timestamp(kind.unit))), dated=False)
         if self.form in (UNIX, COUNTED):
             return self._from_numbers(self.numbers.settled_by([column[:2000]]).sampled(column))
-        cells = _as_text(column)
+        cells = as_text(column)
         if self.has_pattern:
             return from_pattern(self.numbers.present(cells), self.format or "")
         cells = self.numbers.present(cells) if self.numbers.missing else cells
@@ -191,13 +178,6 @@ class Clock:
         return Times(local, local if unix else None, unix or self.format == DAYS, doubt)
 
 
-def _as_text(column: pa.Array) -> pa.Array:
-    """Lists and bytes are spelt as Python spells them, and are then found to be no times."""
-    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return column.cast(pa.string())
-    return texts(map(str, column.to_pylist()))
-
-
 def _whole(part: pa.Array) -> pa.Array:
     """A part of a date without the .0 that it has when it is saved from floats."""
     pointed = mask(pc.match_substring(part, ".")).any()
@@ -209,7 +189,7 @@ class Period:
 
     def __init__(self, clock: Clock, since: str | None, until: str | None) -> None:
         given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
-        self._clock = clock.unitless() if matches(texts(given.values()), NUMBER).all() else clock
+        self._clock = clock.unitless() if all(map(_NUMBER.fullmatch, given.values())) else clock
         self._limits = {flag: self._limit(flag, text) for flag, text in given.items()}
         for flag, limit in self._limits.items() if clock.unread else ():
             if limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
@@ -217,7 +197,7 @@ class Period:
                     f"{flag} has a time of day, but those in column {clock.unread} can't be read; give "
                     f"--time '{clock.columns[0]},{clock.unread}' with their --time-format"
                 )
-        first, last = self._limits.get("--since"), self._limits.get("--until")
+        first, last = map(self._limits.get, ("--since", "--until"))
         if first and last and first.dated == last.dated and first.instants >= last.instants:
             raise InputError(f"--since {since} is not before --until {until}")
 
@@ -233,12 +213,8 @@ class Period:
         inside = ~np.isnat(times.local)
         for flag, limit in self._limits.items() if inside.any() else ():
             if limit.dated != times.dated:
-                has = (
-                    "dates, so give a date"
-                    if times.dated
-                    else "no dates, so give a value like its own, or its --time-format"
-                )
-                raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}")
+                has = "dates, so give one" if times.dated else "no dates, so give a value like its own"
+                raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}, or its --time-format")
             if limit.utc is not None and times.utc is None:
                 raise InputError(f"{flag} has a time zone but column {self._clock.columns[0]} has none")
             compared = times.local if limit.utc is None else times.instants

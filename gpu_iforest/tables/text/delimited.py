@@ -40,8 +40,8 @@ class TextReader(Reader):
     def _begin(self, layout: Layout, first: bytes) -> None:
         self._layout, self._splitter, self._first_line = layout, Splitter(layout), layout.data_line
         self.head = self._splitter.first_rows(first)
-        self.names, self.named = self.head.column_names, layout.header is not None
-        self.header, self.aside = layout.header or (), self.names[: layout.aside]
+        self.names, self.header = self.head.column_names, layout.header or ()
+        self.aside = self.names[: layout.aside]
 
     def _chunk(self, piece: Block, features: Sequence[str], numbers: NumberFormat) -> Chunk:
         """The position of a `RowError` is the number of lines before the faulty one."""
@@ -112,7 +112,7 @@ class DelimitedReader(TextReader):
         self._read_start(_HEAD_BYTES)
         while not self._ended and records.count_lines(self._start) < count:
             if len(self._start) - len(whole_lines(self._start)) > records.MAX_LINE_BYTES:
-                raise records.line_too_long()
+                raise InputError(records.TOO_LONG)
             if len(self._start) > _STREAM_SAMPLE_BYTES:
                 break
             self._read_start(2 * len(self._start))

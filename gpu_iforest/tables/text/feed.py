@@ -81,7 +81,7 @@ class FeedReader(TextReader):
                 raise InputError("a stream must be delimited text; if this is, give --encoding")
             lines = whole_lines(start) if more or self._feed.stopped else start
             if len(start) - len(lines) > records.MAX_LINE_BYTES:
-                raise records.line_too_long()
+                raise InputError(records.TOO_LONG)
             count = len(lines.strip().splitlines()) - (options.data_line or options.header_line or 1) + 1
             if more and count < (1 if options.data_line or options.header_line == 0 else 2):
                 continue
@@ -106,7 +106,7 @@ class FeedReader(TextReader):
                 yield block
             data, recent = data[len(block) :], rows[-RECENT_BYTES:]
             if len(data) > records.MAX_LINE_BYTES:
-                raise records.line_too_long()
+                raise InputError(records.TOO_LONG)
             if not (more := self._text.read(READ_BYTES)):
                 break
             data += more

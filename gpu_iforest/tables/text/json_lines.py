@@ -77,7 +77,7 @@ class JsonLinesReader(TypedReader):
         while more := text.read(BLOCK_BYTES):
             whole, end, data = (data + more).rpartition(b"\n")
             if len(data) > records.MAX_LINE_BYTES:
-                raise records.line_too_long()
+                raise InputError(records.TOO_LONG)
             yield whole + end
         self.has_unfinished_line = bool(text.unfinished.strip())
         if text.growing == "stopped":

@@ -17,6 +17,8 @@ BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 4 << 20
 
 STRAY_QUOTE = "a quote opens and does not close in its row; delete it, or close it"
+TOO_LONG = f"a line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, or a quote never closes"
+NOT_ALL = "the text is not all {}; give its --encoding, or go on with --bad-cells missing"
 
 SPACES, WIDE_SPACES, SPACES_AROUND_TIMES = " ", "  ", " :"
 """Separators of aligned text: any run of spaces; two or more; any but the one inside a date and time."""
@@ -25,12 +27,7 @@ ALIGNED = (SPACES, SPACES_AROUND_TIMES, WIDE_SPACES)
 Growing = bool | Literal["stopped"]
 
 _QUOTE, _LF, _CR, _TAB, _SPACE = b'"\n\r\t '
-_MARKED = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_MARKED = {"\ufeff".encode(f"{wide}-{end}"): wide for wide in ("utf-32", "utf-16") for end in ("le", "be")}
 
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
 
@@ -53,13 +50,6 @@ def find_encoding(text: bytes, usual: str | None) -> str | None:
             codecs.getincrementaldecoder(encoding)().decode(line)  # The line may end in mid-character.
             return encoding
     return "latin-1"  # It has the five bytes that Windows-1252 lacks.
-
-
-def not_all(encoding: str) -> InputError:
-    """The refusal of text whose encoding changes, or isn't the one given."""
-    return InputError(
-        f"the text is not all {encoding}; give its --encoding, or go on with --bad-cells missing"
-    )
 
 
 class Utf8Stream:
@@ -92,7 +82,7 @@ class Utf8Stream:
                 ready = whole_lines(text := self.unfinished + ready)
                 self.unfinished = text[len(ready) :]
                 if len(self.unfinished) > MAX_LINE_BYTES:
-                    raise line_too_long()
+                    raise InputError(TOO_LONG)
             if not data:
                 break
         return ready
@@ -106,14 +96,7 @@ class Utf8Stream:
         try:
             return self._decoder.decode(data, not (data or self.growing)).encode()
         except UnicodeError:
-            raise not_all(self.encoding) from None
-
-
-def line_too_long() -> InputError:
-    """The refusal of a record past the limit."""
-    return InputError(
-        f"a line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, or a quote never closes"
-    )
+            raise InputError(NOT_ALL.format(self.encoding)) from None
 
 
 def blocks(start: bytes, stream: Utf8Stream, separator: str) -> Iterator[tuple[memoryview, bool]]:
@@ -122,7 +105,7 @@ def blocks(start: bytes, stream: Utf8Stream, separator: str) -> Iterator[tuple[m
     while more:
         end = records_end(data, separator)
         if len(data) - end > MAX_LINE_BYTES:
-            raise line_too_long()
+            raise InputError(TOO_LONG)
         following = stream.read(BLOCK_BYTES)
         if not following and len(more) < 1 << 16:  # Keep the closing lines together, to spot a summary.
             end = 0
@@ -178,15 +161,12 @@ def stray_quote(data: bytes, separator: str, width: int, ended: bool) -> int | N
     quotes = field_quotes(data, separator)
     if not len(quotes):
         return None
-    text = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(text == (_LF if b"\n" in data else _CR)) + 1
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == (_LF if b"\n" in data else _CR)) + 1
     bounds = np.concatenate([[0], ends, [len(data)] * ended]).astype(np.intp)
     continued = np.searchsorted(quotes, bounds[1:]) % 2 == 1
-    edges = np.flatnonzero(np.diff(continued, prepend=False, append=False)).tolist()
-    for first, last in zip(edges[::2], edges[1::2], strict=True):
+    for first, last in np.flatnonzero(np.diff(continued, prepend=False, append=False)).reshape(-1, 2):
         lines = data[bounds[first] : bounds[min(last + 1, len(continued))]].splitlines()
-        rows = islice((line for line in lines if _could_be_row(line, separator, width)), 2)
-        if (ended and last == len(continued)) or len(list(rows)) == 2:
+        if (ended and last == len(continued)) or sum(_could_be_row(n, separator, width) for n in lines) > 1:
             return int(bounds[first])
     return None
 
@@ -222,9 +202,8 @@ def delimiter(separator: str) -> str:
 
 def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:
     """Each record's cells, with the number of lines before it. Slow, but takes rows of any length."""
-    reader = csv.reader(
-        io.StringIO(data.decode(errors="replace"), newline=""), delimiter=mark, skipinitialspace=True
-    )
+    text = io.StringIO(data.decode(errors="replace"), newline="")
+    reader = csv.reader(text, delimiter=mark, skipinitialspace=True)
     before = 0
     for row in reader:
         yield before, row

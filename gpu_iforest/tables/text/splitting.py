@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import first_bytes, flat, mask, texts, to_arrow
-from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.cells.numbers import NumberFormat, spellings
 from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.reader import RowError
 from gpu_iforest.tables.text import records
@@ -71,7 +72,7 @@ class Splitter:
         # Each spelling of a gap slows Arrow down, so the rare ones are tried only once they are needed.
         for all_words in (False, True)[self._needs_all_words :] if features else ():
             with suppress(pa.ArrowInvalid):
-                gaps = numbers.spellings(all_words and len(features) <= 256)
+                gaps = spellings(numbers.missing, all_words and len(features) <= 256)
                 table, self._needs_all_words = self._read(plain, features, numbers.decimal, gaps), all_words
                 return table.select(self._names) if self._is_clean(table, features) else None
         return None
@@ -93,7 +94,7 @@ class Splitter:
         try:
             block.decode()
         except UnicodeDecodeError:
-            raise records.not_all("utf-8") from None
+            raise InputError(records.NOT_ALL.format("utf-8")) from None
         separator = self._layout.separator
         return records.tabbed(block, separator) if separator in records.ALIGNED else block
 
@@ -106,22 +107,20 @@ class Splitter:
         width: int = 0,
     ) -> pa.Table:
         """Every field, from rows of the usual `width`: the `features` as float64 and the others as text."""
-        width, types = width or self._layout.width, dict.fromkeys(self._fields, pa.string())
+        present, types = self._fields[: width or self._layout.width], dict.fromkeys(self._fields, pa.string())
         # A column of true and false would otherwise slow the whole table.
         first = zip(self._fields, self._first, strict=False)
         flags = {name for name, cell in first if cell.lower() in ("true", "false")} & {*features}
         types |= dict.fromkeys(features, pa.float64()) | dict.fromkeys(flags, pa.bool_())
         table = arrow_csv.read_csv(
             pa.BufferReader(pa.py_buffer(data or b"\n")),
-            arrow_csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 16, column_names=self._fields[:width]
-            ),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 16, column_names=present),
             arrow_csv.ParseOptions(delimiter=self._mark, newlines_in_values=True),
             arrow_csv.ConvertOptions(column_types=types, null_values=missing, decimal_point=decimal or "."),
         )
         for name in flags:
             table = table.set_column(self._fields.index(name), name, table[name].cast(pa.float64()))
-        for name in self._fields[width:]:
+        for name in self._fields[len(present) :]:
             table = table.append_column(name, pa.repeat(texts([""])[0], len(table)))
         return table
 
@@ -195,9 +194,8 @@ class Splitter:
         # Only a remark may be left off a row's end.
         needed = max([*(i + 1 for i in used), len(kinds_of(self._first).rstrip("XE"))])
         for line, row in self._rows(data):
-            row = (
-                row[:-1] if len(row) < self._layout.width > len(self._names) and not row[-1].strip() else row
-            )
+            if len(row) < self._layout.width > len(self._names) and not row[-1].strip():
+                row = row[:-1]  # That was only the separator at its end.
             if len(row) >= needed and self._fits(row):
                 yield row
             elif strict:
