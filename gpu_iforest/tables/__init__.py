@@ -9,14 +9,13 @@ a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
             out.write(with_columns(batch.table, {"anomaly_score": to_arrow(scores, np.isnan(scores))}))
 """
 
-from gpu_iforest.tables.batch import Batch
 from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.columns.times import parse_interval
-from gpu_iforest.tables.inputs import STANDARD_STREAM, NoRows, expand_inputs
+from gpu_iforest.tables.inputs import STANDARD_STREAM, NoRows, expand_inputs, result_name
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.source import Source, open_source
-from gpu_iforest.tables.writers import TableWriter, open_writer, result_name, with_columns
+from gpu_iforest.tables.source import Batch, Source, open_source
+from gpu_iforest.tables.writers import open_writer, with_columns
 
 __all__ = [
     "STANDARD_STREAM",
@@ -25,7 +24,6 @@ __all__ = [
     "ReadOptions",
     "Schema",
     "Source",
-    "TableWriter",
     "Times",
     "expand_inputs",
     "open_source",

@@ -141,11 +141,9 @@ class ParquetReader(TypedReader):
             return file.read_row_groups(groups, use_threads=False)
 
     def _sampled_pieces(self) -> Iterator[Piece]:
-        count = len(self.group_rows)
-        if self._metadata.num_rows <= _SAMPLED_PIECES * self._step:
-            return self._pieces(range(count))
-        groups = np.unique(np.linspace(0, count - 1, _SAMPLED_PIECES, dtype=int)).tolist()
-        return (p for group in groups for p in islice(self._pieces([group]), _SAMPLED_PIECES // len(groups)))
+        parts = np.array_split(range(len(self.group_rows)), min(len(self.group_rows), _SAMPLED_PIECES))
+        for groups in parts:
+            yield from islice(self._pieces(groups.tolist()), _SAMPLED_PIECES // len(parts))
 
 
 class ArrowReader(TypedReader):

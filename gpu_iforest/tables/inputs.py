@@ -26,12 +26,23 @@ from gpu_iforest.errors import InputError
 
 STANDARD_STREAM, STDIN_NAME = "-", "standard input"
 PARTITION = re.compile(r"([^=]+)=([^=]*)")
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
-ARRAY_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
-CONVERTED_SUFFIXES = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
-_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *PARQUET_SUFFIXES, *ARRAY_SUFFIXES, *CONVERTED_SUFFIXES)
+_ARRAY_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
+_CONVERTED_SUFFIXES = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
+_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *PARQUET_SUFFIXES, *_ARRAY_SUFFIXES, *_CONVERTED_SUFFIXES)
+_UNWRITTEN = (
+    *_ARRAY_SUFFIXES,
+    *_CONVERTED_SUFFIXES,
+    ".npz",
+    ".onnx",
+    ".pkl",
+    ".xls",
+    ".json",
+    ".html",
+    ".h5",
+)
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""
@@ -66,12 +77,38 @@ class NoRows(InputError):
 
 def unpacked_name(path: Path) -> Path:
     """The file's name without the suffix of its compression."""
-    return Path(path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name)
+    return Path(path.stem if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.name)
 
 
 def is_table_name(path: Path) -> bool:
     """Whether a file's name says that it holds a table, compressed or not."""
     return path.suffix.lower() in _TABLE_SUFFIXES or unpacked_name(path).suffix.lower() in _TABLE_SUFFIXES
+
+
+def result_name(path: str | os.PathLike[str]) -> str:
+    """Where an input's result goes in an output folder: in the same partition folders, under its own name.
+
+    A format that isn't written becomes Parquet or CSV.
+    """
+    if os.fspath(path) == STANDARD_STREAM:
+        return "stdin.csv"
+    name = Path(Path(path).name)
+    if unpacked_name(name).suffix.lower() in _UNWRITTEN:
+        name = unpacked_name(name)
+    if name.suffix.lower() in _ARRAY_SUFFIXES:
+        name = name.with_suffix(".parquet")
+    elif name.suffix.lower() in _UNWRITTEN:
+        name = Path(f"{name.stem.removesuffix('.csv')}.csv")
+    return str(Path(*partition_folders(os.fspath(path)), name))
+
+
+def check_result_name(path: str | os.PathLike[str]) -> None:
+    """Refuse a name that promises a format which isn't written."""
+    suffix = Path(path).suffix.lower()
+    if suffix in _UNWRITTEN or (
+        suffix in _COMPRESSED_SUFFIXES and Path(path).stem.endswith(PARQUET_SUFFIXES)
+    ):
+        raise InputError(f"{os.fspath(path)}: results are written as .csv or .parquet, not {suffix}")
 
 
 def expand_inputs(

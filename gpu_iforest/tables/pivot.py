@@ -11,7 +11,6 @@ Groups share a number, and `explain` takes the highest score among them.
 """
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -21,7 +20,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import LabelReader
@@ -34,7 +33,7 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, gathered, make_chunk
+from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, gathered, make_chunk, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
 from gpu_iforest.wording import counted
 
@@ -112,10 +111,10 @@ class PivotReader(Reader):
         if within and (mixed := within.mixing([name for name in others if name not in timed], self._value)):
             if fitting:
                 raise InputError(mixed)
-            _warn(f"In this input {mixed.partition('. Give')[0]}; fit with --by to keep them apart")
+            warn(f"In this input {mixed.partition('. Give')[0]}; fit with --by to keep them apart")
         tags = SeriesSample(long.table, self._clock, self._by) if fitting and not self._every else None
         if tags and (every := tags.interval(self._tag)):
-            _warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
+            warn(f"The tags seldom share a time, so rows are mostly empty; --every {every} joins them")
 
     def _read(self, long: Reader) -> Iterator[pa.Table]:
         """The readings as `LongRows`, in the input's order. Their tags are added to the places."""
@@ -139,9 +138,9 @@ class PivotReader(Reader):
                     yield timed
         folded = Counter(map(fold, self._places))
         if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
-            _warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
+            warn(f"Tags that differ only in case are read as different sensors: {listing(alike)}")
         if no_sensor:
-            _warn(f"Left out {counted(no_sensor.total(), 'row')} of no sensor: {listing(list(no_sensor))}")
+            warn(f"Left out {counted(no_sensor.total(), 'row')} of no sensor: {listing(list(no_sensor))}")
 
     def _timed(self, table: pa.Table, rows: np.ndarray) -> pa.Table:
         """The readings that have a time, with its ticks before them."""
@@ -222,7 +221,7 @@ class PivotReader(Reader):
                 yield self._wide(readings, found[:, live], rows, starts[live] * self._every)
             carried = [readings.table.take(to_arrow(np.sort((last := found[:, -1])[last >= 0])))]
         if passed_over and fill_gaps:
-            _warn(
+            warn(
                 f"--every keeps a tag's last reading in each interval, which leaves out "
                 f"{passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
             )
@@ -274,7 +273,3 @@ def _slots(of_readings: np.ndarray, fresh: int, longest: int, step: int) -> Iter
         places = np.arange(start, min(start + step, ends[-1]))
         after = np.searchsorted(ends, places, "right")
         yield present[after] + places + 1 - ends[after]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=3)

@@ -1,5 +1,6 @@
 """What every format's reader offers: chunks of rows, parsed ahead on all cores."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_numpy
 from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
@@ -20,6 +21,11 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 T = TypeVar("T")
 
 CHUNK_CELLS = 1 << 21
+
+
+def warn(message: str) -> None:
+    """Tell the user of something in the data."""
+    warnings.warn(message, DataWarning, stacklevel=3)
 
 
 def chunk_rows(width: int) -> int:

@@ -4,8 +4,9 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,8 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import hour_of_week
 from gpu_iforest.features.states import indicator_names
-from gpu_iforest.tables.batch import Batch
-from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.cells.arrays import texts, to_arrow
+from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
 from gpu_iforest.tables.columns.selection import given_roles, infer, match, roles_beside
@@ -34,6 +35,51 @@ from gpu_iforest.wording import counted
 FRAME_NAME = "the frame"
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows of a source. There may be none, as when --since skips a whole block."""
+
+    source: "Source"
+    features: np.ndarray
+    """(rows, features), column-major, NaN where missing. float32 if every column is, else float64."""
+    table: pa.Table
+    """The other columns as written, in the input's order; with `keep_features`, all columns."""
+    rows: np.ndarray
+    """int64 (rows,): each row's number among the input's rows of readings, from 1."""
+    bad_cells: dict[str, int]
+    """By column, the cells that --bad-cells missing let through."""
+    progress: float | None
+    """The share of the input that has been read, where its size is known."""
+    left_out: np.ndarray | None = None
+    """bool (rows,): those that are neither learnt nor scored, as by --where. None if no option asks that."""
+    parsed_times: Times | None = None
+    """Each row's time. None if the input has no clock."""
+    unheard: np.ndarray | None = None
+    """bool (rows, features), with --every: the cells before their tag's first reading. None if none is."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: np.ndarray) -> "Batch":
+        """The rows at some places, from 0."""
+        by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
+        taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
+        table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
+        return replace(self, features=self.features.T.take(places, axis=1).T, table=table, **taken)
+
+    def holding(self, earlier: np.ndarray) -> "Batch":
+        """The batch with its `unheard` cells taken from `earlier` features, and --where applied to them."""
+        if self.unheard is None:
+            return self
+        features = np.asfortranarray(np.where(self.unheard, earlier, self.features), self.features.dtype)
+        held = replace(self, features=features, unheard=self.unheard & np.isnan(features))
+        return held if self.left_out is None else replace(held, left_out=self.source.failing(held))
+
+    def written_times(self) -> pa.Array:
+        """Each row's time as the input has it. The source must have `time_columns`."""
+        return self.source.clock.written(self.table)
+
+
 class Source:
     """An input whose layout and columns are known. `open_source` makes one."""
 
@@ -43,9 +89,6 @@ class Source:
     """The input's names for the features, in the model's order. Indicators of states come last."""
     roles: dict[str, Role]
     """What each column is, in the input's order."""
-    by: str | None
-    by_columns: tuple[str, ...]
-    label: str | None
     schema: Schema
     """The schema that was given, or else the one for a model fitted on this input."""
     estimated_rows: int
@@ -54,8 +97,6 @@ class Source:
     """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
-    is_newest_first: bool
-    options: ReadOptions
 
     @np.errstate(over="ignore", invalid="ignore")  # A sample may hold any number.
     def __init__(

@@ -6,7 +6,6 @@ import lzma
 import os
 import re
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,37 +20,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.atomic import replacing
-from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables.cells.arrays import (
-    Column,
-    as_text,
-    common_type,
-    first_bytes,
-    flat,
-    flattened,
-    mask,
-    matches,
-    string_bytes,
-    texts,
-    to_arrow,
-)
+from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells import arrays
+from gpu_iforest.tables.cells.arrays import Column, common_type, flat, string_bytes, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NUMBER
-from gpu_iforest.tables.inputs import (
-    ARRAY_SUFFIXES,
-    COMPRESSED_SUFFIXES,
-    CONVERTED_SUFFIXES,
-    DAMAGE,
-    PARQUET_SUFFIXES,
-    STANDARD_STREAM,
-    partition_folders,
-    unpacked_name,
-)
+from gpu_iforest.tables.inputs import DAMAGE, PARQUET_SUFFIXES, STANDARD_STREAM, check_result_name
 from gpu_iforest.tables.names import Names, fold, listing
-from gpu_iforest.tables.reader import worker_count
+from gpu_iforest.tables.reader import warn, worker_count
 
 _CSV_BLOCK_CELLS = 1 << 18
 _ROW_GROUP_ROWS, _ROW_GROUP_CELLS, _ROW_GROUP_BYTES = 1 << 17, 1 << 21, 32 << 20
-_UNWRITTEN = (*ARRAY_SUFFIXES, *CONVERTED_SUFFIXES, ".npz", ".onnx", ".pkl", ".xls", ".json", ".html", ".h5")
 _COMPRESSORS: dict[str, Any] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 3, file, mtime=0),
     ".bz2": partial(bz2.open, mode="wb"),
@@ -59,23 +37,6 @@ _COMPRESSORS: dict[str, Any] = {
     ".zst": partial(pa.CompressedOutputStream, compression="zstd"),
     ".lz4": partial(pa.CompressedOutputStream, compression="lz4"),
 }
-
-
-def result_name(path: str | os.PathLike[str]) -> str:
-    """Where an input's result goes in an output folder: in the same partition folders, under its own name.
-
-    A format that isn't written becomes Parquet or CSV.
-    """
-    if os.fspath(path) == STANDARD_STREAM:
-        return "stdin.csv"
-    name = Path(Path(path).name)
-    if unpacked_name(name).suffix.lower() in _UNWRITTEN:
-        name = unpacked_name(name)
-    if name.suffix.lower() in ARRAY_SUFFIXES:
-        name = name.with_suffix(".parquet")
-    elif name.suffix.lower() in _UNWRITTEN:
-        name = Path(f"{name.stem.removesuffix('.csv')}.csv")
-    return str(Path(*partition_folders(os.fspath(path)), name))
 
 
 def with_columns(table: pa.Table, columns: Mapping[str, Column]) -> pa.Table:
@@ -86,9 +47,7 @@ def with_columns(table: pa.Table, columns: Mapping[str, Column]) -> pa.Table:
         if fold(name) in added:
             while fold(names[i]) in added or names.count(names[i]) > 1:
                 names[i] = f"input_{names[i]}"
-            warnings.warn(
-                f"The input's own column {name!r} is written as {names[i]!r}", DataWarning, stacklevel=2
-            )
+            warn(f"The input's own column {name!r} is written as {names[i]!r}")
     return pa.Table.from_arrays([*table.columns, *columns.values()], [*names, *columns])
 
 
@@ -216,7 +175,7 @@ def _stored_types(paths: Iterable[str]) -> defaultdict[str, set[pa.DataType]]:
     seen = defaultdict[str, set[pa.DataType]](set)
     for path in (p for p in map(Path, paths) if p.suffix.lower() in PARQUET_SUFFIXES and p.is_file()):
         with suppress(*DAMAGE):  # Reading the file will say what is wrong with it.
-            for field in flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
+            for field in arrays.flattened(pa.Table.from_batches([], pq.read_schema(path))).schema:
                 seen[field.name].add(field.type)
     return seen
 
@@ -231,22 +190,13 @@ def _converted(column: pa.ChunkedArray, field: pa.Field) -> Column:
         return column
     if column.null_count == len(column):
         return pa.nulls(len(column), field.type)
-    try:
+    with suppress(pa.ArrowException):
         converted = flat(column).cast(field.type)
         exact = field.type == pa.string() or (column.type == pa.string() and pa.types.is_temporal(field.type))
         exact |= pa.types.is_floating(column.type) and field.type == pa.float64()
         if exact or converted.cast(flat(column).type).equals(flat(column)):
             return converted
-    except pa.ArrowException:
-        pass
     raise _unlike(f"column {field.name!r} holds {field.type} in the first input and {column.type} in another")
-
-
-def check_result_name(path: str | os.PathLike[str]) -> None:
-    """Refuse a name that promises a format which isn't written."""
-    suffix = Path(path).suffix.lower()
-    if suffix in _UNWRITTEN or (suffix in COMPRESSED_SUFFIXES and Path(path).stem.endswith(PARQUET_SUFFIXES)):
-        raise InputError(f"{os.fspath(path)}: results are written as .csv or .parquet, not {suffix}")
 
 
 @contextmanager
@@ -274,7 +224,7 @@ def open_writer(
         writer.finish()
 
 
-_FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
+_FORMULA = r"(?:[\t\r]|\s*[-=+@＝＋－＠])(?s:.*)"
 _MAY_START_FORMULA = np.isin(np.arange(256), list(b"-=+@ \t\r\n\f\xef"))
 _CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]")
 
@@ -289,12 +239,13 @@ def _lines(table: pa.Table) -> pa.Buffer:
 
 
 def _cells(column: Column) -> pa.Array:
-    values = as_text(column)
-    if pa.types.is_primitive(column.type):
-        return values
+    if pa.types.is_primitive(kind := (values := flat(column)).type) or pa.types.is_decimal(kind):
+        return values.cast(pa.string())
+    if kind != pa.string():  # Lists, structs and bytes have no form of their own in CSV.
+        values = texts("" if value is None else str(value) for value in values.to_pylist())
     raw = string_bytes(values)[1].to_pybytes()
-    if _MAY_START_FORMULA[first_bytes(values)].any():
-        formula = mask(pc.match_substring_regex(values, _FORMULA)) & ~matches(values, rf" *(?:{NUMBER}) *")
+    if _MAY_START_FORMULA[arrays.first_bytes(values)].any():
+        formula = arrays.matches(values, _FORMULA) & ~arrays.matches(values, rf" *(?:{NUMBER}) *")
         values = pc.if_else(to_arrow(formula), _wrapped("'", values, ""), values)
     # Where a spreadsheet splits at semicolons or tabs, quotes keep what follows one from starting a cell.
     if any(special in raw for special in b'",\r\n;\t'):

@@ -211,13 +211,11 @@ class NumberFormat:
             # A number in another unit keeps it, and so is bad.
             values, bad = self.parse(pc.if_else(to_arrow(np.isnan(factors)), cells, numbers))
             return to_arrow(to_numpy(values) * factors, mask(values.is_null())), bad
-        with suppress(pa.ArrowInvalid):
-            return self._cast(_blanked(cells, mask(pc.is_in(cells, _gaps(self.missing))))), np.empty(
-                0, np.intp
-            )
-        cells = self.present(cells)
+        cells = _blanked(cells, mask(pc.is_in(cells, _gaps(self.missing))))
         with suppress(pa.ArrowInvalid):
             return self._cast(cells), np.empty(0, np.intp)
+        with suppress(pa.ArrowInvalid):
+            return self._cast(cells := self.present(cells)), np.empty(0, np.intp)
         cells = self._respelled(cells)
         good = matches(cells, _PLAIN)
         return _blanked(cells, ~good).cast(pa.float64()), np.flatnonzero(~good & mask(cells.is_valid()))
@@ -267,7 +265,7 @@ class NumberFormat:
         elif re.fullmatch(NUMBER, numbers[first].as_py(), re.IGNORECASE):
             advice = f"doesn't fit the decimal mark {self.decimal or '.'!r}; give the mark with --decimal"
         else:
-            advice = "is not a number. Name it as a gap with --missing, leave the column out with --exclude"
+            advice = "is not a number. Add it to the gaps with --missing, drop the column with --exclude"
         return int(bad[first]), f"{shown} {advice}, or go on with --bad-cells missing"
 
 

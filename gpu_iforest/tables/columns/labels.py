@@ -1,15 +1,15 @@
 """From labels as people write them to "is this row an anomaly?". Where that is in doubt, the user says."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import codes
+from gpu_iforest.tables.reader import warn
 
 if TYPE_CHECKING:
     from gpu_iforest.tables import Batch, ReadOptions
@@ -50,7 +50,8 @@ class LabelReader:
     """
 
     def __init__(self, anomaly_label: Any = None, normal_label: Any = None) -> None:
-        self._given = _listed(anomaly_label), _listed(normal_label)
+        given = anomaly_label, normal_label
+        self._given = [[] if each is None else list(each) if np.ndim(each) else [each] for each in given]
         self._marks = [_spellings(given) for given in self._given]
         if both := self._marks[0] & self._marks[1]:
             raise InputError(f"the label {min(both)!r} can't mark both anomalies and normal rows")
@@ -93,12 +94,8 @@ class LabelReader:
                 raise InputError(f"no row has the label {str(label)!r}; the labels are {found}")
         anomalies, normals = self._meanings()
         if not any(self._marks) and 0 < self.counts["normal"] < self.counts["anomalies"]:
-            warnings.warn(
-                f"most labels are {shown(anomalies)}, which was taken to mark an anomaly. "
-                f"Confirm or change that with {_FLAGS}",
-                DataWarning,
-                stacklevel=4,
-            )
+            most = f"most labels are {shown(anomalies)}, which was taken to mark an anomaly"
+            warn(f"{most}. Confirm or change that with {_FLAGS}")
         return anomalies, normals
 
     def _meanings(self) -> tuple[list[str], list[str]]:
@@ -141,10 +138,6 @@ def read_labels(labels: Any, rows: int, anomaly_label: Any = None, normal_label:
 
 def shown(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
-
-
-def _listed(labels: Any) -> list[Any]:
-    return [] if labels is None else [labels] if np.ndim(labels) == 0 else list(labels)
 
 
 def _spellings(labels: list[Any]) -> set[str]:

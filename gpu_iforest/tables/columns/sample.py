@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import codes, flat
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.names import Names
@@ -74,8 +73,6 @@ def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> 
 
 def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """`codes` for a column of states. Only --missing words are gaps, as Offline may be a state."""
-    if pa.types.is_nested(table[name].type):
-        raise InputError(f"column {name!r} holds {table[name].type}, which is no state")
     indices, written = codes(table[name])
     blank = {word.strip().casefold() for word in missing}
     return indices, ["" if cell.casefold() in blank else cell for cell in written]

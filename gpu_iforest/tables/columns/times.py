@@ -10,20 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells import dates
 from gpu_iforest.tables.cells.arrays import as_text, first_cells, flat, is_numeric, mask, texts, to_arrow
-from gpu_iforest.tables.cells.dates import (
-    DATE,
-    NAT,
-    ORDERS,
-    PACKED,
-    PACKED_DATE,
-    Times,
-    from_iso,
-    from_pattern,
-    from_text,
-    possible_orders,
-    stamps,
-)
+from gpu_iforest.tables.cells.dates import DATE, NAT, ORDERS, PACKED, PACKED_DATE, Times, stamps
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 
 DAYS, SECONDS, DAYS_OR_SECONDS = "days", "seconds", "days or seconds"
@@ -123,7 +112,7 @@ class Clock:
         """Times from elsewhere, which are written as the table's own are or in a usual way."""
         clock = replace(self, numbers=NumberFormat(), form=None).settled_by(column := texts(cells))
         if clock.form == DATED and not self.order:
-            clock = replace(clock, orders=possible_orders(column, self.orders, in_sequence=False))
+            clock = replace(clock, orders=dates.possible_orders(column, self.orders, in_sequence=False))
         times = clock._times(column)
         return replace(self, format=None).parse(cells) if times.doubt and self.format else times.sure()
 
@@ -155,10 +144,10 @@ class Clock:
             return self._from_numbers(self.numbers.settled_by([column[:2000]]).sampled(column))
         cells = as_text(column)
         if self.has_pattern:
-            return from_pattern(self.numbers.present(cells), self.format or "")
+            return dates.from_pattern(self.numbers.present(cells), self.format or "")
         cells = self.numbers.present(cells) if self.numbers.missing else cells
         dated = self.form != UNDATED and not pa.types.is_time(kind)
-        return (dated and from_iso(cells)) or from_text(cells, self.orders, dated)
+        return (dated and dates.from_iso(cells)) or dates.from_text(cells, self.orders, dated)
 
     def _from_numbers(self, values: np.ndarray) -> Times:
         """Unless the format says otherwise, Unix times in s, ms, us or ns; other numbers count seconds."""
@@ -190,9 +179,13 @@ class Period:
     def __init__(self, clock: Clock, since: str | None, until: str | None) -> None:
         given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
         self._clock = clock.unitless() if all(map(_NUMBER.fullmatch, given.values())) else clock
-        self._limits = {flag: self._limit(flag, text) for flag, text in given.items()}
-        for flag, limit in self._limits.items() if clock.unread else ():
-            if limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
+        self._limits = dict[str, Times]()
+        for flag, text in given.items():
+            with suppress(InputError):
+                self._limits[flag] = clock.unitless().parse([text])
+            if not (limit := self._limits.get(flag)) or np.isnat(limit.local[0]):
+                raise InputError(f"{flag} takes a time such as '2024-01-31 22:00' or its date, not {text!r}")
+            if clock.unread and limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
                 raise InputError(
                     f"{flag} has a time of day, but those in column {clock.unread} can't be read; give "
                     f"--time '{clock.columns[0]},{clock.unread}' with their --time-format"
@@ -201,19 +194,13 @@ class Period:
         if first and last and first.dated == last.dated and first.instants >= last.instants:
             raise InputError(f"--since {since} is not before --until {until}")
 
-    def _limit(self, flag: str, text: str) -> Times:
-        with suppress(InputError):
-            if not np.isnat((limit := self._clock.unitless().parse([text])).local[0]):
-                return limit
-        raise InputError(f"{flag} takes a time such as 2024-01-31 or '2024-01-31 22:00', not {text!r}")
-
     def holds(self, table: pa.Table, times: Times | None = None) -> np.ndarray:
         """Which rows lie in the period, given their `times` if known. A limit with no zone is local."""
         times = (self._clock.times(table) if times is None or self._clock.format == DAYS else times).sure()
         inside = ~np.isnat(times.local)
         for flag, limit in self._limits.items() if inside.any() else ():
             if limit.dated != times.dated:
-                has = "dates, so give one" if times.dated else "no dates, so give a value like its own"
+                has = "dates, so give a date" if times.dated else "no dates, so give a value like its own"
                 raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}, or its --time-format")
             if limit.utc is not None and times.utc is None:
                 raise InputError(f"{flag} has a time zone but column {self._clock.columns[0]} has none")

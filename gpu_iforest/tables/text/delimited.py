@@ -17,7 +17,7 @@ from gpu_iforest.tables.text import records
 from gpu_iforest.tables.text.footers import warn_left_out, without_footer
 from gpu_iforest.tables.text.layout import Layout, find_layout
 from gpu_iforest.tables.text.lines import lines_of
-from gpu_iforest.tables.text.records import line_offset, whole_lines
+from gpu_iforest.tables.text.records import count_lines, line_offset, whole_lines
 from gpu_iforest.tables.text.splitting import Splitter
 
 _HEAD_BYTES = 1 << 18
@@ -46,7 +46,7 @@ class TextReader(Reader):
     def _chunk(self, piece: Block, features: Sequence[str], numbers: NumberFormat) -> Chunk:
         """The position of a `RowError` is the number of lines before the faulty one."""
         (block, is_last, progress), cut = piece, Counter[str]()
-        own, lines = [name for name in features if name not in self.partitions], records.count_lines(block)
+        own, lines = [name for name in features if name not in self.partitions], count_lines(block)
         if is_last:
             self._refuse_stray_quote(block)
         table = None if self._keeps_cells else self._splitter.quick_rows(block, own, numbers)
@@ -65,7 +65,7 @@ class TextReader(Reader):
     def _refuse_stray_quote(self, block: memoryview) -> None:
         start = records.stray_quote(bytes(block), self._layout.separator, self._layout.width, ended=True)
         if start is not None:
-            raise RowError(records.count_lines(block[:start]), records.STRAY_QUOTE)
+            raise RowError(count_lines(block[:start]), records.STRAY_QUOTE)
 
     def _closed(self, rows: bytes) -> memoryview:
         """The table's last rows without any closing lines, of which the user is told."""
@@ -87,44 +87,42 @@ class DelimitedReader(TextReader):
         known: Sequence[str],
     ) -> None:
         self._input, self._stream, self.rereadable = source, text, source.path is not None
-        self._start, self._ended, self._spent = b"", False, False
+        self._start, self._spent = b"", False
         self._read_lines(64 + (options.data_line or options.header_line or 0))
-        self._is_held = self._ended
+        self._is_held = text.ended
         self._layout = layout = self._find_layout(options, known)
-        if self._ended:
+        if text.ended:
             self._start += self._last_line(self._start, text)
         self._skipped = line_offset(self._start, layout.data_line)
         body = first = self._start[self._skipped :]
         # Where the columns are known and each has a name, a few rows show all that is left to find.
         if known and layout.header and all(layout.header) and len(layout.header) >= layout.width:
             first = body[: max(_GLANCE_BYTES, line_offset(body, _GLANCE_LINES))]
-        self.complete = self._ended and len(first) == len(body)
+        self.complete = text.ended and len(first) == len(body)
         end = len(body) if self.complete else records.records_end(first, layout.separator) or len(body)
-        self._begin(layout, without_footer(body[:end], layout.grouped)[0] if self._ended else body[:end])
+        self._begin(layout, without_footer(body[:end], layout.grouped)[0] if text.ended else body[:end])
         self._head_end, self._first_rows = self._skipped + end, self.head
         self.numbers = numbers.settled_by(self.head[: 20_000 // len(self.names) + 2].columns)
         if source.path:
             size = source.path.stat().st_size * (1 if source.format == "text" else _USUAL_COMPRESSION)
-            self.n_rows = (len(body) if self._ended else size) * len(self.head) // max(end, 1)
+            self.n_rows = (len(body) if text.ended else size) * len(self.head) // max(end, 1)
 
     def _read_lines(self, count: int) -> None:
         """Read the start of the text, and refuse it if it is none."""
-        self._read_start(_HEAD_BYTES)
-        while not self._ended and records.count_lines(self._start) < count:
+        self._read_start(size := _HEAD_BYTES)
+        while not self._stream.ended and size <= _STREAM_SAMPLE_BYTES and count_lines(self._start) < count:
             if len(self._start) - len(whole_lines(self._start)) > records.MAX_LINE_BYTES:
                 raise InputError(records.TOO_LONG)
-            if len(self._start) > _STREAM_SAMPLE_BYTES:
-                break
-            self._read_start(2 * len(self._start))
+            self._read_start(size := 2 * size)
         if self._start[257:262] == b"ustar" and b"\0" in self._start[:257]:
             raise InputError("this is a tar archive; unpack it and give the folder")
         if b"\0" in self._start[:8]:
             raise InputError(f"{NOT_A_TABLE}; if it is text, give --encoding")
 
     def _find_layout(self, options: ReadOptions, known: Sequence[str]) -> Layout:
-        lines = self._start if self._ended else whole_lines(self._start)
+        lines = self._start if self._stream.ended else whole_lines(self._start)
         try:
-            return find_layout(lines, self._ended, options, known)
+            return find_layout(lines, self._stream.ended, options, known)
         except NoRows as error:
             unfinished = self._stream.unfinished
             if self._stream.growing == "stopped":  # The only row may be the one with no line end.
@@ -148,9 +146,8 @@ class DelimitedReader(TextReader):
         return b""
 
     def _read_start(self, size: int) -> None:
-        while not self._ended and len(self._start) < size:
-            more = self._stream.read(size - len(self._start))
-            self._start, self._ended = self._start + more, not more
+        while not self._stream.ended and len(self._start) < size:
+            self._start += self._stream.read(size - len(self._start))
 
     def _runs(self) -> Iterator[pa.Table]:
         if self._is_held:

@@ -1,10 +1,9 @@
 """Lines below a table that describe its readings, such as "Total,..." or "*** End of report ***"."""
 
 import re
-import warnings
 from itertools import takewhile
 
-from gpu_iforest.errors import DataWarning
+from gpu_iforest.tables.reader import warn
 from gpu_iforest.tables.text.lines import count_values, kinds_of
 
 STATISTIC = (
@@ -20,6 +19,7 @@ _LABELLED = re.compile(
 )
 _END_MARK = re.compile(rb"[ \t]*(```|\x1a|\0+|\(\d+ rows?( affected)?\))", re.IGNORECASE)
 _REMARK = re.compile(rb' *"?(?!(nat|nan|na|null)\b)[a-z*].*', re.IGNORECASE)
+_NO_ROW = re.compile(rb"[,;|]|[^#,;|\t]+ [^,;|\t]+$")
 _TOTAL = re.compile(rb'[ \t"]*(grand )?total', re.IGNORECASE)
 _TIME = re.compile(rb"\d{1,4}([-/.])\w{1,3}\1\d|\d\d?:\d\d")
 _TIME_FIRST = re.compile(rb' *"?(?:' + _TIME.pattern + rb")")
@@ -42,10 +42,11 @@ def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]
     rows = lines[max(start - _COMPARED_ROWS, 0) : start]
     if start < len(lines) and not dated:
         start += _rows_among(lines[start:], rows, grouped)
-    # Words alone are no row if they start with a gap or follow others, as devices' names follow the header's.
+    # Words alone are no row if they start with a gap, lack the separators of the row above, or follow others.
     wordy = [*takewhile(_has_only_words, reversed(lines))]
     filled = {line.rstrip() for line in wordy if line.strip(_FILLER)}
-    if len(wordy) < len(lines) and (len(filled) > 1 or any(line[:1] in b",;|" for line in filled)):
+    is_split = len(wordy) < len(lines) and re.search(rb"[,;|\t]", lines[-len(wordy) - 1])
+    if len(wordy) < len(lines) and (len(filled) > 1 or (is_split and any(map(_NO_ROW.match, filled)))):
         start = min(start, len(lines) - len(wordy))
     found = [line.strip() for line in lines[start:] if line.strip(_FILLER)]
     if not found or len(found) > _MOST_LINES:
@@ -86,4 +87,4 @@ def _rows_among(last: list[bytes], rows: list[bytes], grouped: bool) -> int:
 
 
 def warn_left_out(line: str) -> None:
-    warnings.warn(f"Left out a closing line: {line[:60]!r}", DataWarning, stacklevel=2)
+    warn(f"Left out a closing line: {line[:60]!r}")

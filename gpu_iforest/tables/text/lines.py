@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from gpu_iforest.tables.cells.dates import TIME
 from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
-from gpu_iforest.tables.text.records import ALIGNED, delimiter, split_rows, tabbed
+from gpu_iforest.tables.text.records import ALIGNED, split_rows, tabbed
 
 JUDGED_COLUMNS = 200
 _NUMBER, _TIME = re.compile(f"{NUMBER}|true|false", re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
@@ -60,5 +60,5 @@ class Line:
 
 
 def lines_of(text: bytes, separator: str) -> list[Line]:
-    rows = split_rows(tabbed(text, separator) if separator in ALIGNED else text, delimiter(separator))
+    rows = split_rows(tabbed(text, separator), ALIGNED.get(separator, separator))
     return [Line(before + 1, cells) for before, cells in rows if "".join(cells).strip(" \t,;")]

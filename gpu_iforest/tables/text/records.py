@@ -22,7 +22,8 @@ NOT_ALL = "the text is not all {}; give its --encoding, or go on with --bad-cell
 
 SPACES, WIDE_SPACES, SPACES_AROUND_TIMES = " ", "  ", " :"
 """Separators of aligned text: any run of spaces; two or more; any but the one inside a date and time."""
-ALIGNED = (SPACES, SPACES_AROUND_TIMES, WIDE_SPACES)
+ALIGNED = dict.fromkeys((SPACES, SPACES_AROUND_TIMES, WIDE_SPACES), "\t")
+"""For each of those, the character between cells once the text is `tabbed`."""
 
 Growing = bool | Literal["stopped"]
 
@@ -63,7 +64,8 @@ class Utf8Stream:
     def __init__(
         self, raw: Any, given: str | None, usual: str | None, strict: bool, growing: Growing = False
     ) -> None:
-        self._raw, self.strict, self.growing, self.unfinished = raw, strict, growing, b""
+        self._raw, self.strict, self.growing = raw, strict, growing
+        self.ended, self.unfinished = False, b""
         self.encoding, self.usual = (each and codecs.lookup(each).name for each in (given, usual))
         self._decoder: codecs.IncrementalDecoder | None = None
         self._ready = b""
@@ -76,15 +78,14 @@ class Utf8Stream:
     def read(self, size: int) -> bytes:
         """Some bytes, usually about `size`; none only at the end. It never waits while it has any."""
         ready, self._ready = self._ready, b""
-        while not ready:
+        while not (ready or self.ended):
             ready = self._decoded(data := self._raw.read(max(size, 16)))
+            self.ended = not data
             if self.growing:
                 ready = whole_lines(text := self.unfinished + ready)
                 self.unfinished = text[len(ready) :]
                 if len(self.unfinished) > MAX_LINE_BYTES:
                     raise InputError(TOO_LONG)
-            if not data:
-                break
         return ready
 
     def _decoded(self, data: bytes) -> bytes:
@@ -177,7 +178,9 @@ def _could_be_row(line: bytes, separator: str, width: int) -> bool:
 
 
 def tabbed(data: bytes, separator: str) -> bytes:
-    """Aligned text with one tab between cells, and nothing around them."""
+    """Aligned text with one tab between cells, and nothing around them. Other text is as it was."""
+    if separator not in ALIGNED:
+        return data
     text = np.frombuffer(b"\n" + data + b"\n\n\n", np.uint8).copy()
     gap = (text == _SPACE) | (text == _TAB)
     if separator != SPACES:
@@ -193,11 +196,6 @@ def tabbed(data: bytes, separator: str) -> bytes:
     keep = ~(gap & np.roll(gap | (text == _LF) | (text == _CR), -1))
     text, gap = text[keep], gap[keep]
     return text[~(gap & np.roll((text == _LF) | (text == _CR), 1))][1:-3].tobytes()
-
-
-def delimiter(separator: str) -> str:
-    """The character between cells, once aligned text is `tabbed`."""
-    return "\t" if separator in ALIGNED else separator
 
 
 def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import first_bytes, flat, mask, texts, to_arrow
+from gpu_iforest.tables.cells.arrays import as_text, first_bytes, flat, mask, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat, spellings
 from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.reader import RowError
@@ -36,7 +36,7 @@ class Splitter:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._mark = records.delimiter(layout.separator)
+        self._mark = records.ALIGNED.get(layout.separator, layout.separator)
         header = [cell.strip() for cell in layout.header or ()]
         self._header = [cell if cell.strip(_FILLER) else "" for cell in header]
         self._header += [""] * (layout.width - len(header))
@@ -95,8 +95,7 @@ class Splitter:
             block.decode()
         except UnicodeDecodeError:
             raise InputError(records.NOT_ALL.format("utf-8")) from None
-        separator = self._layout.separator
-        return records.tabbed(block, separator) if separator in records.ALIGNED else block
+        return records.tabbed(block, self._layout.separator)
 
     def _read(
         self,
@@ -128,15 +127,11 @@ class Splitter:
         """Whether no row could be empty, a repeated header or too long."""
         if not self._has_no_extras(table) or self._suspects(table).any():
             return False
-        if any(not table[name].null_count for name in features):
-            return True
         # "NA,NA" is a row and "," is none, but both have been parsed to nulls.
-        empty = np.ones(len(table), bool)
-        for name in self._names:
-            empty &= _blank(table[name]) if table[name].type == pa.string() else mask(table[name].is_null())
-            if not empty.any():
-                return True
-        return False
+        if self._time is not None or not all(table[name].null_count for name in features):
+            return True
+        empty = np.all([mask(table[name].is_null()) for name in features], axis=0)
+        return not _blank(as_text(table.column(0).filter(to_arrow(empty))).fill_null(texts([""])[0])).any()
 
     def _suspects(self, table: pa.Table) -> np.ndarray:
         """The rows that start like a line of the header block, or have a word or nothing for their time."""

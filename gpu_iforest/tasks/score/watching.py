@@ -12,7 +12,7 @@ from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import STANDARD_STREAM, parse_interval
-from gpu_iforest.tables.writers import check_result_name
+from gpu_iforest.tables.inputs import check_result_name
 from gpu_iforest.tasks import paths
 
 
