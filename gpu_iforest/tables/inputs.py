@@ -26,15 +26,15 @@ from gpu_iforest.errors import InputError
 
 STANDARD_STREAM, STDIN_NAME = "-", "standard input"
 PARTITION = re.compile(r"([^=]+)=([^=]*)")
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+_PACKED_ENDS = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
-_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
-_ARRAY_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
-_CONVERTED_SUFFIXES = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
-_TABLE_SUFFIXES = (*_TEXT_SUFFIXES, *PARQUET_SUFFIXES, *_ARRAY_SUFFIXES, *_CONVERTED_SUFFIXES)
+_TEXT_ENDS = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
+_ARRAY_ENDS = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
+_CONVERTED_ENDS = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
+_TABLE_ENDS = (*_TEXT_ENDS, *PARQUET_SUFFIXES, *_ARRAY_ENDS, *_CONVERTED_ENDS)
 _UNWRITTEN = (
-    *_ARRAY_SUFFIXES,
-    *_CONVERTED_SUFFIXES,
+    *_ARRAY_ENDS,
+    *_CONVERTED_ENDS,
     ".npz",
     ".onnx",
     ".pkl",
@@ -77,12 +77,12 @@ class NoRows(InputError):
 
 def unpacked_name(path: Path) -> Path:
     """The file's name without the suffix of its compression."""
-    return Path(path.stem if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.name)
+    return Path(path.stem if path.suffix.lower() in _PACKED_ENDS else path.name)
 
 
 def is_table_name(path: Path) -> bool:
     """Whether a file's name says that it holds a table, compressed or not."""
-    return path.suffix.lower() in _TABLE_SUFFIXES or unpacked_name(path).suffix.lower() in _TABLE_SUFFIXES
+    return path.suffix.lower() in _TABLE_ENDS or unpacked_name(path).suffix.lower() in _TABLE_ENDS
 
 
 def result_name(path: str | os.PathLike[str]) -> str:
@@ -95,7 +95,7 @@ def result_name(path: str | os.PathLike[str]) -> str:
     name = Path(Path(path).name)
     if unpacked_name(name).suffix.lower() in _UNWRITTEN:
         name = unpacked_name(name)
-    if name.suffix.lower() in _ARRAY_SUFFIXES:
+    if name.suffix.lower() in _ARRAY_ENDS:
         name = name.with_suffix(".parquet")
     elif name.suffix.lower() in _UNWRITTEN:
         name = Path(f"{name.stem.removesuffix('.csv')}.csv")
@@ -105,9 +105,7 @@ def result_name(path: str | os.PathLike[str]) -> str:
 def check_result_name(path: str | os.PathLike[str]) -> None:
     """Refuse a name that promises a format which isn't written."""
     suffix = Path(path).suffix.lower()
-    if suffix in _UNWRITTEN or (
-        suffix in _COMPRESSED_SUFFIXES and Path(path).stem.endswith(PARQUET_SUFFIXES)
-    ):
+    if suffix in _UNWRITTEN or (suffix in _PACKED_ENDS and Path(path).stem.endswith(PARQUET_SUFFIXES)):
         raise InputError(f"{os.fspath(path)}: results are written as .csv or .parquet, not {suffix}")
 
 
@@ -132,7 +130,7 @@ def expand_inputs(
             files = {path: _is_table(folder, path) for path in sorted(_files_in(folder), key=_natural)}
             others |= {os.path.realpath(path): str(path) for path in files if not files[path]}
             if not (tables := [str(path) for path in files if files[path] and not is_result(folder, path)]):
-                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_SUFFIXES)}")
+                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_ENDS)}")
         for name in tables:
             found.setdefault(os.path.realpath(name), name)
     for name in (name for real, name in others.items() if real not in found):

@@ -111,7 +111,7 @@ class Periods:
         starts, ends = self._cells("start", "start_time"), self._cells("end", "end_time")
         if not len(self) or (self._column("start_row") and not any(starts)):
             return self._of_rows(source, groups)
-        if not source.time_columns:
+        if not source.clock:
             raise InputError(f"{source.name}: the periods in {self.name} need times; name them with --time")
         with errors_from(self.name):
             if "" in starts:

@@ -246,15 +246,6 @@ class PivotReader(Reader):
         return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names), rows, found < 0
 
 
-def pivoted(reader: Reader, options: ReadOptions, schema: Schema | None) -> tuple[Reader, ReadOptions]:
-    """The reader with a row for each time, if it is in long layout; and the options for those rows."""
-    if options.pivot:
-        return (wide := PivotReader(reader, options, schema)), wide.options
-    if options.every:
-        raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
-    return reader, options
-
-
 def _repeats(keys: np.ndarray) -> np.ndarray:
     """How many times each key has come before."""
     order = np.argsort(keys, kind="stable")

@@ -61,7 +61,7 @@ class SortedRows:
         """
         order = np.argsort(self._starts, kind="stable").tolist()
         # No piece still to come has a reading before its own first one.
-        limits = [*(self._starts[piece] // self._interval for piece in order[1:]), None]
+        limits = [*(start - start % self._interval for start in sorted(self._starts)[1:]), None]
         held: list[pa.Table] = []
         done = waiting = 0
         for piece, limit in zip(order, limits, strict=True):
@@ -69,10 +69,10 @@ class SortedRows:
             if limit is not None and len(held) * PIECE_READINGS < max(BATCH_READINGS, waiting):
                 continue
             table = LongRows(*held).in_order()
-            slots = to_numpy(table.column(0), np.int64) // self._interval
-            if slots.searchsorted(slots[0], "right") > MOST_AT_ONCE:
+            ticks = to_numpy(table.column(0), np.int64)
+            if ticks.searchsorted((ticks[0] // self._interval + 1) * self._interval) > MOST_AT_ONCE:
                 raise InputError(f"over {MOST_AT_ONCE:,} readings share one time; check --time and --every")
-            if end := len(table) if limit is None else slots.searchsorted(limit):
+            if end := len(table) if limit is None else ticks.searchsorted(limit):
                 rows = to_arrow(np.arange(end) + done + 1)
                 yield table[:end] if self._was_sorted else table[:end].set_column(2, table.field(2), rows)
             held, done, waiting = [table[end:]], done + end, len(table) - end

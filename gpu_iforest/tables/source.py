@@ -26,7 +26,7 @@ from gpu_iforest.tables.formats import open_reader
 from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.pivot import pivoted
+from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.reader import Chunk, Reader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
 from gpu_iforest.tables.text.records import Growing
@@ -77,6 +77,7 @@ class Batch:
 
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""
+        assert self.source.clock
         return self.source.clock.written(self.table)
 
 
@@ -108,7 +109,10 @@ class Source:
         others: Sequence[Opener] = (),
     ) -> None:
         self.name, self.options = name, options
-        self._reader, wide = pivoted(reader, options, schema)
+        if options.every and not options.pivot:
+            raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
+        pivot = PivotReader(reader, options, schema) if options.pivot else None
+        self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
         self.row_group_rows = list(self._reader.group_rows)
         sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)
@@ -133,21 +137,10 @@ class Source:
         ]
         numbers = self._reader.numbers if schema else sample.numbers
         self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
-        self._clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
-        self.is_newest_first = is_newest_first(sample, self._clock)
+        self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
+        self.is_newest_first = is_newest_first(sample, self.clock)
+        self.time_columns = self.clock.columns if self.clock else ()
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
-
-    @property
-    def clock(self) -> Clock:
-        """The reader of the time column."""
-        if self._clock is None:
-            raise InputError("no column holds times; name one with --time")
-        return self._clock
-
-    @property
-    def time_columns(self) -> tuple[str, ...]:
-        """The time column, a date and a time column, or nothing."""
-        return self._clock.columns if self._clock else ()
 
     @property
     def has_unfinished_line(self) -> bool:
@@ -186,7 +179,7 @@ class Source:
                 yield replace(batch, table=batch.table.select(kept))
 
     def _timed(self, chunk: Chunk) -> Chunk:
-        chunk.times = self._clock.times(chunk.table) if self._clock else None
+        chunk.times = self.clock.times(chunk.table) if self.clock else None
         if chunk.times and chunk.times.passed_over:
             chunk.bad_cells[self.time_columns[0]] = chunk.times.passed_over
         return chunk
@@ -318,7 +311,7 @@ def _sample_of(
     name = given if isinstance(given, str) else FRAME_NAME
     with ExitStack() as stack, errors_from(name):
         reader = open_reader(given, name, options, None, stack, list(filter(None, header)), growing)
-        yield Sample(pivoted(reader, options, Schema(()))[0])
+        yield Sample(PivotReader(reader, options, Schema(())) if options.pivot else reader)
 
 
 def open_feed(

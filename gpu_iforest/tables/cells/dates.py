@@ -56,7 +56,7 @@ _DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
 ORDERS = ("dmy", "mdy", "ymd")
 NAT = np.datetime64("NaT", "us")
 _NO_TICKS = np.iinfo(np.int64).min
-_EPOCH, _STRPTIME_EPOCH = np.datetime64(0, "us"), np.datetime64("1900-01-01", "us")
+_SINCE_1900 = np.datetime64(0, "us") - np.datetime64("1900-01-01")  # where strptime's times of day start
 _DAY = 86_400_000_000  # microseconds
 
 
@@ -167,10 +167,8 @@ def _in_each_order(cells: pa.Array, orders: Sequence[str], dated: bool) -> tuple
             ticks[rows] = np.where(is_time & is_day, day * np.int64(_DAY) + time, _NO_TICKS)
         if shape.text("zone"):
             ahead = np.zeros(len(cells), np.int64) if ahead is None else ahead
-            minutes = (shape["zone_hour"] * 60 + shape["zone_minute"]) * (
-                -1 if shape.text("sign") == "-" else 1
-            )
-            ahead[rows] = minutes * np.int64(60_000_000)
+            minute = np.int64(-60_000_000 if shape.text("sign") == "-" else 60_000_000)
+            ahead[rows] = (shape["zone_hour"] * 60 + shape["zone_minute"]) * minute
     return readings, ahead
 
 
@@ -179,22 +177,18 @@ class _Shape:
 
     def __init__(self, match: re.Match[str], digits: np.ndarray, starts: np.ndarray) -> None:
         self._match, self._texts, self._digits, self._starts = match, match.groupdict(), digits, starts
-        self._numbers: dict[str, Any] = {}
 
     def text(self, field: str) -> str:
         return (self._texts.get(field) or "").lower()
 
     def __getitem__(self, field: str) -> Any:
         """The field's number in each cell; 0 if the shape has no such field."""
-        if field not in self._numbers:
-            number: Any = np.int32(0)
-            if self.text(field).isalpha():
-                number += _MONTHS.index(self.text(field)[:3]) + 1
-            elif self.text(field):
-                for place in range(*self._match.span(field)):
-                    number = number * np.int32(10) + self._digits[place:].take(self._starts)
-            self._numbers[field] = number
-        return self._numbers[field]
+        if (text := self.text(field)).isalpha():
+            return np.int32(_MONTHS.index(text[:3]) + 1)
+        number: Any = np.int32(0)
+        for place in range(*self._match.span(field)) if text else ():
+            number = number * np.int32(10) + self._digits[place:].take(self._starts)
+        return number
 
     def time_of_day(self, last_hour: int) -> tuple[Any, Any]:
         """Microseconds since midnight, and whether each is a real time."""
@@ -264,5 +258,5 @@ def from_pattern(cells: pa.Array, pattern: str) -> Times:
         day = (local.astype("M8[D]") - local.astype("M8[M]")).view(np.int64) + 1
         real &= day == to_numpy(pc.minute(written), np.int64)
     dated = bool(re.search("%[YyFDcx]", pattern))
-    local = np.where(real, local if dated else local + (_EPOCH - _STRPTIME_EPOCH), NAT) + fraction
+    local = np.where(real, local if dated else local + _SINCE_1900, NAT) + fraction
     return Times(local, None if ahead is None else local - ahead.view("m8[us]"), dated)

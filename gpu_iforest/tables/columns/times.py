@@ -176,7 +176,9 @@ def _whole(part: pa.Array) -> pa.Array:
 class Period:
     """The rows from --since up to, but not including, --until."""
 
-    def __init__(self, clock: Clock, since: str | None, until: str | None) -> None:
+    def __init__(self, clock: Clock | None, since: str | None, until: str | None) -> None:
+        if clock is None:
+            raise InputError("no column holds times; name one with --time")
         given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
         self._clock = clock.unitless() if all(map(_NUMBER.fullmatch, given.values())) else clock
         self._limits = dict[str, Times]()

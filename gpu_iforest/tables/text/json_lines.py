@@ -67,7 +67,7 @@ class JsonLinesReader(TypedReader):
             for table in tables:
                 is_absent = table.schema.get_field_index(name) < 0
                 column = pa.nulls(len(table)) if is_absent else table[name].combine_chunks()
-                yield column.cast(kind, safe=False)
+                yield column if column.type == kind else column.cast(kind, safe=False)
 
         kinds = {name: common_type(each) for name, each in self._kinds.items()}
         return pa.table({name: pa.concat_arrays(list(cells(name, kind))) for name, kind in kinds.items()})

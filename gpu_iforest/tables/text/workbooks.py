@@ -30,7 +30,8 @@ def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
         with workbook.open("rb") as file:
             book = calamine.CalamineWorkbook.from_filelike(file)
         visible = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
-        sheet = _named_sheet(book, wanted) if wanted else _only_table(book, visible)
+        names = [_sheet_called(wanted, book.sheet_names)] if wanted else visible
+        sheet = _only_table([book.get_sheet_by_name(name, load_merged_cells=True) for name in names])
     except calamine.CalamineError as error:
         raise InputError(f"the workbook is damaged or too large ({error})") from None
     check_width(sheet.width)
@@ -46,15 +47,13 @@ def write_sheet(workbook: Path, wanted: str | None, target: Path) -> None:
         csv.writer(text, lineterminator="\n").writerows(lines)
 
 
-def _named_sheet(book: Any, wanted: str) -> Any:
-    sheets = {name.strip(): name for name in book.sheet_names}
-    if (name := Names(list(sheets)).get(wanted)) is None:
-        raise InputError(f"there is no sheet {wanted!r}. The sheets are {listing(book.sheet_names)}")
-    return book.get_sheet_by_name(sheets[name], load_merged_cells=True)
+def _sheet_called(wanted: str, names: list[str]) -> str:
+    if (name := Names(trimmed := [name.strip() for name in names]).get(wanted)) is None:
+        raise InputError(f"there is no sheet {wanted!r}. The sheets are {listing(names)}")
+    return names[trimmed.index(name)]
 
 
-def _only_table(book: Any, names: list[str]) -> Any:
-    sheets = [book.get_sheet_by_name(name, load_merged_cells=True) for name in names]
+def _only_table(sheets: list[Any]) -> Any:
     filled = [sheet for sheet in sheets if sheet.height]
     tables = [sheet for sheet in filled if len(filled) == 1 or _has_numbers(sheet)] or filled
     if len(tables) > 1:

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables import Schema, reader
+from gpu_iforest.tables import Schema, open_source, reader
 from gpu_iforest.tables.text import layout
 
 X = np.random.default_rng(0).normal([20, 1300, 0], [2, 50, 1], (12, 3)).round(2)
@@ -408,3 +408,18 @@ def test_a_garbled_byte_is_one_bad_cell(read, small_blocks, encoding, row):
 def test_device_names_may_close_a_table_with_no_times(read, closing):
     with pytest.warns(DataWarning, match="closing line"):
         assert read("a,b\n1.5,2\n0.5,1\n" + closing).X.tolist() == [[1.5, 2], [0.5, 1]]
+
+
+@pytest.mark.parametrize("first", ["", "pump,"])
+def test_a_remark_may_close_a_table_with_no_times(read, first):
+    content = f"{'m,' * bool(first)}a,b\n{first}1.5,2\n{first}0.5,1\n*** End of report ***\n"
+    with pytest.warns(DataWarning, match="closing line"):
+        assert read(content).X.tolist() == [[1.5, 2], [0.5, 1]]
+
+
+def test_a_small_file_that_grows_once_it_is_open_is_read_as_it_was(tmp_path):
+    (path := tmp_path / "live.csv").write_text("a,b\n1.5,2\n0.5,1")
+    with open_source(path, growing="stopped") as source:
+        with path.open("a") as file:
+            file.write("7\n2.5,3\n")
+        assert [batch.features.tolist() for batch in source.batches()] == [[[1.5, 2], [0.5, 1]]]
