@@ -72,7 +72,7 @@ class SortedRows:
             ticks = to_numpy(table.column(0), np.int64)
             if ticks.searchsorted((ticks[0] // self._interval + 1) * self._interval) > MOST_AT_ONCE:
                 raise InputError(f"over {MOST_AT_ONCE:,} readings share one time; check --time and --every")
-            if end := len(table) if limit is None else ticks.searchsorted(limit):
+            if end := len(table) if limit is None else int(ticks.searchsorted(limit)):
                 rows = to_arrow(np.arange(end) + done + 1)
                 yield table[:end] if self._was_sorted else table[:end].set_column(2, table.field(2), rows)
             held, done, waiting = [table[end:]], done + end, len(table) - end

@@ -20,7 +20,7 @@ from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
 from gpu_iforest.tables.columns.selection import given_roles, infer, match, roles_beside
 from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
-from gpu_iforest.tables.columns.times import Clock, Period
+from gpu_iforest.tables.columns.times import Period
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.formats import open_reader
 from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
