@@ -1,4 +1,4 @@
-"""What every forest's estimator shares."""
+"""What the estimators share."""
 
 import os
 from collections.abc import Callable
@@ -13,19 +13,67 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from gpu_iforest import backends, detectors, interchange
+from gpu_iforest.arrays import dense
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.estimators import lazy, tensors
 from gpu_iforest.estimators.coding import adopt_columns, coding, credited, feature_names, model_of
-from gpu_iforest.estimators.frames import has_clock
+from gpu_iforest.estimators.frames import clocks_of, oldest_first
 from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
+from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.review import importance, ranges, shares, tracing
 
 SHARED = ("n_estimators", "max_samples", "contamination", "bootstrap")
 
 
+class BaseDetector(OutlierMixin, BaseEstimator):
+    """scikit-learn's signs, for a forest or an ensemble. It has `_evaluate`, `_explained` and `offset_`."""
+
+    def anomaly_score(self, X: Any) -> Any:
+        """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
+        return self._evaluate(X, "score")
+
+    def score_samples(self, X: Any) -> Any:
+        """Minus `anomaly_score`, as in scikit-learn: lower is odder."""
+        return self._evaluate(X, "score", partial(_margins, 0.0))
+
+    def decision_function(self, X: Any) -> Any:
+        """`score_samples` less `offset_`: negative for an alert."""
+        return self._evaluate(X, "score", partial(_margins, self.threshold_))
+
+    def predict(self, X: Any) -> Any:
+        """-1 for an alert, and 1 otherwise."""
+        return self._evaluate(X, "score", partial(_labels, self.threshold_))
+
+    def explain(self, X: Any) -> Any:
+        """(rows, features) float64: each feature's share in a row's score. A row sums to 1."""
+        return self._explained(X, by_view=False)
+
+    @property
+    def threshold_(self) -> float:
+        """A row is an alert when its `anomaly_score` is above this. It is minus `offset_`."""
+        self._require_fitted()
+        return -self.offset_
+
+    @threshold_.setter
+    def threshold_(self, threshold: float) -> None:
+        self.offset_ = -threshold
+
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first")
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "offset_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+
 @dataclass(kw_only=True, repr=False, eq=False)
-class BaseForest(OutlierMixin, BaseEstimator):
+class BaseForest(BaseDetector):
     """A subclass names its `method`, and adds that kind's options as fields, which become its parameters."""
 
     method: ClassVar[str]
@@ -56,37 +104,17 @@ class BaseForest(OutlierMixin, BaseEstimator):
             backends.require(self.backend)
             how |= {"names": feature_names(self), "backend": self.backend, "threads": self._threads()}
             pace = None
-            if METHODS[self.method].consecutive and has_clock(self, X):
+            if METHODS[self.method].consecutive and (clocks := clocks_of(self, X)):
                 from gpu_iforest.estimators.timed import in_time
 
-                rows, pace, how = in_time(self, X, rows, how)
+                rows, pace = in_time(METHODS[self.method], rows, clocks, how)
             with tensors.reading(X, rows):
                 detector = self._fit(rows, settings, weights=as_weights(sample_weight, rows.shape[0]), **how)
             return self._adopt(model_of(self, detector, pace))
 
-    def anomaly_score(self, X: Any) -> Any:
-        """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
-        return self._evaluate(X, "score")
-
     def path_length(self, X: Any, per_tree: bool = False) -> Any:
         """(rows,) mean path lengths, envelope included; or with `per_tree`, (rows, trees) without it."""
         return self._evaluate(X, "trees" if per_tree else "path")
-
-    def score_samples(self, X: Any) -> Any:
-        """Minus `anomaly_score`, as in scikit-learn: lower is odder."""
-        return self._evaluate(X, "score", partial(_margins, 0.0))
-
-    def decision_function(self, X: Any) -> Any:
-        """`score_samples` less `offset_`: negative for an alert."""
-        return self._evaluate(X, "score", partial(_margins, self.threshold_))
-
-    def predict(self, X: Any) -> Any:
-        """-1 for an alert, and 1 otherwise."""
-        return self._evaluate(X, "score", partial(_labels, self.threshold_))
-
-    def explain(self, X: Any) -> Any:
-        """(rows, features) float64: each feature's share in shortening a row's paths. A row sums to 1."""
-        return self._explained(X, by_view=False)
 
     def _explained(self, X: Any, by_view: bool) -> Any:
         how = self.backend, self._threads(), by_view
@@ -96,13 +124,20 @@ class BaseForest(OutlierMixin, BaseEstimator):
 
     def _over_rows(self, X: Any, compute: Callable[[Any, Any], Any]) -> Any:
         """`compute(rows, starts)` for X. If it has a clock, its order and gaps count as in a job."""
-        if (self.detector_.history or coding(self)) and has_clock(self, X):
+        detector = self.detector_
+        if not (clocks := clocks_of(self, X) if detector.history or coding(self) else []):
+            rows = as_rows(self, X, reset=False)
+            with tensors.reading(X, rows):
+                return compute(rows, None)
+        plain = len(clocks) == 1 and clocks[0].dtype.kind in "Mm" and clocks[0].size
+        if coding(self) or not plain:  # It must be read as a file is.
             from gpu_iforest.estimators.timed import over_series
 
             return over_series(self, X, compute)
-        rows = as_rows(self, X, reset=False)
-        with tensors.reading(X, rows):
-            return compute(rows, None)
+        rows, (order, ticks) = as_rows(self, X, reset=False), oldest_first(clocks[0])
+        pace = self.model_.references[0].pace if detector.views else None
+        starts = gaps(steps_of(ticks), None if pace is None else Pace(*pace))[1:].nonzero()[0] + 1
+        return compute(rows if order.step > 0 else dense(rows)[order], starts if len(starts) else None)[order]
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`; by default, the tree of its shortest path."""
@@ -111,7 +146,7 @@ class BaseForest(OutlierMixin, BaseEstimator):
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: how much each feature does to isolate the training rows."""
-        return credited(self, importance.importances(self.detector_.forest))
+        return credited(self, importance.importances(self.detector_))
 
     @property
     def limits_(self) -> dict[Any, dict[str, Any]]:
@@ -126,16 +161,6 @@ class BaseForest(OutlierMixin, BaseEstimator):
     def reference_(self) -> dict[str, Any]:
         """The reference's `rows` and `period`, and the date on which the forest was `fitted`."""
         return ranges.reference_facts(self.detector_, self.model_.references[0])
-
-    @property
-    def threshold_(self) -> float:
-        """A row is an alert when its `anomaly_score` is above this. It is minus `offset_`."""
-        self._require_fitted()
-        return -self.offset_
-
-    @threshold_.setter
-    def threshold_(self, threshold: float) -> None:
-        self.offset_ = -threshold
 
     @property
     def detector_(self) -> Detector:
@@ -153,10 +178,6 @@ class BaseForest(OutlierMixin, BaseEstimator):
         It is also written to `path`, if one is given.
         """
         return interchange.to_onnx(self._current_model(), path, dtype)
-
-    def _require_fitted(self) -> None:
-        if not hasattr(self, "model_"):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet: call fit first")
 
     def _current_model(self) -> Model:
         """The model, with the threshold that may have been set since."""
@@ -201,14 +222,6 @@ class BaseForest(OutlierMixin, BaseEstimator):
         self.max_samples_ = model.detector.forest.samples
         self.threshold_ = model.detector.threshold
         return self
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
-        return tags
 
 
 def seed_from(random_state: Any) -> Any:

@@ -1,21 +1,20 @@
 """Our forests and other libraries' detectors, voting by rank."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, cast
 
 import numpy as np
-from sklearn.base import BaseEstimator, OutlierMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, get_tags
-from sklearn.utils.validation import check_is_fitted
 
 from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, spaced
 from gpu_iforest.detectors import Calibration, Detector, Settings
 from gpu_iforest.detectors import threshold as thresholds
 from gpu_iforest.detectors.ensemble import COMBINE, Blend, Ranks, SavedEnsemble, combined
 from gpu_iforest.errors import InputError
-from gpu_iforest.estimators.base import BaseForest, estimator_for, seed_from
+from gpu_iforest.estimators.base import BaseDetector, BaseForest, estimator_for, seed_from
 from gpu_iforest.estimators.coding import adopt_columns, credited, feature_names, reading_of
 from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import as_rows, unchanged_on_error
@@ -29,7 +28,7 @@ FEWEST = 30  # with fewer rows, none can be spared
 
 
 @dataclass(repr=False, eq=False)
-class DetectorEnsemble(OutlierMixin, BaseEstimator):
+class DetectorEnsemble(BaseDetector):
     """Combines detectors by each one's rank among its own scores for reference rows.
 
     Their scales and signs don't matter, and a row's score doesn't depend on its batch. The reference
@@ -103,40 +102,18 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         threshold = thresholds.alerting_on_oddest(scoring.calibration.threshold, scoring.evaluate(rows))
         return thresholds.calibration(unseen[~np.isnan(unseen)], threshold, thresholds.FALSE_ALARMS)
 
-    def anomaly_score(self, X: Any) -> np.ndarray:
-        """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
-        check_is_fitted(self)
-        return self._scoring.evaluate(as_rows(self, X, reset=False))
+    def _evaluate(self, X: Any, output: str, finish: Callable[[Any], Any] | None = None) -> np.ndarray:
+        self._require_fitted()
+        scores = self._scoring.evaluate(as_rows(self, X, reset=False))
+        return scores if finish is None else finish(scores)
 
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Minus `anomaly_score`, as in scikit-learn: lower is odder."""
-        return -self.anomaly_score(X)
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """`score_samples` less `offset_`: negative for an alert."""
-        return self.score_samples(X) - self.offset_
-
-    def predict(self, X: Any) -> np.ndarray:
-        """-1 for an alert, and 1 otherwise."""
-        return np.where(self.anomaly_score(X) > self.threshold_, -1, 1)
-
-    def explain(self, X: Any) -> Any:
-        """(rows, features) float64: each feature's share in a row's score. A row sums to 1."""
-        check_is_fitted(self)
+    def _explained(self, X: Any, by_view: bool) -> Any:
+        self._require_fitted()
         return credited(self, shares.explain(cast(Detector, self._scoring), as_rows(self, X, reset=False)))
-
-    @property
-    def threshold_(self) -> float:
-        """A row is an alert when its `anomaly_score` is above this. It is minus `offset_`."""
-        return -self.offset_
-
-    @threshold_.setter
-    def threshold_(self, threshold: float) -> None:
-        self.offset_ = -threshold
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `gpu_iforest.load`. Only an ensemble of this package's forests has one."""
-        check_is_fitted(self)
+        self._require_fitted()
         if outside := [each for each in self.detectors_ if not isinstance(each, BaseForest)]:
             raise InputError(f"a model file can't hold a {type(outside[0]).__name__}: pickle this ensemble")
         blend, names = self._scoring.blend, feature_names(self)
@@ -160,14 +137,10 @@ class DetectorEnsemble(OutlierMixin, BaseEstimator):
         self.threshold_ = blend.calibration.threshold
         return self
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "detectors_")
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tagged = [each for each in self._listed() if isinstance(each, BaseEstimator)]
         tags.input_tags.allow_nan = all(get_tags(each).input_tags.allow_nan for each in tagged)
-        tags.input_tags.sparse = True
         return tags
 
 

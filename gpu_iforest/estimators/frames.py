@@ -11,6 +11,7 @@ import numpy as np
 
 from gpu_iforest.arrays import CHUNK_CELLS
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.clock import runs_backwards
 from gpu_iforest.features.states import States
 
 CATEGORICAL = (nw.Categorical, nw.Enum)
@@ -64,17 +65,35 @@ def not_sensors(estimator: Any, frame: nw.DataFrame) -> list[str]:
     ]
 
 
-def has_clock(estimator: Any, X: Any) -> bool:
-    if type(X) is np.ndarray or (frame := as_frame(X)) is None:
-        return False
-    index = (
-        [X.index.get_level_values(level) for level in range(X.index.nlevels)]
-        if frame.implementation.is_pandas()
-        else []
-    )
+def has_only_sensors(estimator: Any, X: Any) -> bool:
+    """Whether X is a pandas frame of just the columns that the estimator was fitted on."""
+    names = getattr(estimator, "feature_names_in_", None)
+    return nw.dependencies.is_pandas_dataframe(X) and names is not None and list(X.columns) == list(names)
+
+
+def clocks_of(estimator: Any, X: Any) -> list[np.ndarray]:
+    """The times in each level of a frame's index, and each of its columns, that holds some.
+
+    They are datetime64 or timedelta64, unless a loaded model knows the column as its time.
+    """
+    found = []
+    if nw.dependencies.is_pandas_dataframe(X):
+        levels = map(X.index.get_level_values, range(X.index.nlevels))
+        times = (level.to_timestamp() if hasattr(level, "to_timestamp") else level for level in levels)
+        found = [each.to_numpy(f"{each.dtype.kind}8[us]") for each in times if each.dtype.kind in "Mm"]
+    if type(X) is np.ndarray or has_only_sensors(estimator, X) or (frame := as_frame(X)) is None:
+        return found
     left_out = getattr(estimator, "_left_out", {})
-    clocks = [name for name in not_sensors(estimator, frame) if left_out.get(name, "time") == "time"]
-    return bool(clocks) or any(level.dtype.kind in "Mm" or hasattr(level, "to_timestamp") for level in index)
+    columns = (frame[name] for name in not_sensors(estimator, frame) if left_out.get(name, "time") == "time")
+    return found + [
+        (each.cast(nw.Datetime()) if each.dtype == nw.Date else each).to_numpy() for each in columns
+    ]
+
+
+def oldest_first(times: np.ndarray) -> tuple[slice, np.ndarray]:
+    """The slice that puts rows with these times in order, and then their times in microseconds."""
+    order = slice(None, None, -1 if runs_backwards([times[:500], times]) else 1)
+    return order, np.asarray(times[order], f"{times.dtype.kind}8[us]").view(np.int64)
 
 
 def categorical(frame: nw.DataFrame) -> list[int]:

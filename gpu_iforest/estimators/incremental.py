@@ -11,9 +11,8 @@ from gpu_iforest.detectors.kinds.streaming import WINDOW, Stream, StreamingDetec
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.estimators.coding import credited, feature_names, model_of
+from gpu_iforest.estimators.coding import feature_names, model_of
 from gpu_iforest.estimators.inputs import as_rows
-from gpu_iforest.review import importance
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -74,12 +73,6 @@ class StreamingIsolationForest(BaseForest):
         if stream.detector is not None:
             self._follow(stream.detector)
         return results
-
-    @property
-    def feature_importances_(self) -> np.ndarray:
-        """(features,) float64, summing to 1: the mean over the generations."""
-        each = [importance.importances(forest) for forest in self.detector_.forests]
-        return credited(self, np.mean(each, axis=0))
 
     def _next(self, X: Any) -> tuple[Stream, Any]:
         """The stream, started or resumed if need be, and the rows of X."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ import sklearn
 from scipy import sparse
 from sklearn.utils.validation import check_array, validate_data
 
-from gpu_iforest.arrays import dense
+from gpu_iforest.arrays import CHUNK_CELLS, dense
 from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
-from gpu_iforest.estimators import lazy
+from gpu_iforest.estimators import frames, lazy
 from gpu_iforest.estimators.coding import coding, learn_states, states_of
-from gpu_iforest.estimators.frames import as_frame, categorical, factorized, frame_rows, not_sensors
 from gpu_iforest.estimators.tensors import is_cupy, shared
 
 _READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
@@ -25,7 +24,7 @@ _READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
 def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
     """A numeric 2-D NumPy, CuPy or CSR array, or `Rows`. `reset` sets the expected columns."""
     if reset:
-        estimator._coding = None
+        estimator._coding, estimator._left_out = None, {}
     rows = _readings(estimator, X, reset)
     if (schema := coding(estimator)) is None:
         return rows
@@ -41,19 +40,19 @@ def as_rows(estimator: Any, X: Any, reset: bool) -> Any:
 
 
 def _readings(estimator: Any, X: Any, reset: bool) -> Any:
-    plain = (type(X) is np.ndarray or is_cupy(X)) and X.ndim == 2 and X.dtype.kind == "f" and len(X) > 0
-    unnamed = not reset and not hasattr(estimator, "feature_names_in_")
-    if plain and unnamed and X.shape[1] == estimator.n_features_in_:
-        return X  # scikit-learn's checks take longer than scoring a row does
+    if not reset and (rows := _plain(estimator, X)) is not None:
+        return rows
     if lazy.is_lazy(X):
         return lazy.lazy_rows(lazy.checked(estimator, X, reset), states_of(estimator))
-    if (frame := as_frame(X)) is not None:
-        frame = frame.drop(others) if (others := not_sensors(estimator, frame)) else frame
+    if (frame := frames.as_frame(X)) is not None:
+        frame = frame.drop(others) if (others := frames.not_sensors(estimator, frame)) else frame
         _require_rows(frame.shape)
         validate_data(estimator, _with_readable_names(frame), reset=reset, skip_check_array=True)
         if reset:
-            learn_states(estimator, {place: factorized(frame[:, place])[1] for place in categorical(frame)})
-        return frame_rows(frame, states_of(estimator))
+            learn_states(
+                estimator, {at: frames.factorized(frame[:, at])[1] for at in frames.categorical(frame)}
+            )
+        return frames.frame_rows(frame, states_of(estimator))
     X = np.ma.filled(X.astype(np.float64), np.nan) if np.ma.isMaskedArray(X) else shared(X)
     if on_device(X):
         _require_rows(X.shape)
@@ -68,26 +67,27 @@ def _readings(estimator: Any, X: Any, reset: bool) -> Any:
     return rows
 
 
+def _plain(estimator: Any, X: Any) -> Any:
+    """X as floats, if it is plainly like the training rows. scikit-learn's checks outlast a row's scoring."""
+    if type(X) is np.ndarray or is_cupy(X):
+        fits = not hasattr(estimator, "feature_names_in_") and X.shape[1:] == (estimator.n_features_in_,)
+        return X if fits and X.dtype.kind == "f" and len(X) else None
+    if (
+        frames.has_only_sensors(estimator, X)
+        and 0 < len(X) * X.shape[1] <= CHUNK_CELLS
+        and not states_of(estimator)
+    ):
+        rows = X.to_numpy()
+        return rows if rows.dtype == np.float64 else None
+    return None
+
+
 def _with_readable_names(frame: Any) -> Any:
     """Before 1.9, scikit-learn finds a table's names through `__dataframe__`, which polars 2 lacks."""
     if frame.implementation.is_pandas() or _READS_ANY_FRAME:
         return frame.to_native()
-    return _Outline(frame.shape, frame.columns)
-
-
-@dataclass(frozen=True)
-class _Outline:
-    shape: tuple[int, int]
-    names: list[str]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __dataframe__(self) -> "_Outline":
-        return self
-
-    def column_names(self) -> list[str]:
-        return self.names
+    outline = SimpleNamespace(column_names=lambda: frame.columns)
+    return SimpleNamespace(shape=frame.shape, __dataframe__=lambda: outline)
 
 
 @contextmanager

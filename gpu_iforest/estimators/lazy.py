@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -15,16 +15,6 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.coding import coding, learn_states, states_of
 from gpu_iforest.estimators.frames import Rows, categorical, float_type, frame_rows
 from gpu_iforest.features.states import States
-
-
-@dataclass(frozen=True)
-class BlockScorer:
-    """The arguments of `_evaluate`, and `none`, its results for a block with no rows."""
-
-    estimator: Any
-    output: str
-    finish: Any
-    none: np.ndarray
 
 
 def is_lazy(X: Any) -> bool:
@@ -70,9 +60,8 @@ def lazily(estimator: Any, X: Any, output: str, finish: Any) -> Any:
     none = np.empty((0, estimator.detector_.tree_count) if output == "trees" else 0)
     none = none if finish is None else finish(none)
     # One key in the graph, so that each worker is sent the model once. A later fit leaves the copy alone.
-    scorer = import_module("dask").delayed(
-        BlockScorer(copy.copy(estimator), output, finish, none), traverse=False
-    )
+    score = partial(copy.copy(estimator)._evaluate, output=output, finish=finish)
+    scorer = import_module("dask").delayed([score, none], traverse=False)
     if _is_frame(X):
         return X.map_partitions(_score_partition, scorer, meta=_labelled(none, X._meta))
     shape = {"drop_axis": 1} if none.ndim == 1 else {"chunks": (X.chunks[0], none.shape[1])}
@@ -87,11 +76,12 @@ def _partition_rows(partition: Any, states: States | None) -> np.ndarray:
     return dense(frame_rows(nw.from_native(partition, eager_only=True), states)).astype(float, copy=False)
 
 
-def _score_block(block: Any, scorer: BlockScorer) -> Any:
-    return scorer.estimator._evaluate(block, scorer.output, scorer.finish) if block.shape[0] else scorer.none
+def _score_block(block: Any, scorer: Any) -> Any:
+    score, none = scorer
+    return score(block) if block.shape[0] else none
 
 
-def _score_partition(partition: Any, scorer: BlockScorer) -> Any:
+def _score_partition(partition: Any, scorer: Any) -> Any:
     return _labelled(_score_block(partition, scorer), partition)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.inputs import as_row
 from gpu_iforest.forest.atoms import oversize
-from gpu_iforest.review import importance, tracing
+from gpu_iforest.review import tracing
 
 
 class MappedForest(BaseForest):
@@ -26,14 +26,6 @@ class MappedForest(BaseForest):
 
     def _columns(self, x: Any) -> np.ndarray:
         return self._map.of(as_row(self, x)[None])[0]
-
-    @property
-    def feature_importances_(self) -> np.ndarray:
-        """(features,) float64, summing to 1: the columns' importances, shared among what makes each."""
-        if self._map is None:
-            return super().feature_importances_
-        shares = self._map.credited(importance.importances(self.detector_.forest))
-        return shares / shares.sum() if shares.any() else np.full(len(shares), 1 / len(shares))
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

@@ -9,14 +9,16 @@ import numpy as np
 from gpu_iforest.arrays import dense, is_sparse
 from gpu_iforest.backends import on_device
 from gpu_iforest.detectors import METHODS, Model
-from gpu_iforest.estimators.frames import has_clock
+from gpu_iforest.detectors.fitting import Fit
+from gpu_iforest.detectors.labels import as_labels
+from gpu_iforest.estimators.frames import clocks_of, oldest_first
+from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.frames import as_table
-from gpu_iforest.pipeline.groups import Groups
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import Pace, gaps
 from gpu_iforest.pipeline.prepare import Preparer
-from gpu_iforest.pipeline.readings import Readings, Series
+from gpu_iforest.pipeline.readings import Readings
 from gpu_iforest.pipeline.schema import schema_of
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.review.metrics import Evaluation, Goals
@@ -50,16 +52,10 @@ def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
 def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
     """A condition of the model's --where is passed over if the frame lacks its column."""
     model: Model = estimator._current_model()
-    table, schema, timed = as_table(X)[0], schema_of(model), has_clock(estimator, X)
+    table, schema, timed = as_table(X)[0], schema_of(model), bool(clocks_of(estimator, X))
     where = tuple(text for text in schema.where if Names(table.column_names).get(Condition.of(text).column))
-    schema = replace(
-        schema, where=where, settle=schema.settle if where and timed else None, pivot=None, every=None
-    )
-    schema = (
-        schema
-        if not schema.time or all(map(Names(table.column_names).get, schema.time.split(",")))
-        else replace(schema, time=None)
-    )
+    settle = schema.settle if where and timed else None
+    schema = replace(schema, where=where, settle=settle, pivot=None, every=None)
     references = model.references if timed else [replace(model.references[0], pace=None)]
     model = replace(model, reading={"schema": schema.to_dict()}, references=references)
     scorer = Scorer(model, None, estimator.backend, threads=estimator._threads())
@@ -78,28 +74,20 @@ def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.
 
 
 def in_time(
-    estimator: Any, X: Any, rows: Any, how: dict[str, Any]
-) -> tuple[Any, Pace | None, dict[str, Any]]:
-    """For a fit: a frame's `rows` oldest first, their pace, and `how` with any broken stretches."""
-    blocks = list(Series(Inputs([as_table(X)[0]], None, Schema(())), Groups([""]), "").blocks())
-    order = np.concatenate([each.gathered(lambda batch: batch.rows) for each in blocks]) - 1
-    rows, labels = dense(rows)[:: 1 if order[0] == 0 else -1], how.get("labels")
-    labels = None if labels is None else np.asarray(labels)[order]
-    readings = replace(Readings.joined(blocks), values=rows)
-    block = Preparer(Schema(()).stepped_features).prepare(readings)
-    sample = StretchSample(rows.shape[1], METHODS["temporal"].stretch_rows(rows.shape[1]), needed=True)
-    sample.add(block, rows, np.zeros(len(rows), np.int8) if labels is None else labels)
+    kind: type[Fit], rows: Any, clocks: list[np.ndarray], how: dict[str, Any]
+) -> tuple[Any, Pace | None]:
+    """For a fit: a frame's `rows` oldest first, and their pace. `how` gets any broken stretches."""
+    order, ticks = oldest_first(next((each for each in clocks if each[0] != each[-1]), clocks[0]))
+    rows, width, labels = dense(rows)[order], rows.shape[1], np.zeros(len(ticks), np.int8)
+    if how.get("labels") is not None:
+        how["labels"] = labels = as_labels(how["labels"], len(rows))[order]
+    block = Preparer(Steps()).prepare(replace(Readings.of_array(rows[:, :1]), ticks=ticks))
+    sample = StretchSample(width, METHODS["temporal"].stretch_rows(width), needed=True)
+    sample.add(block, rows, labels)
     stretches, pace, *_ = sample.of(0)
-    broken = (
-        pace and METHODS[estimator.method].stretch_rows(rows.shape[1]) and gaps(block.steps[1:], pace).any()
-    )
-    return (
-        rows,
-        pace,
-        how
-        | ({"labels": labels} if labels is not None else {})
-        | ({"stretches": stretches} if broken else {}),
-    )
+    if pace and kind.stretch_rows(width) and gaps(block.steps[1:], pace).any():
+        how["stretches"] = stretches
+    return rows, pace
 
 
 def backtest(estimator: Any, X: Any, labels: Labels, goals: Goals) -> Evaluation:

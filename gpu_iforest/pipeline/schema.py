@@ -3,12 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.pipeline.pace import SECOND
-from gpu_iforest.review.readings import Reading, readings
 from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.tables.source import muted_places
@@ -68,24 +65,3 @@ def column_facts(schema: Schema) -> dict[str, Any]:
         "context": list(schema.context),
         "left_out": dict(schema.left_out),
     }
-
-
-def described(
-    schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray, views: np.ndarray | None = None
-) -> list[Reading]:
-    """Each sensor's reading in a (features,) row, with its share of (sensors,) `shares`.
-
-    `views` index the detector's, as `Scorer.shares` gives them.
-    """
-    states = schema.state_features
-    return [
-        replace(
-            each,
-            step=each.sensor in schema.steps,
-            state=states.name(place, each.value) if place in states.known else None,
-            view=detector.views[views[place]]
-            if views is not None and detector.views and each.share
-            else None,
-        )
-        for place, each in enumerate(readings(detector, schema.sensors, row, shares))
-    ]

@@ -2,12 +2,24 @@
 
 import numpy as np
 
+from gpu_iforest.detectors import Detector
+from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.trees import expected_depth
 
 
-def importances(forest: Forest) -> np.ndarray:
-    """(features,) float64, non-negative and summing to 1.
+def importances(detector: Detector) -> np.ndarray:
+    """(features,) float64, summing to 1: the mean over its forests. A map's columns hand theirs on."""
+    found = np.mean([_shares(_worth(forest)) for forest in detector.forests], axis=0)
+    return _shares(detector.column_map.credited(found)) if isinstance(detector, MappedDetector) else found
+
+
+def _shares(totals: np.ndarray) -> np.ndarray:
+    return totals / totals.sum() if totals.any() else np.full(len(totals), 1 / len(totals))
+
+
+def _worth(forest: Forest) -> np.ndarray:
+    """What the splits on each feature are worth.
 
     A split counts by the steps that it saves the rows on its smaller side, times how far out it
     lies, squared: those that peel a few remote rows off many count most.
@@ -20,15 +32,13 @@ def importances(forest: Forest) -> np.ndarray:
     saved = np.maximum(expected_depth(sizes[live]) - 1 - expected_depth(smaller), 0)
     if forest.normals is None:
         remoteness = _remoteness(columns, cuts, smaller**3.0)
-        totals = np.bincount(columns, (saved * remoteness) ** 2, forest.features)
-    else:
-        # Rows are standardised, so a cut over its normal's length is already a distance from the centre.
-        squares = forest.normals.weights.astype(np.float64) ** 2
-        lengths = np.maximum(squares.sum(axis=1), 1)
-        worth = np.bincount(columns, (saved * cuts) ** 2, forest.columns) / lengths
-        parts = (worth / lengths)[:, None] * squares
-        totals = np.bincount(forest.normals.features.ravel(), parts.ravel(), forest.features)
-    return totals / totals.sum() if totals.any() else np.full(forest.features, 1 / forest.features)
+        return np.bincount(columns, (saved * remoteness) ** 2, forest.features)
+    # Rows are standardised, so a cut over its normal's length is already a distance from the centre.
+    squares = forest.normals.weights.astype(np.float64) ** 2
+    lengths = np.maximum(squares.sum(axis=1), 1)
+    worth = np.bincount(columns, (saved * cuts) ** 2, forest.columns) / lengths
+    parts = (worth / lengths)[:, None] * squares
+    return np.bincount(forest.normals.features.ravel(), parts.ravel(), forest.features)
 
 
 def _remoteness(columns: np.ndarray, cuts: np.ndarray, weights: np.ndarray) -> np.ndarray:

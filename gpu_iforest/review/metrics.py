@@ -50,7 +50,7 @@ class Alerts:
 
     @staticmethod
     def of(truth: np.ndarray, alerts: np.ndarray, threshold: float | None, goals: Goals) -> "Alerts":
-        quiet, false_alarms, misses, caught = metrics.confusion_matrix(truth, alerts).ravel().tolist()
+        quiet, false_alarms, misses, caught = np.bincount(2 * truth + alerts, minlength=4).tolist()
         rates = misses / (misses + caught), false_alarms / (false_alarms + quiet)
         return Alerts(threshold, caught, misses, false_alarms, *rates, goals.cost(misses, false_alarms))
 
@@ -126,7 +126,9 @@ def measure(
     anomalies, unscored = int(truth.sum()), int(np.sum(labelled & ~scored))
     _require_both(anomalies, len(truth) - anomalies, int(np.sum(~labelled)), unscored)
     k = int(min(goals.k or anomalies, len(truth)))
-    hits = _hits(truth, scores, k)
+    false_alarm_rates, recalls, _ = metrics.roc_curve(truth, scores)
+    caught, false_alarms = np.rint(recalls * anomalies), np.rint(false_alarm_rates * (len(truth) - anomalies))
+    hits = float(np.interp(k, caught + false_alarms, caught))  # Rows tied for the last places share them.
     return Evaluation(
         rows=len(judged),
         anomalies=anomalies,
@@ -136,7 +138,7 @@ def measure(
         unscored_anomalies=int(np.sum(labels.truth[~scored] == 1)),
         anomaly_labels=labels.anomalies,
         normal_labels=labels.normals,
-        roc_auc=float(metrics.roc_auc_score(truth, scores)),
+        roc_auc=float(metrics.auc(false_alarm_rates, recalls)),
         average_precision=float(metrics.average_precision_score(truth, scores)),
         k=k,
         precision_at_k=hits / k,
@@ -153,13 +155,6 @@ def _require_both(anomalies: int, normal: int, unlabelled: int, unscored: int) -
             f"metrics need both anomalies and normal rows, and there are {anomalies:,} labelled as anomalies "
             f"and {normal:,} as normal ({unlabelled:,} rows have no label, and {unscored:,} no score){advice}"
         )
-
-
-def _hits(truth: np.ndarray, scores: np.ndarray, k: int) -> float:
-    """The anomalies among the `k` highest scores. Rows tied for the last places share them."""
-    last = np.partition(scores, -k)[-k]
-    above = scores > last
-    return float(truth[above].sum() + (k - above.sum()) * truth[scores == last].mean())
 
 
 def _cheapest(truth: np.ndarray, scores: np.ndarray, goals: Goals) -> Alerts:

@@ -1,15 +1,13 @@
 """A row's readings set beside what is usual, for people to read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 
 from gpu_iforest.detectors import Detector
-from gpu_iforest.forest import Forest, Relations
-from gpu_iforest.forest.scaling import bounded
+from gpu_iforest.tables import Schema
 
 NOTABLE_SHARE = 0.1
 IN_TIME = {"surprise": "not as forecast", "movement": "moving more or less than usual"}
@@ -74,41 +72,28 @@ class Reading:
         return f"{float(f'{value:.{min(digits, 15)}g}'):.15g}"
 
 
-def readings(detector: Detector, names: Sequence[str], row: np.ndarray, shares: np.ndarray) -> list[Reading]:
-    """One for each of the `names`, which are those of the first features of a row in its own units."""
-    usual, context = detector.usual[::2].copy(), detector.context
-    more: dict[int, dict[str, Any]] = {}
+def readings(
+    schema: Schema, detector: Detector, row: np.ndarray, shares: np.ndarray, views: np.ndarray
+) -> Iterator[Reading]:
+    """Each sensor's in a (features,) row, with its `shares` and `views` as `Scorer.shares` gives them."""
+    usual, context, states, foreseen = detector.usual[::2].copy(), detector.context, schema.state_features, {}
     if context:
         with np.errstate(all="ignore"):
             value, spread, *ends = (each[:, 0] for each in context.expectation(row[None]))
             usual[:, context.followers] = ends + usual[:, context.followers] * spread
         usual[:, context.hidden] = context.usual[::2, context.hidden]
-        more = {
-            at: {"expected": each}
-            for at, each in zip(context.followers.tolist(), value.tolist(), strict=True)
-        }
-        more |= {at: {"context": True} for at in context.hidden.tolist()}
-    columns = (each[: len(names)].tolist() for each in (row, shares, *usual))
-    return [Reading(*cells, **more.get(at, {})) for at, cells in enumerate(zip(names, *columns, strict=True))]
-
-
-def predicted(detector: Detector, rows: np.ndarray, features: Sequence[int]) -> np.ndarray | None:
-    """(rows, len(features)): what the other sensors predict for `features`, if the forest can tell."""
-    scaling, relations = detector.forest.scaling, detector.forest.relations
-    if relations is None or not detector.splits_readings or len(features) == detector.features:
-        return None
-    hidden = bounded(scaling.apply(rows))
-    hidden[:, features] = np.nan
-    return (relations.filled(hidden) / scaling.scale + scaling.center)[:, features]
-
-
-def expected(forest: Forest, rows: np.ndarray) -> np.ndarray:
-    """(rows, features): each reading as the rest of its row predicts it, by an oblique forest's relations."""
-    scaling, relations = forest.scaling, cast(Relations, forest.relations)
-    known = relations.by_block(relations.filled(bounded(scaling.apply(rows))))
-    pull = np.repeat(relations.target[..., None], len(rows), axis=2)
-    for member in range(known.shape[1]):  # not BLAS, whose sums vary with the batch
-        pull -= relations.precision[:, :, member, None] * known[:, None, member]
-    values = np.empty((forest.features + 1, len(rows)))
-    values[relations.members] = known + pull / np.einsum("bii->bi", relations.precision)[..., None]
-    return values[:-1].T / scaling.scale + scaling.center
+        foreseen = dict(zip(context.followers.tolist(), value.tolist(), strict=True))
+    for at, sensor in enumerate(schema.sensors):
+        low, high = usual[:, at].tolist()
+        yield Reading(
+            sensor,
+            float(row[at]),
+            float(shares[at]),
+            low,
+            high,
+            step=sensor in schema.steps,
+            state=states.name(at, row[at]) if at in states.known else None,
+            view=detector.views[views[at]] if detector.views and shares[at] else None,
+            expected=foreseen.get(at),
+            context=bool(context and at in context.hidden),
+        )

@@ -7,14 +7,15 @@ over 4.65. It is never under the sensor's last digit, and a sensor that never mo
 A standard, deep, functional or window forest expects the median.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpu_iforest.detectors import Detector
 from gpu_iforest.detectors.kinds.temporal import TemporalDetector
+from gpu_iforest.forest import Forest, Relations
+from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.views import Past, ages_of
-from gpu_iforest.review.readings import expected
 
 USUAL_WIDTH = 4.6527  # standard deviations from a Gaussian's 1st percentile to its 99th
 ODD = 4  # standard deviations
@@ -52,6 +53,18 @@ def expectations(detector: Detector, rows: np.ndarray, errors: np.ndarray | None
     in_row, in_time = _departures(detector, rows, errors)
     with np.errstate(invalid="ignore"):
         return np.where((in_row < ODD) & (in_time > in_row), rows - errors, found)
+
+
+def expected(forest: Forest, rows: np.ndarray) -> np.ndarray:
+    """(rows, features): each reading as the rest of its row predicts it, by an oblique forest's relations."""
+    scaling, relations = forest.scaling, cast(Relations, forest.relations)
+    known = relations.by_block(relations.filled(bounded(scaling.apply(rows))))
+    pull = np.repeat(relations.target[..., None], len(rows), axis=2)
+    for member in range(known.shape[1]):  # not BLAS, whose sums vary with the batch
+        pull -= relations.precision[:, :, member, None] * known[:, None, member]
+    values = np.empty((forest.features + 1, len(rows)))
+    values[relations.members] = known + pull / np.einsum("bii->bi", relations.precision)[..., None]
+    return values[:-1].T / scaling.scale + scaling.center
 
 
 def reference_range(detector: Detector) -> np.ndarray:

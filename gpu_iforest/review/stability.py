@@ -13,6 +13,7 @@ from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.tables.columns.labels import Labels
+from gpu_iforest.wording import aligned
 
 DEFAULT_METHODS = ("robust", "extended", "standard")
 FEWEST_ROWS = 20
@@ -114,9 +115,8 @@ class Comparison:
 
     def _table(self, head: list[str], shown: Sequence[Sequence[object]]) -> list[str]:
         pairs = zip(self.methods, shown, strict=True)
-        cells = [head, *([one.method, *map(str, [one.max_samples, *row])] for one, row in pairs)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        cells = [[one.method, *map(str, [one.max_samples, *row])] for one, row in pairs]
+        return aligned([head, *cells], "<" * len(head))
 
     def __str__(self) -> str:
         return "\n".join(self.lines())

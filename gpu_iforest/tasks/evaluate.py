@@ -1,10 +1,9 @@
 """Judging a model against known faults: by rows, by events and by pages. This needs scikit-learn."""
 
 import warnings
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -71,6 +70,10 @@ def evaluate_files(
     return judge.verdict((["in a fault"], ["the others"]) if faults else column.finish(), goals)
 
 
+_Rows = namedtuple("_Rows", "groups inputs rows places truth times breaks scores alerts")
+"""An array of each, as in `Readings` and `Track`. `places` are the rows' `Spans.positions`."""
+
+
 class Judge:
     """Scores the inputs as one series. `known` gives a batch's `Labels.truth`, or is the faults' periods.
 
@@ -89,138 +92,103 @@ class Judge:
         self._watch: Watch = watch_for(scorer, inputs.options, options)
         inputs.survey(strict=True)
         self._watch.begin(inputs.names)
-        self._rows: list[tuple[np.ndarray, ...]] = []
-        self._grouped: list[tuple[np.ndarray, ...]] = []
+        self._blocks: list[_Rows] = []
         for block in scorer.through(inputs, scorer.series(inputs)):
             self._watch.update(self._watch.observe(block))
             self._add(block)
-        if not self._rows:
+        if not self._blocks:
             raise InputError("there is no row to judge the model on")
         self._watch.finish(planned_times(inputs, scorer.groups))
 
     def _add(self, block: Scored) -> None:
-        readings, known, runs = block.readings, self._known, block.runs
+        readings, known, watch = block.readings, self._known, self._watch
         places = rows = readings.gathered(lambda batch: batch.rows)
         if isinstance(known, Periods):
-            self._spans |= {
-                number: known.of(batch.source)
-                for number, batch in readings.batches
-                if number not in self._spans
-            }
+            for number, batch in readings.batches:
+                self._spans[number] = self._spans.get(number) or known.of(batch.source)
             truth, places = (
                 np.concatenate([read(self._spans[number], batch) for number, batch in readings.batches])
                 for read in (Spans.holds, Spans.positions)
             )
         else:
             truth = readings.gathered(known)
-        self._rows.append(
-            (block.in_order(block.scores, np.nan), block.in_order(block.alerts, False), truth.astype(float))
+        breaks, times = (
+            np.zeros(len(block.times), bool),
+            block.times + watch.offsets.get(readings.batches[0][0], 0),
         )
-        breaks, offset = np.zeros(len(block.times), bool), self._watch.offsets.get(readings.batches[0][0], 0)
-        breaks[self._watch.events.breaks(block)] = True
-        groups, inputs, rows, truth, places = map(
-            runs.gathered, (readings.groups, readings.inputs, rows, truth.astype(float), places)
-        )
-        self._grouped.append(
-            (
-                groups,
-                inputs,
-                places,
-                rows,
-                block.times + offset,
-                breaks,
-                ~np.isnan(block.scores),
-                block.alerts,
-                truth,
-            )
+        breaks[watch.events.breaks(block)] = True
+        found = map(block.in_order, (times, breaks, block.scores, block.alerts), (0, False, np.nan, False))
+        self._blocks.append(
+            _Rows(readings.groups, readings.inputs, rows, places, truth.astype(float), *found)
         )
 
     def verdict(self, kinds: tuple[list[str], list[str]], goals: Goals) -> Backtest:
         """`kinds` are the labels of anomalies and of normal rows."""
-        watch, scorer, names = self._watch, self._scorer, list(self._scorer.model.detectors)
-        files = np.array(watch.files if watch.files[1:] else [None], object)
-        groups, *columns = map(np.concatenate, zip(*self._grouped, strict=True))
-        runs, pages = Runs.of(groups), watch.wording.together(watch.incidents.pages)
-        faults, parts, met, explained = [], [], defaultdict(list), set()
+        known, scorer, every = (
+            self._known,
+            self._scorer,
+            _Rows(*map(np.concatenate, zip(*self._blocks, strict=True))),
+        )
+        runs, pages = Runs.of(every.groups), self._watch.wording.together(self._watch.incidents.pages)
+        grouped, parts, explained = [*map(runs.gathered, every)], [], set()
+        met: dict[int, list[tuple[Track, slice]]] = defaultdict(list)
         for group, span in runs.slices():
-            inputs, places, rows, times, breaks, scored, alerts, truth = (
-                runs.gathered(each)[span] for each in columns
-            )
-            own = np.sort(
-                [each.time for page in pages for each in page if each.incident.group == names[group]]
-            )
-            about = (
-                names[group],
-                bool(watch.clock and watch.clock.dated),
-                own,
-                LONG * int(scorer.paces.step[group]),
-            )
-            track = Track(
-                *about,
-                files[inputs],
-                rows,
-                times,
-                breaks,
-                scored,
-                alerts,
-                truth,
-                watch.events.numbered(alerts, times, breaks),
-            )
-            by_file = [
-                slice(*ends)
-                for ends in pairwise(np.flatnonzero(np.diff(inputs, prepend=-1, append=-1)).tolist())
-            ]
-            if isinstance(self._known, Periods):
-                found = self._periods_met(track.group, by_file, inputs, places)
-                for period, at in found.items():
-                    met[period].append((track, at))
-                spans = list(found.values())
+            own = _Rows(*(each[span] for each in grouped))
+            track = self._track(group, own, [each for page in pages for each in page])
+            files = {int(number): at for number, at in Runs.of(own.inputs).slices()}
+            if isinstance(known, Periods):
+                spans = self._periods_met(track.group, files, own.places)
             else:
-                spans = track.labelled_faults()
-                faults += [Fault.of([(track, at)]) for at in spans]
-            explained |= {(track.group, time) for at in spans for time in track.pages_in(at).tolist()}
-            parts += [(int(inputs[at.start]), Outcomes.of(track, at, spans)) for at in by_file]
-        if isinstance(self._known, Periods):
-            faults = [Fault.of(met[period]) for period in sorted(met)]
-            if not faults:
-                raise InputError(f"no row of the inputs lies in a period of {self._known.name}")
-            if unmet := len(self._known) - len(met):
-                warnings.warn(
-                    f"left out: {counted(unmet, 'fault')} of {self._known.name} with no row", DataWarning, 3
-                )
+                spans = {len(met) + number: at for number, at in enumerate(track.labelled_faults())}
+            for fault, at in spans.items():
+                met[fault].append((track, at))
+                explained |= {(track.group, time) for time in track.pages_in(at).tolist()}
+            parts += [(number, Outcomes.of(track, at, [*spans.values()])) for number, at in files.items()]
+        if isinstance(known, Periods) and not met:
+            raise InputError(f"no row of the inputs lies in a period of {known.name}")
+        if isinstance(known, Periods) and (unmet := len(known) - len(met)):
+            warnings.warn(f"left out: {counted(unmet, 'fault')} of {known.name} with no row", DataWarning, 3)
         false = [
             page[0].incident.kind == ANOMALY
             for page in pages
             if explained.isdisjoint((each.incident.group, each.time) for each in page)
         ]
-        scores, alerts, truth = map(np.concatenate, zip(*self._rows, strict=True))
-        threshold = (
-            None if scorer.model.by and self._options.threshold is None else float(scorer.thresholds[0])
-        )
-        by_rows = measure(scores, alerts, Labels(truth, *kinds), threshold, goals)
-        outcomes = [outcome for _, outcome in sorted(parts, key=lambda part: part[0])]
+        alike = not scorer.model.by or self._options.threshold is not None
+        threshold = float(scorer.thresholds[0]) if alike else None
         return Backtest(
-            **vars(by_rows),
-            faults=faults,
-            parts=outcomes,
+            **vars(measure(every.scores, every.alerts, Labels(every.truth, *kinds), threshold, goals)),
+            faults=[Fault.of(met[fault]) for fault in sorted(met)],
+            parts=[outcome for _, outcome in sorted(parts, key=lambda part: part[0])],
             false_pages=sum(false),
             blind_pages=len(false) - sum(false),
         )
 
-    def _periods_met(
-        self, group: str, by_file: list[slice], inputs: np.ndarray, places: np.ndarray
-    ) -> dict[int, slice]:
+    def _track(self, group: int, own: _Rows, pages: list[Any]) -> Track:
+        watch, name = self._watch, list(self._scorer.model.detectors)[group]
+        return Track(
+            name,
+            bool(watch.clock and watch.clock.dated),
+            np.sort([each.time for each in pages if each.incident.group == name]),
+            LONG * int(self._scorer.paces.step[group]),
+            np.array(watch.files if watch.files[1:] else [None], object)[own.inputs],
+            own.rows,
+            own.times,
+            own.breaks,
+            ~np.isnan(own.scores),
+            own.alerts,
+            own.truth,
+            watch.events.numbered(own.alerts, own.times, own.breaks),
+        )
+
+    def _periods_met(self, group: str, files: dict[int, slice], places: np.ndarray) -> dict[int, slice]:
         """Each period of a group that its rows meet, and those rows."""
         found: dict[int, slice] = {}
-        for at in by_file:
-            spans, order = self._spans[int(inputs[at.start])], np.argsort(places[at], kind="stable")
-            firsts, stops = (
-                np.searchsorted(places[at], spans.starts, sorter=order),
-                np.searchsorted(places[at], spans.ends, "right", order),
-            )
-            for period in np.flatnonzero(
-                ((spans.groups == "") | (spans.groups == group) | (not group)) & (firsts < stops)
-            ).tolist():
+        for number, at in files.items():
+            spans, order = self._spans[number], np.argsort(places[at], kind="stable")
+            firsts = np.searchsorted(places[at], spans.starts, sorter=order)
+            stops = np.searchsorted(places[at], spans.ends, "right", order)
+            own = (spans.groups == "") | (spans.groups == group) | (not group)
+            for period in np.flatnonzero(own & (firsts < stops)).tolist():
                 inside = at.start + order[firsts[period] : stops[period]]
                 found[period] = slice(
                     found[period].start if period in found else inside.min(), inside.max() + 1

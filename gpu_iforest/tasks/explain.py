@@ -1,5 +1,6 @@
 """Why one row of a file scores as it does."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,15 +12,14 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.groups import UNSEEN
 from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
 from gpu_iforest.pipeline.readings import LEFT_OUT_BY
-from gpu_iforest.pipeline.schema import described
 from gpu_iforest.pipeline.scorer import Scored, Scorer
-from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
+from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings
 from gpu_iforest.review.tracing import Trace, trace
 from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.periods import apply_last
-from gpu_iforest.wording import counted
+from gpu_iforest.wording import aligned, counted
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class Explained:
     path: Trace | None
 
     def to_dict(self) -> dict[str, Any]:
-        return _finite(asdict(self))
+        """JSON has no NaN or infinity: the one becomes null, and the other text."""
+        return json.loads(
+            json.dumps(asdict(self)), parse_constant={"Infinity": "inf", "-Infinity": "-inf"}.get
+        )
 
     def lines(self) -> Iterator[str]:
         about = ", ".join(filter(None, (self.time, self.group)))
@@ -53,25 +56,12 @@ class Explained:
         table += [
             (each.sensor, f"{each.share:.0%}", each.shown, each.usual, each.verdict) for each in self.sensors
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table:
-            yield "  ".join(map("{:{}{}}".format, cells, "<>><<", widths)).rstrip()
+        yield from aligned(table, "<>><<")
         if self.path is not None:
             whose = " of the level's forest" * any(each.view for each in self.sensors)
             yield from ("", f"Shortest path, in tree {self.path.tree}{whose}:", *str(self.path).split("\n"))
             if self.path.divisor > 1:
                 yield f"Lying outside the usual ranges divides the mean path by {self.path.divisor:.3g}."
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: the one becomes null, and the other text."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    if isinstance(value, float) and not np.isfinite(value):
-        return None if np.isnan(value) else str(value)
-    return value
 
 
 def explain_row(
@@ -83,11 +73,11 @@ def explain_row(
         if len(inputs.paths) > 1:
             raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
         apply_last(inputs)
-        for readings in scorer.series(inputs, "Reading").blocks():
-            numbers = readings.gathered(lambda batch: batch.rows)
+        for block in scorer.series(inputs, "Reading").blocks():
+            numbers = block.gathered(lambda batch: batch.rows)
             if row in numbers:
-                return _explained(scorer, scorer.score(readings), np.flatnonzero(numbers == row), row)
-            scorer.preparer.prepare(readings)
+                return _explained(scorer, scorer.score(block), np.flatnonzero(numbers == row), row)
+            scorer.preparer.prepare(block)
             last = int(numbers.max(initial=last))
     name = inputs.source.name if inputs.source else name
     if scorer.schema.fill(inputs.options).pivot:
@@ -118,7 +108,7 @@ def _explained(scorer: Scorer, block: Scored, rows: np.ndarray, row: int) -> Exp
         raise InputError(f"row {row} has no score: every reading is missing")
     detector, values = scorer.detectors[group], block.features[block.own][at]
     shares, views = scorer.shares(np.array([group]), scorer.standalone(block, np.array([at])))
-    sensors = described(scorer.schema, detector, block.measured[at], shares[0], views[0])
+    sensors = readings(scorer.schema, detector, block.measured[at], shares[0], views[0])
     followers = detector.context.followers if detector.context else ()
     names = [
         name + " (spreads from expected)" * (at in followers)

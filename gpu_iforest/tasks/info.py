@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 from gpu_iforest import __version__, backends
@@ -9,24 +10,11 @@ from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.pipeline.inputs import PathName
 from gpu_iforest.pipeline.schema import column_facts, schema_of
 from gpu_iforest.review.ranges import reference_facts, sensor_limits
-from gpu_iforest.tables import Schema
+from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tasks.fit.fitted import chosen_level
 from gpu_iforest.wording import counted
 
-_REMEMBERED = (
-    "missing",
-    "bad_cells",
-    "by",
-    "time",
-    "time_format",
-    "pivot",
-    "every",
-    "decimal",
-    "date_order",
-    "where",
-    "settle",
-    "encoding",
-)
+_REMEMBERED = [each.name for each in fields(Schema) if each.name in vars(ReadOptions()).keys() - {"context"}]
 
 
 def machine_facts() -> dict[str, Any]:

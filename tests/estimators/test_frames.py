@@ -18,9 +18,17 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_iforest import InputError, IsolationForest, RobustIsolationForest, arrays
+from gpu_iforest import (
+    InputError,
+    IsolationForest,
+    Monitor,
+    RobustIsolationForest,
+    TemporalIsolationForest,
+    arrays,
+    load,
+)
 from gpu_iforest.detectors import detector
-from gpu_iforest.estimators import frames
+from gpu_iforest.estimators import frames, inputs
 from tests.estimators.kinds import FORESTS
 
 LIBRARIES = {
@@ -61,7 +69,7 @@ def table(x):
 
 
 def use_chunks(monkeypatch, cells):
-    for module in (frames, detector, arrays):
+    for module in (frames, inputs, detector, arrays):
         monkeypatch.setattr(module, "CHUNK_CELLS", cells)
 
 
@@ -190,3 +198,42 @@ def test_names_are_checked_without_the_interchange_protocol(monkeypatch):
     table = pl.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), ["flow", "heat"])
     with pytest.raises(ValueError, match="same order"):
         small().fit(table).predict(table.select("heat", "flow"))
+
+
+CLOCKS = {
+    "zoned": lambda frame: frame.tz_localize("UTC").tz_convert("Europe/Berlin"),
+    "nanoseconds": lambda frame: frame.set_axis(frame.index.as_unit("ns")),
+    "periods": lambda frame: frame.to_period("D"),
+    "elapsed": lambda frame: frame.set_axis(frame.index - frame.index[0]),
+    "a level": lambda frame: frame.assign(pump="a").set_index("pump", append=True),
+    "a column": lambda frame: frame.tz_localize("UTC").reset_index(),
+    "polars dates": lambda frame: pl.from_pandas(frame.reset_index()).cast({"time": pl.Date}),
+    "arrow": lambda frame: pa.Table.from_pandas(frame.reset_index()),
+    "two clocks": lambda frame: frame.assign(logged=frame.index),
+}
+
+
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize("make", CLOCKS.values(), ids=CLOCKS)
+def test_any_clock_gives_the_order_and_the_gaps(make, way):
+    times = pd.date_range("2020", periods=700, freq="D", name="time")
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(700, 2)), times, ["flow", "heat"])
+    before, after = frame[:400].reset_index(drop=True), frame[500:].reset_index(drop=True)
+    model = small(TemporalIsolationForest).fit(make(frame[:400][::way]))
+    plain = small(TemporalIsolationForest).fit(before)
+    expected = np.r_[plain.anomaly_score(before), plain.anomaly_score(after)]
+    broken = frame.drop(times[400:500])[::way]
+    assert_array_equal(model.anomaly_score(make(broken))[::way], expected)
+
+
+def test_names_are_checked_in_a_frame_with_a_clock():
+    times = pd.date_range("2020", periods=400)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 2)), times, ["flow", "heat"])
+    with pytest.raises(ValueError, match="same order"):
+        small(TemporalIsolationForest).fit(frame).predict(frame[["heat", "flow"]])
+
+
+def test_a_loaded_model_that_is_fitted_again_takes_every_column(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 3)), columns=["flow", "heat", "shake"])
+    Monitor(exclude="shake", trees=5).fit(frame).save(tmp_path / "model.npz")
+    assert list(load(tmp_path / "model.npz").fit(frame).feature_names_in_) == ["flow", "heat", "shake"]

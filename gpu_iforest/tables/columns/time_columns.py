@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.clock import runs_backwards
 from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, possible_orders
 from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, holds, other_parts
@@ -103,15 +104,9 @@ def has_open_order(clock: Clock, sample: Sample) -> bool:
 
 
 def is_newest_first(sample: Sample, clock: Clock | None) -> bool:
-    """Whether the rows run backwards in time. A fleet's first rows may all share a time, so more are seen."""
-    if clock is None:
-        return False
-    for rows in (500, len(sample.head), None):
-        times = clock.times(sample.head[:rows] if rows is not None else sample.table).instants
-        falls, rises = (times[1:] < times[:-1]).sum(), (times[1:] > times[:-1]).sum()
-        if falls + rises > 11 or (rises > 1 and not falls):
-            break
-    return bool(falls > 10 * rises)
+    """Whether the rows run backwards in time."""
+    openings = (sample.head[:rows] if rows else sample.table for rows in (500, len(sample.head), None))
+    return clock is not None and runs_backwards(clock.times(each).instants for each in openings)
 
 
 def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict[str, Role]:

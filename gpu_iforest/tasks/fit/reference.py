@@ -87,21 +87,8 @@ def drifting(readings: np.ndarray) -> np.ndarray:
         return (beyond > DRIFT * span) & (beyond > 4 * np.fmax.reduce(noise))
 
 
-def without_one_off_levels(rows: np.ndarray, features: int) -> np.ndarray:
-    """For `detect`: the rows less those at a far level that is visited once, which is a fault and no mode.
-
-    The rows are in time order, and start with `features` readings.
-    """
-    one_off = _one_off_rows(rows[:, :features])
-    return rows[~one_off] if one_off.any() else rows
-
-
-def hiding_one_off_levels(stretches: Stretches) -> Stretches:
-    """The same for stretches, which have gaps in place of those rows."""
-    return stretches._replace(rows=np.where(_one_off_rows(stretches.rows)[:, None], np.nan, stretches.rows))
-
-
-def _one_off_rows(readings: np.ndarray) -> np.ndarray:
+def one_off_rows(readings: np.ndarray) -> np.ndarray:
+    """For `detect`: the rows, in time order, at a far level that is visited once: a fault and no mode."""
     ordered = np.array(spaced(readings, thorough_rows(readings.shape[1])).T, np.float64, order="C")
     ordered[np.isinf(ordered)] = np.nan
     ordered.sort()

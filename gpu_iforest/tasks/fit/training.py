@@ -20,7 +20,7 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.tasks.fit import choice
 from gpu_iforest.tasks.fit.fitted import Fitted
-from gpu_iforest.tasks.fit.reference import completed, hiding_one_off_levels, without_one_off_levels
+from gpu_iforest.tasks.fit.reference import completed, one_off_rows
 from gpu_iforest.tasks.fit.rows import TrainingRows
 
 FEW_ROWS = 50
@@ -112,8 +112,9 @@ def _grown(
     for group, sample in read.sample.take():
         seen, rows, (stretches, pace, *_) = int(read.sample.seen[group]), sample, read.stretches.of(group)
         if not read.healthy and settings.contamination == "auto":
-            rows = without_one_off_levels(sample, features)
-            stretches = stretches and hiding_one_off_levels(stretches)
+            rows = sample[~odd] if (odd := one_off_rows(sample[:, :features])).any() else sample
+            if stretches:
+                stretches.rows[one_off_rows(stretches.rows)] = np.nan
         with _in_group(schema.by, names[group], len(rows), notes):
             how: dict[str, Any] = {
                 "names": schema.features,
