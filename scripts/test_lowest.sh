@@ -9,4 +9,4 @@ install_into .venv-lowest uv
 # Without --upgrade, an installed release would stay although a floor has been lowered.
 .venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --upgrade \
     --editable ".[test]"
-exec .venv-lowest/bin/python -m pytest "$@"
+exec .venv-lowest/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile "$@"

@@ -213,7 +213,7 @@ class BaseForest(BaseDetector):
         results = self._over_rows(
             X, lambda rows, starts: detector.evaluate(rows, output, self.backend, self._threads(), starts)
         )
-        with tensors.reading(X, results):
+        with tensors.reading(results, results):  # on their device; X has been read
             return results if finish is None else finish(results)
 
     def _adopt(self, model: Model) -> Self:

@@ -2,7 +2,7 @@
 
 An alert is blamed on every sensor that is past the limit of one of its charts, so chance alerts blame none.
 A chart of several rows counts only after 8 alerts in a row. After 120, the sensor that is furthest past its
-record is blamed too. A gross reading is blamed whether or not it alerts.
+records is blamed too, if such a chart is past one. A gross reading is blamed whether or not it alerts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from gpu_iforest.health.charts import (
     LONG,
     MISSES,
     MOVEMENT,
+    SEVERAL,
     SHORT,
     SINGLE,
     Charts,
@@ -174,7 +175,7 @@ class Blamer:
         values[MISSES] = _own_misses(charts, values[MISSES])
         present = np.where(_lingering(values), 0, values)
         past, odd = (_ratios(present, bounds) for bounds in (charts.limits, charts.records))
-        past[np.delete(np.arange(len(past)), SINGLE)] *= streaks >= SHORT
+        past[SEVERAL] *= streaks >= SHORT
         past[SINGLE] *= again | (_ratios(present[SINGLE], charts.lone_limits) > 1)
         recent = values[0] - values[JUMP]
         was_odd = _ratios(recent[None], charts.records[:, 2:3])[0] > 1
@@ -185,7 +186,7 @@ class Blamer:
         noisy &= ~gross
         oddest, least = odd.max(axis=0), float(charts.reference.records is not None)
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
-        leading = lasting & (oddest == oddest.max(axis=0)) & (oddest > least)
+        leading = lasting & (oddest == oddest.max(axis=0)) & (odd[SEVERAL].max(axis=0) > least)
         row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
         values, past, odd = (each[:, feature, row] for each in (values, past, odd))
         gross, jumps, noisy = (each[feature, row] for each in (gross, jumps, noisy))

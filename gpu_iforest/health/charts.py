@@ -18,7 +18,8 @@ from gpu_iforest.pipeline.pace import YEAR
 from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
 
 LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
-SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and of several
+SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and the means of several
+SEVERAL = [*MEANS, MOVEMENT]
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
