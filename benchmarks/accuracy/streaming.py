@@ -1,10 +1,11 @@
 """The streaming forest beside River's HalfSpaceTrees and a robust forest that is fitted once.
 
-    python -m benchmarks streaming DATA [--write]
+    python -m benchmarks streaming DATA
 
 Every row is scored before it is learnt. The first WARM_UP rows of a stream are not judged.
 """
 
+import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from river import anomaly, preprocessing
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.accuracy import series
-from benchmarks.common import Case, accuracy_parser, markdown, show, tables
+from benchmarks.common import Case, markdown, tables
 from gpu_iforest import RobustIsolationForest, StreamingIsolationForest
 from gpu_iforest.detectors.kinds.streaming import WARM_UP, WINDOW
 
@@ -99,6 +100,8 @@ def series_table(data: Path) -> str:
 
 
 def main() -> None:
-    options = accuracy_parser(__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data")
+    options = parser.parse_args()
     streams = shuffled(options.data) | {"Level steps (made)": shifting()}
-    show("streaming", f"{detection_table(streams)}\n{series_table(options.data)}", options.write)
+    print(detection_table(streams), series_table(options.data), sep="\n")

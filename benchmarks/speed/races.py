@@ -3,14 +3,13 @@
 import argparse
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sklearn import ensemble
 
 import gpu_iforest
-from benchmarks.common import Line, machine, seconds
+from benchmarks.common import Line, seconds
 from benchmarks.speed import peers
 from benchmarks.speed.workloads import QUICK, Workload, workloads
 from gpu_iforest import backends
@@ -98,19 +97,3 @@ def races(place: str, options: argparse.Namespace) -> Iterator[Line]:
         for name, taken in found["seconds"].items():
             cells[name] = beside(work.rows, taken, theirs)
         yield Line(cells, vars(work) | found)
-
-
-def chart(lines: list[Line], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 0.27 * len(lines) + 1.2), layout="constrained")
-    axes, changes = figure.subplots(), [line.cells["Change from the base"] for line in lines]
-    for name, marker in zip(lines[0].numbers["seconds"], "osD^", strict=True):
-        ratios = [line.numbers["peer_seconds"] / line.numbers["seconds"][name] for line in lines]
-        axes.plot(ratios, changes, marker, label=name, alpha=0.8)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(lines) - 0.5, -0.5))
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=4, title=machine(), frameon=False)
-    figure.savefig(path, dpi=90)

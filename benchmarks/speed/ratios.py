@@ -1,4 +1,4 @@
-"""Every path's speed as a ratio, against a peer that is timed in the same run: `speed ratios`."""
+"""AVX2, fitting, first runs and `auto`, each against a peer that is timed in the same run: `speed ratios`."""
 
 import argparse
 import os
@@ -7,12 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common import ROOT, Line, seconds
 from benchmarks.speed import peers
-from benchmarks.speed.files import CLI, GROUPS, READ, made, run
+from benchmarks.speed.files import CLI, made, run
 from benchmarks.speed.races import checked_seconds, rate
 from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
@@ -20,9 +20,7 @@ from gpu_iforest.backends.cpu import target
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.methods import METHOD_NAMES
 
-SCORED_ROWS = {16: 1_000_000, 512: 100_000, 1500: 50_000}  # by the features
 FITTED_ROWS, FITTED_WIDTHS = 100_000, (16, 51)
-JOB_ROWS = 2_000_000
 CHOICE_ROWS = (5000, 200_000)  # NumPy is tried on the first, where it may be the quickest
 TURNS = 3  # that the processes of a comparison take; each one's quickest counts
 
@@ -36,16 +34,9 @@ print(time.perf_counter() - start)
 """
 
 ONLY_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-SCORING = (
-    "import sys; from benchmarks.speed.ratios import scored; print(*scored('robust', 16, float(sys.argv[1])))"
-)
+SCORING = "import sys; from benchmarks.speed.ratios import scored; print(*scored(float(sys.argv[1])))"
 
 Command = tuple[object, ...]
-
-
-def as_fast(what: str, rows: int, ours: float, theirs: float) -> Line:
-    cells = rate(rows, ours), f"coniferest {rate(rows, theirs)}", f"**{theirs / ours:.2f}x** as fast"
-    return _line(what, cells, ours, theirs)
 
 
 def as_long(what: str, ours: float, peer: str, theirs: float) -> Line:
@@ -58,33 +49,27 @@ def _line(what: str, cells: tuple[str, ...], ours: float, theirs: float) -> Line
     return Line(dict(zip(head, (what, *cells), strict=True)), {"seconds": ours, "peer_seconds": theirs})
 
 
-@cache
-def peer_seconds(features: int, budget: float) -> float:
-    train, rows = Workload(SCORED_ROWS[features], features).arrays(None)
+def scored(budget: float) -> tuple[float, float]:
+    """The robust forest's seconds on the base case, and coniferest's."""
+    train, rows = Workload().arrays(None)
     peer = peers.coniferest(n_jobs=backends.cores(), random_seed=0).fit(train)
-    return seconds(partial(peer.score_samples, rows), budget)
-
-
-def scored(method: str, features: int, budget: float) -> tuple[float, float]:
-    """Our seconds, and coniferest's."""
-    train, rows = Workload(SCORED_ROWS[features], features).arrays(None)
-    model = BaseForest.classes[method](random_state=0).fit(train)
-    return checked_seconds(model, rows, "cpu", budget), peer_seconds(features, budget)
-
-
-def scoring(folder: Path, budget: float) -> Iterator[Line]:
-    for features, count in SCORED_ROWS.items():
-        for method in METHOD_NAMES if features == 16 else ("robust",):
-            what = f"Scoring, {method}, {features:,} features"
-            yield as_fast(what, count, *scored(method, features, budget))
+    model = BaseForest.classes["robust"](random_state=0).fit(train)
+    return checked_seconds(model, rows, "cpu", budget), seconds(partial(peer.score_samples, rows), budget)
 
 
 def with_avx2(folder: Path, budget: float) -> Iterator[Line]:
     """In a process whose kernels are compiled as for a processor with no AVX-512."""
     if target.AVX2:
         command = [sys.executable, "-c", SCORING, str(budget)]
-        times = subprocess.check_output(command, cwd=ROOT, env=os.environ | ONLY_AVX2).split()
-        yield as_fast("Scoring, robust, 16 features, with only AVX2", SCORED_ROWS[16], *map(float, times))
+        ours, peer = map(
+            float, subprocess.check_output(command, cwd=ROOT, env=os.environ | ONLY_AVX2).split()
+        )
+        cells = (
+            rate(Workload.rows, ours),
+            f"coniferest {rate(Workload.rows, peer)}",
+            f"**{peer / ours:.1f}x** as fast",
+        )
+        yield _line("Scoring, robust, with only AVX2", cells, ours, peer)
 
 
 def fitting(folder: Path, budget: float) -> Iterator[Line]:
@@ -122,61 +107,36 @@ def fitted(source: Path, name: str, *options: str) -> Path:
     return model
 
 
-def fleet_of(source: Path, method: str = "auto") -> Path:
-    return fitted(source, f"fleet-{source.stem}-{method}", "--by", "machine", "--method", method)
-
-
 def score(model: Path, source: Path, *options: object) -> Command:
     return (*CLI, "score", model, source, "-o", source.with_stem("out"), *options)
 
 
-def jobs(folder: Path, budget: float) -> Iterator[Line]:
-    """Whole processes, start-up included. The default forest for these files is the temporal one."""
-    reference = made(folder, FITTED_ROWS, "parquet")
-    default, robust = fitted(reference, "default"), fitted(reference, "robust", "--method", "robust")
-    for suffix, name in (("parquet", "Parquet"), ("csv", "CSV")):
-        source = made(folder, JOB_ROWS, suffix)
-        ours, plain, reading = quickest(score(default, source), score(robust, source), ("-c", READ, source))
-        yield as_long(f"A default {name} job, {JOB_ROWS:,} rows", ours, "pyarrow only reading", reading)
-        yield as_long("The same", ours, "robust", plain)
-        yield as_long("The same, robust", plain, "pyarrow only reading", reading)
-    source = made(folder, JOB_ROWS, "parquet", GROUPS)
-    for method, single in (("auto", default), ("robust", robust)):
-        fleet = fleet_of(source, method)
-        many, one = quickest(score(fleet, source), score(single, source), turns=2)
-        yield as_long(f"A fleet of {GROUPS}, `--method {method}`", many, "one forest", one)
-
-
 def choices(folder: Path, budget: float) -> Iterator[Line]:
-    """`auto` against the quickest backend, at whichever size it does worse."""
+    """`auto` against the quickest backend, in the job where it does worst."""
     reference = made(folder, CHOICE_ROWS[0], "parquet")
     models = {method: fitted(reference, method, "--method", method) for method in METHOD_NAMES}
     cases: dict[str, Command] = {method: (model, 0) for method, model in models.items()}
     for method in ("robust", "temporal"):
         cases[f"{method}, `--explain 3`"] = models[method], 0, "--explain", 3, "--threshold", 0.5
         cases[f"{method}, `--events`"] = models[method], 0, "--events", folder / "events.csv"
-    cases["a fleet of 20"] = fleet_of(made(folder, CHOICE_ROWS[1], "parquet", 20)), 20
+    cases["a fleet of 20"] = (
+        fitted(made(folder, CHOICE_ROWS[1], "parquet", 20), "fleet", "--by", "machine"),
+        20,
+    )
+    found = []
     for name, (model, groups, *options) in cases.items():
-        found = []
         for rows in CHOICE_ROWS:
             names = ["auto", *(each for each in ("cuda", "cpu") if not backends.unusable(each))]
             names += ["numpy"] * (rows == CHOICE_ROWS[0] and "--explain" not in options)
             job = score(model, made(folder, rows, "parquet", groups), *options)
             auto, *others = quickest(*((*job, "--backend", each) for each in names), turns=2)
             best, on = min(zip(others, names[1:], strict=True))
-            found.append((auto / best, as_long(f"`auto`, {name}, {rows:,} rows", auto, f"`{on}`", best)))
-        yield max(found, key=lambda pair: pair[0])[1]
+            what = f"The worst choice of `auto`: {name}, {rows:,} rows"
+            found.append((auto / best, as_long(what, auto, f"`{on}`", best)))
+    yield max(found, key=lambda pair: pair[0])[1]
 
 
-# Scoring comes first, since it leaves every kernel compiled.
-PARTS = {
-    "scoring": scoring,
-    "avx2": with_avx2,
-    "fitting": fitting,
-    "first": first_calls,
-    "jobs": jobs,
-    "auto": choices,
-}
+PARTS = {"avx2": with_avx2, "fitting": fitting, "first": first_calls, "auto": choices}
 
 
 def ratios(options: argparse.Namespace) -> Iterator[Line]:

@@ -1,12 +1,12 @@
 """Time every forest on every usable backend, beside the fastest peer, and check each result.
 
     python -m benchmarks speed default     # the default forest at 16, 51 and 128 sensors
-    python -m benchmarks speed ratios      # every path against its peer, in one table
+    python -m benchmarks speed ratios      # AVX2, fitting, first runs and the choices of auto
     python -m benchmarks speed ratios --only avx2 fitting first
     python -m benchmarks speed [--data DATA] [--write] [SECTION ...]
     python -m benchmarks speed --report report.json
 
-With --write, the tables and the chart replace those in docs/figures.md. --report times nothing, and
+With --write, the tables replace those in docs/figures.md. --report times nothing, and
 fills that page's GPU tables from what scripts/gpu_report.sh wrote, on this machine or another.
 """
 
@@ -21,10 +21,10 @@ from pathlib import Path
 
 from sklearn import ensemble
 
-from benchmarks.common import DOCS, PASSED, Line, machine, publish, seconds, tabled
+from benchmarks.common import PASSED, Line, machine, publish, seconds, tabled
 from benchmarks.gpu import card
 from benchmarks.speed import default, peers
-from benchmarks.speed.races import FEW_ROWS, chart, checked_seconds, races, rate
+from benchmarks.speed.races import FEW_ROWS, checked_seconds, races, rate
 from benchmarks.speed.ratios import PARTS, ratios
 from benchmarks.speed.workloads import Workload
 from gpu_iforest import backends
@@ -88,8 +88,6 @@ def write(tables: dict[str, list[Line]], where: str) -> None:
     for name, lines in tables.items():
         if name not in UNPUBLISHED:
             publish(name, f"{tabled(lines)}\n{where}.\n")
-    if "cpu" in tables:
-        chart(tables["cpu"], DOCS / "images" / "speed-cpu.png")
 
 
 def write_report(path: Path) -> None:
