@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from stat import S_ISREG
 from typing import IO, Any
@@ -29,10 +29,11 @@ def is_device(output: str) -> bool:
     return output == STANDARD_STREAM or (path.exists() and not path.is_file() and not path.is_dir())
 
 
-def plan(inputs: Sequence[str], output: str) -> dict[str, str]:
+def plan(inputs: Sequence[str], output: str, keeps: bool = False) -> dict[str, str]:
     """Each input's output: the one for all, or its own if `output` is a folder.
 
-    Inputs of one name, such as DATE/data.csv, keep the folders that tell them apart.
+    Inputs of one name, such as DATE/data.csv, keep the folders that tell them apart. If the folder `keeps`
+    every run's scores, a name that is taken gives way to NAME.2.csv, NAME.3.csv and so on.
     """
     if not is_folder(output):
         return dict.fromkeys(inputs, output)
@@ -47,7 +48,10 @@ def plan(inputs: Sequence[str], output: str) -> dict[str, str]:
             for path in paths
         }
     for path, name in names.items():
-        if (other := places.setdefault(fold(str(name)), path)) != path or ".." in name.parts:
+        numbers = count(2)
+        while keeps and (fold(str(names[path])) in places or os.path.lexists(Path(output, names[path]))):
+            names[path] = _marked(name, next(numbers))
+        if (other := places.setdefault(fold(str(names[path])), path)) != path or ".." in name.parts:
             raise InputError(
                 f"{other} and {path} would both be written to {Path(output, name)}; "
                 "rename one, or score them into different folders"
@@ -58,12 +62,6 @@ def plan(inputs: Sequence[str], output: str) -> dict[str, str]:
 def _marked(path: Path, mark: object) -> Path:
     stem = unpacked_name(path).stem
     return path.with_name(f"{stem}.{mark}{path.name.removeprefix(stem)}")
-
-
-def free_name(output: str) -> str:
-    """`output`, or if that is taken the first of NAME.2.csv, NAME.3.csv and so on that isn't."""
-    paths = chain([Path(output)], (_marked(Path(output), number) for number in count(2)))
-    return next(str(path) for path in paths if not os.path.lexists(path))
 
 
 def receipt_path(output: Path) -> Path:

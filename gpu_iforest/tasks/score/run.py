@@ -193,7 +193,7 @@ class Run:
     def _score_here(self, parts: list[Part], behind: list[Part]) -> Iterator[Step]:
         scorer, state = self.scorer, self.job.state
         go_on_from(scorer, lead_in(scorer, self.inputs, behind))
-        series = scorer.series(self.inputs, carried=bool(state), new=state and state.new_rows)
+        series = scorer.series(self.inputs, carried=bool(state), new=state and state.seen.new_rows)
         waiting: deque[Future[Step]] = deque()
         with ThreadPoolExecutor(1) as observer:  # It looks at each block while the next is read and scored.
             for block in scorer.through(self.inputs, series, parts):

@@ -31,10 +31,8 @@ def check_outputs(
     inputs: Inputs, options: ScoreOptions, model: str | None, keeps_rows: bool = False
 ) -> dict[str, str]:
     """Each input's output. Whatever could not be written, or would destroy something, is refused now."""
-    places = paths.plan(inputs.given, options.output)
+    places = paths.plan(inputs.given, options.output, keeps=bool(options.state))
     places = {name: places[name] for name in (*inputs.names, *inputs.faults)}
-    if options.state and paths.is_folder(options.output):  # Every night's scores are kept.
-        places = {name: paths.free_name(place) for name, place in places.items()}
     own = () if keeps_rows else places.values() if paths.is_folder(options.output) else [options.output]
     tables = [*own, *filter(None, (options.events, options.sensors, options.incidents))]
     paths.refuse_overwriting(

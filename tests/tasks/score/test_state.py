@@ -16,7 +16,7 @@ from gpu_iforest.detectors import METHODS, Model, Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tasks.score.state import file
+from gpu_iforest.tasks.score.state import file, seen
 from tests.plant import SETTINGS, frame, load, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short")
@@ -254,6 +254,67 @@ def test_rows_of_a_time_already_seen_are_new_unless_they_are_the_very_same(tmp_p
     assert nights(first).to_dict()["rows"] == 300
     repeated = nights(pd.concat([first, again]))
     assert repeated.to_dict()["rows"] == 300 and repeated.new_findings[0].sensor == "flow"
+
+
+@pytest.mark.parametrize("remembered", [100, seen.MOST_ROWS])
+def test_a_clock_that_restarts_again_and_again_loses_no_row(tmp_path, model, monkeypatch, remembered):
+    monkeypatch.setattr(seen, "MOST_ROWS", remembered)
+    table, nights = frame(900, 1), Nights(tmp_path, model)
+    for start in range(0, 900, 300):
+        table.loc[start + 50 : start + 52, "time"] = pd.date_range("2000-01-01", periods=3, freq="s")
+        assert nights(table[start : start + 300]).to_dict()["scored_rows"] == 300
+
+
+def test_other_readings_of_a_time_long_past_are_new(tmp_path, model):
+    nights, later = Nights(tmp_path, model), frame(300, 2)
+    nights(frame(300, 1), later.assign(time=later.time + pd.Timedelta(days=30)))
+    assert nights(frame(300, 3)).to_dict()["rows"] == 300
+
+
+@pytest.mark.parametrize("clock", ["dates", "seconds", "none"])
+def test_a_file_that_outgrows_the_state_is_scored_once(tmp_path, monkeypatch, any_batches, clock):
+    def clocked(table):
+        times = {"dates": table.time, "seconds": table.index}
+        return table.assign(time=times[clock]) if clock in times else table.drop(columns="time")
+
+    monkeypatch.setattr(seen, "MOST_ROWS", 100)
+    nights, table = Nights(tmp_path, fitted(tmp_path / "model.npz", clocked(frame(2000)))), frame(900, 1)
+    for end in (300, 600, 900):
+        assert nights(save(clocked(table[:end]), tmp_path / "log.csv")).to_dict()["rows"] == 300
+    assert len(file.read(str(nights.state))[1]["seen"]["rows"]) == 100
+
+
+def test_a_mute_hides_no_row_of_a_file_without_dates(tmp_path, model):
+    nights = Nights(tmp_path, model)
+    for seed, mute in enumerate([(), ("flow",), ("flow",)]):
+        path = save(frame(100, seed).drop(columns="time"), tmp_path / "tonight.csv")
+        assert nights(path, reading=ReadOptions(mute=mute)).to_dict()["rows"] == 100
+
+
+def test_a_row_without_a_time_is_known_wherever_it_stands(tmp_path, model):
+    table, nights = frame(600, 1), Nights(tmp_path, model)
+    table.loc[250, "time"] = pd.NaT
+    assert [nights(rows).to_dict()["rows"] for rows in (table[:300], table[200:])] == [300, 300]
+
+
+def test_a_last_line_waits_for_a_day_however_often_the_job_runs(tmp_path, model, monkeypatch):
+    nights, path = Nights(tmp_path, model), tmp_path / "log.csv"
+    path.write_text(frame(100, 1).to_csv(index=False).rstrip())
+    assert [nights(path).to_dict()["rows"] for _ in range(2)] == [99, 0]
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert [nights(path).to_dict()["rows"] for _ in range(2)] == [1, 0]
+
+
+def test_inputs_whose_outputs_would_share_a_name_are_all_kept(tmp_path, model):
+    table, nights = frame(600, 1), Nights(tmp_path, model, output=f"{tmp_path}/out/")
+    for night, names in enumerate(
+        [["log.csv"], ["log.csv", "log.2.csv"], ["LOG.csv", "log.csv", "log.2.csv"]]
+    ):
+        for at, name in enumerate(names, night * (night + 1) // 2):
+            save(table[100 * at :][:100], tmp_path / "in" / name)
+        nights(tmp_path / "in")
+    assert [len(load(path)) for path in (tmp_path / "out").iterdir()] == [100] * 6
 
 
 def test_a_bad_input_hides_no_page_and_is_scored_once_it_is_mended(tmp_path, model):

@@ -20,8 +20,7 @@ from gpu_iforest.health.blindness import PATIENCE
 from gpu_iforest.health.pages import Finding
 from gpu_iforest.health.watch import Watch
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, SECOND
-from gpu_iforest.tables import Batch
+from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND
 from gpu_iforest.tasks.score.receipts import file_stamp
 from gpu_iforest.tasks.score.state import file
 from gpu_iforest.tasks.score.state.seen import Seen
@@ -34,8 +33,8 @@ REMEMBERED_FILES = 100  # beyond those among a run's inputs
 class State(ExitStack):
     """A state file, which no other run can use until this is closed.
 
-    Its facts have the marks of the `files` that were scored and of those that were `unfinished`, and when a
-    run was last `fed` rows that moved the clock on, to `newest`.
+    Its facts have the marks of the `files` that were scored, and when a run was last `fed` rows that moved
+    the clock on, to `newest`.
     """
 
     def __init__(self, path: str) -> None:
@@ -48,7 +47,7 @@ class State(ExitStack):
         with ExitStack() as stack:
             stack.enter_context(file.locked(self._path))
             facts, self._arrays = file.read(self._path)
-            self._facts: dict[str, Any] = {"files": [], "unfinished": [], "fed": None, "newest": None} | facts
+            self._facts: dict[str, Any] = {"files": [], "fed": None, "newest": None} | facts
             self.untold = self._recovered()
             self.push(stack.pop_all())
         self.callback(self._discard)
@@ -70,16 +69,17 @@ class State(ExitStack):
             self._moves.popitem()[0].unlink(missing_ok=True)
 
     def pass_over_known(self, inputs: Inputs) -> None:
-        """Leave only the inputs that are new or changed. A last line waits until its file stands still."""
+        """Leave only the inputs that are new or changed. A last line with no end waits for a day."""
         asked = inputs.options.since, inputs.options.until, inputs.options.sheet
         stamps = {name: file_stamp(name)[1:] for name in inputs.paths if not inputs.is_stream(name)}
         self._marks = {
             name: hashlib.sha256(ascii((stamp, *asked)).encode()).hexdigest()[:24]
             for name, stamp in stamps.items()
         }
-        known, waiting = set(self._facts["files"]), set(self._facts["unfinished"])
+        known = set(self._facts["files"])
         inputs.names = [name for name in inputs.names if self._marks.get(name) not in known]
-        inputs.growing = {name: "stopped" if mark in waiting else True for name, mark in self._marks.items()}
+        for name, (_, written, *_) in stamps.items():
+            inputs.growing[name] = abs(time.time() - written / 1e9) < DAY / SECOND or "stopped"
         self.known_files = len(inputs.given) - len(inputs.names)
 
     def restore(self, watch: Watch, inputs: Inputs) -> None:
@@ -97,9 +97,6 @@ class State(ExitStack):
         except (LookupError, TypeError, ValueError):
             raise InputError(file.damaged(self._path)) from None
         self._clocks = watch.sight.clocks.copy()
-
-    def new_rows(self, number: int, batch: Batch) -> Batch:
-        return self.seen.new_rows(number, batch)
 
     @property
     def has_seen(self) -> bool:
@@ -127,19 +124,14 @@ class State(ExitStack):
     def commit(self, watch: Watch, inputs: Inputs, summary: Summary) -> None:
         """Save the state and give the outputs their names. Bad inputs are left for the next run."""
         facts, arrays = saved_trackers(watch)
-        marks = {name: mark for name, mark in self._marks.items() if name not in inputs.faults}
-        waiting = [
-            marks.pop(name)
-            for name in list(marks)
-            if name in inputs.unfinished and inputs.growing[name] is True
-        ]
-        present = set(marks.values())
-        older = [mark for mark in self._facts["files"] if mark not in present][-REMEMBERED_FILES:]
-        facts |= {"files": [*older, *marks.values()], "unfinished": waiting, "run": secrets.token_hex(8)}
+        again = {*inputs.faults, *(name for name in inputs.unfinished if inputs.growing[name] is True)}
+        marks = dict.fromkeys(mark for name, mark in self._marks.items() if name not in again)
+        older = [mark for mark in self._facts["files"] if mark not in marks][-REMEMBERED_FILES:]
+        facts |= {"files": [*older, *marks], "run": secrets.token_hex(8)}
         facts |= {name: self._facts[name] for name in ("fed", "newest")}
         if len(moved := watch.sight.clocks[watch.sight.clocks != self._clocks]):
             facts |= {"fed": time.time(), "newest": int(moved.max())}
-        facts["digested"], arrays["seen"] = self.seen.saved(facts["newest"])
+        facts["digested"], arrays["seen"] = self.seen.saved()
         moves = [[str(draft), str(final)] for draft, final in self._moves.items()]
         with replacing(self._note) as draft:
             draft.write_text(

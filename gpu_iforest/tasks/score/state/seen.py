@@ -1,8 +1,7 @@
 """Which rows have been scored before.
 
-A row is known by its machine, its time and its readings. After two weeks, or a million later rows, only the
-stretches of time that such rows filled are kept. A row without a date is known by its file and
-all the rows up to it.
+A row is known by its machine, its time and its readings. A million rows later, only the stretches of time
+that such rows filled are kept. In a file without dates, a row is known by the file and all the rows up to it.
 """
 
 import zlib
@@ -12,17 +11,18 @@ import numpy as np
 
 from gpu_iforest.health.silence import SPAN, united
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, WEEK
+from gpu_iforest.pipeline.pace import NO_TIME, YEAR
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import Batch
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.score.state.file import Arrays
 
-RECENT, MOST_ROWS, MOST_STRETCHES = 2 * WEEK, 1 << 20, 1 << 16
+MOST_ROWS, MOST_STRETCHES = 1 << 20, 1 << 16
 ROW = np.dtype([("time", np.int64), ("owner", np.uint32), ("digest", np.uint32)])
-"""Without a date, `time` is UNDATED plus the row's number. A `digest` of 0 stands for any readings."""
-UNDATED = NO_TIME + 1
+"""In a file without dates, `time` is NO_TIME + 1 + the row's number. A `digest` of 0 is any readings."""
+CLOCK_SET = 31 * YEAR
+"""Clocks restart at 1970, 1980 or 2000, so a time before 2001 never tells a row by itself."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,44 +34,46 @@ class Seen:
     """`digested` says which readings the saved digests are of. `rows_passed` counts the known rows."""
 
     def __init__(self, scorer: Scorer, inputs: Inputs, digested: Any, saved: Arrays) -> None:
-        self._inputs, self._reach, reading = (
-            inputs,
-            int(scorer.paces.longest.max()),
-            scorer.schema.fill(inputs.options),
-        )
-        self._digested = [sorted(scorer.schema.features), sorted(reading.mute), sorted(reading.missing)]
-        self._order = np.argsort(scorer.schema.features)
-        rows = saved.get("rows", np.empty(0, ROW)).copy()
+        schema, reading = scorer.schema, scorer.schema.fill(inputs.options)
+        self._inputs, self._reach = inputs, int(scorer.paces.longest.max())
+        self._digested = [sorted(schema.features), sorted(reading.mute), sorted(reading.missing)]
+        self._order = np.argsort(schema.features)
+        rows = saved.get("rows", np.empty(0, ROW))
         if digested != self._digested:
+            rows = rows[rows["time"] > CLOCK_SET]
             rows["digest"] = 0
-        self._earlier, self._own = [_Rows(rows)], list[np.ndarray]()
+        self._earlier, self._own, self._is_full = [_Rows(rows)], list[np.ndarray](), len(rows) >= MOST_ROWS
         self._stretches = self._known_stretches = saved.get("stretches", np.empty(0, SPAN))
-        self._number, self._chain, self.rows_passed = -1, np.zeros(1, np.uint64), 0
+        self._number, self._known_until, self._chain, self.rows_passed = -1, 0, np.zeros(1, np.uint64), 0
 
     def new_rows(self, number: int, batch: Batch) -> Batch:
         """A batch without the rows that an earlier input or run has had."""
-        if number != self._number:
-            self._end_input()
-            self._number, self._chain = number, np.zeros(1, np.uint64)
         name, dated = batch.source.name, Clock.of(batch).dated
         if not len(batch) or not (dated or name in self._inputs.growing):
             return batch
+        if number != self._number:
+            self._end_input()
+            self._known_until = self._last_known(name) if self._is_full and not dated else 0
+            self._number, self._chain = number, np.zeros(1, np.uint64)
         rows = self._rows(batch, dated)
-        known = self._known(_Rows(rows))
+        known = self._known(rows) | (batch.rows <= self._known_until)
         self._own.append(rows[~known] if known.any() else rows)
         if sum(map(len, self._own)) > 2 * MOST_ROWS:
-            self._own = [self._recent(np.concatenate(self._own), NO_TIME)]
+            self._own = [self._latest(self._own)]
         self.rows_passed += int(known.sum())
         return batch.take(np.flatnonzero(~known)) if known.any() else batch
+
+    def _last_known(self, name: str) -> int:
+        """The number of the last known row of a file without dates. It vouches for those now forgotten."""
+        known = (each.rows[self._known(self._rows(each, False))] for each in self._inputs.batches(name))
+        return max(int(numbers.max(initial=0)) for numbers in known)
 
     def _end_input(self) -> None:
         if self._own:
             self._earlier, self._own = [*self._earlier, _Rows(np.concatenate(self._own))], []
         if sum(len(each.rows) for each in self._earlier) > 2 * MOST_ROWS:
-            self._earlier = [
-                _Rows(self._recent(np.concatenate([each.rows for each in self._earlier]), NO_TIME))
-            ]
-        self._known_stretches = self._stretches
+            self._earlier = [_Rows(self._latest([each.rows for each in self._earlier]))]
+        self._known_stretches, self._chain = self._stretches, np.zeros(1, np.uint64)
 
     def _rows(self, batch: Batch, dated: bool) -> np.ndarray:
         rows, source, digests = np.empty(len(batch), ROW), batch.source, np.zeros(len(batch), np.uint64)
@@ -81,61 +83,48 @@ class Seen:
             digests ^= digests >> np.uint64(29)
         if dated and batch.parsed_times:
             indices, names = group_codes(batch.table, source.by_columns) if source.by else (0, [""])
-            rows["owner"], ticks = (
-                np.array(list(map(owner_of, names)), np.uint32)[indices],
-                batch.parsed_times.ticks,
-            )
-            rows["time"] = np.where(ticks == NO_TIME, UNDATED + batch.rows, ticks)
-        else:
+            rows["owner"] = np.array(list(map(owner_of, names)), np.uint32)[indices]
+            rows["time"] = batch.parsed_times.ticks
+        elif len(batch):
             digests = self._chain = np.cumsum(digests) + self._chain[-1]
-            rows["owner"], rows["time"] = owner_of(source.name), UNDATED + batch.rows
+            rows["owner"], rows["time"] = owner_of(source.name), NO_TIME + 1 + batch.rows
         rows["digest"] = (digests * _ODD >> np.uint64(32)) | np.uint64(1)
         return rows
 
-    def _known(self, new: "_Rows") -> np.ndarray:
-        known, times = np.zeros(len(new.rows), bool), new.rows["time"]
+    def _known(self, rows: np.ndarray) -> np.ndarray:
+        new, known = _Rows(rows), np.zeros(len(rows), bool)
         if near := [each.within(new.first, new.last) for each in self._earlier if each.may_hold(new)]:
             keys = _keys(np.concatenate(near))
-            known = np.isin(_keys(new.rows), keys) | np.isin(_keys(new.rows, with_readings=False), keys)
+            known = np.isin(_keys(rows), keys) | np.isin(_keys(rows, with_readings=False), keys)
         stretches = self._known_stretches[self._known_stretches["end"] >= new.first]
         for owner in new.owners & set(stretches["group"].tolist()):
-            own, at = stretches[stretches["group"] == owner], np.flatnonzero(new.rows["owner"] == owner)
-            known[at] |= np.searchsorted(own["start"], times[at], "right") > np.searchsorted(
-                own["end"], times[at]
-            )
+            own, at = stretches[stretches["group"] == owner], np.flatnonzero(rows["owner"] == owner)
+            times = rows["time"][at]
+            known[at] |= np.searchsorted(own["start"], times, "right") > np.searchsorted(own["end"], times)
         return known
 
-    def _recent(self, rows: np.ndarray, since: int) -> np.ndarray:
-        """The latest of some rows. The others, and those before `since`, join the stretches."""
-        dated = rows["time"] > NO_TIME // 2
-        old = (dated & (rows["time"] < since)) | (np.arange(len(rows)) < len(rows) - MOST_ROWS)
-        owners, times = rows["owner"][old & dated], rows["time"][old & dated]
-        order = np.argsort(owners, kind="stable")
-        owners, times = owners[order], times[order]
+    def _latest(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The last MOST_ROWS of some rows. The others join the stretches."""
+        old, latest = np.split(np.concatenate(parts), [-MOST_ROWS])
+        old = old[old["time"] > CLOCK_SET]
+        order = np.argsort(old["owner"], kind="stable")
+        owners, times = old["owner"][order], old["time"][order]
         steps = np.diff(times)
-        edges = np.flatnonzero(
-            np.r_[True, (steps < 0) | (steps > self._reach) | (np.diff(owners) > 0), len(times) > 0]
-        )
+        breaks = (steps < 0) | (steps > self._reach) | (np.diff(owners) > 0)
+        edges = np.flatnonzero(np.r_[True, breaks, len(times) > 0])
         spans = np.zeros(len(edges) - 1, SPAN)
-        spans["group"], spans["start"], spans["end"] = (
-            owners[edges[:-1]],
-            times[edges[:-1]],
-            times[edges[1:] - 1],
-        )
+        spans["group"] = owners[edges[:-1]]
+        spans["start"], spans["end"] = times[edges[:-1]], times[edges[1:] - 1]
         spans = np.concatenate([self._stretches, spans])
         spans, firsts, ends = united(spans, spans["group"], self._reach)
         self._stretches = spans[firsts]
         self._stretches["end"] = ends
         self._stretches = self._stretches[np.sort(np.argsort(ends, kind="stable")[-MOST_STRETCHES:])]
-        return rows[~old]
+        return latest.copy()
 
-    def saved(self, newest: int | None) -> tuple[Any, Arrays]:
-        """The arguments for the next run's, whose rows have reached the time `newest`."""
-        self._end_input()
-        rows = self._recent(
-            np.concatenate([each.rows for each in self._earlier]),
-            NO_TIME if newest is None else newest - RECENT,
-        )
+    def saved(self) -> tuple[Any, Arrays]:
+        """The arguments for the next run's."""
+        rows = self._latest([*(each.rows for each in self._earlier), *self._own])
         return self._digested, {"rows": rows, "stretches": self._stretches}
 
 

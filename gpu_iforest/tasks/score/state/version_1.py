@@ -11,7 +11,7 @@ from gpu_iforest.health.watch import Watch
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, YEAR, steps_of
 from gpu_iforest.review.severity import has_forecast
 from gpu_iforest.tasks.score.state.file import Arrays
-from gpu_iforest.tasks.score.state.seen import owner_of
+from gpu_iforest.tasks.score.state.seen import CLOCK_SET, owner_of
 from gpu_iforest.tasks.score.state.trackers import layout_of, packed, unpacked
 
 
@@ -26,9 +26,7 @@ def upgraded(
     clocks = np.full(len(last), NO_TIME)
     clocks[timed] = last[timed]
     spans = np.array([(0, group, clocks[group] - YEAR, clocks[group], 1 << 40, 0) for group in timed], SPAN)
-    scored = np.array(
-        [(0, owner_of(names[group]), NO_TIME // 2, clocks[group], 0, 0) for group in timed], SPAN
-    )
+    scored = np.array([(0, owner_of(names[at]), CLOCK_SET, clocks[at], 0, 0) for at in timed], SPAN)
     step, events = int(np.median(watch.scorer.paces.step)), parts["events"]
     alerts, files = _alerts(events, watch, facts["model"] == layout_of(watch.scorer))
     passed = events["latest" if events["timed"] else "passed"]
