@@ -265,12 +265,6 @@ def test_a_clock_that_restarts_again_and_again_loses_no_row(tmp_path, model, mon
         assert nights(table[start : start + 300]).to_dict()["scored_rows"] == 300
 
 
-def test_other_readings_of_a_time_long_past_are_new(tmp_path, model):
-    nights, later = Nights(tmp_path, model), frame(300, 2)
-    nights(frame(300, 1), later.assign(time=later.time + pd.Timedelta(days=30)))
-    assert nights(frame(300, 3)).to_dict()["rows"] == 300
-
-
 @pytest.mark.parametrize("clock", ["dates", "seconds", "none"])
 def test_a_file_that_outgrows_the_state_is_scored_once(tmp_path, monkeypatch, any_batches, clock):
     def clocked(table):

@@ -131,7 +131,7 @@ class State(ExitStack):
         facts |= {name: self._facts[name] for name in ("fed", "newest")}
         if len(moved := watch.sight.clocks[watch.sight.clocks != self._clocks]):
             facts |= {"fed": time.time(), "newest": int(moved.max())}
-        facts["digested"], arrays["seen"] = self.seen.saved()
+        facts["digested"], arrays["seen"] = self.seen.saved(facts["newest"])
         moves = [[str(draft), str(final)] for draft, final in self._moves.items()]
         with replacing(self._note) as draft:
             draft.write_text(

@@ -1,7 +1,8 @@
 """Which rows have been scored before.
 
-A row is known by its machine, its time and its readings. A million rows later, only the stretches of time
-that such rows filled are kept. In a file without dates, a row is known by the file and all the rows up to it.
+A row is known by its machine, its time and its readings. After two weeks, or a million later rows, only the
+stretches of time that such rows filled are kept. In a file without dates, a row is known by the file and all
+the rows up to it.
 """
 
 import zlib
@@ -11,14 +12,14 @@ import numpy as np
 
 from gpu_iforest.health.silence import SPAN, united
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, YEAR
+from gpu_iforest.pipeline.pace import NO_TIME, WEEK, YEAR
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import Batch
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.score.state.file import Arrays
 
-MOST_ROWS, MOST_STRETCHES = 1 << 20, 1 << 16
+RECENT, MOST_ROWS, MOST_STRETCHES = 2 * WEEK, 1 << 20, 1 << 16
 ROW = np.dtype([("time", np.int64), ("owner", np.uint32), ("digest", np.uint32)])
 """In a file without dates, `time` is NO_TIME + 1 + the row's number. A `digest` of 0 is any readings."""
 CLOCK_SET = 31 * YEAR
@@ -103,10 +104,12 @@ class Seen:
             known[at] |= np.searchsorted(own["start"], times, "right") > np.searchsorted(own["end"], times)
         return known
 
-    def _latest(self, parts: list[np.ndarray]) -> np.ndarray:
-        """The last MOST_ROWS of some rows. The others join the stretches."""
-        old, latest = np.split(np.concatenate(parts), [-MOST_ROWS])
-        old = old[old["time"] > CLOCK_SET]
+    def _latest(self, parts: list[np.ndarray], since: int = NO_TIME) -> np.ndarray:
+        """The latest of some rows. The others, and those before `since`, join the stretches."""
+        rows = np.concatenate(parts)
+        dated = rows["time"] > CLOCK_SET
+        gone = (dated & (rows["time"] < since)) | (np.arange(len(rows)) < len(rows) - MOST_ROWS)
+        old = rows[gone & dated]
         order = np.argsort(old["owner"], kind="stable")
         owners, times = old["owner"][order], old["time"][order]
         steps = np.diff(times)
@@ -120,11 +123,11 @@ class Seen:
         self._stretches = spans[firsts]
         self._stretches["end"] = ends
         self._stretches = self._stretches[np.sort(np.argsort(ends, kind="stable")[-MOST_STRETCHES:])]
-        return latest.copy()
+        return rows[~gone]
 
-    def saved(self) -> tuple[Any, Arrays]:
-        """The arguments for the next run's."""
-        rows = self._latest([*(each.rows for each in self._earlier), *self._own])
+    def saved(self, newest: int | None) -> tuple[Any, Arrays]:
+        """The arguments for the next run's, whose rows have reached the time `newest`."""
+        rows = self._latest([*(each.rows for each in self._earlier), *self._own], (newest or 0) - RECENT)
         return self._digested, {"rows": rows, "stretches": self._stretches}
 
 
