@@ -1,5 +1,6 @@
 """The flags that pick times, where they need more than one input's rows: --last and --skip-periods."""
 
+import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -9,9 +10,11 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.health.silence import Coverage, spans_of
 from gpu_iforest.pipeline.groups import Groups, Runs
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, SECOND, Pace
+from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, Pace
 from gpu_iforest.pipeline.readings import Clock, Series
 from gpu_iforest.tables import Schema, parse_interval
+
+_OF_CLOCK = ("time", "time_format", "date_order", "encoding", "step")
 
 
 def apply_last(inputs: Inputs) -> None:
@@ -27,19 +30,11 @@ def apply_last(inputs: Inputs) -> None:
     plain = replace(
         filled, where=(), settle=None, skip_periods=(), mute=(), pivot=None, every=None, last=None
     )
-    groups, coverage, pace, clock = (
-        Groups([] if plain.by else [""], learning=True),
-        Coverage(),
-        None,
-        Clock.NONE,
-    )
-    known = {
-        name: getattr(inputs.schema, name)
-        for name in ("time", "time_format", "date_order", "encoding", "step")
-        if inputs.schema
-    }
+    groups, coverage = Groups([] if plain.by else [""], learning=True), Coverage()
+    known = {name: getattr(inputs.schema, name) for name in _OF_CLOCK if inputs.schema}
+    pace, clock = None, Clock.NONE
     with Inputs(map(inputs.located, inputs.names), plain, Schema((), **known)) as timed:
-        timed.growing = inputs.growing
+        timed.growing = dict.fromkeys(timed.paths, "stopped")
         timed.survey()
         for readings in Series(timed, groups, "Finding the latest row").blocks():
             for _, batch in readings.batches:
@@ -53,14 +48,12 @@ def apply_last(inputs: Inputs) -> None:
             coverage.add(
                 spans_of(runs, np.zeros(len(runs.groups), np.int64), ticks, ticks != NO_TIME, reach), reach
             )
-    ends = [
-        end
-        for group in groups.numbers.values()
-        for end in coverage.trusted(group, pace or Pace())["end"][-1:]
-    ]
+    spans = (coverage.trusted(group, pace or Pace()) for group in groups.numbers.values())
+    ends = [int(end) for own in spans for end in own["end"]]
     if not ends:
         raise InputError(next(iter(timed.faults.values()), "--last finds no row with a time"))
-    start = int(max(ends)) - int(length.astype(np.int64)) + 1
+    past = [end for end in ends if end < time.time() * SECOND + DAY]  # The others' clock is wrong.
+    start = max(past or ends) - int(length.astype(np.int64)) + 1
     since = (
         f"{np.datetime64(start, 'us')}{'Z' * (clock is Clock.UTC)}"
         if clock.dated

@@ -57,7 +57,11 @@ def fit_inputs(
         labelled=inputs.options.steer,
     )
     conditions = [Condition.of(text) for text in limits if text]
+    if healthy:  # The logger may be writing one of them.
+        inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
     read = _read(inputs, settings, healthy)
+    if cut := listing(sorted(inputs.unfinished), 5):
+        warnings.warn(f"the last line of {cut} is cut short, and was not learnt", DataWarning, 2)
     for condition in conditions:
         Names([*read.schema.sensors, *read.schema.left_out]).find(condition.column, "--limit")
     chosen = read.chosen()

@@ -246,6 +246,20 @@ def test_a_wrong_clock_in_the_reference_sets_no_window_and_no_pace(tmp_path, mon
     assert not messages(nights(frame(300, 1))) and silent(nights(frame(900, 1)[600:])) == [None]
 
 
+def test_a_day_dated_in_the_future_sets_no_window(tmp_path):
+    healthy = frame(4000)
+    healthy.loc[1000:1199, "time"] += pd.Timedelta(days=36500)
+    assert Model.load(fitted(tmp_path / "model.npz", healthy, last="30min")).detector.limits.rows == 2000
+
+
+@pytest.mark.parametrize("last", [None, "1d"])
+@pytest.mark.parametrize("cut", [12, 30, 40])
+def test_a_fit_passes_over_a_line_that_is_being_written(tmp_path, cut, last):
+    (log := tmp_path / "log.csv").write_text(frame(2000).to_csv(index=False)[:-cut])
+    with pytest.warns(DataWarning, match="the last line of .*log.csv is cut short"):
+        assert fit_files([log], tmp_path / "model.npz", SETTINGS, ReadOptions(last=last)).rows == 1999
+
+
 def test_rows_of_a_time_already_seen_are_new_unless_they_are_the_very_same(tmp_path, model):
     nights, first = Nights(tmp_path, model), frame(600, 1)
     again = frame(600, 2)[300:]  # as in the hour that repeats in autumn
