@@ -126,6 +126,12 @@ def test_the_usual_forests_spill_no_registers(machine, kind):
     assert_no_spills([(kernel, 90)])
 
 
+@pytest.mark.parametrize("features", [72, 128])
+def test_the_sparse_walk_spills_no_registers_on_any_gpu(machine, features):
+    forest = random_forest("envelope", features, trees=100, terms=2)
+    assert_no_spills([(kernels_of(machine, each, forest)["sparse_walk"], each) for each in SHARED_KIB])
+
+
 @pytest.mark.parametrize(
     ("sensors", "capability"),
     [(16, 90), (24, 90), (32, 90), (51, 90), (64, 90), (128, 90), (51, 75), (51, 86), (24, 120)],

@@ -33,8 +33,10 @@ struct alignas(16) Void {
 };
 
 struct alignas(16) Terms {
-  int features[4];
-  float weights[4][4];  // by member, then residual
+  struct alignas(16) {
+    int of[4];
+  } features;
+  Quad weights[4];  // by member, then residual
 };
 
 // The voids follow this, then a panel for every four residuals of a block: their Ranges, and `fours` Terms.
@@ -100,11 +102,12 @@ __device__ inline void survey_residuals(const Envelope* envelope, Tile<Index> ti
     Quad residuals[4] = {};
 #pragma unroll 1
     for (int four = 0; four < fours; ++four) {
-      const Terms terms = ((const Terms*)(ranges + 4))[four];
+      const Terms& terms = ((const Terms*)(ranges + 4))[four];  // a copy of it all would spill registers
+      const auto features = terms.features;
       FOUR(member) {
-        const Quad values = tile.quad(terms.features[member]);
+        const Quad values = tile.quad(features.of[member]), weights = terms.weights[member];
         FOUR(own) FOUR(i)
-          residuals[own].of[i] = plus(residuals[own].of[i], times(terms.weights[member][own], values.of[i]));
+          residuals[own].of[i] = plus(residuals[own].of[i], times(weights.of[own], values.of[i]));
       }
     }
     FOUR(own) found.measure(residuals[own], ranges[own]);
