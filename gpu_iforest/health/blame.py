@@ -15,6 +15,7 @@ from gpu_iforest.health.charts import (
     JUMP,
     LEVELS,
     LONG,
+    MEANS,
     MISSES,
     MOVEMENT,
     SEVERAL,
@@ -111,7 +112,8 @@ class Blamer:
     def _screened(self, block: Scored, at: np.ndarray, streaks: np.ndarray) -> tuple[np.ndarray, ...]:
         """Of some places, those that need a closer look, with their charts, gross readings and new jumps.
 
-        In a long run of alerts, that is every 32nd row and each at which a chart newly passes its limit.
+        In a long run of alerts, that is every 32nd row and each at which a chart newly passes its limit,
+        or a miss slips that far from its recent mean.
         """
         rows, places, groups = block.with_pasts(at, LOOKBACK)
         readings = block.features.T.take(rows, axis=1).T
@@ -121,25 +123,25 @@ class Blamer:
         scaled, filled = pairs[0] if len(pairs) == 1 else map(np.hstack, zip(*pairs, strict=True))
         values = drawn(scaled, filled, block.fresh[rows] & (rows >= 0))
         over = np.empty((len(values) + 1, *scaled.shape), bool)
-        unalerted = np.zeros(len(rows), bool)
+        unalerted, slips = np.zeros(len(rows), bool), np.empty((2, *scaled.shape), bool)
         unalerted[places] = streaks == 0
         for charts, span in spans:
-            own, (below, above), (far, whole) = values[..., span], charts.limits[..., None], charts.gross
+            own, (far, whole) = values[..., span], charts.gross
             own[MISSES] = charts.misses(own[LEVELS])
             if charts.reference.movement is not None:
                 own[MOVEMENT] -= charts.reference.movement[:, None]
-            np.logical_or(own > above, own < -below, out=over[:-1, :, span])
+            over[:-1, :, span] = _outside(own, charts.limits)
+            slip = own[3] - earlier(own[5], 1, np.nan)  # A related sensor's drift makes no difference to it.
+            slips[..., span] = _outside(slip, np.stack([charts.limits[:, 3], charts.lone_limits[:, 1]], 1))
             over[-1, :, span] = far.outside(readings[span]).T
             if not self._gross_alerts:
                 over[-1, :, span] |= whole.outside(readings[span]).T & unalerted[span]
         lone = np.logical_or.reduce(over[SINGLE])
-        again = earlier(lone, 1, False)
+        again = earlier(summed(lone, 1, 2), 1, False)  # two rows in three
         for charts, span in spans if lone.any() else ():
             at_once = span.start + np.flatnonzero((lone[:, span] & ~again[:, span]).any(axis=0))
-            own, (below, above) = values[..., at_once][SINGLE], charts.lone_limits[..., None]
-            over[np.ix_(SINGLE, range(len(lone)), at_once)] &= (
-                again[:, at_once] | (own > above) | (own < -below)
-            )
+            further = _outside(values[..., at_once][SINGLE], charts.lone_limits)
+            over[np.ix_(SINGLE, range(len(lone)), at_once)] &= again[:, at_once] | further
         steps = self._steps[groups[places]]
         lasting = streaks >= LASTING
         if not (lasting.any() or over.any()):
@@ -149,12 +151,9 @@ class Blamer:
         times, before = block.times[at], np.where(block.steps[at] == NO_TIME, LONG * steps, block.steps[at])
         due = (streaks <= LASTING) | (times // (LONG * steps) != (times - before) // (LONG * steps))
         within = together(steps) // steps
-        jumped = _without_echoes(values, over)
-        for charts, span in spans if new[MISSES.start].any() else ():
-            some = span.start + np.flatnonzero(new[MISSES.start, :, span].any(axis=0))
-            jumped[:, some] |= _slipped(charts, values[MISSES, :, some]) & new[MISSES.start][:, some]
+        jumped = _without_echoes(values, over) | slips[1] & over[3]
         jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
-        due |= new.any(axis=(0, 1))[places] | jumps.any(axis=0)
+        due |= (new.any(axis=(0, 1)) | slips[0].any(axis=0))[places] | jumps.any(axis=0)
         due &= lasting | over.any(axis=(0, 1))[places]
         values = values[..., places[due]]
         values[:, np.isnan(scaled[:, places[due]])] = np.nan
@@ -207,9 +206,9 @@ class Blamer:
         known = np.where((known != expected) & (odd[0] > 1), charts.detector.usual[1, feature], known)
         expected = np.where(jumped | (known == seen), expected, known)
         found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
-        found["severity"] = np.fmax(
-            np.fmax(level, miss), np.where(jumped, np.abs(off) / charts.records[2, JUMP, feature], 0)
-        )
+        leap = np.where(jumped, np.abs(off) / charts.records[2, JUMP, feature], 0)
+        uncharted = np.abs(seen - charts.detector.usual[1, feature]) * scale / charts.furthest[feature]
+        found["severity"] = np.fmax.reduce([level, miss, leap]) * np.fmax(uncharted, 1)
         found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, jumps
         self._in_own_units(found, block, charts, places, feature, expected)
         if charts.reference.movement is not None:
@@ -273,6 +272,10 @@ def _ratios(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.fmax(np.fmax(values / bounds[1, ..., None], -values / bounds[0, ..., None]), 0)
 
 
+def _outside(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    return (values > bounds[1, ..., None]) | (values < -bounds[0, ..., None])
+
+
 def _without_echoes(values: np.ndarray, over: np.ndarray) -> np.ndarray:
     """The jumps, less the ordinary readings that lie far from their recent mean for 32 rows after a spike."""
     if not over[JUMP].any():
@@ -291,15 +294,15 @@ def _slipped(charts: Charts, misses: np.ndarray) -> np.ndarray:
 def _lingering(values: np.ndarray) -> np.ndarray:
     """The means that only remember a trouble, as the latest rows are back within half of them."""
     found = np.zeros(values.shape, bool)
-    for charts in (LEVELS, MISSES):
-        found[charts][1:] = np.logical_or.accumulate(values[charts][:-1] / values[charts][1:] < 0.5)
+    for mean in MEANS:
+        found[mean] = found[mean - 1] | (values[mean - 1] / values[mean] < 0.5)
     return found
 
 
 def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """(features, places): the jumps that follow none of the same sensor within so many `rows`."""
-    edges = np.flatnonzero(np.diff(jumps.ravel(), prepend=False))  # where runs begin and end, by turns
-    found, calm = np.zeros((len(jumps), len(places)), bool), np.diff(edges, prepend=-LOOKBACK)[::2]
+    edges = np.flatnonzero(jumps.ravel() != earlier(jumps.ravel(), 1, False))  # of runs, by turns
+    found, calm = np.zeros((len(jumps), len(places)), bool), (edges - earlier(edges, 1, -LOOKBACK))[::2]
     feature, row = np.divmod(edges[::2], jumps.shape[1])
     at = np.minimum(np.searchsorted(places, row), len(places) - 1)
     new = (places[at] == row) & (calm >= rows[at])
@@ -311,11 +314,13 @@ def _own_misses(charts: Charts, misses: np.ndarray) -> np.ndarray:
     """(3, features, rows): each sensor's own misses, and 0 for those that another's fault causes.
 
     The sensor that misses most is put back where the others expect it, until none is past its record.
+    Those put back before move with it, so that they stay where the rest expect them.
     """
     own, rows = np.zeros_like(misses), np.arange(misses.shape[-1])
+    pulls: list[tuple[np.ndarray, np.ndarray]] = []
     sigmas, records = (charts.deviations[1] * charts.scale)[:, None], charts.records[:, MISSES]
     for _ in range(SHORT * bool(charts.relations)):
-        odd = (_ratios(misses, records).max(axis=0) > 1) & ~own[..., rows].any(axis=0)
+        odd = _outside(misses, records).any(axis=0)
         if not len(some := np.flatnonzero(odd.any(axis=0))):
             break
         rows, misses, odd = rows[some], misses[..., some], odd[:, some]
@@ -324,8 +329,11 @@ def _own_misses(charts: Charts, misses: np.ndarray) -> np.ndarray:
         own[:, worst, rows] = misses[:, worst, each]
         moved = np.zeros((2, *odd.shape), np.float32)
         moved[0, worst, each] = 1
-        pull = np.subtract(*charts.misses(moved))
-        misses = misses - (pull * own[:, None, worst, rows]).astype(np.float32)
+        pull, pulls = np.subtract(*charts.misses(moved)), [(at[some], old[:, some]) for at, old in pulls]
+        for at, old in pulls:
+            pull -= old * pull[at, each]
+        pulls.append((worst, pull / pull[worst, each]))
+        misses = misses - pulls[-1][1] * own[:, None, worst, rows]
     return own
 
 

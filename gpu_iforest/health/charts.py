@@ -25,9 +25,9 @@ RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
 BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither movement nor jumps
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
+FURTHEST = 100  # of a sensor's ranges. Charts end there, or float32 would lose the other sensors beside it.
 CHUNK_CELLS = 1 << 16
 SLAB = 250_000  # multiplications
-_LARGEST = np.float32(1e12)
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,15 @@ class Charts:
     def _median(self) -> np.ndarray:
         return np.nan_to_num(self.detector.usual[1])
 
+    @cached_property
+    def furthest(self) -> np.ndarray:
+        return FURTHEST * np.fmax(np.ptp(reference_range(self.detector), axis=0) * self.scale, 1, dtype="f")
+
     def scaled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each reading's distance from its median, and the same with gaps filled as the forest fills them."""
         scaled = np.subtract(rows.T, self._median[:, None], dtype=np.float64)
         scaled *= self.scale[:, None]
-        scaled = np.clip(scaled.astype(np.float32), -_LARGEST, _LARGEST)
+        scaled = np.clip(scaled.astype(np.float32), -self.furthest[:, None], self.furthest[:, None])
         if not (missing := np.isnan(scaled)).any():
             return scaled, scaled
         filled = np.where(missing, np.float32(0), scaled)
@@ -122,7 +126,7 @@ class Charts:
         """(CHARTS, features): no record is smaller, as two of a sensor's last digit are no evidence."""
         digit = self.detector.limits.resolution if self.detector.limits else 0
         least = np.maximum(2 * digit, ROUNDING * np.abs(self._median)) * self.scale
-        least = np.tile(np.clip(least, 1e-20, _LARGEST), (CHARTS, 1))
+        least = np.tile(np.clip(least, 1e-20, self.furthest), (CHARTS, 1))
         least[MOVEMENT] = np.sqrt(least[MOVEMENT] / 4)
         return least
 
@@ -137,13 +141,12 @@ class Charts:
     def lone_limits(self) -> np.ndarray:
         """(2, SINGLE, features): the same for a row that is alone in passing them, as chance ones are.
 
-        They reach halfway to a gross reading, which is far in a long tail, and twice a miss's record.
+        They are twice the records, or halfway to a gross reading, which is further in a long tail.
         """
         records, (low, high, _) = self.records[:2, SINGLE], self.gross[0]
         with np.errstate(all="ignore"):
             times = np.abs([low, high] - self._median) * self.scale / records[:, 0] / 2
-            times = np.fmax(times[:, None], np.array([0, MOST, 0])[:, None])
-            return np.fmax(self.limits[:, SINGLE], times * records, dtype=np.float32)
+            return (np.fmax(times[:, None], MOST) * records).astype(np.float32)
 
     @cached_property
     def gross(self) -> tuple[Bounds, Bounds]:

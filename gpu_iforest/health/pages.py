@@ -241,7 +241,7 @@ def figure(value: float, difference: float) -> str:
     """A reading, with the decimals that show three digits of its `difference` from another."""
     if not (0 < difference < 1e12 and 1e-5 < abs(value) + difference < 1e12) or not math.isfinite(value):
         return f"{value:.6g}"
-    shown = min(difference, abs(value)) if abs(value) > difference / 1000 else difference
+    shown = min(difference, abs(value)) if abs(value) > min(difference, 1) / 1000 else difference
     return f"{value:z.{min(max(2 - math.floor(math.log10(shown)), 0), 9)}f}"
 
 

@@ -96,3 +96,46 @@ def test_a_sensor_without_a_reading_is_not_blamed_for_anothers_fault():
     monitor, later = Monitor(trees=20).fit(rows[:4000]), rows[4000:].copy()
     later.loc[4500:, "flow"] += 20
     assert monitor.score(later, mute="pressure").incidents.sensor.tolist() == ["flow"]
+
+
+def related(rows, seed):
+    """Four sensors that follow one load. Each one's own noise is about a fifth of its spread."""
+    load = np.random.default_rng(seed + 100).normal(size=(rows, 1))
+    table = frame(rows, seed).assign(time=pd.date_range("2025-01-01", periods=rows, freq="10min"))
+    table["power"] = frame(rows, seed + 50).flow
+    table[[*SENSORS, "power"]] += 5 * load
+    return table
+
+
+@pytest.fixture(scope="module")
+def driven():
+    return Monitor(trees=30).fit(related(6000, 0))
+
+
+@pytest.mark.parametrize("drift", [20, -9999, 1e30, np.inf])
+@pytest.mark.parametrize(("size", "rows"), [(16, 3), (6, 100)])
+def test_a_related_sensors_trouble_neither_hides_a_fault_nor_moves_its_blame(driven, drift, size, rows):
+    table = related(900, 1)
+    table.loc[100:, "flow"] += drift
+    table.loc[410 : 409 + rows, "heat"] += size
+    found = driven.score(table).incidents.query("kind == 'anomaly'")
+    assert found.sensor.tolist() == ["flow", "heat"]
+    assert table.time[410] <= found.first_page.iloc[1] <= table.time[420]
+
+
+@pytest.mark.parametrize("wild", [-9999, 1e30, -np.inf])
+def test_a_wild_reading_is_told_alone_with_what_was_expected_and_its_whole_severity(driven, wild):
+    table = related(400, 1)
+    true, table.loc[200, "flow"] = table.flow[200], wild
+    (incident,) = driven.score(table).incidents.itertuples()
+    assert incident.sensor == "flow" and incident.expected == pytest.approx(true, abs=4)
+    assert incident.severity > min(abs(wild) / 2, 1e8)
+
+
+def test_a_heavy_tail_seldom_pages_in_a_year_after_a_short_reference():
+    pages = 0
+    for seed in range(4):
+        table = frame(10_000, seed).assign(time=pd.date_range("2025-01-01", periods=10_000, freq="h"))
+        table["heat"] = np.random.default_rng(seed + 101).standard_t(5, len(table))
+        pages += Monitor(trees=30).fit(table[:1344]).score(table[1344:]).incidents.pages.sum()
+    assert pages <= 4

@@ -97,7 +97,13 @@ def test_a_step_from_nothing_is_not_put_down_to_rounding(score, tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "difference", "shown"),
-    [(61.234, 12.2, "61.2"), (2.97512, 0.004, "2.97512"), (2.6e-7, 0.43, "0.000"), (np.inf, np.inf, "inf")],
+    [
+        (0.3, 9999.3, "0.300"),
+        (61.234, 12.2, "61.2"),
+        (2.97512, 0.004, "2.97512"),
+        (2.6e-7, 0.43, "0.000"),
+        (np.inf, np.inf, "inf"),
+    ],
 )
 def test_figures_show_the_digits_that_differ(value, difference, shown):
     assert figure(value, difference) == shown
