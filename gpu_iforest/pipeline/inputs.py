@@ -91,10 +91,8 @@ class Inputs(ExitStack):
     ) -> None:
         super().__init__()
         self.options, self.schema, self.progress = options or ReadOptions(), schema, progress
-        self.twice, self.keep_features = (
-            twice or bool(self.options.context or self.options.skip_periods),
-            keep_features,
-        )
+        self.twice = twice or bool(self.options.context or self.options.skip_periods)
+        self.keep_features = keep_features
         data = list(data)
         tables = [each for each in data if isinstance(each, pa.Table)]
         self.frames = {f"frame {n}" if tables[1:] else FRAME_NAME: each for n, each in enumerate(tables, 1)}
@@ -130,12 +128,15 @@ class Inputs(ExitStack):
             return max(self.frames[name].nbytes, 1)
         return 1 if self.is_stream(name) else max(Path(self.places.get(name, name)).stat().st_size, 1)
 
+    def _are_several_files(self) -> bool:
+        return len(self.given) > 1 and not any(map(self.is_stream, self.names))
+
     def survey(self, strict: bool = False) -> None:
         """Put several inputs in the order of their dates. Plainly bad ones are dropped, unless `strict`.
 
         Names such as 10-Jan.csv don't sort. Inputs without dates keep their order, as do streams.
         """
-        if len(self.given) < 2 or any(map(self.is_stream, self.names)):
+        if not self._are_several_files():
             return
         room = HELD_BYTES
         for name in [name for name in self.names if name not in self.starts]:
@@ -160,14 +161,14 @@ class Inputs(ExitStack):
         self.names.remove(name)
 
     def drop_bad(self) -> bool:
-        """After an error, read every input to its end. Whether some were bad, and others are left."""
+        """After an error, read every input to its end. Whether some were bad."""
         count = len(self.names)
-        for name in list(self.names) if count > 1 and not any(map(self.is_stream, self.names)) else ():
+        for name in list(self.names) if self._are_several_files() else ():
             try:
                 deque(self.batches(name), maxlen=0)
             except InputError as error:
                 self.fail(name, error)
-        return 0 < len(self.names) < count
+        return len(self.names) < count
 
     def reread(self, options: ReadOptions) -> None:
         """Read with other options from now on."""

@@ -126,13 +126,8 @@ class Series:
         new: Callable[[int, Batch], Batch] | None = None,
         held: dict[int, np.ndarray] | None = None,
     ) -> None:
-        self._inputs, self._groups, self._stage, self._carried, self._new = (
-            inputs,
-            groups,
-            stage,
-            carried,
-            new,
-        )
+        self._inputs, self._groups, self._stage = inputs, groups, stage
+        self._carried, self._new = carried, new
         self._held = {} if held is None else held
         self._periods = [Periods.read(path) for path in inputs.options.skip_periods]
         self._spans: tuple[Source | None, list[Spans]] = None, []

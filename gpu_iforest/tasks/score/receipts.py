@@ -1,6 +1,6 @@
 """Receipts, which let --resume skip an output that the same job would make again.
 
-One holds a line of JSON, and then the tables of its inputs' observations as plain arrays.
+One holds a checksum of the rest, its stamp, and then each observation as a line of JSON and plain arrays.
 """
 
 import hashlib
@@ -20,6 +20,8 @@ from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.spool import Spool
 from gpu_iforest.tasks.paths import receipt_path
+
+_SUM = 32  # bytes of the checksum
 
 
 def job_key(model: str, reading: ReadOptions, options: ScoreOptions) -> str:
@@ -53,44 +55,36 @@ class Receipt:
     @cached_property
     def is_current(self) -> bool:
         """Whether neither the output nor what it came from has changed, and the receipt is whole."""
-        with suppress(OSError, ValueError, LookupError, TypeError), self._path.open("rb") as file:
-            head = json.loads(file.readline())
-            fresh = head["stamp"] == [*self._stamp, file_stamp(self._output)[1:]]
-            return fresh and hashlib.file_digest(file, "sha256").hexdigest() == head["sha256"]
+        with suppress(OSError), self._path.open("rb") as file:
+            if file.read(_SUM) == hashlib.file_digest(file, "sha256").digest():
+                file.seek(_SUM)
+                return file.readline() == self._heading()
         return False
+
+    def _heading(self) -> bytes:
+        return _line([*self._stamp, file_stamp(self._output)[1:]])
 
     def observations(self) -> Iterator[Observation]:
         with self._path.open("rb") as file:
-            head = json.loads(file.readline())
-            for clock, names in head["observations"]:
+            file.seek(_SUM)
+            file.readline()
+            for first, clock, names in map(json.loads, file):
                 tables = {name: np.load(file, allow_pickle=False) for name in names}
-                yield Observation(Clock(clock), tables).of_inputs(0, 1 << 30, self._first - head["first"])
+                yield Observation(Clock(clock), tables).of_inputs(0, 1 << 30, self._first - first)
 
     def save(self) -> None:
-        digest, listed = _Digest(), []
-        for seen in self.seen:
-            listed.append([seen.clock, list(seen.tables)])
-            for table in seen.tables.values():
-                np.lib.format.write_array(digest, table, allow_pickle=False)
-        stamp = [*self._stamp, file_stamp(self._output)[1:]]
-        head = {
-            "stamp": stamp,
-            "first": self._first,
-            "observations": listed,
-            "sha256": digest.sum.hexdigest(),
-        }
         self._path.parent.mkdir(exist_ok=True)
-        with self._path.open("wb") as file:
-            file.write(json.dumps(head).encode() + b"\n")
-            file.writelines(digest.parts)
+        with self._path.open("w+b") as file:
+            file.write(bytes(_SUM) + self._heading())
+            for seen in self.seen:
+                file.write(_line([self._first, seen.clock, list(seen.tables)]))
+                for table in seen.tables.values():
+                    np.save(file, table, allow_pickle=False)
+            file.seek(_SUM)
+            checksum = hashlib.file_digest(file, "sha256").digest()
+            file.seek(0)
+            file.write(checksum)
 
 
-class _Digest:
-    """A file that keeps what is written to it, and its checksum."""
-
-    def __init__(self) -> None:
-        self.sum, self.parts = hashlib.sha256(), Spool()
-
-    def write(self, data: bytes) -> None:
-        self.sum.update(data)
-        self.parts.append(data)
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"

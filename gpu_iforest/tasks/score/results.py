@@ -57,9 +57,7 @@ def result_tables(
             )
             added = {FILE: files, ROW: to_arrow(own.rows)} | added
         table = with_columns(own.table, added)
-        if is_folder(
-            options.output
-        ):  # Partitions are folders again there: readers refuse a column that is both.
+        if is_folder(options.output):  # Its partitions are folders. Readers refuse a column that is both.
             table = table.drop_columns(
                 [name for name in batch.source.partitions if name in table.column_names]
             )
@@ -113,13 +111,8 @@ class Outputs(ExitStack):
         restores: bool = True,
     ) -> None:
         super().__init__()
-        self._places, self._due, self._opened, self._top, self._restores = (
-            places,
-            deque(due),
-            opened,
-            top,
-            restores,
-        )
+        self._places, self._due, self._opened = places, deque(due), opened
+        self._top, self._restores = top, restores
         self._spool, self._waiting = Spool(), dict[int, deque[int]]()
         self._writer: Any = None
         self._best: list[pa.Table] = []

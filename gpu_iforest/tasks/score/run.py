@@ -100,7 +100,7 @@ class Run:
             state.restore(self.watch, inputs)
         self._past = {kind: dict(tails) for kind, tails in self.scorer.preparer.past.items()}
         self.shared = not paths.is_folder(options.output)
-        if self.shared and inputs.faults and not (state or job.keep):
+        if self.shared and not job.keep:
             places = dict.fromkeys(places, self._spare(options.output))
         self.places = {number: places[name] for number, name in enumerate(self.names)}
         self._receipts = self._receipts_for()
@@ -108,13 +108,9 @@ class Run:
             number for number, receipt in self._receipts.items() if options.resume and receipt.is_current
         }
         self._score_all()
-        old = bool(state and state.has_seen)
         waited = state.waited_until(self.watch) if state else NO_TIME
-        expects = not (
-            inputs.faults
-            or old
-            or (state and state.has_clock and not self.watch.tally.by_input["rows"].total())
-        )
+        self._idle = bool(state) and not self.watch.tally.by_input["rows"].total()
+        expects = not (inputs.faults or (state and state.has_seen) or (self._idle and state.has_clock))
         self.watch.finish(planned_times(inputs, self.scorer.groups), waited, bool(state), expects)
         for fault in inputs.faults.values():
             inputs.progress.failed(fault)
@@ -230,8 +226,7 @@ class Run:
         )
 
     def _write_the_rest(self) -> None:
-        options, watch, state = self.options, self.watch, self.job.state
-        idle = bool(state) and not watch.tally.by_input["rows"].total()
+        options, watch, idle = self.options, self.watch, self._idle
         tables: dict[str, Callable[[], Iterable[pa.Table]]] = {
             "events": lambda: map(published, watch.events.tables()),
             "sensors": lambda: [watch.tally.sensors(watch.events.led)],
@@ -242,20 +237,20 @@ class Run:
             if (place := getattr(options, name)) and not (
                 idle and name != "incidents" and Path(place).is_file()
             ):
-                with self.writer(self._spare(place) if self.inputs.faults and not state else place) as writer:
+                with self.writer(self._spare(place)) as writer:
                     for table in made():
                         writer.write(table)
         if (page := options.report) and not (idle and Path(page).is_file() and not self.summary.new_findings):
             from gpu_iforest.tasks.score.report import report_page
 
             text = report_page(self, self.summary)
-            with replacing(
-                self._spare(page) if self.inputs.faults and self.shared and not state else page
-            ) as draft:
+            with replacing(self._spare(page) if self.shared else page) as draft:
                 draft.write_text(text, "utf-8", "backslashreplace")
 
     def _spare(self, output: str) -> str:
-        """Where an output goes that lacks the bad inputs: it never replaces an earlier one."""
+        """Where an output goes. Without a state, one that lacks bad inputs never replaces an earlier one."""
+        if self.job.state or not self.inputs.faults:
+            return output
         if (spare := paths.spare_name(output)) != output:
             paths.refuse_overwriting([spare], self.inputs.paths)
             warnings.warn(f"the earlier {output} is kept; that of the good inputs is {spare}", DataWarning, 2)

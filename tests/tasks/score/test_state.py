@@ -337,6 +337,18 @@ def test_a_bad_input_hides_no_page_and_is_scored_once_it_is_mended(tmp_path, mod
     assert [len(load(path)) for path in (tmp_path / "out").glob("*.csv")] == [300] * 3
 
 
+def test_a_stopped_export_is_heard_beside_a_file_that_goes_bad_partway(
+    tmp_path, model, monkeypatch, any_batches
+):
+    nights = Nights(tmp_path, model)
+    nights(save(frame(300, 1), tmp_path / "in" / "0.csv"))
+    (tmp_path / "in" / "1.csv").write_text(frame(50_000, 2).to_csv(index=False) + "1,2,3,4,5,6\n")
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    summary = nights(tmp_path / "in")
+    assert len(summary.with_status("failed")) == 1 and silent(summary) == [None]
+
+
 def test_a_file_system_without_locks_is_not_another_run(tmp_path, model, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")

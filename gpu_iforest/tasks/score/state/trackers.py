@@ -71,18 +71,11 @@ def saved_trackers(watch: Watch) -> tuple[dict[str, Any], dict[str, Arrays]]:
 
 def restore_trackers(watch: Watch, facts: dict[str, Any], arrays: dict[str, Arrays]) -> None:
     """The inverse of `saved_trackers`, for whatever model the watch has."""
-    scorer, sight, events, before, now = (
-        watch.scorer,
-        watch.sight,
-        watch.events,
-        facts["model"],
-        layout_of(watch.scorer),
-    )
+    scorer, sight, events = watch.scorer, watch.sight, watch.events
+    before, now = facts["model"], layout_of(scorer)
     numbers = _places(before["groups"], now["groups"] if before["by"] == now["by"] else [])
     names = [[name.partition(" ")[2] for name in each["features"]] for each in (now, before)]
-    refitted = facts.get("forests", _forests_of(scorer)) != _forests_of(scorer) or (
-        "forests" not in facts and before != now
-    )
+    refitted = facts["forests"] != _forests_of(scorer) if "forests" in facts else before != now
     _restore_past(scorer, arrays.get("past", {}), numbers, before, _places(*names), refitted)
     for own, name in ((sight.clocks, "clocks"), (sight.scored, "scored"), (events.passed, "passed")):
         own[numbers[numbers >= 0]] = arrays["groups"][name][numbers >= 0]
@@ -123,10 +116,8 @@ def _restore_past(
 ) -> None:
     now, past = layout_of(scorer), scorer.preparer.past
     features = _places(now["features"], before["features"])
-    if refitted and (
-        before["context"] or now["context"]
-    ):  # What one model's curves left over means nothing to another.
-        features[:] = -1
+    if refitted and (before["context"] or now["context"]):
+        features[:] = -1  # What one model's curves left over means nothing to another.
     meters = np.r_[_places(now["steps"], before["steps"]), len(before["steps"]) + np.arange(2)]
     wanted = {"features": features, "values": columns, "held": columns, "meters": meters}
     for kind in (name for name in arrays if "." not in name):
