@@ -13,21 +13,22 @@ from gpu_iforest.options import ReadOptions, ScoreOptions
 
 @click.command()
 @options.model
-@click.argument("name", metavar="INPUT", type=click.Path(allow_dash=True, readable=False))
+@options.inputs
 @options.option(
     "--row", "N", "The row, from 1, as in source_row and peak_row.", type=options.COUNT, required=True
 )
 @options.as_json
 @options.quiet
 @options.reading
-def explain(model: str, name: str, row: int, as_json: bool, **flags: Any) -> None:
+def explain(model: str, inputs: tuple[str, ...], row: int, as_json: bool, **flags: Any) -> None:
     """Show why one row scores as it does.
 
     Prints its readings beside their usual ranges, its top sensors and its shortest path.
+    The row is in the last INPUT. Any others, such as the day before or the whole folder, give it its past.
     """
     from gpu_iforest.tasks.explain import explain_row
 
-    console.result(explain_row(model, name, row, ReadOptions.of(flags), console), as_json)
+    console.result(explain_row(model, inputs, row, ReadOptions.of(flags), console), as_json)
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """Why one row of a file scores as it does."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from gpu_iforest.pipeline.readings import LEFT_OUT_BY
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings
 from gpu_iforest.review.tracing import Trace, trace
-from gpu_iforest.tables import ReadOptions
+from gpu_iforest.tables import ReadOptions, expand_inputs
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.periods import apply_last
@@ -65,21 +65,29 @@ class Explained:
 
 
 def explain_row(
-    model: PathName, name: PathName, row: int, reading: ReadOptions | None = None, progress: Progress = SILENT
+    model: PathName,
+    names: Sequence[str],
+    row: int,
+    reading: ReadOptions | None = None,
+    progress: Progress = SILENT,
 ) -> Explained:
-    """`row` counts a file's rows of readings from 1, as source_row and peak_row do."""
-    scorer, last = Scorer(Model.load(model), reading), 0
-    with Inputs([name], reading, scorer.schema, progress) as inputs:
-        if len(inputs.paths) > 1:
-            raise InputError(f"{name} holds {len(inputs.paths):,} tables; name the one with the row")
+    """`row` counts the last input's rows of readings from 1, as source_row and peak_row do."""
+    scorer, last, passed = Scorer(Model.load(model), reading), 0, 0
+    name, *others = expand_inputs(names[-1:])
+    if others:
+        raise InputError(f"{names[-1]} holds {len(others) + 1:,} tables; name the one with the row after it")
+    with Inputs([name, *names[:-1]], reading, scorer.schema, progress) as inputs:
         apply_last(inputs)
+        inputs.survey(strict=True)
         for block in scorer.series(inputs, "Reading").blocks():
-            numbers = block.gathered(lambda batch: batch.rows)
-            if row in numbers:
-                return _explained(scorer, scorer.score(block), np.flatnonzero(numbers == row), row)
+            numbers = block.gathered(lambda batch: batch.rows) * (block.inputs == inputs.names.index(name))
+            if len(rows := np.flatnonzero(numbers == row)):
+                if not names[1:] and passed + rows[0] < sum(each.history for each in scorer.detectors):
+                    progress.say("If this file follows another, name that first: the row needs its past.")
+                return _explained(scorer, scorer.score(block), rows, row)
             scorer.preparer.prepare(block)
-            last = int(numbers.max(initial=last))
-    name = inputs.source.name if inputs.source else name
+            last, passed = int(numbers.max(initial=last)), passed + len(block)
+    name = inputs.source.name if inputs.source and not names[1:] else name
     if scorer.schema.fill(inputs.options).pivot:
         raise InputError(f"no pivoted row of {name} starts at row {row}; give a source_row or peak_row")
     period = inputs.options.since or inputs.options.until

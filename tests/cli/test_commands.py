@@ -12,7 +12,7 @@ from gpu_iforest.cli import cli, exits
 from gpu_iforest.jobs import ScoreOptions
 from gpu_iforest.options import BACKENDS
 from gpu_iforest.tables import ReadOptions
-from tests.plant import load
+from tests.plant import load, save
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
 
@@ -178,3 +178,18 @@ def test_explain_finds_the_alerting_machine_of_a_pivoted_row(run):
     assert (facts["group"], facts["is_anomaly"], facts["sensors"][0]["sensor"]) == ("B", True, "y")
     assert "no pivoted row" in run("explain", "m.npz", "long.csv", "--row", row + 1, code=1).stderr
     assert "the model's --by needs" in run("score", "m.npz", "faulty.csv", code=1).stderr
+
+
+def test_explain_gives_a_row_the_score_that_it_had_in_its_folder(run):
+    rows = load("faulty.csv")
+    for name, part in ("b", rows[:2410]), ("a", rows[2410:3000]), ("c", rows[3000:]):
+        save(part, Path(f"days/{name}.csv"))
+    run("score", "model.npz", "faulty.csv", "-o", "out.parquet")
+    for earlier in ("days", "days/b.csv"):
+        said = run("explain", "model.npz", earlier, "days/a.csv", "--row", 40, "--json")
+        assert json.loads(said.stdout)["anomaly_score"] == load("out.parquet").anomaly_score[2449]
+    assert "needs its past" in run("explain", "model.npz", "days/a.csv", "--row", 40).stderr
+    assert "needs its past" not in run("explain", "model.npz", "days/a.csv", "--row", 400).stderr
+    assert (
+        "a.csv has 590 rows" in run("explain", "model.npz", "days", "days/a.csv", "--row", 591, code=1).stderr
+    )
