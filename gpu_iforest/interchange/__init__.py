@@ -25,20 +25,20 @@ def to_onnx(model: Model, path: str | os.PathLike[str] | None = None, dtype: str
             f"the {detector.settings.method} forest can't be exported to ONNX: "
             "the standard, extended, robust, temporal and generalized forests can"
         )
-    if "schema" in model.reading:
-        from gpu_iforest.tables import Schema
+    from gpu_iforest.tables import Schema
 
-        if coded := Schema.from_dict(model.reading["schema"]).coded_columns():
-            raise InputError(
-                f"ONNX takes each row's numbers as they are, and the model watches {coded}: "
-                "fit it again without them (--exclude)"
-            )
+    schema = Schema.from_dict(model.reading["schema"]) if "schema" in model.reading else Schema(())
+    if coded := schema.coded_columns():
+        raise InputError(
+            f"ONNX takes each row's numbers as they are, and the model watches {coded}: "
+            "fit it again without them (--exclude)"
+        )
     if dtype not in ONNX_DTYPES:
         raise InputError(f"dtype must be {' or '.join(map(repr, ONNX_DTYPES))}; got {dtype!r}")
     extras.require("onnx", "onnx")
     from gpu_iforest.interchange.onnx_model import exported
 
-    graph = exported(detector, model.names, dtype)
+    graph = exported(detector, model.names, schema, dtype)
     if path is not None:
         with replacing(path) as draft:
             draft.write_bytes(graph.SerializeToString())

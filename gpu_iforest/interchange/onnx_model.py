@@ -1,6 +1,7 @@
 """A model as an ONNX graph of standard operators. Import this only through `interchange.to_onnx`."""
 
 import json
+from functools import reduce
 
 import numpy as np
 import onnx
@@ -17,17 +18,22 @@ from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.interchange.graph import Graph, element_type
 from gpu_iforest.interchange.onnx_past import GraphPast, Tensor
 from gpu_iforest.interchange.onnx_rows import prepared, standardised
+from gpu_iforest.tables import Schema
+from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
+from gpu_iforest.tables.conditions import Condition
+from gpu_iforest.tables.names import Names, fold
 
 OPSETS = {"": 18, "ai.onnx.ml": 3}
 IR_VERSION = 8
 MAX_NODES = 1 << 22  # of the trees; an ONNX file holds at most 2 GiB
 
 
-def exported(detector: Detector, names: list[str] | None, dtype: str) -> onnx.ModelProto:
+def exported(detector: Detector, names: list[str] | None, schema: Schema, dtype: str) -> onnx.ModelProto:
     g, forest = Graph(), detector.forest
-    paths, empty = _paths(g, forest, "readings")
+    readings = _blanked(g, schema, np.dtype(dtype).type)
+    paths, empty = _paths(g, forest, readings)
     if isinstance(detector, TemporalDetector):
-        exponent = _pooled(g, detector.temporal, "readings", g.Where(empty, np.nan, paths))
+        exponent = _pooled(g, detector.temporal, readings, g.Where(empty, np.nan, paths))
     else:
         exponent = g.Div(paths, forest.normaliser)
     scores = g.Where(empty, np.nan, _half_power(g, exponent), result="anomaly_score")
@@ -50,6 +56,27 @@ def exported(detector: Detector, names: list[str] | None, dtype: str) -> onnx.Mo
     )
     helper.set_model_props(model, {"features": json.dumps(names), "threshold": repr(detector.threshold)})
     return model
+
+
+def _blanked(g: Graph, schema: Schema, number: type[np.floating]) -> str:
+    """The input, with NaN for the model's codes for missing and in rows whose sensors fail its --where."""
+    readings, gap = "readings", number("nan")
+    for code in NumberFormat(missing=schema.missing).sentinels:
+        readings = g.Where(g.Equal(readings, number(code)), gap, readings)
+    for each in map(Condition.of, schema.where):
+        if name := Names(schema.sensors).get(each.column):
+            values, cut = (
+                g.Gather(readings, [schema.sensors.index(name)], axis=1),
+                number(TRUTHS.get(fold(each.value), each.number)),
+            )
+            tests = zip((g.Less, g.Equal, g.Greater), (-np.inf, cut, np.inf), strict=True)
+            met = [
+                test(values, cut)
+                for test, reading in tests
+                if each.met_by_readings(np.array([reading], number))
+            ]
+            readings = g.Where(reduce(g.Or, met), readings, gap)
+    return readings
 
 
 def _paths(g: Graph, forest: Forest, readings: str) -> tuple[str, str]:

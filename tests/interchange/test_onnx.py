@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest import InputError, IsolationForest, RobustIsolationForest
+from gpu_iforest import InputError, IsolationForest, Monitor, RobustIsolationForest, load
 from gpu_iforest.detectors import Calibration, Detector, Model, Settings, fit
 from gpu_iforest.interchange import to_onnx
 from tests.estimators.kinds import FORESTS
@@ -91,3 +91,19 @@ def test_a_missing_extra_gives_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r'pip install ".\[onnx\]"'):
         to_onnx(Model({"": detector_of(random_forest("axis"))}))
+
+
+@pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
+@pytest.mark.parametrize("sign", ["<", "<=", ">", ">=", "==", "!=", None])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_models_codes_for_missing_and_its_conditions_go_with_it(sign, dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(3000, 3)), columns=["mode", "flow", "heat"])
+    rows["mode"] = np.repeat(rng.permutation([0.1, 0.2, 0.3] * 2), 500)
+    rows.iloc[5::97, 0], rows.iloc[7::89, 0], rows.iloc[9::83, 2] = np.nan, -99.9, -99.9
+    flags = {"where": f"Mode {sign} 0.2"} if sign else {"method": "temporal"}
+    monitor = Monitor(trees=6, missing=[-99.9, "off"], **flags).fit(rows)
+    monitor.save(tmp_path / "model.npz")
+    scores, _ = run(load(tmp_path / "model.npz").to_onnx(dtype=dtype), rows.to_numpy(dtype))
+    assert_array_equal(scores, monitor.score(rows.astype(dtype)).rows.anomaly_score)
+    assert (0.2 < np.isnan(scores).mean() < 0.8) == bool(sign)
