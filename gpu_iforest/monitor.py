@@ -2,15 +2,18 @@
 
 import inspect
 import os
-from collections.abc import Mapping
-from dataclasses import fields
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from gpu_iforest.detectors import Model, Settings
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.options import Cluster, FitOptions, ReadOptions, ScoreOptions
-from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.schema import schema_of
+from gpu_iforest.tables import Schema
+from gpu_iforest.tables.names import Names, fold
 from gpu_iforest.tasks.periods import apply_last
 from gpu_iforest.tasks.score.result import KeptRows, Result
 from gpu_iforest.tasks.score.run import Job
@@ -25,6 +28,12 @@ _DEFAULTS = {
     for each in fields(record)
 }
 _FIT_ONLY = {each.name for each in fields(FitOptions)}
+_SCORE_ONLY = {each.name for each in fields(ScoreOptions) + fields(Cluster)} - {"backend", "limit"}
+
+
+class _Warning(Progress):
+    def failed(self, problem: str) -> None:
+        warnings.warn(f"an input was left out: {problem}", DataWarning, stacklevel=2)
 
 
 class Monitor:
@@ -32,10 +41,10 @@ class Monitor:
 
     Each flag of the commands `fit` and `score` is a parameter of the same name, here or to either method.
     A list stands for a repeated flag. Flags given here that choose the reference's rows or columns, such as
-    `until` or `exclude`, apply only to `fit`.
+    `until` or `exclude`, apply only to `fit`. Print a fitted monitor to see which columns it watches.
 
     Data is a pandas, polars or Arrow frame, the path of a file or a folder, or a list of those.
-    A DatetimeIndex is the clock.
+    A DatetimeIndex is the clock. A bad input among several is left out of a result, with a warning.
 
     Examples
     --------
@@ -55,14 +64,17 @@ class Monitor:
     fitted: "Fitted"
     """What `fit` did: `to_dict()` gives what `fit --json` prints."""
 
-    def __init__(self, *, progress: Progress = SILENT, **flags: Any) -> None:
-        self._flags, self._progress = _checked(flags), progress
+    def __init__(self, *, progress: Progress | None = None, **flags: Any) -> None:
+        self._flags, self._progress = _checked(flags), progress or _Warning()
         self._file: str | None = None
+        self._scoring: dict[str, Any] = {}
+        self._columns = ""
         for record in (ReadOptions, FitOptions, ScoreOptions):
             record.of(flags)
 
     def __repr__(self) -> str:
-        return f"Monitor({', '.join(f'{name}={value!r}' for name, value in self._flags.items())})"
+        call = f"Monitor({', '.join(f'{name}={value!r}' for name, value in self._flags.items())})"
+        return "\n".join([call, self._columns, *self.fitted.lines()]) if self._columns else call
 
     def fit(
         self,
@@ -80,9 +92,11 @@ class Monitor:
         from gpu_iforest.tasks.fit.training import fit_inputs, refuse_shrinking, settings_of
         from gpu_iforest.tasks.paths import check_model_path
 
-        flags = {name: value for name, value in self._flags.items() if name != "mute"} | _checked(flags)
-        options = ScoreOptions.of({name: flags[name] for name in ("backend", "limit") if name in flags})
-        with self._inputs(data, ReadOptions.of(flags))[0] as inputs:
+        if wrong := _SCORE_ONLY & flags.keys():
+            raise InputError(f"{min(wrong)} is no part of a model: give it to Monitor or to score")
+        flags, mute = self._flags | _checked(flags), flags.get("mute")
+        options = ScoreOptions.of(flags)
+        with self._inputs(data, ReadOptions.of(flags | {"mute": mute}))[0] as inputs:
             if output is not None:
                 check_model_path(os.fspath(output), inputs.paths)
             apply_last(inputs)
@@ -93,8 +107,15 @@ class Monitor:
             if not force:
                 refuse_shrinking(os.fspath(output), fitted.model)
             fitted.model.save(output)
-        self.fitted, self.model, self._file = fitted, fitted.model, os.fspath(output) if output else None
+        self._adopt(fitted, inputs, flags)
+        self._file = os.fspath(output) if output else None
         return self
+
+    def _adopt(self, fitted: "Fitted", inputs: Inputs, flags: Mapping[str, Any]) -> None:
+        """Where a fit had its own value for one of the monitor's flags, scoring goes by that one."""
+        self.fitted, self.model, self._file = fitted, fitted.model, None
+        self._columns = inputs.source.describe() if inputs.source else ""
+        self._scoring = {name: flags[name] for name in self._flags.keys() - ReadOptions.OF_REFERENCE}
 
     def score(self, data: Any, **flags: Any) -> Result:
         """Score later readings. With `output`, their rows are written there and not kept in the result."""
@@ -102,10 +123,7 @@ class Monitor:
             raise InputError("this Monitor has no model yet: call fit, or Monitor.load")
         if wrong := _FIT_ONLY & flags.keys():
             raise InputError(f"{min(wrong)} chooses the forest: give it to Monitor or to fit")
-        flags = {
-            name: value for name, value in self._flags.items() if name not in ReadOptions.OF_REFERENCE
-        } | _checked(flags)
-        return self._scored(data, flags, None)
+        return self._scored(data, self._scoring | _checked(flags), None)
 
     def detect(self, data: Any, *, settings: Settings | None = None, **flags: Any) -> Result:
         """Fit to some rows and score the same rows, which ranks them against one another."""
@@ -135,13 +153,13 @@ class Monitor:
                 from gpu_iforest.tasks.fit.training import fit_inputs
 
                 check_outputs(inputs, options, None, keeps)
-                self.fitted = fit_inputs(inputs, settings, options.backend, healthy=False)
-                self.model, self._file = self.fitted.model, None
+                self._adopt(fit_inputs(inputs, settings, options.backend, healthy=False), inputs, flags)
+                inputs.options = replace(inputs.options, context=())  # The model has it now.
                 for line in self.fitted.lines()[:2]:
                     self._progress.say(line)
             fitted, detailed = (
                 self.fitted if settings else None,
-                keeps and bool(inputs.paths or options.state),
+                keeps and bool(inputs.paths or options.state or reading.skip_periods),
             )
             job = Job(
                 self.model,
@@ -157,20 +175,16 @@ class Monitor:
 
     def _inputs(self, data: Any, reading: ReadOptions, **how: Any) -> tuple[Inputs, list[Any]]:
         """The inputs, and for each frame among them, itself and the columns that its index gave."""
-        given, frames = list(data) if isinstance(data, list | tuple) else [data], []
+        given, frames = list(data) if isinstance(data, list | tuple | Iterator) else [data], []
         for at, each in enumerate(given):
             if not isinstance(each, str | os.PathLike):
                 from gpu_iforest.pipeline.frames import as_table, is_frame
 
-                if not is_frame(each):
+                if not is_frame(each := each.to_frame() if hasattr(each, "to_frame") else each):
                     raise InputError(
                         f"data must be a pandas, polars or Arrow frame, or a path; got {type(each).__name__}"
                     )
-                named = (
-                    reading.by or (how["schema"].by if how.get("schema") else "") or "",
-                    reading.time or "",
-                )
-                given[at], levels = as_table(each, tuple(",".join(named).split(",")))
+                given[at], levels = as_table(each, _wanted_levels(each, reading, how.get("schema")))
                 frames.append((each, levels))
         return Inputs(given, reading, progress=self._progress, **how), frames
 
@@ -186,10 +200,21 @@ class Monitor:
 
     @classmethod
     def load(cls, path: PathName, **flags: Any) -> Self:
-        """The monitor of a model file from `save`, from the command `fit`, or from an estimator."""
+        """The monitor of a model file from `save`, from the command `fit`, or from an estimator.
+
+        All `flags` apply to `score`. Another `fit` starts afresh from them, and not from the model's.
+        """
         monitor = cls(**flags)
-        monitor.model, monitor._file = Model.load(path), os.fspath(path)
+        monitor.model, monitor._file, monitor._scoring = Model.load(path), os.fspath(path), flags
         return monitor
+
+
+def _wanted_levels(frame: Any, reading: ReadOptions, schema: Schema | None) -> tuple[str, ...]:
+    """Numbers in a pandas index are no sensors, but they may be the group or the clock."""
+    known = (schema.by, schema.time, *schema.left_out) if schema else ()
+    names = Names(",".join(filter(None, (reading.by, reading.time, *known))).split(","))
+    levels = frame.index.names if hasattr(frame, "iloc") else ()
+    return tuple(name for name in map(str, levels) if names.get(name) or "time" in fold(name))
 
 
 def _checked(flags: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 from gpu_iforest.errors import InputError
@@ -59,6 +59,8 @@ class Options:
             value, declared = getattr(self, each.name), each.metadata["flag"]
             if value is each.default or declared.takes is None:
                 continue
+            if hasattr(value, "columns"):  # Going through a frame would give its columns.
+                raise InputError(f"{as_flag(each.name)} takes no frame: write it to a file, and name that")
             several = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             if isinstance(each.default, tuple):
                 value = tuple(_written(item) for item in several if item is not None)
@@ -66,6 +68,8 @@ class Options:
                 value = each.default
             elif declared.kind in (str, os.PathLike):
                 value = ",".join(map(_written, several)) if several else None
+            elif declared.kind is float and not isinstance(value, Real):
+                raise InputError(f"{as_flag(each.name)} takes a number, not {value!r}")
             if isinstance(declared.takes, tuple) and value not in (each.default, *declared.takes):
                 choices = " or ".join(map(repr, declared.takes))
                 raise InputError(f"{as_flag(each.name)} takes {choices}, not {value!r}")

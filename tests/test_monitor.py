@@ -14,7 +14,7 @@ from distributed import Client
 from numpy.testing import assert_array_equal
 
 import gpu_iforest
-from gpu_iforest import InputError, Monitor, TemporalIsolationForest
+from gpu_iforest import DataWarning, InputError, Monitor, TemporalIsolationForest
 from gpu_iforest.cli import cli
 from gpu_iforest.tables import reader
 from gpu_iforest.tasks.score.cluster import pieces
@@ -167,6 +167,83 @@ def test_a_saved_monitor_is_a_model_for_the_commands(monitor, rows, folder):
     assert printed["findings"] == Monitor.load("model.npz").score("in.csv").summary.to_dict()["findings"]
 
 
+@pytest.mark.parametrize(
+    "indexed",
+    [
+        lambda rows: rows.astype({"time": str}).set_index("time"),
+        lambda rows: rows.astype({"time": object}).set_index("time"),
+        lambda rows: rows.assign(time=rows.time.dt.as_unit("s").astype(int)).set_index("time"),
+        lambda rows: pa.Table.from_pandas(rows.set_index("time").rename_axis(None)),
+    ],
+)
+def test_an_index_is_the_clock_however_its_times_are_written(indexed):
+    rng = np.random.default_rng(0)
+    history, rows = (awkward(rng, 1500, None, False)[["time", *SENSORS[:2]]][::-1] for _ in range(2))
+    expected = Monitor(trees=6).fit(history, output="model.npz").score(rows).rows.anomaly_score
+    assert_array_equal(gpu_iforest.load("model.npz").anomaly_score(indexed(rows)), expected)
+    found = Monitor(trees=6).fit(indexed(history)).score(indexed(rows)).rows
+    assert_array_equal(found["anomaly_score"], expected)
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names", "ignore::gpu_iforest.DataWarning")
+@pytest.mark.parametrize("where", ["flow > 0", "mode == run"])
+@pytest.mark.parametrize("flags", [{"method": "temporal"}, {"window": 8, "context": "pressure"}, {}])
+def test_a_loaded_estimator_leaves_out_the_stops_of_rows_with_no_clock(flags, where):
+    rng = np.random.default_rng(0)
+    history, rows = (
+        each.drop(columns="time").assign(mode=np.where(each.flow > 0, "run", "stop"))
+        for each in (awkward(rng, 1500, None, False) for _ in range(2))
+    )
+    monitor = Monitor(trees=6, where=where, missing=-9999, **flags).fit(history, output="model.npz")
+    expected, forest = monitor.score(rows).rows.anomaly_score, gpu_iforest.load("model.npz")
+    assert_array_equal(expected.isna()[1:], rows.flow[1:] == 0)
+    assert_array_equal(forest.anomaly_score(rows), expected)
+    if "flow" in where:
+        assert_array_equal(forest.anomaly_score(rows.drop(columns="mode").to_numpy()), expected)
+
+
+def test_a_flag_of_a_fit_outranks_the_monitors_as_it_does_in_the_saved_model(rows):
+    monitor = Monitor(trees=6, where="flow > 0", by="heat", limit="flow > 0", threshold=0.6)
+    monitor.fit(frame(2000, 0, ["a", "b"]), where="flow > 9", by="machine", limit="", output="model.npz")
+    live, saved = monitor.score(rows), Monitor.load("model.npz", threshold=0.6).score(rows)
+    assert live.rows.equals(saved.rows) and live.findings == saved.findings
+    assert_array_equal(live.rows.anomaly_score.isna(), rows.flow <= 9)
+
+
+def test_a_loaded_monitors_flags_choose_the_rows_to_score(monitor, rows):
+    monitor.save("model.npz")
+    Path("stops.csv").write_text("start,end\n2025-01-01 00:01:40,2025-01-01 00:01:49\n")
+    result = Monitor.load("model.npz", since=rows.time[50], skip_periods="stops.csv").score(rows)
+    Path("stops.csv").write_text("start,end\n2025-01-01,2025-01-01\n")
+    assert len(result.rows) == 850 and result.rows.anomaly_score.isna().sum() == 10
+    assert result.events.alerts.sum() == result.rows.is_anomaly.sum() > 0
+
+
+def test_detect_takes_a_context(rows):
+    flags = {"trees": 6, "by": "machine", "context": "flow"}
+    result = Monitor(**flags).detect(rows)
+    words = [word for name, value in flags.items() for word in (f"--{name}", value)]
+    invoke("detect", save(rows, Path("in.csv")), "-o", "out.parquet", "--report", "out.html", *words)
+    assert_array_equal(result.rows.anomaly_score, load("out.parquet").anomaly_score)
+    assert result.summary.to_dict()["context"] == ["flow"] and len(result.events)
+
+
+def test_a_bad_input_among_several_is_not_dropped_in_silence(monitor, rows):
+    with pytest.warns(DataWarning, match="left out: frame 1: there is no column 'heat'"):
+        result = monitor.score(iter([rows[:100].drop(columns="heat"), rows[100:]]))
+    assert result.rows.index.equals(rows.index[100:])
+
+
+def test_a_fitted_monitor_says_what_it_watches(monitor):
+    assert "Using 3 columns: flow, pressure, heat.\nLeft out: time (time)" in repr(monitor)
+
+
+def test_a_series_is_a_frame_of_one_sensor():
+    readings = frame(600).set_index("time").flow.rename(None)
+    result = Monitor(trees=6).fit(readings).score(readings, state="state.npz", output="out.csv")
+    assert result.plot(0).axes[0].get_ylabel() == "0" and result._repr_html_() is None
+
+
 def test_each_flag_is_a_parameter_of_the_same_name():
     flags = {parameter.name for name in ("fit", "score") for parameter in cli.commands[name].params}
     own = {"inputs", "model", "force", "as_json", "quiet", "fail_on_anomaly"}
@@ -181,6 +258,9 @@ def test_each_flag_is_a_parameter_of_the_same_name():
         (lambda rows: Monitor().fit(rows[SENSORS].to_numpy()), InputError, "frame, or a path"),
         (lambda rows: Monitor().fit(pl.from_pandas(rows).lazy()), InputError, "collect"),
         (lambda rows: Monitor(by="pump").fit(rows), InputError, "pump"),
+        (lambda rows: Monitor().fit(rows, threshold=0.6), InputError, "give it to Monitor or to score"),
+        (lambda rows: Monitor(threshold="0.6"), InputError, "takes a number"),
+        (lambda rows: Monitor(skip_periods=rows), InputError, "write it to a file"),
         (lambda rows: Monitor().fit(rows[:0]), InputError, "no row"),
     ],
 )

@@ -13,12 +13,12 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from gpu_iforest import backends, detectors, interchange
-from gpu_iforest.arrays import dense
+from gpu_iforest.arrays import dense, empty_rows
 from gpu_iforest.detectors import METHODS, Detector, Model, Settings
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.estimators import lazy, tensors
 from gpu_iforest.estimators.coding import adopt_columns, coding, credited, feature_names, model_of
-from gpu_iforest.estimators.frames import clocks_of, oldest_first
+from gpu_iforest.estimators.frames import as_frame, clocks_of, oldest_first
 from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
 from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.review import importance, ranges, shares, tracing
@@ -124,16 +124,18 @@ class BaseForest(BaseDetector):
 
     def _over_rows(self, X: Any, compute: Callable[[Any, Any], Any]) -> Any:
         """`compute(rows, starts)` for X. If it has a clock, its order and gaps count as in a job."""
-        detector = self.detector_
-        if not (clocks := clocks_of(self, X) if detector.history or coding(self) else []):
-            rows = as_rows(self, X, reset=False)
-            with tensors.reading(X, rows):
-                return compute(rows, None)
+        detector, schema = self.detector_, coding(self)
+        clocks = clocks_of(self, X) if detector.history or schema else []
         plain = len(clocks) == 1 and clocks[0].dtype.kind in "Mm" and clocks[0].size
-        if coding(self) or not plain:  # It must be read as a file is.
+        stops = schema and schema.where
+        if (clocks and (schema or not plain)) or (stops and as_frame(X) is not None):
             from gpu_iforest.estimators.timed import over_series
 
-            return over_series(self, X, compute)
+            return over_series(self, X, compute)  # It must be read as a file is.
+        if not clocks:
+            rows = as_rows(self, X, reset=False)
+            with tensors.reading(X, rows):
+                return compute(rows, _restarts(rows) if stops and detector.history else None)
         rows, (order, ticks) = as_rows(self, X, reset=False), oldest_first(clocks[0])
         pace = self.model_.references[0].pace if detector.views else None
         starts = gaps(steps_of(ticks), None if pace is None else Pace(*pace))[1:].nonzero()[0] + 1
@@ -231,6 +233,12 @@ def seed_from(random_state: Any) -> Any:
     if isinstance(random_state, Integral):
         return random_state
     return int(check_random_state(random_state).randint(1 << 32, dtype=np.int64))
+
+
+def _restarts(rows: Any) -> np.ndarray | None:
+    """The rows whose past begins afresh, as they follow those that a model's --where has blanked."""
+    stopped = empty_rows(rows)
+    return found if len(found := np.flatnonzero(stopped[:-1] > stopped[1:]) + 1) else None
 
 
 def _margins(threshold: float, scores: Any) -> Any:

@@ -14,6 +14,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import runs_backwards
 from gpu_iforest.features.states import States
 
+TIMES = (nw.Datetime, nw.Date)
 CATEGORICAL = (nw.Categorical, nw.Enum)
 UNTYPED = (nw.Object, nw.Unknown, *CATEGORICAL)  # these may hold numbers: only converting tells
 
@@ -49,19 +50,19 @@ def as_frame(X: Any) -> nw.DataFrame | None:
         return None
     if frame.implementation.is_pandas_like():
         return frame
-    # A filtered pandas frame takes its index along into Arrow and Parquet, as a column.
+    # A pandas frame takes its index along into Arrow and Parquet, as a column. One of times is the clock.
     index = [name for name in frame.columns if name.startswith("__index_level_")]
-    return frame.drop(index) if index else frame
+    labels = [name for name in index if not isinstance(frame[name].dtype, TIMES)]
+    return frame.drop(labels) if labels else frame
 
 
 def not_sensors(estimator: Any, frame: nw.DataFrame) -> list[str]:
     """A frame's columns of times, and those that a loaded model's own reference had beside its sensors."""
     left_out, names = getattr(estimator, "_left_out", ()), getattr(estimator, "feature_names_in_", ())
-    times = (nw.Datetime, nw.Date)
     return [
         name
         for name, kind in frame.schema.items()
-        if isinstance(kind, times) or (name in left_out and name not in names)
+        if isinstance(kind, TIMES) or (name in left_out and name not in names)
     ]
 
 
@@ -76,14 +77,14 @@ def clocks_of(estimator: Any, X: Any) -> list[np.ndarray]:
 
     They are datetime64 or timedelta64, unless a loaded model knows the column as its time.
     """
-    found = []
+    found, left_out = [], getattr(estimator, "_left_out", {})
     if nw.dependencies.is_pandas_dataframe(X):
-        levels = map(X.index.get_level_values, range(X.index.nlevels))
-        times = (level.to_timestamp() if hasattr(level, "to_timestamp") else level for level in levels)
-        found = [each.to_numpy(f"{each.dtype.kind}8[us]") for each in times if each.dtype.kind in "Mm"]
+        for level in map(X.index.get_level_values, range(X.index.nlevels)):
+            level = level.to_timestamp() if hasattr(level, "to_timestamp") else level
+            if (typed := level.dtype.kind in "Mm") or left_out.get(level.name) == "time":
+                found.append(level.to_numpy(f"{level.dtype.kind}8[us]" if typed else None))
     if type(X) is np.ndarray or has_only_sensors(estimator, X) or (frame := as_frame(X)) is None:
         return found
-    left_out = getattr(estimator, "_left_out", {})
     columns = (frame[name] for name in not_sensors(estimator, frame) if left_out.get(name, "time") == "time")
     return found + [
         (each.cast(nw.Datetime()) if each.dtype == nw.Date else each).to_numpy() for each in columns

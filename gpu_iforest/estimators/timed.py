@@ -32,6 +32,7 @@ from gpu_iforest.tasks.fit.stretches import StretchSample
 
 def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
     """Consecutive rows with no clock, as a loaded model's forest takes them."""
+    failed: Any = False
     if (codes := NumberFormat(missing=schema.missing).sentinels) or schema.where:
         rows = rows if on_device(rows) else dense(rows)
         rows = rows.astype(np.result_type(rows.dtype, np.float32))
@@ -39,20 +40,23 @@ def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
             rows[rows == rows.dtype.type(code)] = np.nan
         for each in map(Condition.of, schema.where):
             if (name := Names(schema.sensors).get(each.column)) and name not in schema.states:
-                rows[~each.met_by_readings(rows[:, schema.sensors.index(name)])] = np.nan
+                failed |= ~each.met_by_readings(rows[:, schema.sensors.index(name)])
+                rows[failed] = np.nan
     if not (schema.steps or schema.context) or on_device(rows) or is_sparse(rows):
         return rows
     rows = np.asarray(dense(rows), np.result_type(rows.dtype, np.float32))
     if schema.clock_place is not None and rows.shape[1] < len(schema.features):
         rows = np.insert(rows, schema.clock_place, np.nan, axis=1)
     contexts = {0: estimator.detector_.context} if schema.context else None
-    return Preparer(schema.stepped_features, contexts=contexts).prepare(Readings.of_array(rows)).features
+    readings = replace(Readings.of_array(rows), failed=np.zeros(len(rows), bool) | failed)
+    return Preparer(schema.stepped_features, contexts=contexts).prepare(readings).features
 
 
 def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
     """A condition of the model's --where is passed over if the frame lacks its column."""
     model: Model = estimator._current_model()
-    table, schema, timed = as_table(X)[0], schema_of(model), bool(clocks_of(estimator, X))
+    schema, timed = schema_of(model), bool(clocks_of(estimator, X))
+    table = as_table(X, tuple(schema.left_out))[0]
     where = tuple(text for text in schema.where if Names(table.column_names).get(Condition.of(text).column))
     settle = schema.settle if where and timed else None
     schema = replace(schema, where=where, settle=settle, pivot=None, every=None)

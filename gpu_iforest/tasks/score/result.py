@@ -118,7 +118,7 @@ class Result:
         extras.require("matplotlib", "report")
         from gpu_iforest.tasks.score.report import sensor_plot
 
-        return sensor_plot(self._run, sensor, None if group is None else str(group), ax)
+        return sensor_plot(self._run, str(sensor), None if group is None else str(group), ax)
 
     def to_html(self) -> str:
         """The page that `--report` writes."""
@@ -133,7 +133,7 @@ class Result:
 
         try:  # In a frame of its own, the page's styles don't reach the notebook.
             page, style = escape(self.to_html()), "width:100%;height:48em;border:0"
-        except ImportError:
+        except (ImportError, InputError):
             return None
         return f'<iframe sandbox srcdoc="{page}" style="{style}"></iframe>'
 
