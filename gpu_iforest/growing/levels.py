@@ -14,6 +14,7 @@ STATES = 8  # a step of over 1 / STATES of the largest reading is a change of st
 JITTER = 2.0**-40  # of a reading: a smaller step is the rounding of float64 arithmetic
 GAP_STEPS = 12  # mean steps between neighbouring readings, which a gap must exceed
 HELD_VALUES = 5  # With fewer values that are each held once, they are set points.
+SCALE_MARKS = 40  # at most, on the scale that a few set points are chosen from
 
 
 def ranked(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -63,8 +64,8 @@ def separate_readings(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`ordered` and its `counts`, with one row for each value that was measured once and then held.
 
-    `columns` are the same (sensors, rows) in time order. A set point comes back, or is one of a few that
-    lie well apart, and so keeps its rows.
+    `columns` are the same (sensors, rows) in time order. A set point comes back, or is one of a few round
+    values, and so keeps its rows.
     """
     held = np.flatnonzero(2 * np.count_nonzero(columns[:, 1:] == columns[:, :-1], axis=1) > counts)
     ordered, counts = ordered.copy() if len(held) else ordered, counts.copy()
@@ -72,14 +73,20 @@ def separate_readings(
         values, rows = np.unique(ordered[sensor, : counts[sensor]], return_counts=True)
         read = columns[sensor, ~np.isnan(columns[sensor])]
         visits = np.sort(read[np.append(True, read[1:] != read[:-1])])
-        once = visits.searchsorted(values, "right") - visits.searchsorted(values) == 1
-        if np.sum(once & (rows > 1)) >= max(HELD_VALUES, len(values) / 2) and not _has_states(
-            np.diff(values).min(), np.ptp(values)
-        ):
-            kept = np.repeat(values, np.where(once, 1, rows))
+        times = visits.searchsorted(values, "right") - visits.searchsorted(values)
+        if np.sum((times == 1) & (rows > 1)) >= max(HELD_VALUES, len(values) / 2) and not _are_set(values):
+            kept = np.repeat(values, np.where(times > 2, rows, times))
             ordered[sensor], counts[sensor] = np.nan, len(kept)
             ordered[sensor, : len(kept)] = kept
     return ordered, counts
+
+
+def _are_set(values: np.ndarray) -> bool:
+    """Whether sorted values lie well apart on a coarse scale, as chosen ones do and measured ones don't."""
+    if not _has_states(np.diff(values).min(), np.ptp(values)):
+        return False
+    marks = np.outer(np.arange(1, SCALE_MARKS + 1), (values - values[0]) / np.ptp(values))
+    return bool((np.abs(marks - np.rint(marks)) < 1e-3).all(axis=1).any())
 
 
 def find_levels(

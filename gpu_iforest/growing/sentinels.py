@@ -1,7 +1,7 @@
 """Finding the readings of a reference that are no measurements, such as -9999 or 9.9E+37.
 
 A failure code is a sentinel however often it comes, if it lies over two ranges from the rest. That is a
-usual one such as 9999, 32767 or 1e30, or a huge value that repeats and is a million times the rest.
+usual one such as 9999, 3276.7 or 1e30, or a huge value that repeats and is a million times the rest.
 Any other sentinel fills at most 5% of the rows, and lies over 30 ranges from the rest; or over 2, if the
 same non-zero value repeats in a continuous signal. A far value that fills more rows is a level.
 """
@@ -12,7 +12,10 @@ from gpu_iforest.growing.levels import MODE_ROWS, STATES, ranked
 
 RARE = 0.05
 SENTINEL_RANGES, REPEAT_RANGES = 30, 2
-CODES = (999, 9999, 99999, 999999, 32767, 32768, 65535)  # of either sign
+_WHOLE_CODES = (999, 7999, 9999, 99999, 999999, 9999999, 32767, 32768, 65535)
+CODES = [
+    code / scale for code in _WHOLE_CODES for scale in (1, 10, 100) if code >= 300 * scale
+]  # of either sign
 HUGE, ABSURD = 1e9, 9.9e29  # From the first on, a value may be a code. From the second on, it is one.
 MOST_CODES = 8  # in one sensor
 WIDEST = np.array([[-1], [1]]) * np.finfo(np.float64).max
@@ -40,7 +43,8 @@ def drop_sentinels(ordered: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _is_code(values: np.ndarray) -> np.ndarray:
-    return np.isin(np.abs(values), CODES) | (np.abs(values) >= ABSURD)
+    size = np.minimum(np.abs(values), 2 * ABSURD)
+    return np.isin(size.astype(np.float32), np.array(CODES, np.float32)) | (size >= ABSURD)
 
 
 def _within_codes(readings: np.ndarray) -> tuple[float, float]:
@@ -48,11 +52,11 @@ def _within_codes(readings: np.ndarray) -> tuple[float, float]:
     values, rows = np.unique(readings, return_counts=True)
     size, frequent = np.abs(values), rows > RARE * len(readings)
     suspect = _is_code(values) | (frequent & (size >= HUGE))
-    if suspect.sum() > MOST_CODES:
-        return WIDEST[0, 0], WIDEST[1, 0]
     rest = values[~suspect] if not suspect.all() else np.zeros(1)
     beyond, largest = np.maximum(rest[0] - values, values - rest[-1]), np.abs(rest).max()
     far = beyond > max(REPEAT_RANGES * (rest[-1] - rest[0]), largest / STATES)
+    if np.sum(suspect & (beyond > 0)) > MOST_CODES:
+        return WIDEST[0, 0], WIDEST[1, 0]
     far &= _is_code(values) | (size > 1e6 * largest)
     # A sensor that only reads 0 and 32767 is off and on.
     codes = values[suspect & far & ((largest > 0) | ~frequent | (size >= ABSURD))]

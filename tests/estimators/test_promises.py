@@ -155,4 +155,4 @@ def test_a_frequent_code_widens_no_limit(code, noise, share):
     model = RobustIsolationForest(n_estimators=10, random_state=0).fit(coded)
     assert flagged(model, having(x[:3], 0, [5000, 90, 30])) == 1
     assert flagged(model, x) * (1 - share) < 0.01
-    assert (flagged(model, having(x, 0, code)) == 1) == (code in (-9.9e37, -9999, 4294967295))
+    assert (flagged(model, having(x, 0, code)) == 1) == (code not in (-7777, 850))

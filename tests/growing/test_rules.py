@@ -122,3 +122,22 @@ def test_a_fit_reads_only_its_samples(kind):
 def test_sentinels_are_told_from_flags_modes_and_tails(rng, column, sentinels):
     rows = column(rng)[:, None]
     assert Statistics.of(rows).sentinels(rows).sum() == sentinels
+
+
+@pytest.mark.parametrize("code", [-999.9, 6553.5, -327.68, -7999, 99999.99])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_usual_code_is_a_sentinel_wherever_its_decimal_point_is(code, dtype, rng):
+    x = np.where(np.arange(500) < 200, code, rng.normal(20, 1, 500)).astype(dtype)[:, None]
+    assert Statistics.of(x).sentinels(x).sum() == 200
+
+
+@pytest.mark.parametrize(
+    ("values", "levels"), [([512.3, 431.8, 603.1, 470.2, 561.9], 1), ([50, 20, 80, 35, 10], 5)]
+)
+def test_values_that_are_held_once_are_set_points_only_if_round(values, levels):
+    assert len(Statistics.of(np.repeat(values, 48)[:, None] * 1.0, levels=True).limits.sensors) == levels
+
+
+def test_readings_that_pass_through_the_usual_codes_hide_none():
+    x = np.r_[np.arange(100_001) / 10, np.full(20_000, -9.9e37)][:, None]
+    assert Statistics.of(x).sentinels(x).sum() == 20_000
