@@ -32,17 +32,8 @@ _TEXT_ENDS = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".
 _ARRAY_ENDS = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
 _CONVERTED_ENDS = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
 _TABLE_ENDS = (*_TEXT_ENDS, *PARQUET_SUFFIXES, *_ARRAY_ENDS, *_CONVERTED_ENDS)
-_UNWRITTEN = (
-    *_ARRAY_ENDS,
-    *_CONVERTED_ENDS,
-    ".npz",
-    ".onnx",
-    ".pkl",
-    ".xls",
-    ".json",
-    ".html",
-    ".h5",
-)
+_OTHER_ENDS = (".npz", ".onnx", ".pkl", ".xls", ".json", ".html", ".h5")
+_UNWRITTEN = (*_ARRAY_ENDS, *_CONVERTED_ENDS, *_OTHER_ENDS)
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""

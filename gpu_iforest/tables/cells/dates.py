@@ -23,17 +23,18 @@ _SPACED_DATE = r"[0-3]?\d [0-3]?\d (?:19|20)\d\d|(?:19|20)\d\d [01]?\d [0-3]?\d"
 DATE = rf"(?:\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|{_SPACED_DATE}|{_WORDED_DATE})"
 _HALF = r"[ap]\.? *m\.?"
 CLOCK = (
-    r"(?:\d+(?: days?,? |\.))?(?:\d{1,5}(?::\d\d|:\d\d?:\d\d?(?:[.,]\d+|:\d{3})?)|\d\d?\.\d\d\.\d\d)"
+    r"(?:\d+(?: ?d(?:ays?)?,? |\.))?(?:\d{1,5}(?::\d\d(?:\.\d+)?|:\d\d?:\d\d?(?:[.,]\d+|:\d{3})?)"
+    r"|\d\d?\.\d\d\.\d\d(?:[.,]\d{3,})?)"
     f"[ \xa0\u202f]?(?:{_HALF})?"
 )
 """A time of day, or an elapsed time such as 26:00:00 or "1 day, 2:00:00"."""
-_ZONE = r"(?:z|utc|[a-z]{2,3}t|[-+]\d\d:?(?:\d\d)?)?"
+ZONE = r"(?:z|utc|[a-z]{2,3}t|[-+]\d\d:?(?:\d\d)?)?"
 PACKED_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
-PACKED = rf"{PACKED_DATE}[t _]?[0-2]\d[0-5]\d(?:[0-5]\d(?:\.\d+)?)?{_ZONE}"
+PACKED = rf"{PACKED_DATE}[t _]?[0-2]\d[0-5]\d(?:[0-5]\d(?:\.\d+)?)?{ZONE}"
 """20240131T2200. As a number it has 12 or 14 digits, which no Unix time here has."""
 STAMP = (
-    rf"{DATE}(?:t|,? +|_)(?:(?:{CLOCK}|\d\d?:\d) ?{_ZONE}|[01]?\d(?: ?{_HALF})?|2[0-4])"
-    rf"|\d{{8}}[t _]\d{{6}}(?:\.\d+)?{_ZONE}"
+    rf"{DATE}(?:t|,? +|_)(?:(?:{CLOCK}|\d\d?:\d) ?{ZONE}|[01]?\d(?: ?{_HALF})?|2[0-4])"
+    rf"|\d{{8}}[t _]\d{{6}}(?:\.\d+)?{ZONE}"
 )
 """A date with a time of day, or with its hour."""
 TIME = f"{STAMP}|{DATE}|{CLOCK}"
@@ -49,7 +50,7 @@ _DATED_SHAPES = (
     rf"(?:[t _]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?{_ENDING})?",
     rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)[t _]{_TIME_OF_DAY}{_ENDING}",
 )
-_UNDATED_SHAPES = (rf"(?:(?P<days>\d{{1,5}})(?: days?,? |\.(?=\d+:)))?{_TIME_OF_DAY}{_ENDING}",)
+_UNDATED_SHAPES = (rf"(?:(?P<days>\d{{1,5}})(?: ?d(?:ays?)?,? |\.(?=\d+:)))?{_TIME_OF_DAY}{_ENDING}",)
 _DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
 """No one writes 01.02.2024 or 01-Feb-24 with the day anywhere else."""
 

@@ -73,7 +73,7 @@ _THOUSANDS = "|".join(  # More than four groups are a list.
 _DIGITS = rf"(?:\d+(?:\.\d*|,\d+)?|[.,]\d+){_EXPONENT}|{_THOUSANDS}"
 NUMBER = rf"(?:[-+−] *)?(?:{_DIGITS}|inf|infinity|∞)"
 """A number in any convention. Python and Arrow read these patterns alike."""
-WITH_UNIT = f"^(?P<number>(?:[-+−] *)?(?:{_DIGITS}))[ \xa0\u202f]?(?P<unit>{UNIT})$"
+WITH_UNIT = f"^(?P<number>(?:[-+−] *)?(?:{_DIGITS}|∞))[ \xa0\u202f]?(?P<unit>{UNIT})$"
 
 
 def _grouped(group: str, decimal: str) -> str:
@@ -187,8 +187,7 @@ class NumberFormat:
         with suppress(pa.ArrowInvalid):
             self._cast(cells[:200])
             return ""
-        spelt = {word.lower() for word in pc.unique(cells)[:20].to_pylist()}
-        if spelt <= TRUTHS.keys() and spelt - {"true", "false"}:
+        if matches(cells[:200], "yes|no|on|off").any() and matches(cells, "|".join(TRUTHS)).mean() > 0.99:
             return FLAG
         cells = cells[:200]
         counts = Counter(unit for unit in _parted(cells)[1].to_pylist() if unit and unit not in MULTIPLIERS)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpu_iforest.tables.cells.arrays import first_cells
 from gpu_iforest.tables.columns.sample import Sample, runs_one_way
 from gpu_iforest.tables.names import fold
 
@@ -30,9 +31,9 @@ def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     slow = {name for name in free if _is_slow(sample.values(name, first=True))}
     beside = [three for three in zip(free, free[1:], free[2:], strict=False) if slow.issuperset(three)]
     for date in [named] * all(named) + [d for a, b, c in beside for d in ([a, b, c], [c, b, a], [c, a, b])]:
-        if not (holds(sample, date[2], 1, 31) and holds(sample, date[1], 1, 12)):
+        if not (sample.holds(date[2], 1, 31) and sample.holds(date[1], 1, 12)):
             continue
-        if not (is_full := holds(sample, date[0], *_RANGES["year"])) and not holds(sample, date[0], 0, 99):
+        if not (sample.holds(date[0], *_RANGES["year"]) or sample.holds(date[0], 0, 99)):
             continue
         year, month, day = map(sample.values, date)
         days = (year * 12 + month) * 31 + day
@@ -40,7 +41,7 @@ def find_parts(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
         # Settings may be small whole numbers too, but they are round, and don't roll over as a calendar does.
         rolls = _rolls_over(month, days, 3) or (finer and _rolls_over(days, times))
         is_sorted = _changes(year) <= _changes(month) <= _changes(day) and runs_one_way(times, 0.1)
-        if date is named or (is_sorted and (rolls or (is_full and np.nanmax(year) % 50))):
+        if date is named or (is_sorted and (rolls or _is_year(sample, date[0]))):
             return (*date, *finer)
     return ()
 
@@ -50,16 +51,36 @@ def finer_parts(sample: Sample, days: np.ndarray, following: Sequence[str]) -> t
 
     Also gives the time that they all make, in the last one's unit.
     """
+    if following and (digits := packed_digits(sample, following[0])):
+        packed = sample.values(following[0]) * 10 ** (6 - digits)
+        times = ((days * 24 + packed // 10_000) * 60 + packed // 100 % 100) * 60 + packed % 100
+        return ([following[0]], times) if _refines(days, times) else ([], days)
     count, times, taken = 0, days, days
     for place, (name, part) in enumerate(zip(following, PARTS[3:], strict=False), 1):
-        if not holds(sample, name, *_RANGES[part], whole=part != "second"):
+        if not sample.holds(name, *_RANGES[part], whole=part != "second"):
             break
-        coarse, times = times, times * (24 if part == "hour" else 60) + sample.values(name)
-        counts = _rolls_over(coarse, times) if _changes(coarse) else _distinct(times) > 2
-        advances = runs_one_way(times, 0.1) and _changes(times) > _changes(coarse)
-        if _is_called(name, part) or (counts and advances):
+        coarse, times = times, times * (24 if part == "hour" else 60) + (values := sample.values(name))
+        # A short name is weaker: min may be a minimum, which wanders within a narrow band.
+        is_like = _could_be_part(sample, name) or np.nanmax(values) - np.nanmin(values) > _RANGES[part][1] / 2
+        if fold(name) == part or (_is_called(name, part) and is_like) or _refines(coarse, times):
             count, taken = place, times
     return list(following[:count]), taken
+
+
+def _refines(coarse: np.ndarray, times: np.ndarray) -> bool:
+    """Whether `times` run on within each of some `coarse` ones, and from one into the next."""
+    counts = _rolls_over(coarse, times) if _changes(coarse) else _distinct(times) > 2
+    return counts and runs_one_way(times, 0.1) and _changes(times) > _changes(coarse)
+
+
+def packed_digits(sample: Sample, name: str) -> int:
+    """4 or 6 if a column's numbers could be times of day such as 2359 or 235959, and otherwise 0."""
+    if not sample.holds(name, 0, 240_000):
+        return 0
+    values, written = sample.values(name), filter(str.isdigit, first_cells(sample.head[name]))
+    digits = max(map(len, [f"{np.nanquantile(values, 0.99):.0f}", *written]))
+    is_real = ((values % 100 >= 60) | (values % 10_000 >= 6000)).mean() <= 0.02
+    return digits + digits % 2 if 2 < digits <= 6 and is_real else 0
 
 
 def other_parts(
@@ -77,24 +98,28 @@ def other_parts(
             is_part = any(
                 _repeats(values, *of_clock[part], called == part, left in found) for part in of_clock
             )
-        elif left in small and holds(sample, left, 0, 60) and _counts_within(values, sample.values(left)):
+        elif left in small and _counts_within(sample, values, left):
             is_part, found = True, [*found, left]
         else:
-            # A logger may write the year, the day of the year, and the time of day as 2359.
-            follows_year = left in found and "year" in (fold(left), fold(before.get(left, "")))
-            is_named = called in PARTS and holds(sample, name, *_RANGES[called])
-            is_telling = (follows_year and _changes(values)) or (is_named and (left in found or values.any()))
+            is_packed = left in found and packed_digits(sample, name) and _changes(values)
+            is_named = called in PARTS and sample.holds(name, *_RANGES[called])
+            is_telling = is_packed or (is_named and (left in found or values.any()))
             is_part = bool(is_telling) and runs_one_way(values, 1 / 3, 0)
         found += [name] if is_part else []
     lefts = {before.get(name, "") for name in found} & {*small}
     return found + [name for name in lefts if any(_is_called(name, part) for part in PARTS[:5])]
 
 
+def _is_year(sample: Sample, name: str) -> bool:
+    """A setting may be 2000 too, but it is round."""
+    return bool(sample.holds(name, *_RANGES["year"]) and np.nanmax(sample.values(name)) % 50)
+
+
 def _could_be_part(sample: Sample, name: str) -> bool:
     """One that is not slow goes up and down by a few fixed steps, as 0 and 30 minutes do."""
     first = sample.values(name, first=True)
     is_regular = _is_slow(first) or _distinct(np.diff(first)) < 5 or _MILLI.fullmatch(fold(name))
-    return bool(is_regular) and holds(sample, name, 0, 2400)
+    return bool(is_regular) and sample.holds(name, 0, 2400)
 
 
 def _parts_of(local: np.ndarray) -> dict[str, tuple[np.ndarray, int]]:
@@ -131,11 +156,14 @@ def _repeats(values: np.ndarray, part: np.ndarray, cycle: int, is_named: bool, f
     return bool(same > 0.98 and is_telling)
 
 
-def _counts_within(fine: np.ndarray, coarse: np.ndarray) -> bool:
-    """Whether one column counts the days, hours or minutes within another."""
-    times = (coarse * size + fine for size in (24, 31, 60) if size / 2 < np.nanmax(fine) <= size)
+def _counts_within(sample: Sample, fine: np.ndarray, name: str) -> bool:
+    """Whether numbers count the months, days, hours or minutes within a column's."""
+    coarse, top = sample.values(name), np.nanmax(fine)
+    if _is_year(sample, name) or fold(name) == "year":
+        return top <= 366 and runs_one_way(coarse * 366 + fine, 0, 1) and 1 in np.abs(np.diff(fine))
+    times = (coarse * size + fine for size in (24, 31, 60) if size / 2 < top <= size)
     rolls = (_rolls_over(coarse, each) and runs_one_way(each, 0.1) for each in times)
-    return _changes(fine) >= 10 and any(rolls)
+    return _changes(fine) >= 10 and sample.holds(name, 0, 366) and any(rolls)
 
 
 def _rolls_over(coarse: np.ndarray, times: np.ndarray, slack: int = 0) -> bool:
@@ -153,16 +181,6 @@ def _is_slow(values: np.ndarray) -> bool:
 
 def _changes(values: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(values[~np.isnan(values)])))
-
-
-def holds(sample: Sample, name: str, low: int, high: int, whole: bool = True) -> bool:
-    """Whether a column has numbers in a range, but for a garbled few. The first rows give a quick no."""
-
-    for first in (True, False):
-        values = (values := sample.values(name, first))[np.isfinite(values)]
-        if ((values >= low) & (values <= high) & ~(whole & (values % 1 > 0))).sum() <= 0.98 * len(values):
-            return False
-    return True
 
 
 def _distinct(values: np.ndarray) -> int:

@@ -43,6 +43,14 @@ class Sample:
             self._values[name, first] = numbers.sampled(self.head[name][:200] if first else self.table[name])
         return self._values[name, first]
 
+    def holds(self, name: str, low: int, high: int, whole: bool = True) -> bool:
+        """Whether a column has numbers in a range, but for a garbled few. The first rows give a quick no."""
+        for first in (True, False):
+            values = (values := self.values(name, first))[np.isfinite(values)]
+            if ((values >= low) & (values <= high) & ~(whole & (values % 1 > 0))).sum() <= 0.98 * len(values):
+                return False
+        return True
+
     def all_rows(self) -> Iterator[pa.Table]:
         """Every row as it is written; of a stream, only the `table`."""
         if self.reader.complete or not self.reader.rereadable:

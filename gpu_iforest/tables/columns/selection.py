@@ -65,7 +65,7 @@ def infer(sample: Sample, options: ReadOptions, others: Sequence[Opener] = ()) -
     states = survey.states([name for name in included if name in worded])
     rising = meter_fields({name: profiles[name].runs for name in sensors})["steps"]
     # A short file won't show the parts of a date.
-    parts = ",".join(clock.columns) if clock and len(clock.columns) > 2 else None
+    parts = ",".join(clock.columns) if clock and (len(clock.columns) > 2 or clock.packed) else None
     return Schema(
         features=(*sensors, *timed, *indicator_names(states)),
         named=sample.named,

@@ -9,27 +9,19 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import runs_backwards
-from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, trimmed
-from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, possible_orders
-from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, holds, other_parts
+from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, matches, trimmed
+from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, ZONE, possible_orders
+from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, other_parts, packed_digits
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.sample import Sample, runs_one_way
-from gpu_iforest.tables.columns.times import (
-    COUNTED,
-    DATED,
-    DAYS,
-    DAYS_OR_SECONDS,
-    SECONDS,
-    SHEET_EPOCH,
-    Clock,
-    is_unix,
-)
+from gpu_iforest.tables.columns.times import COUNTED, DATED, DAYS, DAYS_OR_SECONDS, SECONDS, Clock, is_unix
 from gpu_iforest.tables.names import words
 from gpu_iforest.tables.options import ReadOptions, Schema
 
@@ -41,10 +33,11 @@ _SHEET_DAYS = (30_000, 60_000)  # a spreadsheet's numbers for 1982 and 2064
 _SPELLINGS = {
     "stamp": re.compile(f"{STAMP}|{PACKED}", re.IGNORECASE),
     "date": re.compile(f"{DATE}|{PACKED_DATE}", re.IGNORECASE),
-    "clock": re.compile(CLOCK, re.IGNORECASE),
+    "clock": re.compile(f"{CLOCK} ?{ZONE}", re.IGNORECASE),
 }
 _OPEN_ORDER = re.compile(r"\d\d?[-/. ]\w+[-/. ]\d")
-_LIKE_A_CLOCK = re.compile(r".{0,8}\d ?[^\d\s,/-] ?\d.{0,16}")
+_ELAPSED = r"(?:2[5-9]|[3-9]\d|\d{3,}):.*|\d+ ?d.*|\d+:\d+\.\d+"  # past 24 hours, or with no hours
+_LIKE_A_CLOCK = re.compile(r".{0,8}\d ?[^\d\s,/-] ?\d.{0,16}|\d{4,6} ?(UTC|Z)")
 
 
 class _Evidence(IntEnum):
@@ -77,16 +70,23 @@ def find_clock(
     fitting = [columns for columns in choices if "%" in pattern and _fits(sample, columns, pattern)]
     if not (given or fitting) and "%" in (options.time_format or ""):
         raise InputError(f"no column fits --time-format {pattern!r}; name the column with --time")
-    if not (columns := given or _advancing(sample, fitting) or _usual_columns(sample, free)):
+    # A spreadsheet may have saved the model's clock as plain numbers.
+    timed = (name for name in free if known.step and known.left_out.get(name) == Role.TIME)
+    former = tuple(name for name in timed if sample.holds(name, *_SHEET_DAYS, whole=False))[:1]
+    if not (columns := given or _advancing(sample, fitting) or _usual_columns(sample, free) or former):
         return None
     clock = Clock(columns, sample.reader.numbers, format=pattern if fitting else options.time_format)
-    if len(columns) > 2 and not _spelling(sample, columns[0]):
+    from_year = len(columns) > 2 and not _spelling(sample, columns[0])
+    finer = columns[3 if from_year else 1 :]
+    if len(finer) == 1 and not fitting:
+        clock = replace(clock, packed=packed_digits(sample, finer[0]))
+    elif not (finer or given or fitting) and (from_year or _spelling(sample, columns[0]) == {"date"}):
+        clock = replace(clock, unread=_unread_time_of_day(sample, columns, options.by))
+    if from_year:
         return replace(clock, from_year=True, orders=("ymd",), form=DATED)
     clock = clock.settled_by(cells := clock.written(sample.head))
     if clock.form == COUNTED:
         return replace(clock, format=clock.format or _counted(sample, columns[0], known))
-    if not given and len(columns) == 1 and _spelling(sample, columns[0]) == {"date"}:
-        clock = replace(clock, unread=_unread_time_of_day(sample, columns[0], free))
     if options.date_order:
         return replace(clock, orders=(options.date_order,))
     if not has_open_order(clock, sample):
@@ -120,8 +120,7 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
         read = clock.times(sample.table)
         local = read.local if read.dated else None
         seconds = (read.local - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-        unread = [clock.unread] if clock.unread and np.isnan(sample.values(clock.unread)).all() else []
-        times += [name for name in (*clock.columns, *unread) if name in free]
+        times += [name for name in (*clock.columns, clock.unread) if name and name in free]
         written = dict(zip(sample.reader.names, sample.reader.header, strict=False))
         own = written.get(clock.columns[0])
         rising = [name for name in numbered if runs_one_way(sample.values(name, first=True))]
@@ -133,17 +132,17 @@ def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict
 
 
 def _keeps_time(values: np.ndarray, seconds: np.ndarray) -> bool:
-    """Whether numbers say what the clock does, as Unix times, a spreadsheet's days or elapsed seconds."""
+    """Whether numbers say what the clock does, as days or ticks since any epoch, or elapsed time."""
     known = np.isfinite(values) & np.isfinite(seconds)
     values, seconds = values[known], seconds[known]
     if len(values) < 3:
         return False
     span = np.ptp(np.quantile(seconds, [0.05, 0.95]))
-    for unit in (1e-9, 1e-6, 1e-3, 1, 60, 3600, 86_400):
-        counted = (values - SHEET_EPOCH * (unit == 86_400)) * unit
-        low, high = np.quantile(counted - seconds, [0.05, 0.95])
-        # Minutes and hours must count from the first row, as a machine's running hours keep step too.
-        is_placed = abs(low) <= 86_400 or 0 <= counted.min() <= (span / 100 if unit > 1 else span)
+    for unit in (1e-9, 1e-7, 1e-6, 1e-3, 1, 60, 3600, 86_400):
+        start, (low, high) = values.min() * unit, np.quantile(values * unit - seconds, [0.05, 0.95])
+        # A machine's running hours keep step too, so a short count must start at about the first row.
+        is_epoch = start > 1e9 or abs(low) <= 86_400 or (unit == 86_400 and (values % 1).any())
+        is_placed = is_epoch or (unit < 86_400 and 0 <= start <= (span / 100 if unit > 1 else span))
         if is_placed and high - low < span / 500:
             return True
     return False
@@ -188,7 +187,10 @@ def _evidence(sample: Sample, name: str) -> _Evidence:
     from_zero = "x" in said or values.min() <= np.ptp(values) / 10
     is_axis |= bool(is_first and from_zero and len(steps) > 2 and abs(steps[0]) != 1)
     is_axis |= bool(not said and len(steps) >= 30 and (values % 1).any())
-    return _Evidence.UNLESS_ANOTHER_DOES if is_axis and unevenness <= 1e-3 else _Evidence.NONE
+    # A spreadsheet rounds its days, so they step less evenly.
+    is_days = is_first and 0 < abs(steps[0]) < 1 and sample.holds(name, *_SHEET_DAYS, whole=False)
+    is_even = unevenness <= (0.02 if is_days else 1e-3)
+    return _Evidence.UNLESS_ANOTHER_DOES if (is_axis or is_days) and is_even else _Evidence.NONE
 
 
 def _usual_columns(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
@@ -196,7 +198,10 @@ def _usual_columns(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     stamps, dates, clocks = ([name for name in free if way in spellings[name]] for way in _SPELLINGS)
     numbered = [name for name in free if not spellings[name]]
     dated: list[tuple[str, ...]] = [(name,) for name in stamps]
-    dated += [(date, clock) for date in dates for clock in clocks if date != clock][:1]
+    elapsed = {name: matches(trimmed(sample.head[name]), _ELAPSED).sum() for name in clocks}
+    clocks = [name for name in clocks if elapsed[name] <= len(sample.head) / 50]
+    pairs = [(date, clock) for date in dates for clock in clocks if date != clock]
+    dated += [pair for pair in pairs if pair in pairwise(free)][:1] or pairs[:1]
     dated.sort(key=lambda columns: free.index(columns[0]))
     if dated and 2 * _moments(sample, dated[0]) > max(len(sample.head[:_COUNTED_ROWS]), 2):
         return dated[0]  # No other could take twice as many values.
@@ -236,7 +241,7 @@ def _fits(sample: Sample, columns: tuple[str, ...], pattern: str) -> bool:
 
 def _counted(sample: Sample, name: str, model: Schema) -> str | None:
     """What numbers count, where they could be a spreadsheet's days: by the model, or by their name."""
-    if words(name) & _SECOND_WORDS or not holds(sample, name, *_SHEET_DAYS, whole=False):
+    if words(name) & _SECOND_WORDS or not sample.holds(name, *_SHEET_DAYS, whole=False):
         return None
     if model.time_format in (DAYS, SECONDS) or words(name) & _DATE_WORDS:
         return SECONDS if model.time_format == SECONDS else DAYS
@@ -245,13 +250,13 @@ def _counted(sample: Sample, name: str, model: Schema) -> str | None:
     return DAYS if np.nanmedian(steps) * 86_400**0.5 < model.step else SECONDS  # the nearer to its pace
 
 
-def _unread_time_of_day(sample: Sample, date: str, free: Sequence[str]) -> str | None:
-    """The column that seems to tell apart the rows of one date, though it is in no known spelling."""
-    for name in (name for name in free if name != date):
-        cells, is_next = first_cells(sample.head[name]), free.index(name) == free.index(date) + 1
-        is_worded = bool(cells) and np.isnan(sample.values(name, first=True)).all()
-        is_like = is_next and is_worded and all(map(_LIKE_A_CLOCK.fullmatch, cells))
-        is_time = is_like or _evidence(sample, name) > _Evidence.UNLESS_A_SENSOR
-        if is_time and _moments(sample, (date, name)) > _moments(sample, (date,)):
+def _unread_time_of_day(sample: Sample, date: tuple[str, ...], by: str | None) -> str | None:
+    """See `Clock.unread`."""
+    names, keys = sample.reader.names, (*date, *sample.names.find_all([by or ""], "--by"))
+    if (days := _moments(sample, keys)) > 0.9 * len(sample.head[:_COUNTED_ROWS]):
+        return None
+    for name in (name for place, name in enumerate(names) if abs(place - names.index(date[-1])) == 1):
+        is_like = (cells := first_cells(sample.head[name])) and all(map(_LIKE_A_CLOCK.fullmatch, cells))
+        if is_like and np.isnan(sample.values(name)).all() and _moments(sample, (*keys, name)) > days:
             return name
-    return None
+    return ""

@@ -62,8 +62,10 @@ class Clock:
     form: str | None = None
     """Settled from the first rows, so that a time doesn't depend on the rows that are read with it."""
     from_year: bool = False
+    packed: int = 0
+    """The digits of the last column, if it holds times of day such as 2359."""
     unread: str | None = None
-    """A column beside a bare date that seems to hold the time of day, in a spelling that is not known."""
+    """Set where rows share a bare date: the column that seems to hold their time of day, or else ""."""
 
     @property
     def order(self) -> str | None:
@@ -83,8 +85,11 @@ class Clock:
         if len(self.columns) == 1:
             return flat(table[self.columns[0]])
         first, *others = (self.numbers.present(as_text(table[name])) for name in self.columns)
-        if len(others) == 1 or self.has_pattern:
-            return pc.binary_join_element_wise(first, *others, texts([" "])[0])
+        if self.packed:
+            digits = pc.ascii_lpad(_whole(others[-1]), self.packed, "0")
+            others[-1] = pc.ascii_rtrim(pc.replace_substring_regex(digits, r"\d\d", r"\0:"), ":")
+        if len(others) == 1 or self.has_pattern:  # A time of day whose date is blank is a garbled time.
+            return pc.binary_join_element_wise(first.fill_null(texts([""])[0]), *others, texts([" "])[0])
         for mark, part in zip("-- ::" if self.from_year else " ::", others, strict=False):
             padded = pc.ascii_lpad(_whole(part), 2, "0")
             first = pc.binary_join_element_wise(_whole(first), padded, texts([mark])[0])
@@ -187,10 +192,10 @@ class Period:
                 self._limits[flag] = clock.unitless().parse([text])
             if not (limit := self._limits.get(flag)) or np.isnat(limit.local[0]):
                 raise InputError(f"{flag} takes a time such as '2024-01-31 22:00' or its date, not {text!r}")
-            if clock.unread and limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
+            if clock.unread is not None and limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
                 raise InputError(
-                    f"{flag} has a time of day, but those in column {clock.unread} can't be read; give "
-                    f"--time '{clock.columns[0]},{clock.unread}' with their --time-format"
+                    f"{flag} has a time of day, but only the rows' dates could be read. Give a bare date, "
+                    f"or --time '{','.join(clock.columns)},{clock.unread or 'TIME'}' with their --time-format"
                 )
         first, last = map(self._limits.get, ("--since", "--until"))
         if first and last and first.dated == last.dated and first.instants >= last.instants:

@@ -19,7 +19,6 @@ _LABELLED = re.compile(
 )
 _END_MARK = re.compile(rb"[ \t]*(```|\x1a|\0+|\(\d+ rows?( affected)?\))", re.IGNORECASE)
 _REMARK = re.compile(rb' *"?(?!(nat|nan|na|null)\b)[a-z*].*', re.IGNORECASE)
-_NO_ROW = re.compile(rb"[,;|]|[^#,;|\t]+ [^,;|\t]+$")
 _TOTAL = re.compile(rb'[ \t"]*(grand )?total', re.IGNORECASE)
 _TIME = re.compile(rb"\d{1,4}([-/.])\w{1,3}\1\d|\d\d?:\d\d")
 _TIME_FIRST = re.compile(rb' *"?(?:' + _TIME.pattern + rb")")
@@ -42,11 +41,11 @@ def without_footer(data: bytes, grouped: bool = False) -> tuple[bytes, list[str]
     rows = lines[max(start - _COMPARED_ROWS, 0) : start]
     if start < len(lines) and not dated:
         start += _rows_among(lines[start:], rows, grouped)
-    # Words alone are no row if they start with a gap, lack the separators of the row above, or follow others.
+    # Words alone are no row, unless they are one word for every cell, as when a logger fails.
     wordy = [*takewhile(_has_only_words, reversed(lines))]
-    filled = {line.rstrip() for line in wordy if line.strip(_FILLER)}
+    cells = {cell.strip() for line in wordy if line.strip(_FILLER) for cell in re.split(rb"[,;|\t]", line)}
     is_split = len(wordy) < len(lines) and re.search(rb"[,;|\t]", lines[-len(wordy) - 1])
-    if len(wordy) < len(lines) and (len(filled) > 1 or (is_split and any(map(_NO_ROW.match, filled)))):
+    if len(wordy) < len(lines) and (len(cells) > 1 or (is_split and b" " in b"".join(cells))):
         start = min(start, len(lines) - len(wordy))
     found = [line.strip() for line in lines[start:] if line.strip(_FILLER)]
     if not found or len(found) > _MOST_LINES:

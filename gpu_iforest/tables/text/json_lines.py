@@ -27,7 +27,7 @@ _NULL_LINE = re.compile(rb"\n\s*null")
 def is_json_lines(start: bytes) -> bool:
     """Whether most of a text's first lines start an object. A recording may begin in mid-line."""
     lines = [line for line in start.splitlines()[:40] if line.strip()] if b"{" in start else []
-    objects = sum(bool(re.match(rb'\s*\{[ \t]*"', line)) for line in lines)
+    objects = sum(bool(re.match(rb'\s*(\{[ \t]*"|null\s*$)', line)) for line in lines)
     return objects > len(lines) / 2 and not re.match(rb"\s*\[\s*\{", start)
 
 

@@ -159,14 +159,15 @@ class _Candidate:
             distinct -= 1.5 * (kinds.count("E") - 1)
         timed = self._time_first and bool(words(cells[0]) & _TIME_WORDS)
         misfit = len(cells) != self.width and (self.separator in ALIGNED or self._is_too_wide(row))
-        return distinct + timed / 2 - misfit * self.width
+        return distinct + timed * max(self.width / 3, 0.5) - misfit * self.width
 
     @cached_property
     def header(self) -> Line | None:
         timed = (i for i, row in enumerate(self.rows) if row.kinds_in(self.time_column) in ("", "T"))
         first = next((i for i in timed if self._is_typical(self.rows[i])), len(self.rows))
-        if known := [row for row in self.rows[: first + 1] if _holds_names(self._names(row), self._known)]:
-            return known[-1]
+        nearest = [*reversed(self.rows[:first]), *self.rows[first : first + 1]]  # Names may be numbers.
+        if known := [row for row in nearest if _holds_names(self._names(row), self._known)]:
+            return known[0]
         above = [row for row in self.rows[:first] if self._could_name(row)]
         if not above:  # A line of the title block, such as a date or "Serial,1234", may look like readings.
             later = self.rows[first : first + 30]

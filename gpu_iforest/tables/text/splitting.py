@@ -188,9 +188,10 @@ class Splitter:
         used = {places[name] for name in features}
         # Only a remark may be left off a row's end.
         needed = max([*(i + 1 for i in used), len(kinds_of(self._first).rstrip("XE"))])
+        spare = self._layout.width - max(needed, len(kinds_of(self._first).rstrip("E")))
         for line, row in self._rows(data):
-            if len(row) < self._layout.width > len(self._names) and not row[-1].strip():
-                row = row[:-1]  # That was only the separator at its end.
+            for _ in range(spare if len(row) < self._layout.width else 0):
+                row = row if row[-1].strip() else row[:-1]  # That was only a separator at its end.
             if len(row) >= needed and self._fits(row):
                 yield row
             elif strict:

@@ -296,3 +296,77 @@ def test_a_large_fleet_may_be_newest_first(read):
 def test_settings_that_count_up_are_no_time(read, settings, clock):
     content = pd.DataFrame({**settings, **clock}).to_csv(index=False)
     assert read(content).names == list(settings)
+
+
+@pytest.mark.parametrize("spelling", ["%H%M", "%-H%M", "%H%M%S", "%H.%M.%S.000", "%H:%M:%SZ", "%H:%M CET"])
+@pytest.mark.parametrize("date", [{"Data": "%Y-%m-%d"}, {"Ano": "%Y", "Mês": "%m", "Dia": "%d"}])
+def test_a_time_of_day_beside_a_date_is_read(read, date, spelling):
+    def content(times):
+        return table(**{name: times.strftime(each) for name, each in {**date, "Hora": spelling}.items()})
+
+    result = read(content(TEN_MINUTES), until="2025-01-09 10:00")
+    assert result.names == ["a"]
+    assert_array_equal(times_of(result), TEN_MINUTES[:492])
+    assert_array_equal(times_of(read(content(TEN_MINUTES[7:8]), result.source.schema)), TEN_MINUTES[7:8])
+
+
+@pytest.mark.parametrize("at", [TEN_MINUTES.strftime("%H %M %S"), np.arange(600) % 144 / 144])
+def test_rows_that_share_a_bare_date_are_not_cut_at_a_time_of_day(read, at):
+    with pytest.raises(InputError, match="--time 'day,TIME'"):
+        read(table(day=TEN_MINUTES.date, heure=at, b=np.sin(np.arange(600))), until="2025-01-06 10:00")
+
+
+def test_a_fleets_daily_rows_may_be_cut_at_any_time(read):
+    content = table(day=QUARTER_DAYS.date, pump=[*"ABCD"] * 60)
+    assert len(read(content, by="pump", until="2024-07-21 10:00").X) == 8
+
+
+def test_a_time_of_day_whose_date_is_blank_is_no_gap(read):
+    days = np.where(np.arange(600) % 144, "", TEN_MINUTES.strftime("%Y-%m-%d"))
+    with pytest.raises(InputError, match="row 2, column day, at: '00:10' can't be read"):
+        read(table(day=days, at=TEN_MINUTES.strftime("%H:%M")), since="2025-01-07")
+
+
+@pytest.mark.parametrize("rows", [20, 600])
+def test_an_elapsed_time_is_not_the_dates_time_of_day(read, rows):
+    times, elapsed = TEN_MINUTES[6:][:rows], [f"{i // 6}:{i % 6}0:00" for i in range(min(rows, 594))]
+    assert_array_equal(times_of(read(table(run=elapsed, day=times.date, at=times.time))), times)
+    if rows > 144:
+        assert read(table(day=times.date, run=elapsed)).source.time_columns == ("run",)
+
+
+@pytest.mark.parametrize(("cell", "seconds"), [("1d 02:00:00", 93_600), ("59:30.5", 3570.5)])
+def test_elapsed_times_may_have_days_or_no_hours(read, cell, seconds):
+    assert read(table(at=[cell] * 3)).batches[0].parsed_times.ticks[0] == seconds * 1e6
+
+
+@pytest.mark.parametrize(("origin", "step"), [(2_460_681.5, 1 / 144), (6, 1 / 144), (3_818_966_400, 600)])
+def test_a_second_time_may_count_from_any_epoch(read, origin, step):
+    assert read(table(at=TEN_MINUTES, tempo=origin + step * np.arange(600))).names == ["a"]
+
+
+def test_running_hours_and_a_daily_record_number_are_no_time(read):
+    roles = read(table(at=pd.date_range("2025", periods=60), n=range(60), run=500.5 + 24 * np.arange(60)))
+    assert [roles.source.roles[name] for name in ("n", "run")] == ["row counter", "feature"]
+
+
+@pytest.mark.parametrize(("step", "finer"), [("MS", ["%m"]), ("6h", ["%j", "%H%M"]), ("3h", ["%j", "%H"])])
+def test_parts_after_a_year_are_no_sensors_without_a_full_date(read, step, finer):
+    times = pd.date_range("2001", periods=200, freq=step)
+    assert read(table(**{f"p{i}": times.strftime(each) for i, each in enumerate(["%Y", *finer])})).names == [
+        "a"
+    ]
+
+
+def test_a_minimum_after_the_hour_is_no_minute(read):
+    parts = {name: getattr(QUARTER_DAYS, name) for name in ("year", "month", "day", "hour")}
+    assert read(table(**parts, min=np.random.default_rng(1).integers(8, 20, 240))).names == ["min", "a"]
+
+
+@pytest.mark.parametrize("first", [{}, {"pump": ["A"] * 600}])
+def test_day_numbers_are_the_clock_under_any_name(read, first):
+    schema = read(table(**first, Zeitstempel=TEN_MINUTES)).source.schema
+    content = table(**first, Zeitstempel=45_663 + np.arange(600) / 144)
+    assert_array_equal(times_of(read(content, schema)), TEN_MINUTES)
+    if not first:
+        assert_array_equal(times_of(read(content, time_format="days")), TEN_MINUTES)

@@ -423,3 +423,34 @@ def test_a_small_file_that_grows_once_it_is_open_is_read_as_it_was(tmp_path):
         with path.open("a") as file:
             file.write("7\n2.5,3\n")
         assert [batch.features.tolist() for batch in source.batches()] == [[[1.5, 2], [0.5, 1]]]
+
+
+@pytest.mark.parametrize(("header", "end"), [("n,a,b,,", ",,"), ("n,a,b,Comment", ",")])
+def test_a_short_row_is_not_filled_by_separators_at_its_end(read, header, end):
+    rows = [f"{i},{i % 7}.5,{i % 5}.25{end}\n" for i in range(60)]
+    rows[30] = f"30,4.25{end}\n"
+    with pytest.raises(InputError, match=r"line 32, .* has 2 cells"):
+        read(f"{header}\n{''.join(rows)}")
+
+
+@pytest.mark.parametrize("closing", ["PT100,DHT22", "温度計1,温度計2"])
+def test_device_names_close_a_table_without_times(read, closing):
+    with pytest.warns(UserWarning, match="closing line"):
+        assert len(read("a,b\n" + "1.5,2.5\n3.5,1.5\n" * 10 + closing).X) == 20
+
+
+def test_the_row_that_names_the_time_names_the_sensors(read):
+    header = "Serial,A123,B456,C789\nDate Time,Flow rate,Water temp,Line pressure\n"
+    rows = "".join(f"2025-01-06 10:{i:02},{i % 7},{i % 5},{i % 3}\n" for i in range(40))
+    assert read(header + rows).names == ["Flow rate", "Water temp", "Line pressure"]
+
+
+def test_a_flag_with_one_stray_word_stays_a_sensor(read):
+    content = "a,pump\n" + "1.5,On\n2.5,Off\n" * 100 + "2,Err\n1.5,On\n"
+    with pytest.raises(InputError, match="line 202, column 'pump': 'Err'"):
+        read(content)
+    assert read(content, bad_cells="missing").X[:2, 1].tolist() == [1, 0]
+
+
+def test_infinity_may_have_a_unit(read):
+    assert read("a,r\n" + "1,5 Ω\n2,7 Ω\n" * 5 + "3,∞ Ω\n").X[-1, 1] == float("inf")
