@@ -54,6 +54,8 @@ class Logger:
             self.faults[rows.pump[at], sensor, 1000.0 + number] += 1
         if rng.random() < 0.3:
             rows.loc[rng.choice(len(rows), 2), "time"] += pd.Timedelta(days=rng.choice([-20_000, 900, 3000]))
+        if number % 6 == 2:  # A reboot, after which the clock starts at the same time as last time.
+            rows.loc[100:103, "time"] = pd.Timestamp("2000-01-01")
         self.serials += rows.serial.tolist()
         lines = rows.to_csv(header=False, index=False, date_format="%F %T").splitlines(keepends=True)
         text, habit = "".join(lines), rng.choice(HABITS)
@@ -138,6 +140,8 @@ def test_each_row_is_scored_once_and_kept_and_each_gross_fault_pages(tmp_path, m
         with monkeypatch.context() as patch, suppress(Killed):
             if rng.random() < 0.35:
                 killing(patch, int(rng.integers(12)))
+            run()
+        if number % 4 == 3:  # by hand, before the logger has written more
             run()
     for number in sorted(logger.due):
         logger.deliver(number)
