@@ -153,11 +153,11 @@ class Blamer:
         within = together(steps) // steps
         jumped = _without_echoes(values, over) | slips[1] & over[3]
         jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
-        due |= (new.any(axis=(0, 1)) | slips[0].any(axis=0))[places] | jumps.any(axis=0)
-        due &= lasting | over.any(axis=(0, 1))[places]
-        values = values[..., places[due]]
-        values[:, np.isnan(scaled[:, places[due]])] = np.nan
-        return at[due], values, over[-1][:, places[due]], jumps[:, due], again[:, places[due]]
+        new[3] |= slips[0]
+        due |= np.take(new.any(axis=(0, 1)), places) | jumps.any(axis=0)
+        due &= lasting | np.take(over.any(axis=(0, 1)), places)
+        kept = places[due]
+        return at[due], values[..., kept], over[-1][:, kept], jumps[:, due], again[:, kept]
 
     def _blamed(
         self,
@@ -171,6 +171,9 @@ class Blamer:
         again: np.ndarray,
     ) -> np.ndarray:
         """The blames of some of one group's places, from their (CHARTS, features, places) charts."""
+        readings = block.features[at + block.shifts[block.runs.run_at(at)]].T
+        values[MISSES] = charts.misses(values[LEVELS].astype(np.float64))  # Float32 sums vary with the batch.
+        values[:, np.isnan(readings)] = np.nan
         values[MISSES] = _own_misses(charts, values[MISSES])
         present = np.where(_lingering(values), 0, values)
         past, odd = (_ratios(present, bounds) for bounds in (charts.limits, charts.records))
@@ -183,7 +186,11 @@ class Blamer:
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
         jumps &= ((past[JUMP] > 1) | _slipped(charts, values[MISSES])) & ~noisy | gross & ~was_odd
         noisy &= ~gross
-        oddest, least = odd.max(axis=0), float(charts.reference.records is not None)
+        # A sensor that has just recovered keeps the lead, as the alerts that go on are still its own.
+        oddest, least = (
+            _ratios(values, charts.records).max(axis=0),
+            float(charts.reference.records is not None),
+        )
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
         leading = lasting & (oddest == oddest.max(axis=0)) & (odd[SEVERAL].max(axis=0) > least)
         row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
@@ -199,7 +206,7 @@ class Blamer:
         jumped = (past[JUMP] > 1) & (past[:MOVEMENT].max(axis=0) <= 1)
         off = np.where(jumped, values[JUMP], np.where(odd[MISSES].max(axis=0) > 1, values[3], values[0]))
         found, places = block.table(BLAME, at[row]), at[row]
-        seen = block.features[places + block.shifts[block.runs.run_at(places)], feature].astype(np.float64)
+        seen = readings[feature, row].astype(np.float64)
         low, high = reference_range(charts.detector)[:, feature]
         expected = charts.detector.usual[1, feature] + (values[0] - off) / scale
         known = np.clip(expected, low, high)  # Another sensor's fault may make a wild prediction.
@@ -320,7 +327,7 @@ def _own_misses(charts: Charts, misses: np.ndarray) -> np.ndarray:
     pulls: list[tuple[np.ndarray, np.ndarray]] = []
     sigmas, records = (charts.deviations[1] * charts.scale)[:, None], charts.records[:, MISSES]
     for _ in range(SHORT * bool(charts.relations)):
-        odd = _outside(misses, records).any(axis=0)
+        odd = np.logical_or.reduce(_outside(misses, records))
         if not len(some := np.flatnonzero(odd.any(axis=0))):
             break
         rows, misses, odd = rows[some], misses[..., some], odd[:, some]

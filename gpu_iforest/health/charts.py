@@ -26,7 +26,7 @@ YEARS = 10  # in which chance should pass a chart's limit about once, in any of 
 BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither movement nor jumps
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
 FURTHEST = 100  # of a sensor's ranges. Charts end there, or float32 would lose the other sensors beside it.
-CHUNK_CELLS = 1 << 16
+CHUNK_CELLS = 1 << 17
 SLAB = 250_000  # multiplications
 
 

@@ -124,6 +124,9 @@ class Incidents:
             if self._remind:
                 self._remind_of(incident, time, new)
             quiet, step = abs(time - incident.end), self._steps[group]
+            moves = trouble in (Trouble.NOISY, Trouble.STILL)
+            if moves and incident.trouble in ("high", "low") and quiet <= PASSING * step:
+                continue  # The chart of movement only remembers that reading.
             lasted = incident.end - incident.since > self._together[group]
             if resumed and lasted and incident.trouble == _TROUBLES[trouble]:
                 jump, quiet = False, 0  # It has waited out the stop.

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from sklearn.ensemble import IsolationForest
 
 from gpu_iforest import Monitor, from_sklearn
@@ -139,3 +140,16 @@ def test_a_heavy_tail_seldom_pages_in_a_year_after_a_short_reference():
         table["heat"] = np.random.default_rng(seed + 101).standard_t(5, len(table))
         pages += Monitor(trees=30).fit(table[:1344]).score(table[1344:]).incidents.pages.sum()
     assert pages <= 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_alerts_that_follow_a_recovery_are_blamed_on_no_other_sensor(seed):
+    rng, times = np.random.default_rng(seed), pd.date_range("2025-01-01", periods=14_000, freq="10min")
+    values = lfilter([1], [1, -0.9], rng.normal(size=(len(times), 22)), axis=0)
+    table = pd.DataFrame(values[:, :2] @ rng.normal(size=(2, 20)) + 0.3 * values[:, 2:], times).add_prefix(
+        "s"
+    )
+    monitor, later = Monitor(trees=30).fit(table[:6000]), table[6000:].copy()
+    later["s0"] += 40 * (np.arange(len(later)) % 400 < 150)
+    found = monitor.score(later).incidents.query("sensor != 's0'")
+    assert not (later.index.get_indexer(found.first_page) % 400 < 182).any()

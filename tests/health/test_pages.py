@@ -150,3 +150,13 @@ def test_a_relation_that_breaks_again_pages_again(score, tmp_path):
     table.loc[np.r_[4500:4540, 6000:6040], "flow"] -= 2
     told = sorted(each.message for each in score(table[4000:], tmp_path / "model.npz").findings)
     assert len(told) == 2 and "01:15 to" in told[0] + told[1] and "01:40 to" in told[0] + told[1]
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_fault_is_not_told_past_its_last_bad_reading_though_another_goes_on(score, rows):
+    table = frame(3000, 1)
+    table.loc[100:, "flow"] += 9
+    table.loc[1200 : 1199 + rows, "heat"] -= 9999
+    (told,) = (each.message for each in score(table).findings if each.sensor == "heat")
+    end = np.datetime64(re.search(r"(2025[^,t]*), at -", told)[1])
+    assert table.time[max(1168 + rows, 1200)] <= end <= table.time[1199 + rows]
