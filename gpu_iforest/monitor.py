@@ -180,6 +180,8 @@ class Monitor:
             if not isinstance(each, str | os.PathLike):
                 from gpu_iforest.pipeline.frames import as_table, is_frame
 
+                if hasattr(each, "__dask_graph__"):
+                    raise InputError("a Dask collection has no rows yet: call compute(), or give its files")
                 if not is_frame(each := each.to_frame() if hasattr(each, "to_frame") else each):
                     raise InputError(
                         f"data must be a pandas, polars or Arrow frame, or a path; got {type(each).__name__}"

@@ -182,6 +182,8 @@ class ReadOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if re.fullmatch(r"[0.]+ *[a-z]*", self.settle or ""):  # No time at all, in place of a model's.
+            object.__setattr__(self, "settle", "")
         for name, interval in (("--last", self.last), ("--settle", self.settle)):
             if interval and not interval.strip()[-1:].isalpha():
                 raise InputError(f"{name} needs a unit, as in 10min or 30d, and got {interval!r}")

@@ -5,6 +5,7 @@ import json
 from itertools import pairwise
 from pathlib import Path
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -219,6 +220,13 @@ def test_a_loaded_monitors_flags_choose_the_rows_to_score(monitor, rows):
     assert result.events.alerts.sum() == result.rows.is_anomaly.sum() > 0
 
 
+@pytest.mark.parametrize("settle", ["", 0, "0min", pd.Timedelta(0)])
+def test_no_settling_time_replaces_a_models(settle):
+    rows = frame(1200)
+    monitor = Monitor(trees=6, where="flow > 7.5", settle="5s").fit(rows)
+    assert_array_equal(monitor.score(rows, settle=settle).rows.anomaly_score.isna(), rows.flow <= 7.5)
+
+
 def test_detect_takes_a_context(rows):
     flags = {"trees": 6, "by": "machine", "context": "flow"}
     result = Monitor(**flags).detect(rows)
@@ -257,6 +265,7 @@ def test_each_flag_is_a_parameter_of_the_same_name():
         (lambda rows: Monitor().score(rows), InputError, "no model yet"),
         (lambda rows: Monitor().fit(rows[SENSORS].to_numpy()), InputError, "frame, or a path"),
         (lambda rows: Monitor().fit(pl.from_pandas(rows).lazy()), InputError, "collect"),
+        (lambda rows: Monitor().fit(dd.from_pandas(rows)), InputError, "compute"),
         (lambda rows: Monitor(by="pump").fit(rows), InputError, "pump"),
         (lambda rows: Monitor().fit(rows, threshold=0.6), InputError, "give it to Monitor or to score"),
         (lambda rows: Monitor(threshold="0.6"), InputError, "takes a number"),
