@@ -382,7 +382,8 @@ class Limits:
         """(2, rows): whether each row meets the condition, and its reading or NaN."""
         schema, unread = self._scorer.schema, np.full(len(batch), np.nan)
         if (sensor := self._sensors.get(condition.column)) is None:
-            cells = batch.table[Names(batch.table.column_names).find(condition.column, "--limit")]
+            names = Names([*schema.sensors, *batch.table.column_names])
+            cells = batch.table[names.find(condition.column, "--limit")]
             numbers = NumberFormat().settled_by([cells])
             return np.stack(
                 [

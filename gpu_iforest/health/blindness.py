@@ -41,7 +41,10 @@ NO_ROWS, NONE_SCORED, MISSING, FROZEN, UNJUDGED, NO_CONTEXT = (
 
 
 class Blind(NamedTuple):
-    """A silence from `start` to `end`, too long from `opened` on. `feature` is -1 for a whole machine."""
+    """A silence from `start` to `end`, too long from `opened` on. `feature` is -1 for a whole machine.
+
+    A `hole` has only lasted up to its `end`, as that is the time of a good row.
+    """
 
     group: int
     feature: int
@@ -51,6 +54,7 @@ class Blind(NamedTuple):
     end: int
     lasts: bool
     reading: float = np.nan
+    hole: bool = False
 
 
 @dataclass
@@ -204,23 +208,12 @@ class Sight:
                 spells["opened"] != NO_TIME
             ].tolist():
                 kind, feature = divmod(channel, self._features)
-                trouble = (
-                    (MISSING, FROZEN)[kind]
-                    if kind < 2
-                    else (UNJUDGED, NO_CONTEXT)[channel - 2 * self._features]
-                )
+                if kind >= 2:
+                    kind, feature = channel - 2 * self._features + 2, -1
+                trouble = (MISSING, FROZEN, UNJUDGED, NO_CONTEXT)[kind]
                 reached = int(self.clocks[group]) if self.clocks[group] != NO_TIME else until
-                end = reached + 1 if lasts else min(until, reached) + 1
-                yield Blind(
-                    group,
-                    feature if kind < 2 else -1,
-                    trouble,
-                    since,
-                    min(opened, reached),
-                    end,
-                    lasts,
-                    reading,
-                )
+                end = reached if lasts else min(until, reached)
+                yield Blind(group, feature, trouble, since, min(opened, reached), end, lasts, reading)
         for end in ("start", "end"):
             self.spells[end] -= self._passed[self.spells["group"]]
 
@@ -242,14 +235,18 @@ class Sight:
             ~((lengths > HOUR) & (lengths <= HOUR + self._paces.longest[group]) & (into_week < 5 * HOUR))
         ]
         for start, end in outages.tolist():
-            yield Blind(group, -1, NO_ROWS, start, start + int(longest), end, end == until > reached)
+            yield Blind(
+                group, -1, NO_ROWS, start, start + int(longest), end, end == until > reached, hole=True
+            )
         covers = np.r_[
             ends_of(self._scored_rows.of(group)), planned, holes(ends_of(spans), since, reached, longest)
         ]
         since = since if self.scored[group] == NO_TIME else int(self.scored[group])
         for start, end in holes(covers, since, reached, self._stop[group]).tolist():
             lasts = end == reached and not (covers[:, 1] == reached).any()
-            yield Blind(group, -1, NONE_SCORED, start, start + int(self._stop[group]), end + lasts, lasts)
+            yield Blind(
+                group, -1, NONE_SCORED, start, start + int(self._stop[group]), end, lasts, hole=not lasts
+            )
         ends = np.minimum(covers[covers[:, 0] <= reached, 1], reached)
         self.scored[group] = min(ends.max(initial=since), reached)
 

@@ -212,6 +212,7 @@ def event_lines(
         where = ", ".join(filter(None, (fault.file, fault.group, fault.start_time)))
         verdict = f"found after {_delay(fault.delay_rows, fault.delay_seconds)}" if fault.found else "missed"
         verdict += ", by an event that began earlier" * fault.early + ", not paged" * (not fault.paged)
+        verdict += ", but paged" * (fault.paged and not fault.found)
         start = f"row {fault.start_row:,}{where and f' ({where})'}"
         yield f"  Fault of {counted(fault.rows, 'row')} from {start}: {verdict}"
     if len(faults) > SHOWN:

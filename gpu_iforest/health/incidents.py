@@ -195,7 +195,8 @@ class Incidents:
         )
         incident.end, incident.is_open, incident.reading = silence.end, silence.lasts, silence.reading
         dates = range(
-            max(incident.last_page, silence.end - 366 * DAY) // DAY + 1, (silence.end - 1) // DAY + 1
+            max(incident.last_page, silence.end - 366 * DAY) // DAY + 1,
+            (silence.end - silence.hole) // DAY + 1,
         )
         for time in [opened] * (not incident.pages) + [date * DAY for date in dates]:
             incident.file = file

@@ -161,7 +161,7 @@ class Watch:
                 start, end = starts.get(name, (first, first))
                 starts[name] = (start if first // DAY - end // DAY <= 1 else first, last)
                 silence = Blind(
-                    0, -1, UNKNOWN_GROUP, starts[name][0], starts[name][0], last + 1, now - last < DAY
+                    0, -1, UNKNOWN_GROUP, starts[name][0], starts[name][0], last, now - last < DAY
                 )
                 self.incidents.blind(name, "", silence, file, self._told_until)
         total, blind = self.tally.total, any(page.incident.kind == BLIND for page in self.incidents.pages)
@@ -169,7 +169,7 @@ class Watch:
             rows, start = self.tally.by_input["rows"].total(), max(now, 0)
             start += sum(each.trouble == NOTHING for each in self.incidents.listed())
             self.incidents.blind(
-                "", "", Blind(0, -1, NOTHING, start, start, start + 1, False, rows), file, NO_TIME
+                "", "", Blind(0, -1, NOTHING, start, start, start, False, rows), file, NO_TIME
             )
 
     @property

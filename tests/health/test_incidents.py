@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from gpu_iforest import Monitor
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables import reader
 from tests.plant import SENSORS, frame, save
 
@@ -193,3 +194,14 @@ def test_a_new_fit_that_learns_a_fault_pages_once_and_the_incidents_keep_it_out(
     careless = Monitor(trees=20).fit(past)
     (finding,), later = (careless.score(day, state=state).findings for day in days[1:3])
     assert finding.sensor == "heat" and "learnt that as normal" in finding.message and not later
+
+
+def test_a_silence_ends_at_the_time_of_its_last_row(monitor):
+    rows = plant(2)
+    rows.loc[20:100, "heat"] = np.nan
+    assert monitor.score(rows).incidents.end.tolist() == [rows.time[100]]
+
+
+def test_a_misspelt_limit_is_told_the_sensors(monitor):
+    with pytest.raises(InputError, match=r"'haet'.*heat"):
+        monitor.score(plant(1), limit="haet > 3")
