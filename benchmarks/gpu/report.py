@@ -81,16 +81,16 @@ def stages(options: argparse.Namespace, scratch: Path) -> list[Stage]:
         parity.append([*CLI, "fit", scratch / "healthy.csv", "-o", model, "--method", method, "--quiet"])
         parity.append([*CLI, "parity", model, scratch / "faulty.csv", "--require", "cuda", "--quiet"])
     return [
-        # In one process they take up to 95 s, mostly to compile. The shares add up to the 570 s of MINUTES.
-        Stage("tests", 190, tests("tests", "-v", "--tb=short", "--disable-warnings", *chosen)),
+        # In one process they take up to 105 s, mostly to compile. The shares add up to the 570 s of MINUTES.
+        Stage("tests", 220, tests("tests", "-v", "--tb=short", "--disable-warnings", *chosen)),
         Stage("parity", 25, parity),
         timing("gpu-default", 60),
-        timing("device", 75),
-        timing("host", 55),
+        timing("device", 65),
+        timing("host", 45),
         timing("limits", 15),
         timing("file-job", 35),
         timing("gpu-forests", 35),
-        timing("kernels", 45),
+        timing("kernels", 35),
         Stage("sanitizer", 35, tests("sanitizer", "-q", "-k", FEW_TESTS), needs="compute-sanitizer"),
     ]
 
@@ -168,9 +168,8 @@ def facts(options: argparse.Namespace, site: Path) -> dict[str, str]:
     with suppress(ChildProcessError):
         found["commit"] = options.commit or answer("git", "-C", ROOT, "describe", "--always", "--dirty")
     with suppress(ChildProcessError):
-        found["driver"] = answer("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").split()[
-            0
-        ]
+        drivers = answer("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        found["driver"] = drivers.partition("\n")[0]
     found |= {"date": f"{datetime.now(UTC):%Y-%m-%d}", "gpu_iforest": info["version"]}
     found["Python"] = platform.python_version()
     for library in metadata.distributions(path=[str(site), *sys.path]):

@@ -134,6 +134,13 @@ def test_stages_go_on_after_a_failure_and_keep_what_they_finished(load, tmp_path
     pytest.fail("the stage's child lives on")
 
 
+def test_the_tests_have_twice_the_time_that_they_take_in_one_process(load, tmp_path):
+    script, setting_up, testing = load("gpu_report"), 20, 105
+    first, *others = script.stages(SimpleNamespace(quick=False), tmp_path)
+    part = first.share / sum(stage.share for stage in (first, *others))
+    assert first.name == "tests" and part * (60 * script.MINUTES - setting_up) >= 2 * testing
+
+
 def test_one_command_lists_and_finds_every_benchmark():
     for module, _ in import_module("benchmarks.__main__").BENCHMARKS.values():
         assert "def main(" in ROOT.joinpath(*module.split(".")).with_suffix(".py").read_text()
