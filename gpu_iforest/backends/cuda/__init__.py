@@ -2,11 +2,15 @@
 
 One launch takes readings of any strides to scores: `axis_walk.cu` for axis-parallel trees,
 `project_walk.cu` on tensor cores (compute capability 8.0 and up, narrow rows) or `sparse_walk.cu` for
-oblique ones. These keep 32 rows in shared memory, which holds about 500 features on a T4 and 1,800 on an
-H100. Wider rows, trees deeper than 20 and per-tree paths take `prepare` and `gather_walk`. The temporal
-forest takes five launches a chunk: `views.cu`, three walks and `pool.cu`. The mapped forests take two or
-four. Every matmul is float64, since cuBLAS may round float32 operands. Block shapes come from counting
-instructions and shared-memory look-ups, and the GPU report times the alternatives.
+oblique ones. These keep 32 to 512 rows in shared memory, where 32 rows may have about 500 features on a T4
+and 1,800 on an H100. Wider rows, trees deeper than 20 and per-tree paths take `prepare` and `gather_walk`,
+with a matmul between those where each node has a normal. The temporal forest takes five launches a chunk:
+`views.cu`, three walks and `pool.cu`. The mapped forests take two or four. Every matmul is float64, since
+cuBLAS may round float32 operands. Block shapes come from counting instructions and shared-memory look-ups,
+and the GPU report times the walks' alternatives.
+
+Forests of one shape share a compiled kernel. The one-launch walks, `views.cu` and `pool.cu` are proved once
+on a device, so a fleet repeats no self-check. The other engines are proved for each forest.
 
 With no GPU, tests/backends/cuda compiles every kernel with NVRTC, and runs its source through g++ behind a
 stand-in for CuPy. That can't vouch for the PTX in `ptx.cuh`, for CuPy itself or for speed.
