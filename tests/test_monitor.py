@@ -276,3 +276,14 @@ def test_each_flag_is_a_parameter_of_the_same_name():
 def test_mistakes_are_named(rows, call, error, message):
     with pytest.raises(error, match=message):
         call(rows)
+
+
+@pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
+def test_no_window_of_an_estimators_fit_spans_a_gap_in_time():
+    table = frame(3000).set_index("time")[SENSORS]
+    table = table[np.arange(3000) % 300 < 200]
+    table.index = pd.Timestamp("2025-01-01") + (table.index - table.index[0]) * 600
+    model = gpu_iforest.WindowIsolationForest(window=8, random_state=0).fit(table)
+    assert_array_equal(
+        model.anomaly_score(table), Monitor(window=8).fit(table).score(table).rows.anomaly_score
+    )

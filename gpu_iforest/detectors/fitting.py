@@ -36,6 +36,7 @@ class Fit:
     threshold  used as it is in place of an automatic one
     skip       starts the random numbers elsewhere, for adding trees to a forest of the same seed
     quiet      gives no warning about the rows, where an earlier fit has
+    starts     for a kind that takes consecutive rows, the sorted row numbers that follow a gap in time
     rng        the random numbers that all the steps share; by default those of the seed and `skip`
     """
 
@@ -50,6 +51,7 @@ class Fit:
     labels: Any = None
     quiet: bool = False
     labelled: Labelled | None = None
+    starts: np.ndarray | None = None
     rng: Any = None
 
     options: ClassVar[dict[str, Any]] = {}  # the kind's own, with their defaults

@@ -80,7 +80,7 @@ def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.
 def in_time(
     kind: type[Fit], rows: Any, clocks: list[np.ndarray], how: dict[str, Any]
 ) -> tuple[Any, Pace | None]:
-    """For a fit: a frame's `rows` oldest first, and their pace. `how` gets any broken stretches."""
+    """For a fit: a frame's `rows` oldest first, and their pace. `how` gets any breaks in time."""
     order, ticks = oldest_first(next((each for each in clocks if each[0] != each[-1]), clocks[0]))
     rows, width, labels = dense(rows)[order], rows.shape[1], np.zeros(len(ticks), np.int8)
     if how.get("labels") is not None:
@@ -89,8 +89,8 @@ def in_time(
     sample = StretchSample(width, METHODS["temporal"].stretch_rows(width), needed=True)
     sample.add(block, rows, labels)
     stretches, pace, *_ = sample.of(0)
-    if pace and kind.stretch_rows(width) and gaps(block.steps[1:], pace).any():
-        how["stretches"] = stretches
+    if pace and len(starts := np.flatnonzero(gaps(block.steps[1:], pace)) + 1):
+        how |= {"stretches": stretches} if kind.stretch_rows(width) else {"starts": starts}
     return rows, pace
 
 

@@ -54,7 +54,8 @@ class WindowFit(Fit):
     def run(self) -> Detector:
         count, sensors = self.rows.shape
         windows = self.sampled_map(self.settings, sensors)
-        sample = windows.of(self.rows, np.arange(0, count, -(-count * windows.columns // SAMPLE_CELLS)))
+        step = -(-count * windows.columns // SAMPLE_CELLS)
+        sample = windows.of(self.rows, np.arange(0, count, step), self.starts)
         how = {name: getattr(self, name) for name in ("names", "threshold", "backend", "threads")}
         return self.fit_sample(sample, self.settings, sensors, count, **how)
 

@@ -66,8 +66,9 @@ def _warn_of_drift(detector: Detector, readings: np.ndarray, names: Sequence[str
     still = drifting(np.where((probes < low) | (probes > high), np.nan, probes))
     if still.any():
         message = (
-            f"{listing(list(compress(names, still)), 5)} was still drifting when the "
-            "reference ended, and will raise alerts if it goes on: fit on a settled or a longer period"
+            f"{listing(list(compress(names, still)), 5)} {'was' if still.sum() == 1 else 'were'} still "
+            "drifting when the reference ended, and will raise alerts if that goes on: "
+            "fit on a settled or a longer period"
         )
         warnings.warn(message, DataWarning, stacklevel=4)
 
