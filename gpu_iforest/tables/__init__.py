@@ -10,7 +10,6 @@ a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
 """
 
 from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy
-from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.columns.times import parse_interval
 from gpu_iforest.tables.inputs import STANDARD_STREAM, NoRows, expand_inputs, result_name
 from gpu_iforest.tables.options import ReadOptions, Schema
@@ -24,7 +23,6 @@ __all__ = [
     "ReadOptions",
     "Schema",
     "Source",
-    "Times",
     "expand_inputs",
     "open_source",
     "open_writer",

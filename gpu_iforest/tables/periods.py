@@ -10,14 +10,13 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import matches, texts, to_arrow, trimmed
-from gpu_iforest.tables.cells.dates import DATE
+from gpu_iforest.tables.cells.dates import DATE, DAY
 from gpu_iforest.tables.inputs import NoRows, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
 from gpu_iforest.tables.options import Schema
 from gpu_iforest.tables.source import Batch, Source, open_source
 
 _LAST = np.iinfo(np.int64).max
-_DAY = 86_400_000_000  # microseconds
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Periods:
                 raise InputError(f"period {starts.index('') + 1} has no start")
             times = source.clock.parse(starts + ends)
             first, last = times.instants.view(np.int64).reshape(2, -1).copy()
-            last[matches(texts(ends), DATE)] += _DAY - 1
+            last[matches(texts(ends), DATE)] += DAY - 1
             last[np.array(ends) == ""] = _LAST
             if (backwards := last < first).any():
                 at = int(backwards.argmax())

@@ -49,6 +49,7 @@ _DATED_SHAPES = (
     rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)"
     rf"(?:[t _]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?{_ENDING})?",
     rf"(?P<a>\d{{4}})(?P<b>\d\d)(?P<c>\d\d)[t _]{_TIME_OF_DAY}{_ENDING}",
+    rf"(?P<serial>\d{{5}})(?:[.,]\d*)? {_TIME_OF_DAY}{_ENDING}",
 )
 _UNDATED_SHAPES = (rf"(?:(?P<days>\d{{1,5}})(?: ?d(?:ays?)?,? |\.(?=\d+:)))?{_TIME_OF_DAY}{_ENDING}",)
 _DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
@@ -58,7 +59,8 @@ ORDERS = ("dmy", "mdy", "ymd")
 NAT = np.datetime64("NaT", "us")
 _NO_TICKS = np.iinfo(np.int64).min
 _SINCE_1900 = np.datetime64(0, "us") - np.datetime64("1900-01-01")  # where strptime's times of day start
-_DAY = 86_400_000_000  # microseconds
+DAY = 86_400_000_000  # microseconds
+SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
 
 
 @dataclass(frozen=True)
@@ -152,9 +154,9 @@ def possible_orders(cells: pa.Array, orders: Sequence[str], in_sequence: bool) -
     real = {order: ticks for order, ticks in zip(orders, readings, strict=True) if len(ticks) == most}
     if len(real) == 1 or not in_sequence:
         return tuple(real)
-    steps = {order: (step := np.diff(ticks // _DAY))[step != 0] for order, ticks in real.items()}
+    steps = {order: (step := np.diff(ticks // DAY))[step != 0] for order, ticks in real.items()}
     one_way = [order for order, step in steps.items() if (step > 0).all() or (step < 0).all()] or list(steps)
-    timed = [order for order in one_way if (real[order] % _DAY).any() and (abs(steps[order]) < 365).any()]
+    timed = [order for order in one_way if (real[order] % DAY).any() and (abs(steps[order]) < 365).any()]
     return tuple(timed or one_way)
 
 
@@ -165,7 +167,7 @@ def _in_each_order(cells: pa.Array, orders: Sequence[str], dated: bool) -> tuple
         time, is_time = shape.time_of_day(24 if dated else 99_999)
         for ticks, order in zip(readings, orders, strict=True):
             day, is_day = shape.day(order) if dated else (shape["days"], True)
-            ticks[rows] = np.where(is_time & is_day, day * np.int64(_DAY) + time, _NO_TICKS)
+            ticks[rows] = np.where(is_time & is_day, day * np.int64(DAY) + time, _NO_TICKS)
         if shape.text("zone"):
             ahead = np.zeros(len(cells), np.int64) if ahead is None else ahead
             minute = np.int64(-60_000_000 if shape.text("sign") == "-" else 60_000_000)
@@ -204,6 +206,8 @@ class _Shape:
 
     def day(self, order: str) -> tuple[Any, Any]:
         """Days since 1970, and whether each is a real date. A month's name or a full year shows the order."""
+        if self.text("serial"):
+            return self["serial"] - SHEET_EPOCH, True
         a, b, c = map(self.text, "abc")
         if a.isalpha() or len(a) == 4:
             order = "mdy" if a.isalpha() else "ymd"

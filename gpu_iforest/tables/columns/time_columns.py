@@ -200,6 +200,7 @@ def _usual_columns(sample: Sample, free: Sequence[str]) -> tuple[str, ...]:
     dated: list[tuple[str, ...]] = [(name,) for name in stamps]
     elapsed = {name: matches(trimmed(sample.head[name]), _ELAPSED).sum() for name in clocks}
     clocks = [name for name in clocks if elapsed[name] <= len(sample.head) / 50]
+    dates += [a for a, b in pairwise(free) if b in clocks and _counted(sample, a, Schema(())) == DAYS]
     pairs = [(date, clock) for date in dates for clock in clocks if date != clock]
     dated += [pair for pair in pairs if pair in pairwise(free)][:1] or pairs[:1]
     dated.sort(key=lambda columns: free.index(columns[0]))

@@ -30,8 +30,7 @@ _SECONDS = {
 _EPOCH_SECONDS = (3e8, 4.2e9)  # 1979 to 2103
 _UNIX_SIZES, _UNIX_TICKS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
 _NUMBER = re.compile(f"(?!(?:{PACKED}|{PACKED_DATE})$)(?:{NUMBER})", re.IGNORECASE)
-_DATED = re.compile(f"{DATE}|{PACKED_DATE}", re.IGNORECASE)
-SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
+_DATED = re.compile(rf"{DATE}|{PACKED_DATE}|[3-5]\d{{4}}(?:[.,]\d*)? \d+:", re.IGNORECASE)
 
 
 def parse_interval(text: str, flag: str = "--every") -> np.timedelta64:
@@ -159,7 +158,7 @@ class Clock:
         unix, doubt = self.form == UNIX and self.format != DAYS, None
         with np.errstate(over="ignore", invalid="ignore"):
             if self.format == DAYS:
-                ticks = np.rint((values - SHEET_EPOCH) * 86400e3) * 1e3
+                ticks = np.rint((values - dates.SHEET_EPOCH) * 86400e3) * 1e3
             else:
                 ticks = values * (_UNIX_TICKS[np.searchsorted(_UNIX_SIZES, values)] if unix else 1e6)
             known = np.abs(ticks) < 9e18

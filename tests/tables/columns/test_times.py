@@ -370,3 +370,10 @@ def test_day_numbers_are_the_clock_under_any_name(read, first):
     assert_array_equal(times_of(read(content, schema)), TEN_MINUTES)
     if not first:
         assert_array_equal(times_of(read(content, time_format="days")), TEN_MINUTES)
+
+
+@pytest.mark.parametrize("days", [45_663 + np.arange(600) // 144, 45_663 + np.arange(600) / 144])
+def test_a_day_number_beside_a_time_of_day_is_its_date(read, days):
+    result = read(table(Date=days, Time=TEN_MINUTES.time), since="2025-01-07 10:00")
+    assert result.names == ["a"]
+    assert_array_equal(times_of(result), TEN_MINUTES[204:])
