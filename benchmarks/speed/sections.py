@@ -99,6 +99,8 @@ def write_report(path: Path) -> None:
     for name in ("tests", "parity"):  # One that ran out of time may have failed before it did.
         if (status := stages.get(name, {}).get("status", "not run")) != PASSED:
             raise SystemExit(f"{path} is not published, since its {name} stage did not pass: {status}")
+    if stages.get("sanitizer", {}).get("status") == "failed":
+        raise SystemExit(f"{path} is not published, since the sanitizer found a fault")
     sound = [name for name, stage in stages.items() if stage["lines"] and stage["status"] != "failed"]
     tables = {name: [Line(**line) for line in stages[name]["lines"]] for name in sound}
     peer = [f"nvForest {version}" for name, version in facts.items() if name.startswith("nvforest")]

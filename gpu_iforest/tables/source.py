@@ -281,8 +281,8 @@ def open_source(
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
     One with no rows is a `NoRows`. `name` is the path as the user gave it, or what a table is called.
     Without a `schema`, the inputs `others` are sampled too, to decide what each column is.
-    If plain text is `growing`, a last line with no line end is not read; once it has "stopped" growing,
-    that line is read if it is a whole row.
+    If plain text is `growing`, a last line with no line end is read only if it is a whole row whose last cell
+    is as long as all those above; as one of them once the file is "still"; or of any length once "stopped".
     """
     given = path if isinstance(path, pa.Table) else os.fspath(path)
     name = name or (given if isinstance(given, str) else FRAME_NAME)

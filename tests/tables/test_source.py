@@ -93,7 +93,7 @@ def test_a_line_that_is_being_written_waits(read, small_blocks, form, rows):
         return len(result.X), result.source.has_unfinished_line
 
     assert rows_read(text, True) == rows_read(whole, False) == rows_read(whole, "stopped") == (rows, False)
-    assert rows_read(whole, True) == (rows - 1, True)
+    assert rows_read(whole[:-1], True) == (rows - 1, True)
     for torn in (whole[: whole.rindex(",")], whole[: whole.rfind("\n") + 8], *[whole + "e"] * (rows > 1)):
         assert rows_read(torn, True) == rows_read(torn, "stopped") == (rows - 1, True)
 

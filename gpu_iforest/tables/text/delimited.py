@@ -134,16 +134,17 @@ class DelimitedReader(TextReader):
 
     def _last_line(self, before: bytes, ended: records.Utf8Stream) -> bytes:
         """What follows the last line end of a growing text, if that is to be read."""
-        line, ended.unfinished = ended.unfinished, b""
-        if ended.growing == "stopped" and line.strip():
-            rows = lines_of(before.rstrip().rpartition(b"\n")[2] + b"\n" + line, self._layout.separator)
+        line, ended.unfinished, separator = ended.unfinished, b"", self._layout.separator
+        above = before.rsplit(b"\n", _GLANCE_LINES)[-_GLANCE_LINES:] if line.strip() else []
+        if rows := lines_of(b"\n".join([*above, line]), separator):
+            *earlier, size = [(len(row.cells), len(row.cells[-1])) for row in rows]
+            usual = (min if ended.growing == "still" else max)(earlier, default=(len(line), 0))
             # It must have all its cells, with a number or a time wherever the line above has one.
-            is_cut = rows and {("N", "X"), ("T", "X")} & {*zip(rows[0].kinds, rows[-1].kinds, strict=False)}
-            is_open = len(records.field_quotes(line, self._layout.separator)) % 2
-            if not rows or (len(rows[-1].cells) >= self._layout.width and not (is_cut or is_open)):
-                return line
-        self.has_unfinished_line |= bool(line.strip())
-        return b""
+            is_cut = {("N", "X"), ("T", "X")} & {*zip(rows[-2:][0].kinds, rows[-1].kinds, strict=False)}
+            is_short = size[0] < self._layout.width or (size < usual and ended.growing != "stopped")
+            if is_cut or is_short or len(records.field_quotes(line, separator)) % 2:
+                self.has_unfinished_line, line = True, b""
+        return line
 
     def _read_start(self, size: int) -> None:
         while not self._stream.ended and len(self._start) < size:

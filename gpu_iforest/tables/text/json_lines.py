@@ -80,10 +80,9 @@ class JsonLinesReader(TypedReader):
                 raise InputError(records.TOO_LONG)
             yield whole + end
         self.has_unfinished_line = bool(text.unfinished.strip())
-        if text.growing == "stopped":
-            with suppress(RowError):
-                _as_text(text.unfinished, strict=True)
-                data, self.has_unfinished_line = data + text.unfinished, False
+        with suppress(RowError):  # An object that is closed is whole.
+            _as_text(text.unfinished, strict=True)
+            data, self.has_unfinished_line = data + text.unfinished, False
         yield data
 
 

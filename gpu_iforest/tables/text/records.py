@@ -25,7 +25,7 @@ SPACES, WIDE_SPACES, SPACES_AROUND_TIMES = " ", "  ", " :"
 ALIGNED = dict.fromkeys((SPACES, SPACES_AROUND_TIMES, WIDE_SPACES), "\t")
 """For each of those, the character between cells once the text is `tabbed`."""
 
-Growing = bool | Literal["stopped"]
+Growing = bool | Literal["still", "stopped"]
 
 _QUOTE, _LF, _CR, _TAB, _SPACE = b'"\n\r\t '
 _MARKED = {"\ufeff".encode(f"{wide}-{end}"): wide for wide in ("utf-32", "utf-16") for end in ("le", "be")}

@@ -195,7 +195,12 @@ def test_a_report_fills_the_docs_on_a_machine_with_no_gpu(load, tmp_path, peer):
 
 @pytest.mark.parametrize(
     ("flaw", "why"),
-    [({"tests": "out of time"}, "tests"), ({"quick": True}, "quick"), ({"parity": "failed"}, "parity")],
+    [
+        ({"tests": "out of time"}, "tests"),
+        ({"quick": True}, "quick"),
+        ({"parity": "failed"}, "parity"),
+        ({"sanitizer": "failed"}, "sanitizer"),
+    ],
 )
 def test_an_unsound_report_is_not_published(load, tmp_path, flaw, why):
     with pytest.raises(SystemExit, match=why):

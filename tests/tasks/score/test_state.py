@@ -17,7 +17,7 @@ from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.jobs import ScoreOptions, fit_files, score_files
 from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tasks.score.state import file, seen
-from tests.plant import SETTINGS, frame, load, save
+from tests.plant import SENSORS, SETTINGS, frame, load, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short")
 
@@ -305,9 +305,28 @@ def test_a_row_without_a_time_is_known_wherever_it_stands(tmp_path, model):
     assert [nights(rows).to_dict()["rows"] for rows in (table[:300], table[200:])] == [300, 300]
 
 
+def test_an_export_that_never_ends_its_last_line_loses_no_row(tmp_path, model):
+    table, nights, path = frame(300, 1), Nights(tmp_path, model), tmp_path / "tonight.csv"
+    for night in range(3):
+        path.write_text(table[100 * night :][:100].to_csv(index=False, float_format="%.4e").rstrip())
+        assert nights(path).to_dict()["rows"] == 100
+
+
+def test_a_last_line_that_lacks_only_needless_digits_is_scored_once(tmp_path, model):
+    nights, path, table = Nights(tmp_path, model), tmp_path / "log.csv", frame(100, 1)[["time", *SENSORS]]
+    text = table[:90].to_csv(index=False, float_format="%.12f")
+    text += table[90:].to_csv(index=False, header=False, float_format="%.15f")
+    counts = []
+    for written in (text[:-3], None, text):
+        if written:
+            path.write_text(written)
+        counts.append(nights(path).to_dict()["rows"])
+    assert counts == [99, 1, 0]
+
+
 def test_a_last_line_waits_for_a_day_however_often_the_job_runs(tmp_path, model, monkeypatch):
     nights, path = Nights(tmp_path, model), tmp_path / "log.csv"
-    path.write_text(frame(100, 1).to_csv(index=False).rstrip())
+    path.write_text(frame(100, 1)[["time", *SENSORS]].to_csv(index=False, float_format="%.6f")[:-5])
     assert [nights(path).to_dict()["rows"] for _ in range(2)] == [99, 0]
     tomorrow = time.time() + 86400
     monkeypatch.setattr(time, "time", lambda: tomorrow)

@@ -33,8 +33,8 @@ REMEMBERED_FILES = 100  # beyond those among a run's inputs
 class State(ExitStack):
     """A state file, which no other run can use until this is closed.
 
-    Its facts have the marks of the `files` that were scored, and when a run was last `fed` rows that moved
-    the clock on, to `newest`.
+    Its facts have the marks of the `files` that were scored and of those that were `unfinished`, and when a
+    run was last `fed` rows that moved the clock on, to `newest`.
     """
 
     def __init__(self, path: str) -> None:
@@ -47,7 +47,7 @@ class State(ExitStack):
         with ExitStack() as stack:
             stack.enter_context(file.locked(self._path))
             facts, self._arrays = file.read(self._path)
-            self._facts: dict[str, Any] = {"files": [], "fed": None, "newest": None} | facts
+            self._facts: dict[str, Any] = {"files": [], "unfinished": [], "fed": None, "newest": None} | facts
             self.untold = self._recovered()
             self.push(stack.pop_all())
         self.callback(self._discard)
@@ -69,7 +69,7 @@ class State(ExitStack):
             self._moves.popitem()[0].unlink(missing_ok=True)
 
     def pass_over_known(self, inputs: Inputs) -> None:
-        """Leave only the inputs that are new or changed. A last line with no end waits for a day."""
+        """Leave only the inputs that are new or changed. A file that stands still has a surer end."""
         asked = inputs.options.since, inputs.options.until, inputs.options.sheet
         stamps = {name: file_stamp(name)[1:] for name in inputs.paths if not inputs.is_stream(name)}
         self._marks = {
@@ -79,7 +79,9 @@ class State(ExitStack):
         known = set(self._facts["files"])
         inputs.names = [name for name in inputs.names if self._marks.get(name) not in known]
         for name, (_, written, *_) in stamps.items():
-            inputs.growing[name] = abs(time.time() - written / 1e9) < DAY / SECOND or "stopped"
+            is_old = abs(time.time() - written / 1e9) >= DAY / SECOND
+            is_still = self._marks[name] in self._facts["unfinished"]
+            inputs.growing[name] = "stopped" if is_old else "still" if is_still else True
         self.known_files = len(inputs.given) - len(inputs.names)
 
     def restore(self, watch: Watch, inputs: Inputs) -> None:
@@ -124,7 +126,8 @@ class State(ExitStack):
     def commit(self, watch: Watch, inputs: Inputs, summary: Summary) -> None:
         """Save the state and give the outputs their names. Bad inputs are left for the next run."""
         facts, arrays = saved_trackers(watch)
-        again = {*inputs.faults, *(name for name in inputs.unfinished if inputs.growing[name] is True)}
+        waiting = [name for name in sorted(inputs.unfinished) if inputs.growing[name] != "stopped"]
+        again, facts["unfinished"] = {*inputs.faults, *waiting}, [self._marks[name] for name in waiting]
         marks = dict.fromkeys(mark for name, mark in self._marks.items() if name not in again)
         older = [mark for mark in self._facts["files"] if mark not in marks][-REMEMBERED_FILES:]
         facts |= {"files": [*older, *marks], "run": secrets.token_hex(8)}

@@ -1,8 +1,8 @@
 """Which rows have been scored before.
 
-A row is known by its machine, its time and its readings. After two weeks, or a million later rows, only the
-stretches of time that such rows filled are kept. In a file without dates, a row is known by the file and all
-the rows up to it.
+A row is known by its machine, its time and seven digits of each reading. After two weeks, or a million later
+rows, only the stretches of time that such rows filled are kept. In a file without dates, a row is known by
+the file and all the rows up to it.
 """
 
 import zlib
@@ -79,7 +79,8 @@ class Seen:
     def _rows(self, batch: Batch, dated: bool) -> np.ndarray:
         rows, source, digests = np.empty(len(batch), ROW), batch.source, np.zeros(len(batch), np.uint64)
         for column in self._order:
-            digests ^= batch.features[:, column].astype(np.float64, copy=False).view(np.uint64)
+            with np.errstate(over="ignore"):
+                digests ^= batch.features[:, column].astype(np.float32).view(np.uint32)
             digests *= _ODD
             digests ^= digests >> np.uint64(29)
         if dated and batch.parsed_times:
