@@ -15,7 +15,6 @@ from gpu_iforest.health.charts import (
     JUMP,
     LEVELS,
     LONG,
-    MEANS,
     MISSES,
     MOVEMENT,
     SEVERAL,
@@ -123,25 +122,22 @@ class Blamer:
         scaled, filled = pairs[0] if len(pairs) == 1 else map(np.hstack, zip(*pairs, strict=True))
         values = drawn(scaled, filled, block.fresh[rows] & (rows >= 0))
         over = np.empty((len(values) + 1, *scaled.shape), bool)
-        unalerted, slips = np.zeros(len(rows), bool), np.empty((2, *scaled.shape), bool)
+        unalerted, slips, further = np.zeros(len(rows), bool), np.empty_like(over[:2]), over[SINGLE]
         unalerted[places] = streaks == 0
         for charts, span in spans:
             own, (far, whole) = values[..., span], charts.gross
-            own[MISSES] = charts.misses(own[LEVELS])
+            charts.misses(own[LEVELS], own[MISSES])
             if charts.reference.movement is not None:
                 own[MOVEMENT] -= charts.reference.movement[:, None]
             over[:-1, :, span] = _outside(own, charts.limits)
+            further[..., span] = [_outside(own[c], charts.lone_limits[:, k]) for k, c in enumerate(SINGLE)]
             slip = own[3] - earlier(own[5], 1, np.nan)  # A related sensor's drift makes no difference to it.
             slips[..., span] = _outside(slip, np.stack([charts.limits[:, 3], charts.lone_limits[:, 1]], 1))
             over[-1, :, span] = far.outside(readings[span]).T
             if not self._gross_alerts:
                 over[-1, :, span] |= whole.outside(readings[span]).T & unalerted[span]
-        lone = np.logical_or.reduce(over[SINGLE])
-        again = earlier(summed(lone, 1, 2), 1, False)  # two rows in three
-        for charts, span in spans if lone.any() else ():
-            at_once = span.start + np.flatnonzero((lone[:, span] & ~again[:, span]).any(axis=0))
-            further = _outside(values[..., at_once][SINGLE], charts.lone_limits)
-            over[np.ix_(SINGLE, range(len(lone)), at_once)] &= again[:, at_once] | further
+        again = earlier(summed(np.logical_or.reduce(over[SINGLE]), 1, 2), 1, False)  # two rows in three
+        over[SINGLE] &= again | further
         steps = self._steps[groups[places]]
         lasting = streaks >= LASTING
         if not (lasting.any() or over.any()):
@@ -172,13 +168,18 @@ class Blamer:
     ) -> np.ndarray:
         """The blames of some of one group's places, from their (CHARTS, features, places) charts."""
         readings = block.features[at + block.shifts[block.runs.run_at(at)]].T
-        values[MISSES] = charts.misses(values[LEVELS].astype(np.float64))  # Float32 sums vary with the batch.
+        charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
         values[:, np.isnan(readings)] = np.nan
         values[MISSES] = _own_misses(charts, values[MISSES])
-        present = np.where(_lingering(values), 0, values)
-        past, odd = (_ratios(present, bounds) for bounds in (charts.limits, charts.records))
+        past, odd = (_ratios(values, bounds) for bounds in (charts.limits, charts.records))
+        oddest = odd.max(axis=0)  # Just after a recovery, the alerts that go on are still that sensor's.
+        for means in (LEVELS, MISSES):  # They only remember a trouble once the latest rows are within half.
+            gone = values[means][:-1] / values[means][1:] < 0.5
+            gone[1] |= gone[0]
+            past[means][1:] *= ~gone
+            odd[means][1:] *= ~gone
         past[SEVERAL] *= streaks >= SHORT
-        past[SINGLE] *= again | (_ratios(present[SINGLE], charts.lone_limits) > 1)
+        past[SINGLE] *= again | (alone := _outside(values[SINGLE], charts.lone_limits))
         recent = values[0] - values[JUMP]
         was_odd = _ratios(recent[None], charts.records[:, 2:3])[0] > 1
         recovers = was_odd & (np.abs(values[0]) < np.abs(recent)) & (past[0] <= 1) & ~gross
@@ -186,11 +187,7 @@ class Blamer:
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
         jumps &= ((past[JUMP] > 1) | _slipped(charts, values[MISSES])) & ~noisy | gross & ~was_odd
         noisy &= ~gross
-        # A sensor that has just recovered keeps the lead, as the alerts that go on are still its own.
-        oddest, least = (
-            _ratios(values, charts.records).max(axis=0),
-            float(charts.reference.records is not None),
-        )
+        least = float(charts.reference.records is not None)
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
         leading = lasting & (oddest == oddest.max(axis=0)) & (odd[SEVERAL].max(axis=0) > least)
         row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
@@ -233,9 +230,8 @@ class Blamer:
             found["reading"][moves] = (moved / scale * spread)[moves]
             found["severity"][moves] = np.where(still, odd[MOVEMENT] * SUDDEN, moved / sigmas[0])[moves]
         found["severity"] = np.minimum(np.nan_to_num(found["severity"]), MOST)
-        ago = np.where(
-            jumps | (streaks[row] > LASTING), 1 + (jumps & again[feature, row]), np.maximum(streaks[row], 1)
-        )
+        second = jumps & ~(gross | alone[:, feature, row].any(axis=0))
+        ago = np.where(jumps | (streaks[row] > LASTING), 1 + second, np.maximum(streaks[row], 1))
         found["time"] = found["until"] = block.times[places]
         found["since"] = found["time"] - (ago - 1) * charts.step
         return found
@@ -276,7 +272,7 @@ def _are_whole(rows: np.ndarray) -> np.ndarray:
 
 def _ratios(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Each chart over its bound on that side, or 0."""
-    return np.fmax(np.fmax(values / bounds[1, ..., None], -values / bounds[0, ..., None]), 0)
+    return np.fmax(np.fmax(values / bounds[1, ..., None], values / -bounds[0, ..., None]), 0)
 
 
 def _outside(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
@@ -296,14 +292,6 @@ def _slipped(charts: Charts, misses: np.ndarray) -> np.ndarray:
     recent = misses[2:] - misses[:1] / LONG
     now, lately = _ratios(misses[:1], charts.lone_limits[:, 1:2]), _ratios(recent, charts.records[:, 5:6])
     return ((now > 1) & (lately <= 1))[0]
-
-
-def _lingering(values: np.ndarray) -> np.ndarray:
-    """The means that only remember a trouble, as the latest rows are back within half of them."""
-    found = np.zeros(values.shape, bool)
-    for mean in MEANS:
-        found[mean] = found[mean - 1] | (values[mean - 1] / values[mean] < 0.5)
-    return found
 
 
 def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -336,7 +324,10 @@ def _own_misses(charts: Charts, misses: np.ndarray) -> np.ndarray:
         own[:, worst, rows] = misses[:, worst, each]
         moved = np.zeros((2, *odd.shape), np.float32)
         moved[0, worst, each] = 1
-        pull, pulls = np.subtract(*charts.misses(moved)), [(at[some], old[:, some]) for at, old in pulls]
+        pull, pulls = (
+            np.subtract(*charts.misses(moved, np.empty_like(moved))),
+            [(at[some], old[:, some]) for at, old in pulls],
+        )
         for at, old in pulls:
             pull -= old * pull[at, each]
         pulls.append((worst, pull / pull[worst, each]))

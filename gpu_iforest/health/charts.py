@@ -27,7 +27,7 @@ BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither 
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
 FURTHEST = 100  # of a sensor's ranges. Charts end there, or float32 would lose the other sensors beside it.
 CHUNK_CELLS = 1 << 17
-SLAB = 250_000  # multiplications
+SLAB = 250_000  # multiplications. For more, BLAS starts threads, which spin while the forests need the cores.
 
 
 @dataclass(frozen=True)
@@ -80,25 +80,27 @@ class Charts:
         return (self._median - self.detector.forest.scaling.center) * self.scale
 
     @cached_property
-    def _regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By block: the weights that give each miss, its value at the medians, and each feature's slot."""
-        assert self.relations is not None
-        precision, members = self.relations.precision, self.relations.members
-        diagonal = np.einsum("bii->bi", precision)[..., None]
-        centred = precision @ self.relations.by_block(self._offset[None]) - self.relations.target[..., None]
-        weights, at_medians = ((each / diagonal).astype(np.float32) for each in (precision, centred))
-        return weights, at_medians, np.argsort(members, axis=None)[-len(self.scale) :]
+    def _regressions(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """By block: its features, the weights that give their misses, and those at the medians."""
+        if (relations := self.relations) is None:
+            return []
+        found = []
+        for block, members in enumerate(relations.members):
+            precision, own = relations.precision[block][members >= 0][:, members >= 0], members[members >= 0]
+            centred = precision @ self._offset[own] - relations.target[block, members >= 0]
+            weights = (np.c_[precision, centred] / precision.diagonal()[:, None]).astype(np.float32)
+            found.append((own, weights[:, :-1].copy(), weights[:, -1:]))
+        return found
 
-    def misses(self, levels: np.ndarray) -> np.ndarray:
+    def misses(self, levels: np.ndarray, out: np.ndarray) -> np.ndarray:
         """How far each of (..., features, rows) levels lies from what the other sensors predict."""
-        if self.relations is None:
-            return np.zeros_like(levels)
-        weights, at_medians, slots = self._regression
-        if len(weights) == 1:
-            return _product(weights[0], levels) + at_medians[0]
-        members = self.relations.members
-        found = _product(weights * (members >= 0)[:, None], levels[..., members, :]) + at_medians
-        return found.reshape(*levels.shape[:-2], -1, levels.shape[-1])[..., slots, :]
+        out[...] = 0
+        for own, weights, at_medians in self._regressions:
+            for start in range(0, levels.shape[-1], step := SLAB // weights.size + 1):
+                part = ..., own if self._regressions[1:] else slice(None), slice(start, start + step)
+                np.add(product := weights @ levels[part], at_medians, out=product)
+                out[part] = product
+        return out
 
     @cached_property
     def records(self) -> np.ndarray:
@@ -201,7 +203,7 @@ class Charts:
             part = np.where((part >= trusted[0]) & (part <= trusted[1]) & np.isfinite(part), part, np.nan)
             scaled, filled = self.scaled(part)
             found = drawn(scaled, filled, fresh[max(start - LONG - 1, 0) : start + step])
-            found[MISSES] = self.misses(found[LEVELS])
+            self.misses(found[LEVELS], found[MISSES])
             found[:, np.isnan(scaled)] = np.nan
             if self.detector.limits and len(rows) > 4 * LONG:  # These show no jump; the extremes stand in.
                 found[0, :, :LONG] = np.nan
@@ -219,17 +221,6 @@ class Charts:
         return np.stack([low, high, sums / counts, np.sqrt(squares / counts)])
 
 
-def _product(weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """In slabs so small that BLAS starts no threads, which would spin while the forests need the cores."""
-    found, step = (
-        np.empty(columns.shape, np.result_type(weights, columns)),
-        SLAB // weights.shape[-1] ** 2 + 1,
-    )
-    for start in range(0, columns.shape[-1], step):
-        np.matmul(weights, columns[..., start : start + step], out=found[..., start : start + step])
-    return found
-
-
 def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarray:
     """(CHARTS, features, rows) for consecutive rows, but for the MISSES. NaN where too few rows were read.
 
@@ -244,10 +235,11 @@ def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarr
     found[0] = filled
     np.divide(short, np.where(few > SHORT / 2, few, np.nan), out=found[1])
     np.divide(long, np.where(many > LONG / 2, many, np.nan), out=found[2])
-    steps = np.abs(scaled - earlier(scaled, 1, np.nan))
     # Both look back from the row before, so that a spike is a jump and not yet movement.
-    found[MOVEMENT] = earlier(np.sqrt(summed(steps, 1, LONG) / LONG), 1, np.nan)
-    np.subtract(filled, earlier(found[2], 1, np.nan), out=found[JUMP])
+    found[MOVEMENT:, :, : LONG + 1] = np.nan
+    steps = summed(np.abs(np.diff(scaled)), 1, LONG)[:, LONG - 1 : -1]
+    np.sqrt(steps / LONG, out=found[MOVEMENT, :, LONG + 1 :])
+    np.subtract(filled[:, 1:], found[2, :, :-1], out=found[JUMP, :, 1:])
     found[MOVEMENT:, :, summed(fresh.astype(np.int8), 1, LONG) > BREAKS] = np.nan
     return found
 

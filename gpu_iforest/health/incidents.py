@@ -35,6 +35,7 @@ class Incident:
     rule      the condition of --limit that was met, if that is why
     since, reading, expected, rounding, beyond
               are those of its worst blame since it last paged, which was of severity `worst`
+    until     the latest sign of that, at a quarter of its severity or more
     paged_at  the severity that must double; `before_jump` is what that was before a jump that may pass
     learnt    whether a new model ended it
     """
@@ -61,6 +62,7 @@ class Incident:
     paged_at: float = SLIGHT
     before_jump: float | None = None
     learnt: bool = False
+    until: int | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -159,6 +161,8 @@ class Incidents:
                 incident.severity = max(incident.severity, 0 if limit else severity)
             elif rounding and WORSE * severity > incident.worst:
                 incident.rounding = rounding
+            if limit or (incident.trouble == _TROUBLES[trouble] and WORSE**2 * severity >= incident.worst):
+                incident.until = max(until, incident.since)
             incident.start, incident.end = min(incident.start, since), max(incident.end, until)
 
     def _near(self, group: str, sensor: str, rule: str, since: int, time: int) -> Incident:

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from gpu_iforest.health import blindness
 from gpu_iforest.health.blame import together
-from gpu_iforest.health.charts import LONG
-from gpu_iforest.health.incidents import ANOMALY, BLIND, Incident, Page
+from gpu_iforest.health.incidents import ANOMALY, BLIND, PASSING, Incident, Page
 from gpu_iforest.pipeline.pace import DAY, HOUR, MINUTE, NO_TIME, SECOND
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
@@ -112,15 +111,10 @@ class Wording:
         if incident.kind == BLIND:
             return self._blind(incident)
         name, schema, since = incident.sensor, self.scorer.schema, self.moment(incident.since)
-        now = (
-            self.clocks[self.scorer.groups.numbers[incident.group]]
-            if incident.group in self.scorer.groups.numbers
-            else NO_TIME
-        )
-        over = not incident.learnt and int(now) - incident.end > 2 * LONG * self._step(incident.group)
-        span = (
-            f"from {since} to {self.moment(incident.end)}" if incident.end > incident.since else f"at {since}"
-        )
+        group, end = self.scorer.groups.numbers.get(incident.group), incident.until or incident.end
+        now = NO_TIME if group is None else int(self.clocks[group])
+        over = not incident.learnt and now - end > PASSING * self._step(incident.group)
+        span = f"from {since} to {self.moment(end)}" if end > incident.since else f"at {since}"
         verb, when = ("", span) if over else ("has ", f"since {since}")
         each = " a row" * (name in schema.steps and not incident.rule)
         reading, expected = (

@@ -74,8 +74,8 @@ def spans_of(
 class Coverage:
     """The `spans` of every group so far, by group and start."""
 
-    def __init__(self, spans: np.ndarray | None = None) -> None:
-        self.spans, self._arrived = np.empty(0, SPAN) if spans is None else spans, 0
+    def __init__(self) -> None:
+        self.spans, self._arrived = np.empty(0, SPAN), 0
 
     def add(self, spans: np.ndarray, reach: np.ndarray) -> None:
         spans = spans.copy()

@@ -160,3 +160,11 @@ def test_a_fault_is_not_told_past_its_last_bad_reading_though_another_goes_on(sc
     (told,) = (each.message for each in score(table).findings if each.sensor == "heat")
     end = np.datetime64(re.search(r"(2025[^,t]*), at -", told)[1])
     assert table.time[max(1168 + rows, 1200)] <= end <= table.time[1199 + rows]
+
+
+@pytest.mark.parametrize("drift", [-7, 7])
+def test_a_spike_in_a_drifting_sensor_is_not_said_to_last(score, drift):
+    table = frame(3000, 1)
+    table.loc[300:, "heat"] += drift
+    table.loc[1200, "heat"] = 200
+    assert score(table).findings[0].message.startswith("heat read high at 2025-01-01 00:20, at 200 ")
