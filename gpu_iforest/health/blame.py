@@ -26,7 +26,7 @@ from gpu_iforest.health.charts import (
     summed,
 )
 from gpu_iforest.pipeline.groups import Runs
-from gpu_iforest.pipeline.pace import DROPOUT_TIME, NO_TIME
+from gpu_iforest.pipeline.pace import DROPOUT_TIME
 from gpu_iforest.pipeline.scorer import LOOKBACK, Scored, Scorer
 from gpu_iforest.review.severity import MOST, reference_range
 from gpu_iforest.tables import Batch, texts
@@ -144,9 +144,9 @@ class Blamer:
             return at[:0], values[..., :0], *over[:3, :, :0]
         new, changing = np.zeros_like(over), over.any(axis=-1) & ~over.all(axis=-1)
         new[changing] = over[changing] & ~earlier(summed(over[changing], 1, LONG), 1, False)
-        times, before = block.times[at], np.where(block.steps[at] == NO_TIME, LONG * steps, block.steps[at])
-        due = (streaks <= LASTING) | (times // (LONG * steps) != (times - before) // (LONG * steps))
-        within = together(steps) // steps
+        since = block.steps[at]  # It is negative if unknown, or if the clock went back.
+        due = (streaks <= LASTING) | (since < 0) | (block.times[at] % (LONG * steps) < since)
+        within = (together(self._steps) // self._steps)[groups[places]]
         jumped = _without_echoes(values, over) | slips[1] & over[3]
         jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
         new[3] |= slips[0]

@@ -114,9 +114,9 @@ class Incidents:
     def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
         """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
         sensors, latest = self._scorer.schema.sensors, dict[tuple[int, int, bool], Incident]()
-        for source, group, sensor, trouble, since, time, until, *figures in blames.tolist():
+        for source, group, sensor, number, since, time, until, *figures in blames.tolist():
             severity, reading, expected, rounding, jump, beyond, resumed = figures
-            limit = trouble == Trouble.LIMIT
+            limit = (trouble := _TROUBLES[number]) == "limit"
             incident = latest.get((group, sensor, limit))
             if incident is None or not incident.start - WEEK <= time <= incident.end + WEEK:
                 name = self._limits.columns[sensor] if limit else sensors[sensor]
@@ -125,19 +125,21 @@ class Incidents:
                 latest[group, sensor, limit] = incident
             if self._remind:
                 self._remind_of(incident, time, new)
-            quiet, step = abs(time - incident.end), self._steps[group]
-            moves = trouble in (Trouble.NOISY, Trouble.STILL)
-            if moves and incident.trouble in ("high", "low") and quiet <= PASSING * step:
+            quiet, step, near = abs(time - incident.end), self._steps[group], self._together[group]
+            if (
+                trouble in ("noisy", "still")
+                and incident.trouble in ("high", "low")
+                and quiet <= PASSING * step
+            ):
                 continue  # The chart of movement only remembers that reading.
-            lasted = incident.end - incident.since > self._together[group]
-            if resumed and lasted and incident.trouble == _TROUBLES[trouble]:
+            if resumed and incident.trouble == trouble and incident.end - incident.since > near:
                 jump, quiet = False, 0  # It has waited out the stop.
             if incident.before_jump is not None and quiet > PASSING * step:
                 incident.paged_at, incident.before_jump = incident.before_jump, None
             elif incident.end - incident.last_page > PASSING * step:
                 incident.before_jump = None
             if limit:
-                pages = not incident.pages or quiet > self._together[group]
+                pages = not incident.pages or quiet > near
             elif jump and incident.before_jump is None:
                 pages, incident.before_jump = True, incident.paged_at
             else:
@@ -145,23 +147,19 @@ class Incidents:
                     incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
                 pages = jump or not incident.pages or severity > WORSE * incident.paged_at
             if pages:
-                apart = abs(time - incident.last_page) > self._together[group]
-                if jump and new and apart and id(incident) in self._paged:
+                if jump and new and abs(time - incident.last_page) > near and id(incident) in self._paged:
                     self._supersede(incident)
                 self._page(incident, time, new)
-                incident.paged_at, incident.file, incident.worst = (
-                    max(incident.paged_at, severity),
-                    files[source],
-                    -1,
-                )
+                incident.paged_at = max(incident.paged_at, severity)
+                incident.file, incident.worst = files[source], -1
                 incident.since = since if jump else incident.since
             if severity > incident.worst:
-                incident.trouble, incident.worst, incident.beyond = _TROUBLES[trouble], severity, beyond
+                incident.trouble, incident.worst, incident.beyond = trouble, severity, beyond
                 incident.reading, incident.expected, incident.rounding = reading, expected, rounding
                 incident.severity = max(incident.severity, 0 if limit else severity)
             elif rounding and WORSE * severity > incident.worst:
                 incident.rounding = rounding
-            if limit or (incident.trouble == _TROUBLES[trouble] and WORSE**2 * severity >= incident.worst):
+            if limit or (incident.trouble == trouble and WORSE**2 * severity >= incident.worst):
                 incident.until = max(until, incident.since)
             incident.start, incident.end = min(incident.start, since), max(incident.end, until)
 
