@@ -185,11 +185,12 @@ class Blamer:
         recovers = was_odd & (np.abs(values[0]) < np.abs(recent)) & (past[0] <= 1) & ~gross
         past[JUMP, recovers] = odd[JUMP, recovers] = 0
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
-        jumps &= ((past[JUMP] > 1) | _slipped(charts, values[MISSES])) & ~noisy | gross & ~was_odd
+        agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
+        jumps &= ((past[JUMP] > 1) | agreed & alone[1]) & ~noisy | gross & ~was_odd
         noisy &= ~gross
-        least = float(charts.reference.records is not None)
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
-        leading = lasting & (oddest == oddest.max(axis=0)) & (odd[SEVERAL].max(axis=0) > least)
+        lasting = lasting & (odd[SEVERAL].max(axis=0) > (charts.reference.records is not None))
+        leading = lasting & (oddest == oddest.max(axis=0))
         row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
         values, past, odd = (each[:, feature, row] for each in (values, past, odd))
         gross, jumps, noisy = (each[feature, row] for each in (gross, jumps, noisy))
@@ -285,13 +286,6 @@ def _without_echoes(values: np.ndarray, over: np.ndarray) -> np.ndarray:
         return over[JUMP].copy()
     nearer = np.abs(values[0]) < np.abs(values[0] - values[JUMP])
     return over[JUMP] & ~(earlier(over[2], 1, False) & ~over[0] & nearer)
-
-
-def _slipped(charts: Charts, misses: np.ndarray) -> np.ndarray:
-    """Where a sensor that has lately agreed with the others suddenly doesn't. That is a jump too."""
-    recent = misses[2:] - misses[:1] / LONG
-    now, lately = _ratios(misses[:1], charts.lone_limits[:, 1:2]), _ratios(recent, charts.records[:, 5:6])
-    return ((now > 1) & (lately <= 1))[0]
 
 
 def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ SEVERAL = [*MEANS, MOVEMENT]
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
 YEARS = 10  # in which chance should pass a chart's limit about once, in any of a machine's sensors
+TAIL_ROWS = 2000  # A shorter reference may not have shown that a tail is long.
 BREAKS = 4  # gaps in time among a chart's rows, beyond which they show neither movement nor jumps
 WILD = 6  # times the distance from the median to the 1st or 99th percentile, where only those are known
 FURTHEST = 100  # of a sensor's ranges. Charts end there, or float32 would lose the other sensors beside it.
@@ -133,22 +134,29 @@ class Charts:
         return least
 
     @cached_property
+    def _chance(self) -> np.ndarray:
+        """(CHARTS, features): how far each chart would go in YEARS, were it Gaussian."""
+        return (
+            self.records[2] * float(2 * np.log(max(YEARS * YEAR / self.step, 100) * len(self.scale))) ** 0.5
+        )
+
+    @cached_property
     def limits(self) -> np.ndarray:
         """(2, CHARTS, features): how far each chart may go below 0, and above it."""
-        records, spreads = self.records[:2], self.records[2]
-        reach = np.sqrt(2 * np.log(max(YEARS * YEAR / self.step, 100) * len(self.scale)))
-        return np.clip(np.float32(reach) * spreads, np.float32(RECORD) * records, np.float32(MOST) * records)
+        return np.clip(self._chance, RECORD * self.records[:2], MOST * self.records[:2])
 
     @cached_property
     def lone_limits(self) -> np.ndarray:
         """(2, SINGLE, features): the same for a row that is alone in passing them, as chance ones are.
 
-        They are twice the records, or halfway to a gross reading, which is further in a long tail.
+        They reach halfway to a gross reading, and twice the record of a miss or of what may be a long tail.
         """
         records, (low, high, _) = self.records[:2, SINGLE], self.gross[0]
         with np.errstate(all="ignore"):
+            tail = np.fmin(records / self._chance[SINGLE], 1)
+            tail[:, 1 if self.detector.limits and self.detector.limits.rows >= TAIL_ROWS else slice(None)] = 1
             times = np.abs([low, high] - self._median) * self.scale / records[:, 0] / 2
-            return (np.fmax(times[:, None], MOST) * records).astype(np.float32)
+            return np.fmax(self.limits[:, SINGLE], np.fmax(times[:, None], MOST * tail) * records, dtype="f")
 
     @cached_property
     def gross(self) -> tuple[Bounds, Bounds]:

@@ -153,3 +153,9 @@ def test_the_alerts_that_follow_a_recovery_are_blamed_on_no_other_sensor(seed):
     later["s0"] += 40 * (np.arange(len(later)) % 400 < 150)
     found = monitor.score(later).incidents.query("sensor != 's0'")
     assert not (later.index.get_indexer(found.first_page) % 400 < 182).any()
+
+
+def test_one_reading_seven_deviations_out_pages_where_the_reference_shows_no_long_tail():
+    monitor, table = Monitor(trees=30).fit(related(6000, 0).assign(heat=frame(6000, 7).heat)), related(400, 1)
+    table["heat"] = frame(400, 8).heat.mask(table.index == 200, 17)
+    assert monitor.score(table).incidents.sensor.tolist() == ["heat"]
