@@ -148,7 +148,9 @@ class Blamer:
         due = (streaks <= LASTING) | (since < 0) | (block.times[at] % (LONG * steps) < since)
         within = (together(self._steps) // self._steps)[groups[places]]
         jumped = _without_echoes(values, over) | slips[1] & over[3]
-        jumps = _new_jumps(jumped, places, within) | _new_jumps(jumped | over[-1], places, within)
+        beats = np.where(block.fresh[rows], np.abs(block.apart[rows]) // self._steps[groups], 1)
+        calm = places, within, np.cumsum(np.clip(beats, 1, LONG))
+        jumps = _new_jumps(jumped, *calm) | _new_jumps(jumped | over[-1], *calm)
         new[3] |= slips[0]
         due |= np.take(new.any(axis=(0, 1)), places) | jumps.any(axis=0)
         due &= lasting | np.take(over.any(axis=(0, 1)), places)
@@ -288,11 +290,16 @@ def _without_echoes(values: np.ndarray, over: np.ndarray) -> np.ndarray:
     return over[JUMP] & ~(earlier(over[2], 1, False) & ~over[0] & nearer)
 
 
-def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """(features, places): the jumps that follow none of the same sensor within so many `rows`."""
+def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray, clock: np.ndarray) -> np.ndarray:
+    """(features, places): the jumps that follow none of the same sensor within so many `rows`.
+
+    The `clock` counts the rows, and those that a gap in time would have held.
+    """
     edges = np.flatnonzero(jumps.ravel() != earlier(jumps.ravel(), 1, False))  # of runs, by turns
-    found, calm = np.zeros((len(jumps), len(places)), bool), (edges - earlier(edges, 1, -LOOKBACK))[::2]
-    feature, row = np.divmod(edges[::2], jumps.shape[1])
+    feature, row = np.divmod(edges, jumps.shape[1])
+    times = feature * clock[-1] + clock[row]
+    found, calm = np.zeros((len(jumps), len(places)), bool), (times - earlier(times, 1, -LOOKBACK))[::2]
+    feature, row = feature[::2], row[::2]
     at = np.minimum(np.searchsorted(places, row), len(places) - 1)
     new = (places[at] == row) & (calm >= rows[at])
     found[feature[new], at[new]] = True

@@ -160,10 +160,9 @@ class Sight:
         self._ended.append(spells[~lasts & (spells["opened"] != NO_TIME)])
         self.spells = spells[lasts]
 
-    def _trusted(self) -> list[np.ndarray]:
-        return [
-            self.rows.trusted(group, Pace(*pace)) for group, pace in enumerate(zip(*self._paces, strict=True))
-        ]
+    def _trusted(self, lone_rows: bool = False) -> list[np.ndarray]:
+        each = enumerate(zip(np.where(lone_rows, np.inf, self._outage), *self._paces, strict=True))
+        return [self.rows.trusted(group, Pace(*pace), outage) for group, (outage, *pace) in each]
 
     def has_advanced(self) -> bool:
         """Whether this run's rows move any group's clock."""
@@ -177,7 +176,8 @@ class Sight:
 
         `waited_until` is how far the time has gone on while no row came, or NO_TIME.
         """
-        spans = self._trusted()
+        # A lone row sets no clock. Its hole is told only where no other machine's rows can deny it.
+        spans, sure = self._trusted(lone_rows=len(self.clocks) == 1), self._trusted()
         heard = [own for own in spans if len(own) and own["arrival"][-1]]
         now = max([waited_until, *(int(own["end"][-1]) for own in heard)])
         origin = min((int(own["start"][0]) for own in heard), default=NO_TIME)
@@ -194,7 +194,8 @@ class Sight:
                 yield from self._holes(
                     group, own, planned[group], since, reached, until, waited_until != NO_TIME
                 )
-                self.clocks[group] = reached
+                reached = int(sure[group]["end"][-1]) if len(own) else reached
+                self.clocks[group], self.scored[group] = reached, min(self.scored[group], reached)
                 later = self.rows.of(group)
                 pending += [
                     np.array([(0, group, reached - YEAR, reached, 1 << 40, 0)], SPAN),

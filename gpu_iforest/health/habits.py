@@ -64,7 +64,8 @@ class Habits:
             earlier = [self.rows.of(group)["rows"].sum() for group in runs.groups.tolist()]
             times = (np.arange(len(times)) + np.repeat(earlier - runs.bounds[:-1], runs.sizes)) * Pace().step
         for group, span in runs.slices():
-            if not self._reach[group] and (pace := Pace.of(np.abs(np.diff(times[span][:256])))):
+            own = times[span][:256]
+            if not self._reach[group] and (pace := Pace.of(np.abs(np.diff(own[own != NO_TIME])))):
                 self._reach[group] = pace.dropout // 2
         timed, inputs = times != NO_TIME, np.zeros(len(runs.groups), np.int64)
         for coverage, chosen in (

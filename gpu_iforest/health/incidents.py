@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_iforest.health.blame import Limits, Trouble, together
 from gpu_iforest.health.blindness import Blind
-from gpu_iforest.health.charts import LONG
+from gpu_iforest.health.charts import LONG, SHORT
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, WEEK
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.review.severity import reference_range
@@ -108,7 +108,7 @@ class Incidents:
         own[:] = sorted([*own, replace(incident)], key=lambda each: -each.worst)[:SUPERSEDED]
 
     def superseded(self) -> list[Incident]:
-        """Incidents as they stood before a later jump paged in this same run, which must not hide them."""
+        """Incidents as they stood before a later jump or turn in this same run, which must not hide them."""
         return [each for own in self._superseded.values() for each in own]
 
     def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
@@ -146,9 +146,15 @@ class Incidents:
                 if severity > incident.paged_at and abs(time - incident.last_page) <= LONG * step:
                     incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
                 pages = jump or not incident.pages or severity > WORSE * incident.paged_at
-            if pages:
-                if jump and new and abs(time - incident.last_page) > near and id(incident) in self._paged:
+            turns = {trouble, incident.trouble} == {"high", "low"} and (pages or severity > incident.worst)
+            last = incident.until or incident.end
+            if new and id(incident) in self._paged:
+                anew = pages and jump and abs(time - incident.last_page) > near
+                if anew or (turns and last - incident.since >= SHORT * step):
                     self._supersede(incident)
+            if turns:
+                incident.since = min(max(since, last + step), time)
+            if pages:
                 self._page(incident, time, new)
                 incident.paged_at = max(incident.paged_at, severity)
                 incident.file, incident.worst = files[source], -1

@@ -13,6 +13,7 @@ from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.pace import NO_TIME, WEEK, YEAR, Pace
 from gpu_iforest.pipeline.prepare import Prepared
 
+LONE = 2  # rows
 SPAN = np.dtype([(name, np.int64) for name in ("input", "group", "start", "end", "rows", "arrival")])
 """A stretch of time that has rows. `arrival` is higher for those whose rows came later in the series."""
 SPELL = np.dtype(
@@ -88,16 +89,19 @@ class Coverage:
     def of(self, group: int) -> np.ndarray:
         return self.spans[slice(*np.searchsorted(self.spans["group"], [group, group + 1]))]
 
-    def trusted(self, group: int, pace: Pace) -> np.ndarray:
+    def trusted(self, group: int, pace: Pace, outage: float = np.inf) -> np.ndarray:
         """A group's spans up to its clock, which stands where its latest rows are.
 
         A few rows that lie over a week from all others have a wrong clock, and count for nothing.
+        Nor do a first or last row or two that lie over an `outage` from the rest, until more join them.
         """
         spans = self.of(group)
         if len(spans) < 2:
             return spans
-        far = spans["start"][1:] - spans["end"][:-1] > WEEK
+        apart = spans["start"][1:] - spans["end"][:-1]
+        far = apart > WEEK
         strays = (spans["rows"] <= pace.dropout // pace.step) & np.r_[True, far] & np.r_[far, True]
+        strays[[0, -1]] |= (spans["rows"][[0, -1]] <= LONE) & (apart[[0, -1]] > outage)
         strays[spans["rows"].argmax()] = False
         return spans[~strays][: spans["arrival"][~strays].argmax() + 1]
 

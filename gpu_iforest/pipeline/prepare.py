@@ -54,6 +54,7 @@ class Prepared:
 
     features  as the forest takes them
     fresh     whether the row's past begins afresh
+    apart     the `steps`
 
     `own` picks the block's places among those.
     `previous` is (groups in the block, features): the `values` of the row before each group's first.
@@ -70,6 +71,7 @@ class Prepared:
     extended: Runs
     features: np.ndarray
     fresh: np.ndarray
+    apart: np.ndarray
     own: slice | np.ndarray
 
     @cached_property
@@ -160,9 +162,8 @@ class Preparer:
         fresh[extended.bounds[:-1]] = True
         features = self._extended("features", runs, self._residuals(runs, measured))
         previous = self._swap_last(runs, values)
-        return Prepared(
-            readings, runs, values, measured, ticks, steps, skipped, previous, extended, features, fresh, own
-        )
+        with_earlier = extended, features, fresh, all_steps
+        return Prepared(readings, runs, values, measured, ticks, steps, skipped, previous, *with_earlier, own)
 
     def _extended(self, kind: str, runs: Runs, values: np.ndarray) -> np.ndarray:
         """Each group's `values` below its earlier ones. The latest are kept for the next block."""

@@ -205,3 +205,42 @@ def test_a_silence_ends_at_the_time_of_its_last_row(monitor):
 def test_a_misspelt_limit_is_told_the_sensors(monitor):
     with pytest.raises(InputError, match=r"'haet'.*heat"):
         monitor.score(plant(1), limit="haet > 3")
+
+
+@pytest.mark.parametrize(("row", "days"), [(100, -3), (286, 3), (287, 1), (287, -3)])
+def test_one_row_that_is_days_out_pages_no_machine(tmp_path, row, days):
+    fleet = Monitor(trees=8, by="pump").fit(plant(10, 0, "2025-01-01", ["A", "B"]))
+    rows = plant(3, machines=["A", "B"])
+    rows.loc[row, "time"] += pd.Timedelta(days=days)
+    for night in range(3):
+        assert not fleet.score(rows[night * 2 * DAY :][: 2 * DAY], state=tmp_path / "state.npz").findings
+
+
+def test_one_row_that_is_days_ahead_hides_no_later_hole(monitor, tmp_path):
+    rows = plant(2)
+    rows.loc[DAY - 1, "time"] += pd.Timedelta(days=3)
+    monitor.score(rows[:DAY], state=tmp_path / "state.npz")
+    (finding,) = monitor.score(rows[DAY:].drop(range(150, 210)), state=tmp_path / "state.npz").findings
+    assert "no row for 10.2 hours" in finding.message
+
+
+def test_a_sensor_that_turns_is_told_both_ways_with_their_own_times(monitor):
+    rows = plant(3)
+    rows.loc[100:130, "heat"] -= 10
+    rows.loc[131:, "heat"] += 14
+    (finding,) = monitor.score(rows).findings
+    assert "heat has read high since 2025-03-01 21:50" in finding.message
+    assert "heat read low from 2025-03-01 16:40 to 2025-03-01 21:40" in finding.message
+
+
+def test_a_spike_is_new_after_hours_however_few_rows_they_had(monitor):
+    rows = plant(2)[::3].copy()
+    rows.loc[[150, 228], "heat"] = 900, 800
+    assert monitor.score(rows).incidents.query("sensor == 'heat'").pages.tolist() == [2]
+
+
+def test_a_reference_whose_rows_seldom_have_a_time_fits(tmp_path):
+    rows = plant(14)
+    rows["time"] = rows.time.where(rows.index % 24 == 0)
+    result = Monitor(trees=8).fit(path := save(rows, tmp_path / "sparse.csv")).score(path)
+    assert result.summary.to_dict()["scored_rows"] == len(rows)

@@ -175,9 +175,9 @@ def test_the_gpu_script_names_only_tests_that_exist():
 
 
 def publish(load, folder, peer="nvForest", quick=False, **statuses):
-    names = ["tests", "parity", *load("speed").GPU_SECTIONS]
+    names = ["tests", "parity", "sanitizer", *load("speed").GPU_SECTIONS]
     stages = {name: {"status": statuses.get(name, "passed"), "lines": []} for name in names}
-    for name in names[2:]:
+    for name in names[3:]:
         stages[name]["lines"].append({"cells": {"Rate": f"rate of {name}"}, "numbers": {"peer": peer}})
     report = {"quick": quick, "error": None, "facts": FACTS, "stages": stages}
     (folder / "report.json").write_text(json.dumps(report))

@@ -18,6 +18,7 @@ from tests.plant import SENSORS, frame
 
 SEEDS, NIGHTS = int(os.getenv("BAD_LOGGER_SEEDS", "5")), int(os.getenv("BAD_LOGGER_NIGHTS", "20"))
 ROWS, START = 96, pd.Timestamp("2025-03-01")
+APART = pd.Timedelta("7h")  # One sensor's spikes within six hours are one fault, with one page.
 HEADER = "time,pump,serial," + ",".join(SENSORS) + "\n"
 HABITS = ["daily", "late", "doubled", "overlapping", "interleaved", "growing", "torn", "dated", "backwards"]
 
@@ -33,7 +34,7 @@ def day(number, rng):
 class Logger:
     def __init__(self, rng):
         self.rng, self.due, self.serials, self.faults = rng, {}, [], Counter()
-        self._unwritten, self._yesterday = "", ""
+        self._unwritten, self._yesterday, self._spiked = "", "", {}
         self.write("log.csv", "")
 
     def write(self, name, text):
@@ -50,8 +51,10 @@ class Logger:
         rng, rows = self.rng, day(number, self.rng)
         if rng.random() < 0.6:
             at, sensor = int(rng.integers(2, len(rows) - 2)), rng.choice(SENSORS)
-            rows.loc[at, sensor] = 1000.0 + number
-            self.faults[rows.pump[at], sensor, 1000.0 + number] += 1
+            key = rows.pump[at], sensor
+            if rows.time[at] - self._spiked.get(key, START - APART) > APART:
+                rows.loc[at, sensor], self._spiked[key] = 1000.0 + number, rows.time[at]
+                self.faults[*key, 1000.0 + number] += 1
         if rng.random() < 0.3:
             rows.loc[rng.choice(len(rows), 2), "time"] += pd.Timedelta(days=rng.choice([-20_000, 900, 3000]))
         if number % 6 == 2:  # A reboot, after which the clock starts at the same time as last time.
