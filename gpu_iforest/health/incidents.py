@@ -132,7 +132,8 @@ class Incidents:
                 and quiet <= PASSING * step
             ):
                 continue  # The chart of movement only remembers that reading.
-            if resumed and incident.trouble == trouble and incident.end - incident.since > near:
+            last = incident.until or incident.end
+            if resumed and incident.trouble == trouble and last - incident.since > near:
                 jump, quiet = False, 0  # It has waited out the stop.
             if incident.before_jump is not None and quiet > PASSING * step:
                 incident.paged_at, incident.before_jump = incident.before_jump, None
@@ -147,7 +148,6 @@ class Incidents:
                     incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
                 pages = jump or not incident.pages or severity > WORSE * incident.paged_at
             turns = {trouble, incident.trouble} == {"high", "low"} and (pages or severity > incident.worst)
-            last = incident.until or incident.end
             if new and id(incident) in self._paged:
                 anew = pages and jump and abs(time - incident.last_page) > near
                 if anew or (turns and last - incident.since >= SHORT * step):
