@@ -188,14 +188,17 @@ class Blamer:
         past[JUMP, recovers] = odd[JUMP, recovers] = 0
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
         agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
-        jumps &= ((past[JUMP] > 1) | agreed & alone[1]) & ~noisy | gross & ~was_odd
+        usual = np.zeros(len(gross)) if charts.reference.movement is None else charts.reference.movement
+        moved = np.square(values[MOVEMENT] + usual[:, None])
+        noise = noisy & (np.abs(values[JUMP]) < SHORT * moved)  # An earlier spike makes too little of it.
+        jumps &= ((past[JUMP] > 1) | agreed & alone[1]) & ~noise | gross & ~was_odd
         noisy &= ~gross
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
         lasting = lasting & (odd[SEVERAL].max(axis=0) > (charts.reference.records is not None))
         leading = lasting & (oddest == oddest.max(axis=0))
         row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
         values, past, odd = (each[:, feature, row] for each in (values, past, odd))
-        gross, jumps, noisy = (each[feature, row] for each in (gross, jumps, noisy))
+        gross, jumps, noisy, moved = (each[feature, row] for each in (gross, jumps, noisy, moved))
 
         # Each blame is told by its miss if it has one, else by its level, unless it has only jumped.
         scale, sigmas = charts.scale[feature], (charts.deviations * charts.scale)[:, feature]
@@ -219,17 +222,15 @@ class Blamer:
         found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, jumps
         self._in_own_units(found, block, charts, places, feature, expected)
         if charts.reference.movement is not None:
-            usual = charts.reference.movement[feature]
             still = (odd[MOVEMENT] > 1) & (values[MOVEMENT] < 0) & ~gross
             moves = (still | noisy & (odd[[2, 5]].max(axis=0) < odd[MOVEMENT])) & ~jumps
-            moved = np.square(values[MOVEMENT] + usual)
             spread = (
                 np.abs(found["reading"] - found["expected"]) / np.abs(seen - expected)
                 if charts.detector.context
                 else 1
             )
             found["trouble"][moves] = np.where(still, Trouble.STILL, Trouble.NOISY)[moves]
-            found["expected"][moves] = (np.square(usual) / scale * spread)[moves]
+            found["expected"][moves] = (np.square(usual[feature]) / scale * spread)[moves]
             found["reading"][moves] = (moved / scale * spread)[moves]
             found["severity"][moves] = np.where(still, odd[MOVEMENT] * SUDDEN, moved / sigmas[0])[moves]
         found["severity"] = np.minimum(np.nan_to_num(found["severity"]), MOST)

@@ -244,3 +244,11 @@ def test_a_reference_whose_rows_seldom_have_a_time_fits(tmp_path):
     rows["time"] = rows.time.where(rows.index % 24 == 0)
     result = Monitor(trees=8).fit(path := save(rows, tmp_path / "sparse.csv")).score(path)
     assert result.summary.to_dict()["scored_rows"] == len(rows)
+
+
+@pytest.mark.parametrize("hours", [8, 24, 32])
+def test_a_spike_is_new_while_the_charts_still_hold_the_last(hours):
+    rows = frame(1500).assign(time=pd.date_range("2025-01-01", periods=1500, freq="h"))
+    monitor = Monitor(trees=20).fit(rows[:1300])
+    rows.loc[[1400, 1400 + hours], "heat"] = 900, 800
+    assert monitor.score(rows[1300:]).incidents.pages.tolist() == [2]
