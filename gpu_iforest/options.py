@@ -307,7 +307,7 @@ class ScoreOptions(Options):
     )
     incidents: str | None = flag(None, "FILE", "Write every incident, the open ones included.", os.PathLike)
     limit: tuple[str, ...] = flag(
-        (), "CONDITION", 'Open an incident on any row that meets this, such as "tank_c > 90".'
+        (), "CONDITION", 'Open an incident on any watched row that meets this, such as "tank_c > 90".'
     )
     remind: str | None = flag(
         None, "INTERVAL", "Page again for an open incident after this long, such as 1d."

@@ -190,7 +190,7 @@ class Blamer:
         agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
         usual = np.zeros(len(gross)) if charts.reference.movement is None else charts.reference.movement
         moved = np.square(values[MOVEMENT] + usual[:, None])
-        noise = noisy & (np.abs(values[JUMP]) < SHORT * moved)  # An earlier spike makes too little of it.
+        noise = noisy & (np.abs(values[JUMP]) < SUDDEN * moved)  # An earlier spike makes too little of it.
         jumps &= ((past[JUMP] > 1) | agreed & alone[1]) & ~noise | gross & ~was_odd
         noisy &= ~gross
         lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
@@ -348,7 +348,7 @@ class Limits:
 
     def __init__(self, scorer: Scorer, written: Sequence[str]) -> None:
         self._scorer, self.written = scorer, list(filter(None, written))
-        self.conditions = list(map(Condition.of, self.written))
+        self.conditions = [Condition.of(each, "--limit") for each in self.written]
         self._sensors = Names(scorer.schema.sensors)
         self.columns = [self._sensors.get(each.column) or each.column for each in self.conditions]
 

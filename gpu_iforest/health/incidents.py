@@ -19,6 +19,7 @@ from gpu_iforest.review.severity import reference_range
 
 ANOMALY, BLIND = "anomaly", "blind"
 WORSE = 2  # times the severity that last paged
+FAINT = 4  # times less than a severity, below which a blame is no sign of the same trouble
 SLIGHT = 3  # standard deviations: the least severity that a doubling counts from
 SETTLING = 8  # Up to this severity, a fault's first rows only show how large it is.
 PASSING = 2 * LONG  # rows. A jump that is over within these leaves no mark on what must double.
@@ -36,7 +37,9 @@ class Incident:
     since, reading, expected, rounding, beyond
               are those of its worst blame since it last paged, which was of severity `worst`
     until     the latest sign of that, at a quarter of its severity or more
-    paged_at  the severity that must double; `before_jump` is what that was before a jump that may pass
+    paged_at  the severity that must double; `before_jump` is what that was before the last jump
+    passing   whether that jump may yet be over soon
+    faint     since when its blames have been under a quarter of that, or None
     learnt    whether a new model ended it
     """
 
@@ -63,10 +66,39 @@ class Incident:
     before_jump: float | None = None
     learnt: bool = False
     until: int | None = None
+    faint: int | None = None
+    passing: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
         return self.group, self.sensor, self.rule if self.kind == ANOMALY else self.trouble
+
+    def has_faded(self, severity: float, time: int, step: int, quiet: int) -> int | None:
+        """Lower what must double once the trouble that set it is over, so that it hides no lesser one.
+
+        That is after a passing jump and some `quiet`, or a day of faint blames, whose start is then returned.
+        """
+        faint = self.faint = None if FAINT * severity >= self.paged_at else self.faint or time
+        faded = faint if faint and time - faint > _a_day(step) else None
+        if faded or (self.passing and quiet > PASSING * step):
+            self.paged_at = self.before_jump or max(self.paged_at / FAINT, SLIGHT)
+            self.paged_at = max(self.paged_at, severity * bool(faded))  # The fading itself never pages.
+            self.before_jump, self.faint, self.passing = None, None, False
+        elif not faint and self.end - self.last_page > PASSING * step:
+            self.passing = False
+        return faded
+
+    def is_worse(self, severity: float, jump: bool, settling: bool) -> bool:
+        """Whether a blame pages. It is `settling` if it comes soon after the last page."""
+        if jump and not self.passing:
+            self.before_jump, self.passing = self.paged_at, True
+        elif settling:
+            self.paged_at = max(self.paged_at, min(severity, SETTLING))
+        return jump or not self.pages or severity > WORSE * self.paged_at
+
+
+def _a_day(step: int) -> int:
+    return max(DAY, PASSING * step)
 
 
 class Page(NamedTuple):
@@ -135,25 +167,20 @@ class Incidents:
             last = incident.until or incident.end
             if resumed and incident.trouble == trouble and last - incident.since > near:
                 jump, quiet = False, 0  # It has waited out the stop.
-            if incident.before_jump is not None and quiet > PASSING * step:
-                incident.paged_at, incident.before_jump = incident.before_jump, None
-            elif incident.end - incident.last_page > PASSING * step:
-                incident.before_jump = None
+            faded = not limit and incident.has_faded(severity, time, step, quiet)
             if limit:
                 pages = not incident.pages or quiet > near
-            elif jump and incident.before_jump is None:
-                pages, incident.before_jump = True, incident.paged_at
             else:
-                if severity > incident.paged_at and abs(time - incident.last_page) <= LONG * step:
-                    incident.paged_at = max(incident.paged_at, min(severity, SETTLING))
-                pages = jump or not incident.pages or severity > WORSE * incident.paged_at
+                pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
+            # It is told afresh if it has turned round, faded, or come back after a day.
             turns = {trouble, incident.trouble} == {"high", "low"} and (pages or severity > incident.worst)
-            if new and id(incident) in self._paged:
+            returns = quiet and time - last > _a_day(step) and (pages or FAINT * severity >= incident.worst)
+            if new and id(incident) in self._paged and incident.last_page >= incident.since:
                 anew = pages and jump and abs(time - incident.last_page) > near
-                if anew or (turns and last - incident.since >= SHORT * step):
+                if anew or faded or returns or (turns and last - incident.since >= SHORT * step):
                     self._supersede(incident)
-            if turns:
-                incident.since = min(max(since, last + step), time)
+            if turns or faded or returns:
+                incident.since, incident.worst = min(max(faded or since, last + step), time), -1
             if pages:
                 self._page(incident, time, new)
                 incident.paged_at = max(incident.paged_at, severity)
@@ -165,7 +192,7 @@ class Incidents:
                 incident.severity = max(incident.severity, 0 if limit else severity)
             elif rounding and WORSE * severity > incident.worst:
                 incident.rounding = rounding
-            if limit or (incident.trouble == trouble and WORSE**2 * severity >= incident.worst):
+            if limit or (incident.trouble == trouble and FAINT * severity >= incident.worst):
                 incident.until = max(until, incident.since)
             incident.start, incident.end = min(incident.start, since), max(incident.end, until)
 
@@ -226,7 +253,7 @@ class Incidents:
     def _is_learnt(self, incident: Incident, group: int, now: int) -> bool:
         """Whether the new reference holds the end of an incident, or readings as far out."""
         reference, detector = self._scorer.model.references[group], self._scorer.detectors[group]
-        if now > incident.end + max(DAY, 2 * LONG * self._steps[group]):
+        if now > incident.end + _a_day(self._steps[group]):
             return False
         ranges = detector.context.extremes if detector.context else reference_range(detector)
         low, high = ranges[:, self._scorer.schema.sensors.index(incident.sensor)]

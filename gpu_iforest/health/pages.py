@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from gpu_iforest.health import blindness
 from gpu_iforest.health.blame import together
+from gpu_iforest.health.charts import SHORT
 from gpu_iforest.health.incidents import ANOMALY, BLIND, PASSING, Incident, Page
 from gpu_iforest.pipeline.pace import DAY, HOUR, MINUTE, NO_TIME, SECOND
 from gpu_iforest.pipeline.readings import Clock
@@ -113,7 +114,10 @@ class Wording:
         name, schema, since = incident.sensor, self.scorer.schema, self.moment(incident.since)
         group, end = self.scorer.groups.numbers.get(incident.group), incident.until or incident.end
         now = NO_TIME if group is None else int(self.clocks[group])
-        over = not incident.learnt and now - end > PASSING * self._step(incident.group)
+        step = int(self._step(incident.group))
+        over = not incident.learnt and now - end > min(
+            max(end - incident.since, SHORT * step), PASSING * step
+        )
         span = f"from {since} to {self.moment(end)}" if end > incident.since else f"at {since}"
         verb, when = ("", span) if over else ("has ", f"since {since}")
         each = " a row" * (name in schema.steps and not incident.rule)

@@ -37,15 +37,15 @@ class Condition:
     value: str
 
     @classmethod
-    def of(cls, text: str) -> Self:
+    def of(cls, text: str, flag: str = "--where") -> Self:
         if not (match := _CONDITION.fullmatch(text)):
             raise InputError(
-                f'--where takes a column, a comparison and a value, such as "power > 0", not {text!r}; '
+                f'{flag} takes a column, a comparison and a value, such as "power > 0", not {text!r}; '
                 "repeat the flag for each condition"
             )
         condition = cls(_unquoted(match[1]), match[2], _unquoted(match[3]))
         if condition.number is None and _COMPARISONS[condition.sign] not in (operator.eq, operator.ne):
-            raise InputError(f"--where {text!r}: {condition.sign} needs a number, such as 1200 or 0.5")
+            raise InputError(f"{flag} {text!r}: {condition.sign} needs a number, such as 1200 or 0.5")
         return condition
 
     @property

@@ -252,3 +252,36 @@ def test_a_spike_is_new_while_the_charts_still_hold_the_last(hours):
     monitor = Monitor(trees=20).fit(rows[:1300])
     rows.loc[[1400, 1400 + hours], "heat"] = 900, 800
     assert monitor.score(rows[1300:]).incidents.pages.tolist() == [2]
+
+
+@pytest.mark.parametrize(("rows_hit", "reading"), [((4 * DAY, 4 * DAY), 9999), ((10, 80), -90)])
+def test_a_glitch_that_is_over_hides_no_later_wear(monitor, tmp_path, rows_hit, reading):
+    rows = plant(24)
+    rows.loc[2 * DAY :, "heat"] += np.linspace(0, 66, 22 * DAY)
+    rows.loc[slice(*rows_hit), "heat"] = reading + rows.flow / 9
+    paged = nights_paged(monitor, rows, tmp_path / "state.npz")["heat"]
+    later = [night for night in paged if night > 4]
+    assert len(later) >= 2 and later[0] <= 10  # From night 4 to night 10, the wear triples.
+
+
+def test_a_trouble_that_comes_back_is_told_from_its_return(monitor, tmp_path):
+    rows = plant(5)
+    rows.loc[20, "heat"] += 20
+    rows.loc[4 * DAY + 20 :, "heat"] += 6
+    monitor.score(rows[: 4 * DAY], state=tmp_path / "state.npz")
+    (finding,) = monitor.score(rows[4 * DAY :], state=tmp_path / "state.npz").findings
+    assert "has read high since 2025-03-05 03:" in finding.message
+
+
+def test_a_short_trouble_is_soon_told_as_over(monitor):
+    rows = plant(1)
+    rows.loc[120:122, "heat"] += 20
+    assert (
+        "heat read high from 2025-03-01 20:00 to 2025-03-01 20:20" in monitor.score(rows).findings[0].message
+    )
+
+
+@pytest.mark.parametrize("given", ["fit", "score"])
+def test_a_malformed_limit_is_called_one(monitor, given):
+    with pytest.raises(InputError, match="--limit takes"):
+        getattr(Monitor() if given == "fit" else monitor, given)(plant(1), limit="heat >> 3")

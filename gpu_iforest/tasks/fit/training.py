@@ -56,7 +56,7 @@ def fit_inputs(
         replace(settings, method="robust") if settings.method == "auto" else settings,
         labelled=inputs.options.steer,
     )
-    conditions = [Condition.of(text) for text in limits if text]
+    conditions = [Condition.of(text, "--limit") for text in limits if text]
     if healthy:  # The logger may be writing one of them.
         inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
     read = _read(inputs, settings, healthy)
