@@ -150,7 +150,7 @@ class Blamer:
         jumped = _without_echoes(values, over) | slips[1] & over[3]
         beats = np.where(block.fresh[rows], np.abs(block.apart[rows]) // self._steps[groups], 1)
         calm = places, within, np.cumsum(np.clip(beats, 1, LONG))
-        jumps = _new_jumps(jumped, *calm) | _new_jumps(jumped | over[-1], *calm)
+        jumps = _new_jumps(jumped, *calm) | _new_jumps(jumped | over[-1], *calm) | _new_jumps(slips[1], *calm)
         new[3] |= slips[0]
         due |= np.take(new.any(axis=(0, 1)), places) | jumps.any(axis=0)
         due &= lasting | np.take(over.any(axis=(0, 1)), places)
@@ -172,7 +172,13 @@ class Blamer:
         readings = block.features[at + block.shifts[block.runs.run_at(at)]].T
         charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
         values[:, np.isnan(readings)] = np.nan
-        values[MISSES] = _own_misses(charts, values[MISSES])
+        slips = np.zeros_like(values[MISSES])
+        slips[0] = values[3] - values[5]
+        values[MISSES], slips = _own_misses(charts, values[MISSES]), _own_misses(charts, slips)[0]
+        agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
+        # A sensor that has long been off is no witness of another's level, but still is of a sudden slip.
+        slipped = _outside(slips, charts.lone_limits[:, 1]) & jumps & agreed & ~agreed.all(axis=0)
+        values[3] = np.where(slipped, slips, values[3] * (~slipped.any(axis=0) | ~agreed))
         past, odd = (_ratios(values, bounds) for bounds in (charts.limits, charts.records))
         oddest = odd.max(axis=0)  # Just after a recovery, the alerts that go on are still that sensor's.
         for means in (LEVELS, MISSES):  # They only remember a trouble once the latest rows are within half.
@@ -187,7 +193,6 @@ class Blamer:
         recovers = was_odd & (np.abs(values[0]) < np.abs(recent)) & (past[0] <= 1) & ~gross
         past[JUMP, recovers] = odd[JUMP, recovers] = 0
         noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
-        agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
         usual = np.zeros(len(gross)) if charts.reference.movement is None else charts.reference.movement
         moved = np.square(values[MOVEMENT] + usual[:, None])
         noise = noisy & (np.abs(values[JUMP]) < SUDDEN * moved)  # An earlier spike makes too little of it.

@@ -285,3 +285,15 @@ def test_a_short_trouble_is_soon_told_as_over(monitor):
 def test_a_malformed_limit_is_called_one(monitor, given):
     with pytest.raises(InputError, match="--limit takes"):
         getattr(Monitor() if given == "fit" else monitor, given)(plant(1), limit="heat >> 3")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_drift_hides_no_step_in_a_related_sensor_that_goes_the_same_way(seed):
+    rows = plant(46, seed)
+    load = np.random.default_rng(9 + seed).normal(size=len(rows))
+    rows[SENSORS] = rows[SENSORS] * [0.1, 0.1, 0.5] + load[:, None]
+    monitor = Monitor(trees=30).fit(rows[: 40 * DAY])
+    rows.loc[41 * DAY :, "flow"] += 2.5
+    rows.loc[(began := 44 * DAY + 20) :, "pressure"] += 2.5
+    found = monitor.score(rows[40 * DAY :]).incidents.set_index("sensor")
+    assert (found.trouble["pressure"], found.first_page["pressure"]) == ("high", rows.time[began])
