@@ -72,8 +72,8 @@ def find_clock(
         raise InputError(f"no column fits --time-format {pattern!r}; name the column with --time")
     # A spreadsheet may have saved the model's clock as plain numbers.
     timed = (name for name in free if known.step and known.left_out.get(name) == Role.TIME)
-    former = tuple(name for name in timed if sample.holds(name, *_SHEET_DAYS, whole=False))[:1]
-    if not (columns := given or _advancing(sample, fitting) or _usual_columns(sample, free) or former):
+    old = ((name,) for name in timed if sample.holds(name, *_SHEET_DAYS, whole=False))
+    if not (columns := given or _advancing(sample, fitting) or _usual_columns(sample, free) or next(old, ())):
         return None
     clock = Clock(columns, sample.reader.numbers, format=pattern if fitting else options.time_format)
     from_year = len(columns) > 2 and not _spelling(sample, columns[0])
