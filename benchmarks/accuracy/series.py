@@ -149,7 +149,8 @@ def main() -> None:
     found = {title: measure(detect, every) for title, detect in DETECTORS.items()}
     names = list(dict.fromkeys(name for name, _ in every))
     means = [[title, *cells(np.mean(list(each.values()), axis=0))] for title, each in found.items()]
-    rows = [[name, title, *cells(each[name])] for name in names for title, each in found.items()]
+    rivals = ("scikit-learn", "Mahalanobis distance, smoothed", "The default")
+    rows = [[name, title, *cells(found[title][name])] for name in names for title in rivals]
     for marker, text in (
         ("series", markdown([f"Mean of {len(names)} benchmarks", *FIGURES], means) + losses(found)),
         ("series-each", markdown(["Benchmark", "Detector", *FIGURES], rows)),
