@@ -4,7 +4,16 @@ set -eu
 cd "$(dirname "$0")/.."
 . scripts/environment.sh
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+
+clean_up() {
+    # The process that compiles kernels may outlast a short job, and it writes in this folder.
+    for _ in $(seq 60); do
+        [ -n "$(find "$work/cache" -name '*.compiling' 2> /dev/null)" ] || break
+        sleep 1
+    done
+    rm -rf "$work"
+}
+trap clean_up EXIT
 
 install_into .venv build
 .venv/bin/python -m build --outdir "$work/dist" > "$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
