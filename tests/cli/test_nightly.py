@@ -93,7 +93,8 @@ def test_sixty_nights_page_exactly_when_they_should(tmp_path, monkeypatch):
 
     due = {5: (3, "pump A: bearing has read high since 2025-03-06 18:00")}
     due |= {REPLACED: (3, "pump B: pressure has read high since 2025-03-13 06:00")}
-    due |= {REFIT: (3, "the new model has learnt that as normal"), 52: (3, "pump B: pressure has read low")}
+    due |= {REFIT: (3, "the new model has learnt that as normal")}
+    due |= {52: (3, "pump B: pressure read low from 2025-04-22 09:40 to 2025-04-22 16:40")}
     due |= dict.fromkeys(OUTAGE, (4, "pump A, B: there has been no row since 2025-04-09 23:50"))
     due |= dict.fromkeys((43, 51), (4, "pump B: the context was"))  # warmer than any day since the repair
     assert pages.keys() == due.keys(), "\n".join(map(str, pages.items()))
