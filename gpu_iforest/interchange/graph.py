@@ -27,9 +27,9 @@ class Graph:
     def __getattr__(self, operator: str) -> Callable[..., str]:
         def add(*inputs: Any, result: str = "", **attributes: Any) -> str:
             result = result or f"{operator}_{next(self._numbers)}"
-            self.nodes.append(
-                helper.make_node(operator, list(map(self._named, inputs)), [result], **attributes)
-            )
+            names = list(map(self._named, inputs))
+            # The node is named too: onnxruntime 1.19 refuses a graph after it has fused nameless ones.
+            self.nodes.append(helper.make_node(operator, names, [result], result, **attributes))
             return result
 
         return add
