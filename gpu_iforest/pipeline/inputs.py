@@ -125,7 +125,7 @@ class Inputs(ExitStack):
     def size(self, name: str) -> int:
         """In bytes, and at least 1."""
         if name in self.frames:
-            return max(self.frames[name].nbytes, 1)
+            return max(self.frames[name].get_total_buffer_size(), 1)
         return 1 if self.is_stream(name) else max(Path(self.places.get(name, name)).stat().st_size, 1)
 
     def _are_several_files(self) -> bool:

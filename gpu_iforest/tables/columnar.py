@@ -71,7 +71,8 @@ def _joined(batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[Piece]:
     """Batches of up to `limit` rows as pieces that are not needlessly small."""
 
     def share(table: pa.Table) -> float:
-        size = table.nbytes + len(table) * _longest_repeats(table)
+        # In pyarrow 22, `nbytes` fails on polars' views.
+        size = table.get_total_buffer_size() + len(table) * _longest_repeats(table)
         return 2 * max(len(table) / limit, size / PIECE_BYTES)
 
     tables = (pa.Table.from_batches([batch]) for batch in batches)
