@@ -28,4 +28,6 @@ def save(table, path):
 
 
 def load(path):
-    return pd.read_parquet(path) if str(path).endswith(".parquet") else pd.read_csv(path)
+    if str(path).endswith(".parquet"):
+        return pd.read_parquet(path)
+    return pd.read_csv(path, float_precision="round_trip")

@@ -61,6 +61,7 @@ def kernels_of(machine, capability, forest, output="score"):
 
 def reports(kernels):
     """The assembler's report on each (kernel, capability), on every core."""
+    nvrtc.nvrtcVersion()  # loads the library, which two threads can't do at once
     with ThreadPoolExecutor(backends.cores()) as pool:
         return list(pool.map(lambda pair: report(*pair), kernels))
 
