@@ -98,7 +98,7 @@ class Seen:
         if near := [each.within(new.first, new.last) for each in self._earlier if each.may_hold(new)]:
             keys = _keys(np.concatenate(near))
             # NumPy 2.0's other way, by a table, overflows on keys above 2**63.
-            known = np.isin([_keys(rows), _keys(rows, with_readings=False)], keys, kind="sort").any(axis=0)
+            known |= np.isin([_keys(rows), _keys(rows, with_readings=False)], keys, kind="sort").any(axis=0)
         stretches = self._known_stretches[self._known_stretches["end"] >= new.first]
         for owner in new.owners & set(stretches["group"].tolist()):
             own, at = stretches[stretches["group"] == owner], np.flatnonzero(rows["owner"] == owner)
