@@ -30,4 +30,5 @@ def save(table, path):
 def load(path):
     if str(path).endswith(".parquet"):
         return pd.read_parquet(path)
-    return pd.read_csv(path, float_precision="round_trip")
+    # By itself, pandas 2 may read the last bit of a score wrong.
+    return pd.read_csv(path, converters={"anomaly_score": lambda cell: float(cell or "nan")})
