@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any
 
 from gpu_iforest.cli.console import as_flags, console
-from gpu_iforest.errors import Error
+from gpu_iforest.errors import Error, lacks_memory
 
 STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -52,6 +52,11 @@ def plain_failures() -> Iterator[None]:
             sys.exit(Exit.INTERRUPTED)
         except (Error, OSError, MemoryError) as error:
             console.failed(_explained(error))
+            sys.exit(Exit.FAILED)
+        except RuntimeError as error:
+            if not lacks_memory(error):
+                raise
+            console.failed(_explained(MemoryError()))
             sys.exit(Exit.FAILED)
 
 

@@ -1,7 +1,6 @@
 """Finding the input files, telling their format and what they hold, and undoing compression."""
 
 import bz2
-import errno
 import gzip
 import io
 import lzma
@@ -22,7 +21,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from gpu_iforest.errors import InputError
+from gpu_iforest.errors import InputError, lacks_memory
 
 STANDARD_STREAM, STDIN_NAME = "-", "standard input"
 PARTITION = re.compile(r"([^=]+)=([^=]*)")
@@ -37,10 +36,6 @@ _UNWRITTEN = (*_ARRAY_ENDS, *_CONVERTED_ENDS, *_OTHER_ENDS)
 
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 """What the libraries raise for a file that is unreadable, cut short or corrupt."""
-_NO_MEMORY = re.compile(
-    r"(?i)(start new|launch worker) thread|bad_alloc|alloc\w* .*fail|(out of|not enough|allocate) memory"
-)
-"""How they report a lack of memory in those same errors. A thread needs memory for its stack."""
 
 _SIGNATURES = {
     "parquet": rb"PAR1[\0-\x1f]",
@@ -223,7 +218,7 @@ def errors_from(name: str) -> Iterator[None]:
     except pa.ArrowNotImplementedError as error:
         raise InputError(f"{name}: it uses a feature that pyarrow can't read ({error})") from error
     except (*DAMAGE, RuntimeError) as error:
-        if getattr(error, "errno", None) == errno.ENOMEM or _NO_MEMORY.search(str(error)):
+        if lacks_memory(error):
             raise MemoryError(str(error)) from error
         if not isinstance(error, DAMAGE):
             raise

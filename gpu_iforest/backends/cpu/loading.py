@@ -73,7 +73,7 @@ def kernel(name: str) -> Kernel:
         with _lock:
             try:
                 _kernels[name] = _kernels.get(name) or Kernel(name)
-            except (ImportError, OSError):
+            except (ImportError, OSError, MemoryError):  # the last may come with no message
                 require_room()
                 raise
     return _kernels[name]
