@@ -9,7 +9,6 @@ import math
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -78,15 +77,9 @@ def _unpacked(archive: zipfile.ZipFile) -> Any:
     if version > VERSION:
         raise ModelFileError(f"its format version {version} is newer than this release's: upgrade {FORMAT}")
     stored = _member(archive, "arrays")
-    with ThreadPoolExecutor(1) as pool:  # A fleet's checksum takes as long as its records' own checks.
-        digest = pool.submit(_digest, content, [stored])
-        try:
-            return _Decoder(stored).decoded(content)
-        finally:
-            if version < 1 or len(archive.namelist()) != 2 or metadata["sha256"] != digest.result():
-                raise ModelFileError(
-                    "it was altered or damaged after it was saved: its checksum does not match"
-                )
+    if version < 1 or len(archive.namelist()) != 2 or metadata["sha256"] != _digest(content, [stored]):
+        raise ModelFileError("it was altered or damaged after it was saved: its checksum does not match")
+    return _Decoder(stored).decoded(content)
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:

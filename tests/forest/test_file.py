@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import threading
 import zipfile
 from dataclasses import replace
 
@@ -136,3 +137,11 @@ def test_an_unsafe_value_is_refused_even_with_a_good_checksum(kind, part, name, 
 def test_parts_of_another_shape_are_refused(part):
     with pytest.raises(ModelFileError, match="invalid"):
         replace(random_forest("envelope"), **{part: getattr(random_forest("envelope", 4, trees=3), part)})
+
+
+def test_a_model_loads_where_no_thread_can_start(path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert Model.load(path).detector.forest.features == 3
