@@ -177,7 +177,8 @@ class Sight:
         `waited_until` is how far the time has gone on while no row came, or NO_TIME.
         """
         # A lone row sets no clock. Its hole is told only where no other machine's rows can deny it.
-        spans, sure = self._trusted(lone_rows=len(self.clocks) == 1), self._trusted()
+        sure = self._trusted()
+        spans = self._trusted(lone_rows=True) if len(self.clocks) == 1 else sure
         heard = [own for own in spans if len(own) and own["arrival"][-1]]
         now = max([waited_until, *(int(own["end"][-1]) for own in heard)])
         origin = min((int(own["start"][0]) for own in heard), default=NO_TIME)

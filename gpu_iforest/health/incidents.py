@@ -73,6 +73,11 @@ class Incident:
     def key(self) -> tuple[str, str, str]:
         return self.group, self.sensor, self.rule if self.kind == ANOMALY else self.trouble
 
+    @property
+    def last_sign(self) -> int:
+        """When the trouble that it tells of was last seen."""
+        return self.until or self.end
+
     def has_faded(self, severity: float, time: int, step: int, quiet: int) -> int | None:
         """Lower what must double once the trouble that set it is over, so that it hides no lesser one.
 
@@ -164,7 +169,7 @@ class Incidents:
                 and quiet <= PASSING * step
             ):
                 continue  # The chart of movement only remembers that reading.
-            last = incident.until or incident.end
+            last = incident.last_sign
             if resumed and incident.trouble == trouble and last - incident.since > near:
                 jump, quiet = False, 0  # It has waited out the stop.
             faded = not limit and incident.has_faded(severity, time, step, quiet)

@@ -112,7 +112,7 @@ class Wording:
         if incident.kind == BLIND:
             return self._blind(incident)
         name, schema, since = incident.sensor, self.scorer.schema, self.moment(incident.since)
-        group, end = self.scorer.groups.numbers.get(incident.group), incident.until or incident.end
+        group, end = self.scorer.groups.numbers.get(incident.group), incident.last_sign
         now = NO_TIME if group is None else int(self.clocks[group])
         step = int(self._step(incident.group))
         over = not incident.learnt and now - end > min(

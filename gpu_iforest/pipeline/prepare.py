@@ -47,14 +47,14 @@ class Prepared:
 
     values    (places, features), as read
     measured  the same, with steps for meters and gaps for the rows that are `skipped`
-    ticks     the time, or NO_TIME; `steps` is the time since the group's row before
+    ticks     the time, or NO_TIME
     skipped   whether --where, --skip-periods or --settle leaves the row out
 
     These have each group's earlier rows too, and are laid out as `extended`:
 
     features  as the forest takes them
     fresh     whether the row's past begins afresh
-    apart     the `steps`
+    apart     the time since the group's row before
 
     `own` picks the block's places among those.
     `previous` is (groups in the block, features): the `values` of the row before each group's first.
@@ -65,7 +65,6 @@ class Prepared:
     values: np.ndarray
     measured: np.ndarray
     ticks: np.ndarray
-    steps: np.ndarray
     skipped: np.ndarray
     previous: np.ndarray
     extended: Runs
@@ -78,6 +77,11 @@ class Prepared:
     def rows(self) -> np.ndarray:
         """Each place's row among the readings."""
         return self.runs.gathered(np.arange(len(self.readings)))
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """Each place's time since its group's row before."""
+        return self.apart[self.own]
 
     @cached_property
     def shifts(self) -> np.ndarray:
@@ -146,24 +150,25 @@ class Preparer:
         skipped = self._settled(runs, runs.gathered(readings.failed), ticks) | runs.gathered(readings.planned)
         earlier = [len(self.past["ticks"].get(group, ())) for group in runs.groups.tolist()]
         extended = Runs(None, runs.groups, runs.bounds + np.cumsum([0, *earlier]))
-        all_steps = steps_of(self._extended("ticks", runs, ticks))
-        all_steps[extended.bounds[:-1]] = NO_TIME
-        all_skipped, fresh = self._extended("skipped", runs, skipped), self._gaps(extended, all_steps)
+        apart = steps_of(self._extended("ticks", runs, ticks))
+        apart[extended.bounds[:-1]] = NO_TIME
+        all_skipped, fresh = self._extended("skipped", runs, skipped), self._gaps(extended, apart)
         own = (
             slice(earlier[0], None)
             if len(earlier) == 1
             else np.arange(len(ticks)) + np.repeat(np.cumsum(earlier, dtype=np.intp), runs.sizes)
         )
-        steps, hidden = all_steps[own], skipped if faulty is None else skipped | runs.gathered(faulty)
+        hidden = skipped if faulty is None else skipped | runs.gathered(faulty)
         measured = np.where(hidden[:, None], np.nan, values) if hidden.any() else values
         if self._meters:
-            measured = self._stepped(runs, measured, steps, fresh[own], hidden)
+            measured = self._stepped(runs, measured, apart[own], fresh[own], hidden)
         fresh[1:] |= all_skipped[:-1] > all_skipped[1:]
         fresh[extended.bounds[:-1]] = True
         features = self._extended("features", runs, self._residuals(runs, measured))
         previous = self._swap_last(runs, values)
-        with_earlier = extended, features, fresh, all_steps
-        return Prepared(readings, runs, values, measured, ticks, steps, skipped, previous, *with_earlier, own)
+        return Prepared(
+            readings, runs, values, measured, ticks, skipped, previous, extended, features, fresh, apart, own
+        )
 
     def _extended(self, kind: str, runs: Runs, values: np.ndarray) -> np.ndarray:
         """Each group's `values` below its earlier ones. The latest are kept for the next block."""

@@ -237,7 +237,7 @@ def _excerpts(run: "Run", incidents: list[Any], events: list[dict[str, Any]]) ->
             ranked[0].group,
             [each.sensor for each in ranked],
             ranked[0].since,
-            ranked[0].until or ranked[0].end,
+            ranked[0].last_sign,
             wording.line(ranked[0]),
         )
     for rank, event in enumerate([] if found else events[: DRAWN // 2], 1):
