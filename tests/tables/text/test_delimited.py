@@ -1,3 +1,5 @@
+"""Delimited text gives the clean table, or an error that names the cause."""
+
 import bz2
 import gzip
 import io
@@ -10,18 +12,10 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import InputError
 from gpu_iforest.tables import Schema, open_source, reader
 from gpu_iforest.tables.text import layout
-
-X = np.random.default_rng(0).normal([20, 1300, 0], [2, 50, 1], (12, 3)).round(2)
-NAMES = ["temp", "pressure", "offset"]
-ROWS = [[f"2024-01-13 10:{i:02}:00", *map(str, row)] for i, row in enumerate(X.tolist())]
-
-
-def text(separator=",", above=(), below=(), names=("time", *NAMES), end="\n", cell=str, rows=ROWS):
-    body = [separator.join(map(cell, row)) for row in rows]
-    return end.join([*above, *([separator.join(names)] if names else []), *below, *body, ""])
+from tests.tables.text.exports import NAMES, ROWS, X, text
 
 
 def comma(cell):
@@ -185,24 +179,6 @@ def test_an_ambiguous_comma_names_the_flag_even_when_lenient(read):
     assert_array_equal(read(content, fitted.source.schema).X, [[1234, 5], [2500, 3]])
 
 
-def test_a_total_row_is_left_out_aloud(read):
-    with pytest.warns(DataWarning, match="Total"):
-        assert_array_equal(read(text() + "Total,240,15600,1\n").X, X)
-
-
-@pytest.mark.parametrize("closing", ["Average,1,2,3\nStd Dev,1,2,3\n", "*** End of report ***\n", "\0" * 99])
-def test_remarks_below_timed_rows_are_left_out_aloud(read, closing):
-    with pytest.warns(DataWarning, match="closing line"):
-        assert_array_equal(read(text() + closing).X, X)
-
-
-def test_statistics_around_counted_rows_are_no_readings(read):
-    rows = [[str(i), *row[1:]] for i, row in enumerate(ROWS)]
-    content = text(names=["No", *NAMES], below=["Min,1,2,3"], rows=rows) + "Average,1,2,3\nStd Dev,1,2,3\n"
-    with pytest.warns(DataWarning, match="closing line"):
-        assert_array_equal(read(content).X, X)
-
-
 def test_sentinels_and_words_can_be_added(read):
     result = read("a;b\n-200,0;1,5\n2,5;-200\nkaputt;0,5\n", missing=("-200", "Kaputt"))
     assert_array_equal(result.X, [[np.nan, 1.5], [2.5, np.nan], [np.nan, 0.5]])
@@ -284,53 +260,11 @@ def test_bad_input_names_its_cause(read, content, message):
         read(content)
 
 
-def fleet(last, row="{name},2024-01-13 10:00:{i:02},{a},{b}", header="machine,time,a,b"):
-    names = ["Anna"] * 20 + last
-    rows = [row.format(name=name, i=i, a=i * 7 % 13 + 0.5, b=i * 5 % 11) for i, name in enumerate(names)]
-    return "\n".join([header, *rows, ""])
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("last", [["Max"], ["Max"] * 5, ["Mean", "Min 2"], ["Total"] * 3])
-@pytest.mark.parametrize("form", [(), ("{name},{a},{b}", "machine,a,b")])
-def test_a_machine_with_a_statistics_name_keeps_its_rows(read, last, form):
-    assert read(fleet(last, *form), by="machine").other["machine"][20:] == last
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        fleet(["Max"]) + "Max,,12.5,10\n",
-        fleet(["Max"], "{name},{a},{b}", "m,a,b") + "Total,99,99\nMean,5,5\n",
-    ],
-)
-def test_closing_lines_are_told_from_such_a_machine(read, content):
-    with pytest.warns(DataWarning, match="closing line"):
-        assert len(read(content).X) == 21
-
-
-@pytest.mark.parametrize("line", ["Total,240,15600,1", "Subtotal,240"])
-def test_a_total_between_timed_rows_is_left_out_aloud(read, line):
-    with pytest.warns(DataWarning, match="otal"):
-        assert_array_equal(read(text(rows=[*ROWS[:4], [line], *ROWS[4:]])).X, X)
-
-
 @pytest.mark.parametrize("first", [10, 6000, 11_990])
 def test_two_stray_quotes_do_not_swallow_the_rows_between_them(read, small_blocks, first):
     content = long_file(**{f"r{first}": '"5 pipe,1,1', f"r{first + 3}": '6" pipe,1,1'})
     with pytest.raises(InputError, match=f"line {first + 2}, a quote opens"):
         read(content)
-
-
-def test_a_name_that_repeats_among_numbered_machines_is_a_machine(read):
-    content = fleet(["Max", "Max"], "{name},{a},{b}", "machine,a,b").replace("Anna", "7")
-    assert len(read(content, by="machine").X) == 22
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_last_row_named_max_among_numbered_groups_is_kept(read):
-    content = fleet(["Max"], "{name},{a},{b}", "machine,a,b").replace("Anna", "7")
-    assert read(content, by="machine").other["machine"][20:] == ["Max"]
 
 
 @pytest.mark.parametrize("mark", [",", ";", "\t"])
@@ -378,13 +312,6 @@ def test_a_model_that_took_its_names_from_another_row_still_finds_them(read):
     assert_array_equal(read(text(above=["Type,Mk2,Mk2,derived"]), Schema(("Mk2_2", "derived"))).X, X[:, 1:])
 
 
-@pytest.mark.parametrize("devices", [",Chip: X1,Board: A,Chip: X1", ",Chip: X1,Board: A, rev 2,Chip: X1"])
-def test_a_line_of_words_among_timed_rows_is_left_out_aloud(read, devices):
-    closing = f"time,{','.join(NAMES)}\n{devices}\n"
-    with pytest.warns(DataWarning, match="Left out"):
-        assert_array_equal(read(text(rows=ROWS[:5]) + closing + text(rows=ROWS[5:]) + closing).X, X)
-
-
 @pytest.mark.parametrize("columns", [(), ("temp",)])
 @pytest.mark.parametrize("end", ["\n", ",\n"])
 def test_a_short_row_is_not_read_shifted(read, columns, end):
@@ -404,19 +331,6 @@ def test_a_garbled_byte_is_one_bad_cell(read, small_blocks, encoding, row):
     assert (result.names, np.argwhere(np.isnan(result.X)).tolist()) == (["°C", "b"], [[row, 1]])
 
 
-@pytest.mark.parametrize("closing", ["a,b\nBoard A,Board B\n", ",Board B\n"])
-def test_device_names_may_close_a_table_with_no_times(read, closing):
-    with pytest.warns(DataWarning, match="closing line"):
-        assert read("a,b\n1.5,2\n0.5,1\n" + closing).X.tolist() == [[1.5, 2], [0.5, 1]]
-
-
-@pytest.mark.parametrize("first", ["", "pump,"])
-def test_a_remark_may_close_a_table_with_no_times(read, first):
-    content = f"{'m,' * bool(first)}a,b\n{first}1.5,2\n{first}0.5,1\n*** End of report ***\n"
-    with pytest.warns(DataWarning, match="closing line"):
-        assert read(content).X.tolist() == [[1.5, 2], [0.5, 1]]
-
-
 def test_a_small_file_that_grows_once_it_is_open_is_read_as_it_was(tmp_path):
     (path := tmp_path / "live.csv").write_text("a,b\n1.5,2\n0.5,1")
     with open_source(path, growing="stopped") as source:
@@ -431,12 +345,6 @@ def test_a_short_row_is_not_filled_by_separators_at_its_end(read, header, end):
     rows[30] = f"30,4.25{end}\n"
     with pytest.raises(InputError, match=r"line 32, .* has 2 cells"):
         read(f"{header}\n{''.join(rows)}")
-
-
-@pytest.mark.parametrize("closing", ["PT100,DHT22", "温度計1,温度計2"])
-def test_device_names_close_a_table_without_times(read, closing):
-    with pytest.warns(UserWarning, match="closing line"):
-        assert len(read("a,b\n" + "1.5,2.5\n3.5,1.5\n" * 10 + closing).X) == 20
 
 
 def test_the_row_that_names_the_time_names_the_sensors(read):
