@@ -233,3 +233,19 @@ def test_a_state_of_format_1_carries_on(tmp_path, method):
         each.written("events").nlargest(1, "alerts")[columns].to_numpy().tolist() for each in (nights, whole)
     ]
     assert longest[0] == longest[1] and longest[0][0][1] < rows.time[200] < longest[0][0][2]
+
+
+def test_a_state_of_format_2_carries_on(tmp_path):
+    """Never regenerate these files. The state had the first 340 rows, which end in faults and silences."""
+    saved, place = Path(__file__).with_name("saved") / "v2", tmp_path / "incidents.csv"
+    rows, found = load(saved / "rows.csv"), []
+    whole, nights = (Nights(tmp_path / name, saved / "model.npz") for name in ("whole", "nights"))
+    shutil.copy(saved / "state.npz", nights.state)
+    for run, seen_rows in ((whole, 0), (nights, 340)):
+        assert run(rows, incidents=str(place)).to_dict()["seen_rows"] == seen_rows
+        events = run.written("events").query("end_time >= @rows.time[340]")
+        found.append([run.written("output")[340 - seen_rows :], events, load(place)])
+    for one, other in zip(*found, strict=True):
+        pd.testing.assert_frame_equal(one.reset_index(drop=True), other.reset_index(drop=True))
+    assert {"limit", "high", "missing", "frozen", "no rows"} <= set(load(place).trouble)
+    assert events.start_time.min() < rows.time[340]
