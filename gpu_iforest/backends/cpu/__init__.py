@@ -1,8 +1,8 @@
 """The CPU backend: Numba kernels, vectorised across rows, on every core.
 
-`packing` and `models` lay a model out for a kernel, which takes a tile of rows through every stage within
-the cache. The kernels are in `kernels`, `estimates`, `nodewise`, `temporal` and `maps`. They are written
-with `vectors` and `memory`, and imported, along with Numba, only when `loading` finds none compiled on disk.
+`packing` lays a model out for a kernel, which takes a tile of rows through every stage within the cache.
+The kernels are in `walk`, `estimates`, `nodewise`, `temporal` and `maps`. They are written with `vectors`,
+and imported, along with Numba, only when `storage` finds none compiled on disk.
 """
 
 from functools import partial
@@ -10,14 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import loading
-from gpu_iforest.backends.cpu.models import (
-    WINDOW_LINES,
-    PackedMap,
-    PackedNodewise,
-    PackedSeries,
-)
-from gpu_iforest.backends.cpu.packing import Packed, packed
+from gpu_iforest.backends.cpu import storage
+from gpu_iforest.backends.cpu.packing import Packed, PackedMap, PackedNodewise, PackedSeries, packed
 from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
@@ -31,24 +25,28 @@ LEAST_WORK = 1 << 20  # rows x `row_work` that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt
 WINDOW_CELLS = 1 << 16  # in one chunk, so that its window columns stay in the second-level cache
 PACK_SECONDS = 20e-9  # for each padded leaf
+LOAD_SECONDS = 0.06  # for the first kernel: nearly all of it for importing LLVM
 MOST_DENSE = 1 << 24  # cells of the normals that `nodewise` keeps dense
+WINDOW_LINES = 6  # of float64, as long as a column, in the work area of `maps.windows`
 ONE_RUN = np.zeros(0, np.int64)
 
 
-def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> "Scorer":
+def scorer(
+    forest: Forest | TemporalForest, column_map: ColumnMap | None = None, may_compile: bool = True
+) -> "Scorer":
+    kernel = partial(storage.kernel, may_compile=may_compile)
     if isinstance(forest, TemporalForest):
-        return Scorer("temporal.series", PackedSeries(forest), forest.level.features, HISTORY)
+        return Scorer(kernel("temporal.series"), PackedSeries(forest), forest.level.features, HISTORY)
     if isinstance(column_map, Windows):
-        return WindowsScorer(forest, column_map)
+        return WindowsScorer(scorer(forest, None, may_compile), kernel("maps.windows"), forest, column_map)
     if column_map is not None:
-        name = "maps.atoms" if isinstance(column_map, Atoms) else "maps.networks"
-        return Scorer(name, PackedMap(forest, column_map), max(forest.features, column_map.features))
-    if forest.normals is None:
-        return Scorer("kernels.axis", packed(forest), forest.features)
-    if follows_own_paths(forest):
-        return Scorer("nodewise.oblique", PackedNodewise(forest, forest.normals), forest.features)
-    long_normals = "pair_weights" in packed(forest).given
-    return Scorer("estimates.oblique" if long_normals else "kernels.oblique", packed(forest), forest.features)
+        mapping = kernel("maps.atoms" if isinstance(column_map, Atoms) else "maps.networks")
+        return Scorer(mapping, PackedMap(forest, column_map), max(forest.features, column_map.features))
+    if forest.normals is not None and follows_own_paths(forest):
+        return Scorer(kernel("nodewise.oblique"), PackedNodewise(forest, forest.normals), forest.features)
+    model = packed(forest)
+    oblique = "estimates.oblique" if "pair_weights" in model.given else "walk.oblique"
+    return Scorer(kernel("walk.axis" if forest.normals is None else oblique), model, forest.features)
 
 
 def follows_own_paths(forest: Forest) -> bool:
@@ -61,15 +59,15 @@ def follows_own_paths(forest: Forest) -> bool:
 
 def startup_seconds(forest: Forest) -> float:
     """Roughly what the first call for this forest will spend on packing it and loading its kernel."""
-    return loading.seconds_to_load() + PACK_SECONDS * forest.trees.cuts.size
+    return (0 if storage.loaded else LOAD_SECONDS) + PACK_SECONDS * forest.trees.cuts.size
 
 
 class Scorer:
     """A kernel and the model that it reads, whose rows or columns are at most `width` wide."""
 
-    def __init__(self, name: str, model: Packed, width: int, history: int = 0) -> None:
-        self.kernel, self.model, self.history = loading.kernel(name), model, history
-        self.work_bytes = self.kernel.sizes["work_bytes"] + self.kernel.sizes["feature_bytes"] * (width + 1)
+    def __init__(self, kernel: storage.Kernel, model: Packed, width: int, history: int = 0) -> None:
+        self.kernel, self.model, self.history = kernel, model, history
+        self.work_bytes = kernel.sizes["work_bytes"] + kernel.sizes["feature_bytes"] * (width + 1)
         self.least_rows = max(LEAST_WORK // model.row_work, 8 * history, 1)
         self.most_rows = max(MOST_WORK // model.row_work, self.least_rows)
 
@@ -96,9 +94,9 @@ class Scorer:
 class WindowsScorer(Scorer):
     """One kernel writes a chunk's columns, and the forest's own reads them."""
 
-    def __init__(self, forest: Forest, windows: Windows) -> None:
-        self.walk, self.columns = scorer(forest), windows.columns
-        super().__init__("maps.windows", PackedMap(forest, windows), 0, windows.history)
+    def __init__(self, walk: Scorer, kernel: storage.Kernel, forest: Forest, windows: Windows) -> None:
+        self.walk, self.columns = walk, windows.columns
+        super().__init__(kernel, PackedMap(forest, windows), 0, windows.history)
         self.least_rows = self.most_rows = max(4 * windows.history, WINDOW_CELLS // windows.columns, 256)
 
     def chunk(self, output: str, rows: np.ndarray, starts: Any) -> np.ndarray:

@@ -9,18 +9,20 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gpu_iforest.backends.cpu import loading, storage
+from gpu_iforest.backends.cpu import storage
 from gpu_iforest.backends.devices import cores
 
 # The default forest is fitted with the first, and scored with the second. They share most of their code.
-TOGETHER = ("kernels.oblique", "temporal.series")
+TOGETHER = ("walk.oblique", "temporal.series")
 MEANWHILE_THREADS = 4  # that score with NumPy: more would mostly wait for the interpreter
 # With no core to spare, compiling halves the job's speed, and a short job ends before any kernel is ready.
 HEAD_START_SECONDS = 2
+LONGEST_COMPILE = 120  # seconds: an older reservation is that of a process that was killed
 _PROGRAM = (
     "import sys, time; _, kernel, pause, *sys.path[:] = sys.argv; time.sleep(float(pause));"
     f"from {__name__} import main; main(kernel)"
@@ -37,18 +39,34 @@ def without_waiting(make: Callable[..., Any], *parts: Any) -> Any:
     Where no process can be started, or one has failed, this one compiles the kernel after all.
     """
     try:
-        with loading.stored_only():
-            return make(*parts)
-    except loading.NotStoredError as error:
+        return make(*parts, may_compile=False)
+    except storage.NotStoredError as error:
         kernel = str(error)
     with suppress(OSError), _starting:
         if (waiter := _waiters.get(os.getpid())) and waiter.is_alive():
             return None
         if kernel not in _tried and not getattr(sys, "frozen", False):
-            if storage.reserve(kernel):
+            if reserve(kernel):
                 _start(kernel)
             return None
     return make(*parts)
+
+
+def reserve(kernel: str) -> bool:
+    """Take on compiling a kernel, unless another process has. Raises OSError if none could be stored."""
+    marker = storage.folder() / f"{kernel}.compiling"
+    with suppress(FileNotFoundError):
+        if abs(time.time() - marker.stat().st_mtime) > LONGEST_COMPILE:
+            marker.unlink()
+    with suppress(FileExistsError):
+        marker.touch(exist_ok=False)
+        return True
+    return False
+
+
+def release(kernel: str) -> None:
+    with suppress(OSError):
+        (storage.folder() / f"{kernel}.compiling").unlink()
 
 
 def _start(kernel: str) -> None:
@@ -60,12 +78,12 @@ def _start(kernel: str) -> None:
     try:
         child = subprocess.Popen(command, **quiet)
     except OSError:
-        storage.release(kernel)
+        release(kernel)
         raise
 
     def wait() -> None:
         child.wait()
-        storage.release(kernel)
+        release(kernel)
 
     _waiters[os.getpid()] = waiter = threading.Thread(target=wait, daemon=True)
     waiter.start()
@@ -74,10 +92,10 @@ def _start(kernel: str) -> None:
 def main(kernel: str) -> None:
     """Compile a kernel that has been reserved, and any that goes with it."""
     gc.disable()  # Collecting takes a fifth of the time, and this process is brief.
-    names = [kernel, *(name for name in TOGETHER if kernel in TOGETHER and storage.reserve(name))]
+    names = [kernel, *(name for name in TOGETHER if kernel in TOGETHER and reserve(name))]
     try:
         for name in names:
-            loading.kernel(name)
+            storage.kernel(name)
     finally:
         for name in names:
-            storage.release(name)
+            release(name)

@@ -1,20 +1,60 @@
 """What a kernel is called with: a `Packed` model, whose fields it reads as attributes, and a `Call`.
 
-A kernel returns nothing, and neither allocates nor raises.
+A kernel returns nothing, and neither allocates nor raises. What it has to keep goes in its work area.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 from numba import from_dtype, types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
+from numpy import float32, float64, int32
 
-from gpu_iforest.backends.cpu.memory import pointer
-from gpu_iforest.backends.cpu.models import CACHE_LINE
-from gpu_iforest.backends.cpu.packing import Packed
-from gpu_iforest.backends.cpu.vectors import intrinsic, jit
+from gpu_iforest.backends.cpu.packing import CACHE_LINE, Packed
+from gpu_iforest.backends.cpu.target import LANES, TILE
+from gpu_iforest.backends.cpu.vectors import I64, jit, llvm_type
+from gpu_iforest.forest import views
+from gpu_iforest.forest.relations import MAX_BLOCK
+
+BATCH = 128  # rows, in whole tiles, that `nodewise` takes down a tree while its normals are in the cache
+BEFORE = 16  # rows that `temporal` keeps from the tile before: at least RECENT + 1, and a whole cache line
+
+# The arrays of a work area, each of whole cache lines. Kernels read their addresses as attributes.
+WORK = np.dtype([
+    ("totals", float64, BATCH),  # of each row's leaves
+    ("divisors", float64, BATCH),
+    ("marks", float32, 2 * TILE),  # each row's greatest distance in the envelope, then 1 if it is breached
+    ("nodes", int32, BATCH),  # where each row waits, for walks that can't keep that in registers
+    ("projections", float32, TILE),
+    ("held", float64, BATCH),  # a number for each row, while something else is worked out
+    # For filling a block's gaps.
+    ("known", float64, (MAX_BLOCK, TILE)),  # the block's values, with 0.0 for the gaps
+    ("rights", float64, (MAX_BLOCK, TILE)),  # each member's right-hand side
+    ("masks", int32, (2, TILE)),  # a bit for each missing member, and their number
+    ("queues", int32, (MAX_BLOCK + 1, TILE)),  # the rows that have each number of gaps
+    ("lengths", int32, 2 * MAX_BLOCK),  # of the queues
+    ("places", int32, (MAX_BLOCK, LANES)),  # the missing members
+    ("solution", float32, (MAX_BLOCK, LANES)),
+    ("system", float64, (MAX_BLOCK, MAX_BLOCK + 1, LANES)),  # the matrix and right-hand side
+    # For `estimates`.
+    ("grains", float32, (2, TILE)),  # a row's grain, and DOUBT of them
+    ("credit", int32, CACHE_LINE // 4),  # the tile's steps are estimated while the first is above 0
+    # For `temporal`.
+    ("ages", int32, TILE),
+    ("paths", float64, (3, TILE)),
+    ("sums", float64, views.RECENT + TILE),  # of each row's first four signs, after those before the tile
+    ("terms", float32, (views.MAX_BLOCK, views.TERMS, TILE)),  # of a block's forecast
+    ("steps", float32, BEFORE + TILE),
+    ("lagged", float32, (views.RECENT, TILE)),  # the values of a mean
+    ("tile", float32, 0),  # (features + 1, TILE), and then whatever else grows with the features
+])  # fmt: skip
+
+
+def sizes(more_bytes: int = 0, more_a_feature: int = 0) -> dict[str, int]:
+    """The SIZES of a module whose kernels need so much after the tile."""
+    work_bytes = CACHE_LINE + WORK.itemsize + more_bytes
+    return {"tile_rows": TILE, "work_bytes": work_bytes, "feature_bytes": 4 * TILE + more_a_feature}
 
 
 class Rows(NamedTuple):
@@ -34,78 +74,43 @@ class Call(NamedTuple):
     scores: int  # whether scores are wanted, or paths
     results: Any  # float64
     pitch: int  # between the results' rows, where they are a table
-    work: int  # the address of a work area, on a cache line
+    work: Any
 
 
-class _NumpyArray(Packed):
-    """An array object, as NumPy's C interface fixes it. Asking from Python is as slow as scoring a row."""
+class Structure(types.Type):
+    """The address of a `Packed` of this kind, or with none, of a work area."""
 
-    FIELDS: ClassVar = {f"header {word}": int for word in range(object.__basicsize__ // 8)}
-    FIELDS |= {"data": int, "axes": np.int32, "shape": np.int64, "strides": np.int64}
-
-
-class _Structure(types.Type):
-    """The address of a `Packed`."""
-
-    def __init__(self, kind: type[Packed]) -> None:
-        self.fields = kind.FIELDS
-        super().__init__(kind.__name__)
+    def __init__(self, kind: type[Packed] | None = None) -> None:
+        self.fields = kind.FIELDS if kind else {}
+        super().__init__(kind.__name__ if kind else "Work")
 
     def field(self, name: str) -> Any:
-        kind = self.fields[name]
+        kind = self.fields[name] if self.fields else WORK[name].base.type
         if issubclass(kind, Packed):
-            return _Structure(kind)
+            return Structure(kind)
         return from_dtype(np.dtype(kind)) if kind in (int, float) else types.CPointer(from_dtype(kind))
 
 
-register_model(_Structure)(models.OpaqueModel)
+register_model(Structure)(models.OpaqueModel)
 
 
 @infer_getattr
 class _Fields(AttributeTemplate):
-    key = _Structure
+    key = Structure
 
-    def generic_resolve(self, structure: _Structure, name: str) -> Any:  # type: ignore[override]
+    def generic_resolve(self, structure: Structure, name: str) -> Any:  # type: ignore[override]
         return structure.field(name)
 
 
-@lower_getattr_generic(_Structure)
-def _read_field(context: Any, builder: Any, structure: _Structure, start: Any, name: str) -> Any:
-    place = builder.gep(start, [ir.IntType(64)(8 * list(structure.fields).index(name))])
-    value = builder.load(builder.bitcast(place, context.get_value_type(structure.field(name)).as_pointer()))
+@lower_getattr_generic(Structure)
+def _read_field(_: Any, builder: Any, structure: Structure, start: Any, name: str) -> Any:
+    kind = llvm_type(structure.field(name))
+    if not structure.fields:
+        return builder.bitcast(builder.gep(start, [I64(dict(WORK.fields or {})[name][1])]), kind)
+    place = builder.gep(start, [I64(8 * list(structure.fields).index(name))])
+    value = builder.load(builder.bitcast(place, kind.as_pointer()))
     value.set_metadata("invariant.load", builder.module.add_metadata([]))  # so that it may leave a loop
     return value
-
-
-def _opener(kind: type[Packed]) -> Any:
-    @intrinsic
-    def opened(_: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
-
-        return _Structure(kind)(address), emit
-
-    return opened
-
-
-def entry(kernel: Any) -> Any:
-    """The function that Python calls. `kernel` names its model's class in its first annotation."""
-    opened, array, run = (
-        _opener(next(iter(kernel.__annotations__.values()))),
-        _opener(_NumpyArray),
-        jit(kernel),
-    )
-
-    def call(
-        model: int, rows: int, item_size: int, starts: int, scores: int, results: int, work: int
-    ) -> None:
-        given, runs, found = array(rows), array(starts), array(results)
-        readings = Rows(given.data, given.shape[0], given.strides[0], given.strides[1], item_size)
-        pitch, area = found.strides[0] // 8, array(work).data + CACHE_LINE - 1 & -CACHE_LINE
-        firsts, floats = pointer(runs.data, np.int64), pointer(found.data, np.float64)
-        run(opened(model), Call(readings, firsts, runs.shape[0], scores, floats, pitch, area))
-
-    return call
 
 
 @jit

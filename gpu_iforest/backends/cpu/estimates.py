@@ -9,26 +9,27 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from gpu_iforest.backends.cpu import kernels
-from gpu_iforest.backends.cpu.calls import Call, some_rows
-from gpu_iforest.backends.cpu.memory import after, load, lookup, recast, store
+from gpu_iforest.backends.cpu.calls import Call, sizes, some_rows
 from gpu_iforest.backends.cpu.packing import PackedForest
-from gpu_iforest.backends.cpu.prepare import read_tile
+from gpu_iforest.backends.cpu.prepare import prepare_oblique, read_tile
 from gpu_iforest.backends.cpu.target import LANES, TABLE, TILE, VNNI
 from gpu_iforest.backends.cpu.vectors import (
     Vector,
+    after,
     any_true,
     by_register,
     call_llvm,
     convert,
     full,
-    intrinsic,
+    instruction,
     jit,
-    pack,
+    load,
+    lookup,
+    pointer,
     shuffle,
-    unpack,
+    store,
 )
-from gpu_iforest.backends.cpu.walk import WIDE, advance, oblique_step, walks
+from gpu_iforest.backends.cpu.walk import WIDE, advance, finish, oblique_step, walks
 from gpu_iforest.forest.normals import NORMAL_L1
 from gpu_iforest.forest.scaling import MAX_VALUE
 
@@ -37,12 +38,7 @@ DOUBT = NORMAL_L1 / 2 + 2  # half a grain for each unit of weight; float32's rou
 # A sure step earns a credit. Tiles with many in doubt, as from a wild reading, soon stop estimating.
 FIRST_CREDIT, PENALTY = 32, 3
 PAIRS = TILE // 2  # a coarse column, in int32
-
-# Where each array starts after the tile, in 32-bit words.
-GRAIN, SLACK = 0, TILE  # (TILE,) float32 each: a row's grain, and DOUBT of them
-CREDIT = 2 * TILE  # int32: the tile's steps are estimated while this is above 0
-COARSE = 3 * TILE  # (features, TILE) int16
-SIZES = kernels.sizes(4 * COARSE, 2 * TILE)
+SIZES = sizes(0, 2 * TILE)  # the coarse tile
 
 _PACK = "llvm.x86.avx512.packssdw.512"
 _DOT = "llvm.x86.avx512.pmaddw.d.512"  # LLVM joins this and the sum into one instruction
@@ -51,65 +47,50 @@ _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _UNPACK = np.arange(4 * LANES).reshape(2, -1, 2, 4).transpose(2, 1, 3, 0).reshape(2, -1).tolist()
 
 
-@intrinsic
-def _packed(_: Any, values: Any) -> Any:
+@instruction(lambda values: Vector(values.dtype, values.length // 2))
+def _packed(builder: Any, result: Vector, values: Any) -> Any:
     """Int32 values as int16, two to a lane."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        parts = unpack(builder, arguments[0])
-        shorts = [
-            call_llvm(builder, _PACK, _SHORTS, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)
-        ]
-        return pack(builder, [builder.bitcast(part, parts[0].type) for part in shorts])
-
-    return Vector(values.dtype, values.length // 2)(values), emit
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [builder.bitcast(call_llvm(builder, _PACK, _SHORTS, *pair), result.register) for pair in pairs]
 
 
-@intrinsic
-def _pair_products(_: Any, first: Any, second: Any, weights: Any) -> Any:
+@instruction(lambda first, second, weights: Vector(first.dtype, 2 * first.length))
+def _pair_products(builder: Any, result: Vector, first: Any, second: Any, weights: Any) -> Any:
     """Two `_packed` columns, each times its half of `weights`, and added."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-        sums = []
-        for parts in zip(*(unpack(builder, vector) for vector in arguments), strict=True):
-            a, b, both = (builder.bitcast(part, _SHORTS) for part in parts)
-            sums += [
-                call_llvm(builder, _DOT, parts[0].type, shuffle(builder, a, b, picks), both)
-                for picks in _UNPACK
-            ]
-        return pack(builder, sums)
-
-    return Vector(first.dtype, 2 * first.length)(first, second, weights), emit
+    sums = []
+    for parts in zip(first, second, weights, strict=True):
+        a, b, both = (builder.bitcast(part, _SHORTS) for part in parts)
+        for picks in _UNPACK:
+            sums.append(call_llvm(builder, _DOT, result.register, shuffle(builder, a, b, picks), both))
+    return sums
 
 
 @jit
-def _area(forest: Any, tile: Any) -> tuple[Any, Any]:
-    """What follows the tile, as float32 and as int32."""
-    floats = after(tile, TILE * (forest.features + 1))
-    return floats, recast(floats, np.int32)
+def _coarse(forest: Any, work: Any) -> Any:
+    """The (features, TILE) int16 that follow the tile."""
+    return after(pointer(work.tile, np.int32), TILE * (forest.features + 1))
 
 
 @jit
-def _coarsen(forest: Any, tile: Any, peak: Any) -> None:
+def _coarsen(forest: Any, work: Any, peak: Any) -> None:
     """Round a snapped tile to whole grains."""
-    floats, words = _area(forest, tile)
-    words[CREDIT], grain, scale = FIRST_CREDIT, peak / GRAINS, GRAINS / peak
-    store(floats, GRAIN, grain)
-    store(floats, SLACK, grain * DOUBT)
+    work.credit[0], grain, scale = FIRST_CREDIT, peak / GRAINS, GRAINS / peak
+    store(work.grains, 0, grain)
+    store(work.grains, TILE, grain * DOUBT)
     for feature in range(forest.features):
-        grains = convert(np.rint(load(tile, feature * TILE, TILE) * scale), np.int32)
-        store(words, COARSE + feature * PAIRS, _packed(grains))
+        grains = convert(np.rint(load(work.tile, feature * TILE, TILE) * scale), np.int32)
+        store(_coarse(forest, work), feature * PAIRS, _packed(grains))
 
 
 @jit
-def _estimate(forest: Any, step: int, floats: Any, words: Any) -> Any:
+def _estimate(forest: Any, step: int, work: Any) -> Any:
     """(TILE,) float32: the step's projections, each within its row's slack."""
-    total = full(TILE, 0, np.int32)
+    total, coarse = full(TILE, 0, np.int32), _coarse(forest, work)
     for pair in range(forest.step_terms[step] >> 1, forest.step_terms[step + 1] >> 1):
-        first = load(words, COARSE + forest.term_features[2 * pair] * PAIRS, PAIRS)
-        second = load(words, COARSE + forest.term_features[2 * pair + 1] * PAIRS, PAIRS)
+        first = load(coarse, forest.term_features[2 * pair] * PAIRS, PAIRS)
+        second = load(coarse, forest.term_features[2 * pair + 1] * PAIRS, PAIRS)
         total += _pair_products(first, second, full(PAIRS, forest.pair_weights[pair], np.int32))
-    return convert(total, np.float32) * load(floats, GRAIN, TILE)
+    return convert(total, np.float32) * load(work.grains, 0, TILE)
 
 
 @jit
@@ -118,32 +99,30 @@ def _close(nodes: Any, values: Any, slack: Any, first: int, stop: int, cuts: Any
 
 
 @jit
-def _estimated_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, spill: int) -> Any:
+def _estimated_step(forest: Any, step: int, nodes: Any, tile: Any, has_gaps: bool, work: Any) -> Any:
     """`oblique_step` from estimates, unless they leave some row's way in doubt."""
-    floats, words = _area(forest, tile)
     first, last = forest.step_nodes[step], forest.step_nodes[step + 1]
-    if words[CREDIT] > 0 and last - first <= WIDE:
-        values, doubt = _estimate(forest, step, floats, words), False
-        slack = load(floats, SLACK, TILE)
+    if work.credit[0] > 0 and last - first <= WIDE:
+        values, doubt = _estimate(forest, step, work), False
+        slack = load(work.grains, TILE, TILE)
         for start in range(first, last, TABLE):
             table = (start, min(start + TABLE, last), load(forest.cuts, start, TABLE))
             doubt |= any_true(by_register(_close, (nodes, values, slack), table))
-        words[CREDIT] += -PENALTY if doubt else 1
+        work.credit[0] += -PENALTY if doubt else 1
         if not doubt:
             return advance(forest, step, nodes, values, False)
-    return oblique_step(forest, step, nodes, tile, has_gaps, spill)
+    return oblique_step(forest, step, nodes, tile, has_gaps, work)
 
 
 _walk = walks(_estimated_step if VNNI else oblique_step, oblique_step)
 
 
 def oblique(forest: PackedForest, call: Call) -> None:
-    work, tile = call.work, kernels.tile_of(call.work)
     for first in range(0, call.rows.length, TILE):
         rows = some_rows(call.rows, first, TILE)
-        read_tile(forest, rows, MAX_VALUE, tile)
-        peak = kernels.prepare_oblique(forest, work)
+        read_tile(forest, rows, MAX_VALUE, call.work.tile)
+        peak = prepare_oblique(forest, call.work)
         if VNNI:
-            _coarsen(forest, tile, peak)
-        _walk(forest, tile, rows.length, False, work + kernels.SPILL, work + kernels.TOTALS)
-        kernels.finish(forest, work, call.scores, rows.length, after(call.results, first))
+            _coarsen(forest, call.work, peak)
+        _walk(forest, call.work, rows.length, False)
+        finish(forest, call.work, call.scores, rows.length, after(call.results, first))

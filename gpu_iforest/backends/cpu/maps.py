@@ -4,22 +4,31 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu import kernels
-from gpu_iforest.backends.cpu.calls import Call, some_rows
-from gpu_iforest.backends.cpu.kernels import DIVISORS, MARKS, SPILL, TOTALS, UNBOUNDED
-from gpu_iforest.backends.cpu.memory import after, gather, load, pointer, recast, store
-from gpu_iforest.backends.cpu.models import BLOCK, PackedMap
-from gpu_iforest.backends.cpu.prepare import clipped, narrowed, readings
+from gpu_iforest.backends.cpu.calls import Call, sizes, some_rows
+from gpu_iforest.backends.cpu.packing import BLOCK, PackedMap
+from gpu_iforest.backends.cpu.prepare import UNBOUNDED, clipped, narrowed, readings
 from gpu_iforest.backends.cpu.target import LANES, TILE
-from gpu_iforest.backends.cpu.vectors import any_true, arange, convert, full, jit, larger, multiply_add, where
-from gpu_iforest.backends.cpu.walk import walk_axis
+from gpu_iforest.backends.cpu.vectors import (
+    after,
+    any_true,
+    arange,
+    convert,
+    full,
+    gather,
+    jit,
+    load,
+    multiply_add,
+    pointer,
+    store,
+)
+from gpu_iforest.backends.cpu.walk import finish, walk_axis
 from gpu_iforest.forest.atoms import GRID, SIZE_COPIES
 from gpu_iforest.forest.atoms import LIMIT as CURVE_LIMIT
 from gpu_iforest.forest.networks import LIMIT as INPUT_LIMIT
 from gpu_iforest.forest.networks import MAX_UNITS, ONE
 from gpu_iforest.forest.windows import LARGEST, PRESENT
 
-SIZES = kernels.sizes(8 * 2 * LANES * MAX_UNITS, 8 * TILE)  # two layers' outputs; the inputs
+SIZES = sizes(8 * 2 * LANES * MAX_UNITS, 8 * TILE)  # two layers' outputs; the inputs
 
 
 @jit
@@ -29,7 +38,7 @@ def _standardise(model: Any, rows: Any, limit: float, values: Any) -> Any:
     for feature in range(model.inputs):
         found = clipped((readings(rows, feature) - model.center[feature]) * model.scale[feature], limit)
         store(values, feature * LANES, found)
-        gaps = where(np.isnan(found), gaps + 1, gaps)
+        gaps = np.where(np.isnan(found), gaps + 1, gaps)
     return gaps
 
 
@@ -76,7 +85,7 @@ def _project(model: Any, values: Any, tile: Any, row: int) -> Any:
         store(values, at * LANES, point)
         store(slopes, (at - 1) * LANES, point - last)
         size, slope_size, last = size + abs(point), slope_size + abs(point - last), point
-    count, divisor, slope_divisor = forest.features - 2 * SIZE_COPIES, larger(size, 1), larger(slope_size, 1)
+    count, divisor, slope_divisor = forest.features - 2 * SIZE_COPIES, max(1, size), max(1, slope_size)
     for first in range(0, count, BLOCK):
         second = after(blocks, (points + 1) * BLOCK)
         of_values, of_slopes = _products(blocks, values, points), _products(second, slopes, points - 1)
@@ -88,12 +97,12 @@ def _project(model: Any, values: Any, tile: Any, row: int) -> Any:
     size, slope_size = size / usual[0], slope_size / usual[1]
     for column in range(count, forest.features):
         _put(forest, tile, column, row, slope_size if (column - count) & 1 else size)
-    return larger(larger(size, slope_size), 1) + size * 0  # NaN for a curve with no point
+    return max(1, max(slope_size, size)) + size * 0  # NaN for a curve with no point
 
 
 def atoms(model: PackedMap, call: Call) -> None:
-    forest, work, tile = model.forest, call.work, kernels.tile_of(call.work)
-    values = recast(after(tile, TILE * forest.features), np.float64)
+    forest, work, tile = model.forest, call.work, call.work.tile
+    values = pointer(after(tile, TILE * forest.features), np.float64)
     for first in range(0, call.rows.length, TILE):
         used = min(TILE, call.rows.length - first)
         for row in range(0, used, LANES):
@@ -101,9 +110,9 @@ def atoms(model: PackedMap, call: Call) -> None:
             if any_true(gaps > 0):
                 for lane in range(LANES):
                     _bridge(after(values, lane), model.inputs)
-            store(pointer(work + DIVISORS, np.float64), row, _project(model, values, tile, row))
-        walk_axis(forest, tile, used, False, work + SPILL, work + TOTALS)
-        kernels.finish(forest, work, call.scores, used, after(call.results, first))
+            store(work.divisors, row, _project(model, values, tile, row))
+        walk_axis(forest, work, used, False)
+        finish(forest, work, call.scores, used, after(call.results, first))
 
 
 @jit
@@ -121,25 +130,24 @@ def _layer(blocks: Any, inputs: Any, count: int, units: int, outputs: Any) -> An
 @jit
 def _through(model: Any, inputs: Any, used: int, tile: Any) -> None:
     """Write every network's outputs to the tile. Two layers' outputs are kept after the inputs."""
-    blocks, sizes, layers, features = model.blocks, model.units, model.layers, model.inputs
-    outputs, following = sizes[layers - 1], blocks
+    blocks, units, layers, features = model.blocks, model.units, model.layers, model.inputs
+    outputs, following = units[layers - 1], blocks
     for first in range(0, model.forest.features, outputs):
         for row in range(0, used, LANES):
             following, values, count = blocks, after(inputs, row * features), features
             for layer in range(layers):
                 found = after(inputs, TILE * features + (layer & 1) * MAX_UNITS * LANES)
-                following = _layer(following, values, count, sizes[layer], found)
-                values, count = found, sizes[layer]
+                following = _layer(following, values, count, units[layer], found)
+                values, count = found, units[layer]
             for at in range(outputs):
                 store(tile, (first + at) * TILE + row, convert(load(values, at * LANES, LANES), np.float32))
         blocks = following
 
 
 @jit
-def _walk_distances(model: Any, tile: Any, used: int, work: int, distances: Any) -> None:
+def _walk_distances(model: Any, work: Any, used: int, distances: Any) -> None:
     """Sum each row's leaves, and its rounded mean distances from the cuts."""
-    totals, nodes = pointer(work + TOTALS, np.float64), pointer(work + SPILL, np.int32)
-    apart, splits = pointer(work + MARKS, np.float32), pointer(work + MARKS + 4 * TILE, np.float32)
+    tile, totals, nodes, apart, splits = work.tile, work.totals, work.nodes, work.projections, work.marks
     store(totals, 0, full(TILE, 0, np.float64))
     store(distances, 0, full(TILE, 0, np.float64))
     for tree in range(model.forest.trees):
@@ -151,37 +159,35 @@ def _walk_distances(model: Any, tile: Any, used: int, work: int, distances: Any)
             for row in range(0, used, LANES):
                 node = load(nodes, row, LANES)
                 values = gather(tile, gather(columns, node, 4) * TILE + (arange(LANES) + row), 4)
-                cut = gather(cuts, node, 4)
-                store(nodes, row, where(values > cut, node + node + 1, node + node))
-                store(apart, row, load(apart, row, LANES) + where(cut < np.inf, abs(values - cut), 0))
-                store(
-                    splits, row, load(splits, row, LANES) + where(cut < np.inf, full(cut, 1, np.float32), 0)
-                )
+                cut, one = gather(cuts, node, 4), full(LANES, 1, np.float32)
+                store(nodes, row, np.where(values > cut, node + node + 1, node + node))
+                store(apart, row, load(apart, row, LANES) + np.where(cut < np.inf, abs(values - cut), 0))
+                store(splits, row, load(splits, row, LANES) + np.where(cut < np.inf, one, 0))
         for row in range(0, used, LANES):
             leaves = gather(columns, load(nodes, row, LANES), 4)
             store(totals, row, load(totals, row, LANES) + convert(leaves, np.float64))
-            mean = np.rint(load(apart, row, LANES) / larger(load(splits, row, LANES), 1))
+            mean = np.rint(load(apart, row, LANES) / max(1, load(splits, row, LANES)))
             store(distances, row, load(distances, row, LANES) + convert(mean, np.float64))
 
 
 def networks(model: PackedMap, call: Call) -> None:
-    forest, work, tile, features = model.forest, call.work, kernels.tile_of(call.work), model.inputs
-    inputs = recast(after(tile, TILE * forest.features), np.float64)
+    forest, work, tile, features = model.forest, call.work, call.work.tile, model.inputs
+    inputs = pointer(after(tile, TILE * forest.features), np.float64)
     for first in range(0, call.rows.length, TILE):
         used, found = min(TILE, call.rows.length - first), after(call.results, first)
         for row in range(0, used, LANES):
             values = after(inputs, row * features)
             gaps = _standardise(model, some_rows(call.rows, first + row, LANES), INPUT_LIMIT, values)
-            divisors = where(gaps < features, full(LANES, 1, np.float64), np.nan)
-            store(pointer(work + DIVISORS, np.float64), row, divisors)
+            divisors = np.where(gaps < features, full(LANES, 1, np.float64), np.nan)
+            store(work.divisors, row, divisors)
             for at in range(0, features * LANES, LANES):
                 reading = load(values, at, LANES)
-                store(values, at, where(np.isnan(reading), 0, np.rint(reading * ONE)))
+                store(values, at, np.where(np.isnan(reading), 0, np.rint(reading * ONE)))
         _through(model, inputs, used, tile)
-        _walk_distances(model, tile, used, work, inputs)
-        kernels.finish(forest, work, call.scores, used, found)
+        _walk_distances(model, work, used, work.held)
+        finish(forest, work, call.scores, used, found)
         for row in range(used if call.scores else 0):
-            found[row] *= inputs[row] / (2 * ONE * forest.trees)
+            found[row] *= work.held[row] / (2 * ONE * forest.trees)
 
 
 @jit
@@ -228,7 +234,7 @@ def windows(model: PackedMap, call: Call) -> None:
             values = readings(some_rows(call.rows, row, LANES), sensor)
             store(found, sensor * pitch + row, values)
             store(series, row, clipped(values, LARGEST))
-            store(gaps, row, where(np.isnan(values), load(gaps, row, LANES) + 1, 0))
+            store(gaps, row, np.where(np.isnan(values), load(gaps, row, LANES) + 1, 0))
             has_gaps |= any_true(np.isnan(values))
         lag, column = 0, after(found, (sensors + sensor) * pitch)
         while 2 * lag <= length:  # Lag 0 stands for the readings themselves.

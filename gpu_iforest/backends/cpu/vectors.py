@@ -1,44 +1,47 @@
 """Fixed-length vectors for Numba, which compile straight to SIMD instructions.
 
-A vector lives in one or more registers, and has the operators of a NumPy array. A scalar operand
-takes the vector's type. Nothing is reordered, and only `multiply_add` may be fused, so results are
-those of NumPy, bit for bit.
+A vector lives in one or more registers, and has the operators of a NumPy array. A scalar operand takes the
+vector's type. `min` and `max` are Python's, lane by lane: with a NaN they give their first operand. Nothing
+is reordered, and only `multiply_add` may be fused, so results are those of NumPy, bit for bit.
+
+Indices into memory count elements, and nothing checks them.
 """
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from inspect import signature
+from itertools import product
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
+from numba.core.datamodel import default_manager
 from numba.extending import lower_builtin, models, overload, overload_method, register_model, type_callable
 
-from gpu_iforest.backends.cpu.target import LANES
+from gpu_iforest.backends.cpu.target import AVX2, AVX512, LANES
 
 intrinsic: Any = extending.intrinsic  # Numba's annotation expects callers to pass the typing context.
 jit: Any = extending.register_jitable(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """As `numba.njit`, for functions that only kernels call."""
 
-I32 = ir.IntType(32)
+I32, I64, BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+_PERMUTE = "llvm.x86.avx512.permvar.si.512" if AVX512 else "llvm.x86.avx2.permd"
+_PERMUTE_TWO = "llvm.x86.avx512.vpermi2var.d.512"
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, length: int) -> None:
-        self.dtype, self.length = dtype, length
-        self.lanes = min(length, LANES)
-        self.parts = length // self.lanes
-        super().__init__(f"Vector({dtype}, {length})")
+    """`length` is known when compiling: a number, a constant of a kernel's, or another vector."""
 
-    def of(self, dtype: Any) -> "Vector":
-        return Vector(dtype, self.length)
-
-    @property
-    def register(self) -> Any:
-        """The LLVM type of one of its parts."""
-        bits = 1 if self.dtype == types.boolean else self.dtype.bitwidth
-        floats = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
-        return ir.VectorType(floats.get(self.dtype) or ir.IntType(bits), self.lanes)
+    def __init__(self, dtype: Any, length: Any) -> None:
+        self.dtype = dtype
+        self.length: int = getattr(length, "length", None) or getattr(length, "literal_value", length)
+        self.lanes = min(self.length, LANES)
+        self.parts = self.length // self.lanes
+        self.register = ir.VectorType(llvm_type(dtype), self.lanes)
+        super().__init__(f"Vector({dtype}, {self.length})")
 
 
 @register_model(Vector)
@@ -47,169 +50,147 @@ class VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.ArrayType(kind.register, kind.parts))
 
 
-def pack(builder: Any, registers: Sequence[Any], kind: Any = None) -> Any:
-    """One value of all the `registers`: a vector, unless another LLVM type is given."""
-    vector = (kind or ir.ArrayType(registers[0].type, len(registers)))(ir.Undefined)
+def llvm_type(kind: Any) -> Any:
+    return default_manager[kind].get_value_type()
+
+
+def _pack(builder: Any, registers: Sequence[Any]) -> Any:
+    vector = ir.ArrayType(registers[0].type, len(registers))(ir.Undefined)
     for place, register in enumerate(registers):
         vector = builder.insert_value(vector, register, place)
     return vector
 
 
-def unpack(builder: Any, vector: Any) -> list[Any]:
+def _unpack(builder: Any, vector: Any) -> list[Any]:
     return [builder.extract_value(vector, place) for place in range(len(vector.type))]
 
 
-def length_of(length: Any) -> int:
-    """A length that is known when compiling: a constant, or that of another vector."""
-    return length.length if isinstance(length, Vector) else length.literal_value
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def lower(_: Any, builder: Any, call: Any, values: Any) -> Any:
+        pairs = zip(values, call.args, strict=True)
+        operands = (_unpack(builder, value) if isinstance(kind, Vector) else value for value, kind in pairs)
+        found = emit(builder, call.return_type, *operands)
+        return _pack(builder, found) if isinstance(found, list) else found
+
+    return lower
+
+
+def instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Define a function for kernels, whose type is `result(*its operands' types)`, by the code that it emits.
+
+    The decorated function is given LLVM's builder, that type, and the operands. Vectors come, and go back,
+    as lists of registers.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        typed: Any = lambda _, *kinds: (result(*kinds)(*kinds), _lowering(emit))  # noqa: E731
+        typed.__signature__ = signature(partial(emit, None))  # Numba takes away one more.
+        return intrinsic(prefer_literal=True)(typed)
+
+    return define
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Emit a call to an LLVM intrinsic."""
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
-    return builder.call(function, arguments)
-
-
-def suffix(part: Any) -> str:
-    """How the names of LLVM's intrinsics spell a vector type."""
-    return f"v{part.count}{part.element.intrinsic_name}"
+    """Emit a call to an LLVM intrinsic. {} in its name stands for the type of the first argument."""
+    if "{}" in name:
+        name = name.format(f"v{arguments[0].type.count}{arguments[0].type.element.intrinsic_name}")
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def shuffle(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), list(picks)))
 
 
-def _cast(builder: Any, register: Any, old: Any, new: Vector) -> Any:
-    """A register of `old` values as one of a `new`, between signed integers and floats."""
-    if isinstance(old, types.Float) != isinstance(new.dtype, types.Float):
-        cast = builder.fptosi if isinstance(old, types.Float) else builder.sitofp
-    elif isinstance(old, types.Float):
-        cast = builder.fpext if new.dtype.bitwidth > old.bitwidth else builder.fptrunc
+def _is_whole(register: Any) -> bool:
+    return isinstance(register.type.element, ir.IntType)
+
+
+def _cast(builder: Any, register: Any, element: Any) -> Any:
+    """A register of other elements, between signed integers and floats."""
+    if not isinstance(element, ir.IntType):
+        between_floats = builder.fpext if element == ir.DoubleType() else builder.fptrunc
+        cast = builder.sitofp if _is_whole(register) else between_floats
     else:
-        cast = builder.sext if new.dtype.bitwidth > old.bitwidth else builder.trunc
-    return cast(register, new.register)
+        between_integers = builder.sext if element == I64 else builder.trunc
+        cast = between_integers if _is_whole(register) else builder.fptosi
+    return cast(register, ir.VectorType(element, register.type.count))
 
 
-def split(builder: Any, value: Any, kind: Any, wanted: Vector) -> list[Any]:
-    """The registers of a vector, or of a scalar repeated to make a `wanted`."""
-    if isinstance(kind, Vector):
-        return unpack(builder, value)
-    lone = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))
-    lone = _cast(builder, lone, kind, Vector(wanted.dtype, 1))
-    return [shuffle(builder, lone, lone, [0] * wanted.lanes)] * wanted.parts
+def _repeated(builder: Any, scalar: Any, register: Any) -> Any:
+    """A scalar in every lane of the type `register`."""
+    lone = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
+    lone = _cast(builder, lone, register.element)
+    return shuffle(builder, lone, lone, [0] * register.count)
 
 
-def elementwise(function: Any, arity: int, emit: Callable[..., Any], result: Any = None) -> None:
-    """Define `function` on vectors: `emit(builder, is_float, *registers)` makes one register of it."""
+def _elementwise(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
+    """Define `function` on vectors: `emit(builder, *registers)` makes one register of it.
 
-    def operand(kinds: Sequence[Any]) -> Vector | None:
-        """The type that the operands share: that of the last vector, as a mask comes first."""
-        return next((kind for kind in reversed(kinds) if isinstance(kind, Vector)), None)
+    The operands share the type of the last vector, as a mask comes first.
+    """
 
-    def result_of(*kinds: Any) -> Vector | None:
-        shared = operand(kinds)
-        return shared and shared.of(result or shared.dtype)
+    def typer(*kinds: Any) -> Vector | None:
+        vectors = [kind for kind in kinds if isinstance(kind, Vector)]
+        return Vector(result or vectors[-1].dtype, vectors[-1]) if vectors else None
 
-    def lower(_: Any, builder: Any, signature: Any, values: Any) -> Any:
-        shared: Any = operand(signature.args)
-        columns = [split(builder, *pair, shared) for pair in zip(values, signature.args, strict=True)]
-        is_float = isinstance(shared.dtype, types.Float)
-        parts = [emit(builder, is_float, *registers) for registers in zip(*columns, strict=True)]
-        return pack(builder, parts)
+    def emit_each(builder: Any, _: Vector, *operands: Any) -> list[Any]:
+        last = [each for each in operands if isinstance(each, list)][-1]
+        columns = [
+            each if isinstance(each, list) else [_repeated(builder, each, last[0].type)] * len(last)
+            for each in operands
+        ]
+        return [emit(builder, *registers) for registers in zip(*columns, strict=True)]
 
-    typers = (lambda a: result_of(a), lambda a, b: result_of(a, b), lambda a, b, c: result_of(a, b, c))
-    type_callable(function)(lambda _: typers[arity - 1])
-    patterns = [(Vector,), (Vector, Vector), (Vector, types.Number), (types.Number, Vector)]
-    for pattern in [*patterns, (Vector, types.Any, types.Any)]:
-        if len(pattern) == arity:
-            lower_builtin(function, *pattern)(lower)
-
-
-def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
-    """As np.where. One of the choices may be a scalar."""
+    typer.__signature__ = operands = signature(partial(emit, None))  # type: ignore[attr-defined]
+    type_callable(function)(lambda _: typer)
+    for pattern in product([Vector, types.Number], repeat=len(operands.parameters)):
+        if Vector in pattern:
+            lower_builtin(function, *pattern)(_lowering(emit_each))
 
 
-def larger(candidate: Any, best: Any) -> Any:
-    """The larger of two numbers, or `best` if either is NaN."""
+def _arithmetic(on_integers: str, on_floats: str, builder: Any, a: Any, b: Any) -> Any:
+    return getattr(builder, on_integers if _is_whole(a) else on_floats)(a, b)
+
+
+def _compare(sign: str, builder: Any, a: Any, b: Any) -> Any:
+    return (builder.icmp_signed if _is_whole(a) else builder.fcmp_ordered)(sign, a, b)
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Any:
     """a * b + c, fused where that is quicker: only for sums that are exact either way."""
 
 
-def smaller(candidate: Any, best: Any) -> Any:
-    """The smaller of two numbers, or `best` if either is NaN."""
-
-
-def count_bits(values: Any) -> Any:
-    """The number of bits set in each integer."""
-
-
-def _arithmetic(name: str, on_integers: str, on_floats: str) -> None:
-    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
-        return getattr(builder, on_floats if is_float else on_integers)(a, b)
-
-    for spelling in (f"__{name}__", f"__i{name}__"):
-        elementwise(getattr(operator, spelling), 2, emit)
-
-
-def _comparison(function: Any, choice: Any, sign: str) -> None:
-    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
-        return (builder.fcmp_ordered if is_float else builder.icmp_signed)(sign, a, b)
-
-    elementwise(function, 2, emit, types.boolean)
-    elementwise(
-        choice, 2, lambda builder, is_float, a, b: builder.select(emit(builder, is_float, a, b), a, b)
-    )
-
-
-def _llvm(name: str) -> Callable[..., Any]:
-    return lambda builder, _, a, *rest: call_llvm(builder, f"llvm.{name}.{suffix(a.type)}", a.type, a, *rest)
-
-
-_arithmetic("add", "add", "fadd")
-_arithmetic("sub", "sub", "fsub")
-_arithmetic("mul", "mul", "fmul")
-_arithmetic("truediv", "", "fdiv")
-_arithmetic("and", "and_", "")
-_arithmetic("or", "or_", "")
-_arithmetic("lshift", "shl", "")
-_comparison(operator.lt, smaller, "<")
-_comparison(operator.gt, larger, ">")
-elementwise(operator.neg, 1, lambda builder, is_float, a: (builder.fneg if is_float else builder.neg)(a))
-elementwise(np.isnan, 1, lambda builder, _, a: builder.fcmp_unordered("uno", a, a), types.boolean)
-elementwise(abs, 1, _llvm("fabs"))
-elementwise(np.rint, 1, _llvm("rint"))
-elementwise(np.sqrt, 1, _llvm("sqrt"))
-elementwise(count_bits, 1, _llvm("ctpop"))
-elementwise(multiply_add, 3, _llvm("fmuladd"))
-elementwise(where, 3, lambda builder, _, *registers: builder.select(*registers))
-
-
+_OPERATORS = {"add": ("add", "fadd"), "sub": ("sub", "fsub"), "mul": ("mul", "fmul"), "truediv": ("", "fdiv")}
+for _name, _both in (_OPERATORS | {"and": ("and_", ""), "or": ("or_", ""), "lshift": ("shl", "")}).items():
+    _elementwise(getattr(operator, f"__{_name}__"), partial(_arithmetic, *_both))
+    _elementwise(getattr(operator, f"__i{_name}__"), partial(_arithmetic, *_both))
+_elementwise(operator.lt, partial(_compare, "<"), types.boolean)
+_elementwise(operator.gt, partial(_compare, ">"), types.boolean)
+_elementwise(min, lambda builder, a, b: builder.select(_compare("<", builder, b, a), b, a))
+_elementwise(max, lambda builder, a, b: builder.select(_compare(">", builder, b, a), b, a))
+_elementwise(np.where, lambda builder, mask, a, b: builder.select(mask, a, b))
+_elementwise(operator.neg, lambda builder, a: (builder.neg if _is_whole(a) else builder.fneg)(a))
+_elementwise(np.isnan, lambda builder, a: builder.fcmp_unordered("uno", a, a), types.boolean)
+_elementwise(abs, lambda builder, a: call_llvm(builder, "llvm.fabs.{}", a.type, a))
+_elementwise(np.rint, lambda builder, a: call_llvm(builder, "llvm.rint.{}", a.type, a))
+_elementwise(np.sqrt, lambda builder, a: call_llvm(builder, "llvm.sqrt.{}", a.type, a))
+_elementwise(np.bitwise_count, lambda builder, a: call_llvm(builder, "llvm.ctpop.{}", a.type, a))
+_elementwise(multiply_add, lambda builder, a, b, c: call_llvm(builder, "llvm.fmuladd.{}", a.type, a, b, c))
 type_callable(len)(lambda _: lambda a: types.int64 if isinstance(a, Vector) else None)
-lower_builtin(len, Vector)(lambda _, __, signature, ___: ir.IntType(64)(signature.args[0].length))
+lower_builtin(len, Vector)(lambda _, __, call, ___: I64(call.args[0].length))
 
 
-def _converted(source: Vector, dtype: Any, cast: Callable[..., Any]) -> Any:
-    result = source.of(dtype.instance_type)
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return pack(builder, [cast(builder, one, source.dtype, result) for one in unpack(builder, values[0])])
-
-    return result(source, dtype), emit
-
-
-@intrinsic
-def convert(_: Any, source: Any, dtype: Any) -> Any:
+@instruction(lambda vector, dtype: Vector(dtype.instance_type, vector))
+def convert(builder: Any, result: Vector, vector: Any, dtype: Any) -> Any:
     """As `astype`, between signed integers and floats."""
-    return _converted(source, dtype, _cast)
+    return [_cast(builder, part, result.register.element) for part in vector]
 
 
-@intrinsic
-def view(_: Any, source: Any, dtype: Any) -> Any:
+@instruction(lambda vector, dtype: Vector(dtype.instance_type, vector))
+def view(builder: Any, result: Vector, vector: Any, dtype: Any) -> Any:
     """The same bits as another type of the same size."""
-    return _converted(source, dtype, lambda builder, one, _, new: builder.bitcast(one, new.register))
+    return [builder.bitcast(part, result.register) for part in vector]
 
 
 # These let `half_power` compile for vectors. The second is for float64, where 2**power is a normal number.
@@ -223,91 +204,108 @@ def _ldexp(values: Any, power: Any) -> Any:
     return None
 
 
-@intrinsic(prefer_literal=True)
-def full(_: Any, length: Any, value: Any, dtype: Any) -> Any:
-    """As np.full. `length` is as for `length_of`."""
-    result = Vector(dtype.instance_type, length_of(length))
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return pack(builder, split(builder, values[1], value, result))
-
-    return result(length, value, dtype), emit
+@instruction(lambda length, value, dtype: Vector(dtype.instance_type, length))
+def full(builder: Any, result: Vector, length: Any, value: Any, dtype: Any) -> Any:
+    return [_repeated(builder, value, result.register)] * result.parts
 
 
-@intrinsic(prefer_literal=True)
-def arange(_: Any, length: Any) -> Any:
-    """0 to length - 1, as int32. `length` is a constant."""
-    result = Vector(types.int32, length.literal_value)
-
-    def emit(_: Any, builder: Any, *__: Any) -> Any:
-        part, numbers = ir.VectorType(I32, result.lanes), np.arange(result.length).reshape(result.parts, -1)
-        return pack(builder, [part(row) for row in numbers.tolist()])
-
-    return result(length), emit
+@instruction(lambda length: Vector(types.int32, length))
+def arange(builder: Any, result: Vector, length: Any) -> Any:
+    return list(map(result.register, np.arange(result.length).reshape(result.parts, -1).tolist()))
 
 
-@intrinsic(prefer_literal=True)
-def rolled(_: Any, register: Any, places: Any) -> Any:
+@instruction(lambda register, places: register)
+def rolled(builder: Any, result: Vector, register: Any, places: Any) -> Any:
     """As np.roll, for one register. `places` is a constant."""
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        (part,) = unpack(builder, values[0])
-        return pack(
-            builder, [shuffle(builder, part, part, np.roll(range(LANES), places.literal_value).tolist())]
-        )
-
-    return register(register, places), emit
+    return [shuffle(builder, register[0], register[0], np.roll(range(LANES), places.constant).tolist())]
 
 
-@intrinsic
-def any_true(_: Any, mask: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        merged, *others = unpack(builder, values[0])
-        for other in others:
-            merged = builder.or_(merged, other)
-        return call_llvm(builder, f"llvm.vector.reduce.or.{suffix(merged.type)}", ir.IntType(1), merged)
-
-    return types.boolean(mask), emit
+@instruction(lambda mask: types.boolean)
+def any_true(builder: Any, result: Any, mask: Any) -> Any:
+    return call_llvm(builder, "llvm.vector.reduce.or.{}", ir.IntType(1), reduce(builder.or_, mask))
 
 
-@intrinsic(prefer_literal=True)
-def _registers(_: Any, vectors: Any, place: Any) -> Any:
-    """Each vector's register at a constant `place`, or else its last, as a vector of its own."""
-    result = types.Tuple([Vector(vector.dtype, LANES) for vector in vectors])
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        at = min(place.literal_value, vectors[0].parts - 1)
-        singles = [pack(builder, [unpack(builder, vector)[at]]) for vector in unpack(builder, values[0])]
-        return pack(builder, singles, context.get_value_type(result))
-
-    return result(vectors, place), emit
+@instruction(lambda table, indices: Vector(table.dtype, indices))
+def lookup(builder: Any, result: Vector, table: Any, indices: Any) -> Any:
+    """table[indices % len(table)], for up to TABLE 32-bit values: a permute, with no memory access."""
+    if not AVX2:
+        return [shuffle(builder, table[0], table[0], [0] * result.lanes)] * result.parts
+    first, *second = (builder.bitcast(register, indices[0].type) for register in table)
+    name = _PERMUTE_TWO if second else _PERMUTE
+    found = [call_llvm(builder, name, part.type, first, part, *second) for part in indices]
+    return [builder.bitcast(part, result.register) for part in found]
 
 
 @intrinsic
-def _joined(_: Any, like: Any, singles: Any) -> Any:
-    """A vector as long as `like`, from the first of a tuple of single registers."""
-
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return pack(builder, [unpack(builder, one)[0] for one in unpack(builder, values[1])[: like.parts]])
-
-    return like.of(singles[0].dtype)(like, singles), emit
-
-
-@jit
-def by_register(function: Any, vectors: Any, shared: Any) -> Any:
+def by_register(typing: Any, function: Any, vectors: Any, shared: Any) -> Any:
     """function(*vectors, *shared), finishing with each register of `vectors` before starting the next.
 
-    A long expression on whole vectors has more values alive at once than there are registers. A vector has
-    up to eight, and LLVM drops the calls for those that it lacks.
+    A long expression on whole vectors has more values alive at once than there are registers.
     """
-    results = (
-        function(*(_registers(vectors, 0) + shared)),
-        function(*(_registers(vectors, 1) + shared)),
-        function(*(_registers(vectors, 2) + shared)),
-        function(*(_registers(vectors, 3) + shared)),
-        function(*(_registers(vectors, 4) + shared)),
-        function(*(_registers(vectors, 5) + shared)),
-        function(*(_registers(vectors, 6) + shared)),
-        function(*(_registers(vectors, 7) + shared)),
-    )
-    return _joined(vectors[0], results)
+    single = typing.resolve_function_type(function, (*(Vector(v.dtype, LANES) for v in vectors), *shared), {})
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        call, rest, found = context.get_function(function, single), _unpack(builder, values[2]), []
+        for parts in zip(*(_unpack(builder, vector) for vector in _unpack(builder, values[1])), strict=True):
+            found += _unpack(builder, call(builder, [*(_pack(builder, [part]) for part in parts), *rest]))
+        return _pack(builder, found)
+
+    return Vector(single.return_type.dtype, vectors[0])(function, vectors, shared), emit
+
+
+@instruction(lambda address, dtype: types.CPointer(dtype.instance_type))
+def pointer(builder: Any, result: Any, address: Any, dtype: Any) -> Any:
+    """The array that starts at an address, or where another array does."""
+    return (builder.inttoptr if address.type == I64 else builder.bitcast)(address, llvm_type(result))
+
+
+@instruction(lambda base: types.int64)
+def address(builder: Any, result: Any, base: Any) -> Any:
+    return builder.ptrtoint(base, I64)
+
+
+@instruction(lambda base, count: base)
+def after(builder: Any, result: Any, base: Any, count: Any) -> Any:
+    """base[count:]."""
+    return builder.gep(base, [count])
+
+
+def _slots(builder: Any, base: Any, index: Any, register: Any, count: int) -> list[Any]:
+    """Pointers to `count` registers that lie one after another, from base[index] on."""
+    start = builder.bitcast(builder.gep(base, [index]), register.as_pointer())
+    return [builder.gep(start, [I32(number)]) for number in range(count)]
+
+
+@instruction(lambda base, index, length: Vector(base.dtype, length))
+def load(builder: Any, result: Vector, base: Any, index: Any, length: Any) -> Any:
+    """base[index : index + length]."""
+    slots = _slots(builder, base, index, result.register, result.parts)
+    return [builder.load(slot, align=1) for slot in slots]
+
+
+@instruction(lambda base, index, vector: types.void if base.dtype == vector.dtype else None)
+def store(builder: Any, result: Any, base: Any, index: Any, vector: Any) -> None:
+    """base[index : index + len(vector)] = vector."""
+    for part, slot in zip(vector, _slots(builder, base, index, vector[0].type, len(vector)), strict=True):
+        builder.store(part, slot, align=1)
+
+
+@instruction(lambda base, indices, step: Vector(base.dtype, indices))
+def gather(builder: Any, result: Vector, base: Any, indices: Any, step: Any) -> Any:
+    """The elements that lie `indices * step` bytes from `base`, for one register of indices.
+
+    Plain loads, which are no slower than the gather instructions and exist everywhere.
+    """
+    start, found = builder.bitcast(base, BYTES), result.register(ir.Undefined)
+    for lane in map(I32, range(result.lanes)):
+        index = builder.zext(builder.extract_element(indices[0], lane), I64)
+        element = builder.bitcast(builder.gep(start, [builder.mul(index, step)]), base.type)
+        found = builder.insert_element(found, builder.load(element, align=1), lane)
+    return [found]
+
+
+@instruction(lambda address: types.void)
+def prefetch(builder: Any, result: Any, address: Any) -> None:
+    """Start bringing a line into the second-level cache. Any address is safe."""
+    line = builder.inttoptr(address, BYTES)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))

@@ -14,13 +14,13 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
-from gpu_iforest.backends.cpu import background, loading, storage
+from gpu_iforest.backends.cpu import background, storage
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from tests.forests import awkward_rows, random_forest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")
 
-BUILD = storage.Build("entry", {"tile_rows": 32}, b"machine code")
+BUILD = (b"machine code", {"tile_rows": 32})
 PREAMBLE = """
 import os, sys
 import numpy as np
@@ -84,7 +84,7 @@ background._waiters[os.getpid()].join()
 print(auto_agrees(), ("cpu", None) in forest.cache, "numba" in sys.modules)
 """
     assert printed_by(AUTO + script) == ["True", "False", "True", "True", "False"]
-    assert [file.suffix for file in folders[0].rglob("kernels.*")] == [".kernel"]
+    assert [file.suffix for file in folders[0].rglob("walk.*")] == [".kernel"]
 
 
 def test_auto_warns_and_goes_on_with_numpy_where_numba_is_broken(folders, tmp_path):
@@ -100,12 +100,12 @@ with warnings.catch_warnings(record=True) as caught:
 
 
 def test_the_default_forests_two_kernels_are_compiled_together(folders, monkeypatch):
-    monkeypatch.setattr(loading, "kernel", (compiled := []).append)
+    monkeypatch.setattr(storage, "kernel", (compiled := []).append)
     monkeypatch.setattr(background.gc, "disable", lambda: None)
-    for kernel in ("kernels.oblique", "kernels.axis"):
-        storage.reserve(kernel)
+    for kernel in ("walk.oblique", "walk.axis"):
+        background.reserve(kernel)
         background.main(kernel)
-    assert compiled == ["kernels.oblique", "temporal.series", "kernels.axis"]
+    assert compiled == ["walk.oblique", "temporal.series", "walk.axis"]
     assert not list(folders[0].rglob("*.compiling"))
 
 
@@ -125,11 +125,15 @@ except MemoryError as error:
 
 
 def test_one_process_at_a_time_compiles_a_kernel_unless_it_was_killed(folders, monkeypatch):
-    assert [storage.reserve("axis"), storage.reserve("axis"), storage.reserve("other")] == [True, False, True]
-    storage.release("axis")
-    assert storage.reserve("axis")
-    monkeypatch.setattr(storage, "LONGEST_COMPILE", -1)
-    assert storage.reserve("axis")
+    assert [background.reserve("axis"), background.reserve("axis"), background.reserve("other")] == [
+        True,
+        False,
+        True,
+    ]
+    background.release("axis")
+    assert background.reserve("axis")
+    monkeypatch.setattr(background, "LONGEST_COMPILE", -1)
+    assert background.reserve("axis")
 
 
 @pytest.mark.parametrize("kind", [RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest])

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from gpu_iforest.backends import cores
-from gpu_iforest.backends.cpu import loading, target
+from gpu_iforest.backends.cpu import storage, target
 
 HAS_AVX2 = llvm.get_process_triple().startswith("x86_64") and llvm.get_host_cpu_features().get("avx2")
 
@@ -37,8 +37,8 @@ def test_parity_with_narrower_vectors(tmp_path):
 def test_the_avx512_kernel_compiles():
     """Few test machines could run it. Those that can have done so."""
     if target.VNNI:
-        assert loading.kernel("kernels.oblique").sizes["tile_rows"] == 128
+        assert storage.kernel("walk.oblique").sizes["tile_rows"] == 128
         return
-    script = "from gpu_iforest.backends.cpu.compiler import build; print(build('kernels.oblique').sizes)"
+    script = "from gpu_iforest.backends.cpu.compiler import build; print(build('walk.oblique')[1])"
     result = run_as("cascadelake", "+avx2,+avx512bw,+avx512vnni", "-c", script)
     assert "'tile_rows': 128" in result.stdout, result.stderr
