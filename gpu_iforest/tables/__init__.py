@@ -1,6 +1,6 @@
 """Sensor files in, result files out.
 
-`open_source` opens an input (`inputs`), picks a `Reader` for it (`formats`), pivots it if asked, and infers
+`open_source` opens an input (`inputs`), picks a `Reader` for it, pivots it if asked, and infers
 a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
 
     with open_source(path, options, schema) as source, open_writer("out.csv") as out:
@@ -13,7 +13,8 @@ from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy
 from gpu_iforest.tables.columns.times import parse_interval
 from gpu_iforest.tables.inputs import STANDARD_STREAM, NoRows, expand_inputs, result_name
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.source import Batch, Source, open_source
+from gpu_iforest.tables.reader import Batch
+from gpu_iforest.tables.source import Source, open_source
 from gpu_iforest.tables.writers import open_writer, with_columns
 
 __all__ = [

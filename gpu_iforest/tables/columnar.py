@@ -14,7 +14,7 @@ from gpu_iforest.tables.cells.arrays import flattened, selectable, texts, to_arr
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width, unique_names
-from gpu_iforest.tables.reader import Chunk, Reader, chunk_rows, gathered, make_chunk
+from gpu_iforest.tables.reader import Batch, Reader, chunk_rows, gathered
 
 Piece = Callable[[], pa.Table]
 """Loads consecutive rows, in any thread."""
@@ -40,8 +40,8 @@ class TypedReader(Reader):
     def _tidied(self, table: pa.Table) -> pa.Table:
         return pa.Table.from_arrays(list(map(selectable, flattened(table).columns)), self._own_names)
 
-    def _chunk(self, piece: Piece, features: Sequence[str], numbers: NumberFormat) -> Chunk:
-        return make_chunk(self._extended(self._tidied(piece())), features, numbers)
+    def _batch(self, piece: Piece, features: Sequence[str], numbers: NumberFormat) -> Batch:
+        return self._parsed(self._tidied(piece()), features, numbers)
 
     def _sampled_pieces(self) -> Iterable[Piece]:
         return islice(self._pieces(), _SAMPLED_PIECES)

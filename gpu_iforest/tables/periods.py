@@ -14,7 +14,8 @@ from gpu_iforest.tables.cells.dates import DATE, DAY
 from gpu_iforest.tables.inputs import NoRows, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
 from gpu_iforest.tables.options import Schema
-from gpu_iforest.tables.source import Batch, Source, open_source
+from gpu_iforest.tables.reader import Batch
+from gpu_iforest.tables.source import Source, open_source
 
 _LAST = np.iinfo(np.int64).max
 

@@ -33,7 +33,7 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, Reader, RowError, chunk_rows, gathered, make_chunk, warn
+from gpu_iforest.tables.reader import Batch, Reader, RowError, chunk_rows, gathered, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
 from gpu_iforest.wording import counted
 
@@ -120,9 +120,9 @@ class PivotReader(Reader):
         """The readings as `LongRows`, in the input's order. Their tags are added to the places."""
         no_sensor: Counter[str] = Counter()
         kept = [*self._clock.columns, *self._copied, self._value]
-        with closing(long.chunks((), long.numbers)) as chunks:
-            for chunk in chunks:
-                tag_codes, tags = codes(chunk.table[self._tag])
+        with closing(long.batches((), long.numbers)) as batches:
+            for batch in batches:
+                tag_codes, tags = codes(batch.table[self._tag])
                 for tag, count in zip(tags, np.bincount(tag_codes).tolist(), strict=True):
                     if _NO_SENSOR.fullmatch(tag):
                         no_sensor[tag or "no tag"] += count
@@ -131,10 +131,10 @@ class PivotReader(Reader):
                 check_width(len(self._places))
                 places = np.array([self._places.get(tag, -1) for tag in tags], np.int64)[tag_codes]
                 # No name of an input's own starts with a space.
-                columns = {" places": to_arrow(places), " rows": to_arrow(chunk.rows)}
-                table = pa.table(columns | {name: flat(chunk.table[name]) for name in kept})
+                columns = {" places": to_arrow(places), " rows": to_arrow(batch.rows)}
+                table = pa.table(columns | {name: flat(batch.table[name]) for name in kept})
                 table = table.filter(to_arrow(places >= 0)) if no_sensor else table
-                if len(table) and len(timed := self._timed(table, chunk.rows[places >= 0])):
+                if len(table) and len(timed := self._timed(table, batch.rows[places >= 0])):
                     yield timed
         folded = Counter(map(fold, self._places))
         if alike := [tag for tag in self._places if folded[fold(tag)] > 1]:
@@ -157,24 +157,23 @@ class PivotReader(Reader):
         table = table.add_column(0, " ticks", to_arrow(times.ticks))
         return table.filter(to_arrow(~untimed)) if untimed.any() else table
 
-    def _chunk(self, piece: _Wide, features: Sequence[str], numbers: NumberFormat) -> Chunk:
+    def _batch(self, piece: _Wide, features: Sequence[str], numbers: NumberFormat) -> Batch:
         table, rows, blank = piece
         try:
-            chunk = make_chunk(table, features, numbers)
+            batch = self._parsed(table, features, numbers)
         except RowError as error:
             time = " ".join(str(table[name][error.position]) for name in self.time_columns)
             raise InputError(f"in the readings at {time}, {error.message}") from None
-        chunk.rows, chunk.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
-        if self._every:
-            tags = self.names[-len(blank) :]
-            chunk.unheard = {tag: cells for tag, cells in zip(tags, blank, strict=True) if cells.any()}
-        return chunk
+        batch.rows, batch.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
+        if self._every and blank.any():
+            batch.unheard = np.pad(blank.T, [(0, 0), (len(self.names) - len(blank), 0)])
+        return batch
 
-    def _loaded(self, load: Callable[[_Wide], Chunk]) -> Generator[Chunk, None, None]:
+    def _loaded(self, load: Callable[[_Wide], Batch]) -> Generator[Batch, None, None]:
         garbled = {self.time_columns[0]: self._garbled} if self._garbled else {}
-        for chunk in map(load, self._pieces()):
-            chunk.bad_cells, garbled = chunk.bad_cells | garbled, {}
-            yield chunk
+        for batch in map(load, self._pieces()):
+            batch.bad_cells, garbled = batch.bad_cells | garbled, {}
+            yield batch
 
     def _pieces(self, fill_gaps: bool = True) -> Iterator[_Wide]:
         if self._every:

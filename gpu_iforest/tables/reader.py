@@ -1,4 +1,4 @@
-"""What every format's reader offers: chunks of rows, parsed ahead on all cores."""
+"""What every format's reader offers: batches of rows, parsed ahead on all cores."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -6,17 +6,20 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
+
+if TYPE_CHECKING:
+    from gpu_iforest.tables.source import Source
 
 T = TypeVar("T")
 
@@ -29,30 +32,65 @@ def warn(message: str) -> None:
 
 
 def chunk_rows(width: int) -> int:
-    """The rows in a chunk of a table with `width` columns."""
+    """The rows in a batch of a table with `width` columns."""
     return max(min(CHUNK_CELLS // max(width, 1), 1 << 19), 64)
 
 
 @dataclass
-class Chunk:
-    """Consecutive rows."""
+class Batch:
+    """Consecutive rows. There may be none, as when --since skips a whole block.
+
+    table         every column; from a `Source`, only those that are no sensors, unless it is to keep them
+    features      (rows, features), column-major, NaN where missing. float32 if every column is, else float64
+    bad_cells     by column, the cells that --bad-cells missing let through
+    rows          int64 (rows,): each row's number among the input's rows of readings, from 1
+    lines         the lines of text that they took
+    progress      the share of the input that has been read, where its size is known
+    unheard       bool (rows, columns), with --every: the cells before their tag's first reading, if any
+
+    A `source` adds these, and cuts `unheard` down to the features:
+
+    parsed_times  each row's time, if the input has a clock
+    left_out      bool (rows,): those that are neither learnt nor scored, if a flag such as --where is given
+    """
 
     table: pa.Table
-    """Every column; the features are numeric."""
     features: np.ndarray
-    """(rows, features), column-major."""
-    bad_cells: dict[str, int] = field(default_factory=dict)
+    bad_cells: dict[str, int]
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     lines: int = 0
-    """The lines of text that they took."""
     progress: float | None = None
-    times: Times | None = None
-    unheard: dict[str, np.ndarray] = field(default_factory=dict)
-    """With --every, by tag, a mask of the rows before its first reading."""
+    unheard: np.ndarray | None = None
+    source: "Source" = None  # type: ignore[assignment]
+    parsed_times: Times | None = None
+    left_out: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: np.ndarray) -> "Batch":
+        """The rows at some places, from 0."""
+        by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
+        taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
+        table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
+        return replace(self, features=self.features.T.take(places, axis=1).T, table=table, **taken)
+
+    def holding(self, earlier: np.ndarray) -> "Batch":
+        """The batch with its `unheard` cells taken from `earlier` features, and --where applied to them."""
+        if self.unheard is None:
+            return self
+        features = np.asfortranarray(np.where(self.unheard, earlier, self.features), self.features.dtype)
+        held = replace(self, features=features, unheard=self.unheard & np.isnan(features))
+        return held if self.left_out is None else replace(held, left_out=self.source.failing(held))
+
+    def written_times(self) -> pa.Array:
+        """Each row's time as the input has it. The source must have `time_columns`."""
+        assert self.source.clock
+        return self.source.clock.written(self.table)
 
 
 class RowError(Exception):
-    """A fault in one row of a chunk. The reader knows where in the file that is."""
+    """A fault in one row of a batch. The reader knows where in the file that is."""
 
     def __init__(self, position: int, message: str) -> None:
         super().__init__(position, message)
@@ -107,62 +145,64 @@ class Reader(ABC):
 
     @abstractmethod
     def _pieces(self) -> Iterator[Any]:
-        """The whole table in order, in one or more pieces that any thread can turn into a chunk."""
+        """The whole table in order, in one or more pieces that any thread can turn into a batch."""
 
     @abstractmethod
-    def _chunk(self, piece: Any, features: Sequence[str], numbers: NumberFormat) -> Chunk: ...
+    def _batch(self, piece: Any, features: Sequence[str], numbers: NumberFormat) -> Batch: ...
 
-    def _loaded(self, load: Callable[[Any], Chunk]) -> Generator[Chunk, None, None]:
+    def _loaded(self, load: Callable[[Any], Batch]) -> Generator[Batch, None, None]:
         return run_ahead(load, self._pieces(), may_block=not self.rereadable)
 
-    def chunks(
-        self, features: Sequence[str], numbers: NumberFormat, finish: Callable[[Chunk], Chunk] = lambda c: c
-    ) -> Generator[Chunk, None, None]:
+    def batches(
+        self, features: Sequence[str], numbers: NumberFormat, finish: Callable[[Batch], Batch] = lambda b: b
+    ) -> Generator[Batch, None, None]:
         """All the rows in order, with their `features` read as `numbers` says.
 
-        `finish` is more work on each chunk, for the thread that parsed it.
+        `finish` is more work on each batch, for the thread that parsed it.
         """
         row, line = self._first_row, self._first_line
-        with closing(self._loaded(lambda piece: finish(self._chunk(piece, features, numbers)))) as chunks:
+        with closing(self._loaded(lambda piece: finish(self._batch(piece, features, numbers)))) as batches:
             try:
-                for chunk in chunks:
-                    chunk.rows = chunk.rows if len(chunk.rows) else np.arange(row, row + len(chunk.table))
-                    row, line = row + len(chunk.table), line and line + chunk.lines
-                    if chunk.progress is None and self.n_rows:
-                        chunk.progress = (row - self._first_row) / self.n_rows
-                    yield chunk
+                for batch in batches:
+                    batch.rows = batch.rows if len(batch) else np.arange(row, row + len(batch.table))
+                    row, line = row + len(batch), line and line + batch.lines
+                    if batch.progress is None and self.n_rows:
+                        batch.progress = (row - self._first_row) / self.n_rows
+                    yield batch
             except RowError as error:
                 place = f"line {line + error.position}" if line else f"row {row + error.position}"
                 raise InputError(f"{place}, {error.message}") from None
 
-
-def make_chunk(table: pa.Table, features: Sequence[str], numbers: NumberFormat) -> Chunk:
-    """Gather the `features` of a table into a matrix, parsing those that are text."""
-    columns = dict(zip(table.column_names, table.columns, strict=True))
-    written = [name for name in features if not is_numeric(columns[name].type)]
-    numbers = numbers.settled_by([columns[name] for name in written])
-    bad_cells, errors = {}, []
-    for name in written:
-        cells = flat(columns[name])
-        if pa.types.is_decimal(cells.type):  # Arrow's direct cast doesn't always give the nearest float.
-            cells = cells.cast(pa.string()).cast(pa.float64())
-        if is_quantity(cells.type):
-            columns[name] = cells.cast(pa.int8()) if cells.type == pa.bool_() else cells
-            continue
-        if cells.type != pa.string():
-            raise InputError(f"column {name!r} holds {cells.type}, not numbers; choose others with --columns")
-        columns[name], bad = numbers.parse(cells, unit := numbers.units.get(name, ""))
-        if len(bad):
-            bad_cells[name] = len(bad)
-        if error := numbers.first_error(cells, bad, unit):
-            errors.append(RowError(error[0], f"column {name!r}: {error[1]}"))
-    if errors:
-        raise min(errors, key=lambda error: error.position)
-    narrow = all(columns[name].type == pa.float32() for name in features)
-    matrix = np.empty((len(table), len(features)), np.float32 if narrow else np.float64, order="F")
-    for values, name in zip(matrix.T, features, strict=True):
-        numbers.blank_sentinels(to_numpy(columns[name], out=values), columns[name].type)
-    return Chunk(pa.table(columns) if written else table, matrix, bad_cells)
+    def _parsed(self, table: pa.Table, features: Sequence[str], numbers: NumberFormat) -> Batch:
+        """Gather the `features` of a table into a matrix, parsing those that are text."""
+        table = self._extended(table)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        written = [name for name in features if not is_numeric(columns[name].type)]
+        numbers = numbers.settled_by([columns[name] for name in written])
+        bad_cells, errors = {}, []
+        for name in written:
+            cells = flat(columns[name])
+            if pa.types.is_decimal(cells.type):  # Arrow's direct cast doesn't always give the nearest float.
+                cells = cells.cast(pa.string()).cast(pa.float64())
+            if is_quantity(cells.type):
+                columns[name] = cells.cast(pa.int8()) if cells.type == pa.bool_() else cells
+                continue
+            if cells.type != pa.string():
+                raise InputError(
+                    f"column {name!r} holds {cells.type}, not numbers; choose others with --columns"
+                )
+            columns[name], bad = numbers.parse(cells, unit := numbers.units.get(name, ""))
+            if len(bad):
+                bad_cells[name] = len(bad)
+            if error := numbers.first_error(cells, bad, unit):
+                errors.append(RowError(error[0], f"column {name!r}: {error[1]}"))
+        if errors:
+            raise min(errors, key=lambda error: error.position)
+        narrow = all(columns[name].type == pa.float32() for name in features)
+        matrix = np.empty((len(table), len(features)), np.float32 if narrow else np.float64, order="F")
+        for values, name in zip(matrix.T, features, strict=True):
+            numbers.blank_sentinels(to_numpy(columns[name], out=values), columns[name].type)
+        return Batch(pa.table(columns) if written else table, matrix, bad_cells)
 
 
 def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:

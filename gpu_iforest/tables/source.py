@@ -4,9 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,71 +13,35 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import hour_of_week
 from gpu_iforest.features.states import indicator_names
-from gpu_iforest.tables.cells.arrays import texts, to_arrow
-from gpu_iforest.tables.cells.dates import Times
+from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader, TableReader
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
 from gpu_iforest.tables.columns.selection import given_roles, infer, match, roles_beside
 from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
 from gpu_iforest.tables.columns.times import Period
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.formats import open_reader
-from gpu_iforest.tables.inputs import STANDARD_STREAM, STDIN_NAME, errors_from
+from gpu_iforest.tables.inputs import (
+    STANDARD_STREAM,
+    STDIN_NAME,
+    Input,
+    errors_from,
+    open_input,
+    partition_values,
+    scratch_file,
+)
 from gpu_iforest.tables.names import Names, group_codes, listing
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.pivot import PivotReader
-from gpu_iforest.tables.reader import Chunk, Reader
+from gpu_iforest.tables.reader import Batch, Reader
+from gpu_iforest.tables.text.delimited import DelimitedReader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
-from gpu_iforest.tables.text.records import Growing
+from gpu_iforest.tables.text.json_lines import JsonLinesReader
+from gpu_iforest.tables.text.records import Growing, Utf8Stream
+from gpu_iforest.tables.text.workbooks import write_sheet
 from gpu_iforest.wording import counted
 
 FRAME_NAME = "the frame"
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Consecutive rows of a source. There may be none, as when --since skips a whole block."""
-
-    source: "Source"
-    features: np.ndarray
-    """(rows, features), column-major, NaN where missing. float32 if every column is, else float64."""
-    table: pa.Table
-    """The other columns as written, in the input's order; with `keep_features`, all columns."""
-    rows: np.ndarray
-    """int64 (rows,): each row's number among the input's rows of readings, from 1."""
-    bad_cells: dict[str, int]
-    """By column, the cells that --bad-cells missing let through."""
-    progress: float | None
-    """The share of the input that has been read, where its size is known."""
-    left_out: np.ndarray | None = None
-    """bool (rows,): those that are neither learnt nor scored, as by --where. None if no option asks that."""
-    parsed_times: Times | None = None
-    """Each row's time. None if the input has no clock."""
-    unheard: np.ndarray | None = None
-    """bool (rows, features), with --every: the cells before their tag's first reading. None if none is."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def take(self, places: np.ndarray) -> "Batch":
-        """The rows at some places, from 0."""
-        by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
-        taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
-        table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
-        return replace(self, features=self.features.T.take(places, axis=1).T, table=table, **taken)
-
-    def holding(self, earlier: np.ndarray) -> "Batch":
-        """The batch with its `unheard` cells taken from `earlier` features, and --where applied to them."""
-        if self.unheard is None:
-            return self
-        features = np.asfortranarray(np.where(self.unheard, earlier, self.features), self.features.dtype)
-        held = replace(self, features=features, unheard=self.unheard & np.isnan(features))
-        return held if self.left_out is None else replace(held, left_out=self.source.failing(held))
-
-    def written_times(self) -> pa.Array:
-        """Each row's time as the input has it. The source must have `time_columns`."""
-        assert self.source.clock
-        return self.source.clock.written(self.table)
 
 
 class Source:
@@ -172,32 +135,45 @@ class Source:
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
         unparsed = {*self.schema.state_features.known, *self._muted.get("", ())}
         numeric = [name for place, name in enumerate(self._sensors) if place not in unparsed]
-        chunks = self._reader.chunks(numeric, self._numbers, self._timed)
-        with errors_from(self.name), closing(chunks):
-            for chunk in chunks:
-                batch = self._batch(chunk, numeric)
+        batches = self._reader.batches(numeric, self._numbers, self._timed)
+        with errors_from(self.name), closing(batches):
+            for batch in batches:
+                batch = self._finished(batch, numeric)
                 yield replace(batch, table=batch.table.select(kept))
 
-    def _timed(self, chunk: Chunk) -> Chunk:
-        chunk.times = self.clock.times(chunk.table) if self.clock else None
-        if chunk.times and chunk.times.passed_over:
-            chunk.bad_cells[self.time_columns[0]] = chunk.times.passed_over
-        return chunk
+    def _timed(self, batch: Batch) -> Batch:
+        times = self.clock.times(batch.table) if self.clock else None
+        batch.source, batch.parsed_times = self, times
+        if times and times.passed_over:
+            batch.bad_cells[self.time_columns[0]] = times.passed_over
+        return batch
 
-    def _batch(self, chunk: Chunk, numeric: list[str]) -> Batch:
-        """A chunk's rows within --since and --until, with all its columns."""
-        features = chunk.features if len(numeric) == len(self.features) else self._completed(chunk, numeric)
-        if (place := self.schema.clock_place) is not None and chunk.times and chunk.times.dated:
-            features[:, place] = hour_of_week(chunk.times.local)
+    def _finished(self, batch: Batch, numeric: list[str]) -> Batch:
+        """The rows within --since and --until, with all their features: the reader gave the `numeric`."""
+        states, times = self.schema.state_features, batch.parsed_times
+        if len(numeric) < len(self.features):
+            sensors = np.full((len(batch), states.sensors), np.nan, batch.features.dtype, order="F")
+            sensors[:, np.flatnonzero(np.isin(self._sensors, numeric))] = batch.features
+            for place in states.known.keys() - self._muted.get("", ()):
+                indices, written = state_cells(batch.table, self._sensors[place], self.options.missing)
+                sensors[:, place] = states.numbers(place, written)[indices]
+            if self.schema.clock_place is not None and times and times.dated:
+                sensors[:, self.schema.clock_place] = hour_of_week(times.local)
+            batch.features = states.widened(sensors)
         if self._muted:
-            np.copyto(features, np.nan, where=self._muted_cells(chunk.table))
-        times = chunk.times and replace(chunk.times, doubt=chunk.times.doubt_at(chunk.rows))
-        inside = self._period.holds(chunk.table, times) if self._period else None
-        times = replace(times, doubt=f"{self.name}: {times.doubt}") if times and times.doubt else times
-        batch = Batch(self, features, chunk.table, chunk.rows, chunk.bad_cells, chunk.progress, None, times)
-        batch = replace(batch, unheard=self._unheard(chunk)) if chunk.unheard else batch
+            np.copyto(batch.features, np.nan, where=self._muted_cells(batch.table))
+        if batch.unheard is not None:
+            sensors = np.zeros((len(batch), states.sensors))
+            places = list(map(self._reader.names.index, self._sensors))
+            sensors[:, : len(places)][batch.unheard[:, places]] = np.nan
+            unheard = np.isnan(states.widened(sensors)) & ~self._muted_cells(batch.table)
+            batch.unheard = unheard if unheard.any() else None
         if self.options.leaves_out:
-            batch = replace(batch, left_out=self.failing(batch))
+            batch.left_out = self.failing(batch)
+        if times and times.doubt:
+            times = replace(times, doubt=times.doubt_at(batch.rows))
+            batch.parsed_times = replace(times, doubt=f"{self.name}: {times.doubt}")
+        inside = self._period.holds(batch.table, times) if self._period else None
         return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
 
     def _muted_cells(self, table: pa.Table) -> np.ndarray:
@@ -207,12 +183,6 @@ class Source:
         for row, group in zip(muted, groups, strict=True):
             row[[*self._muted.get("", ()), *self._muted.get(group, ())]] = True
         return muted[indices]
-
-    def _unheard(self, chunk: Chunk) -> np.ndarray | None:
-        heard, states = np.zeros(len(chunk.rows), bool), self.schema.state_features
-        sensors = np.stack([chunk.unheard.get(name, heard) for name in self.features[: states.sensors]], 1)
-        unheard = np.isnan(states.widened(np.where(sensors, np.nan, 0))) & ~self._muted_cells(chunk.table)
-        return unheard if unheard.any() else None
 
     def failing(self, batch: Batch) -> np.ndarray:
         """(rows,) bool: those that fail a condition of --where. One on a muted sensor is passed over."""
@@ -231,16 +201,6 @@ class Source:
                 met = each.met_by(texts(states.name(place, n) for n in numbers), self._numbers)[indices]
             failed |= ~(met | self._muted_cells(batch.table)[:, place])
         return failed
-
-    def _completed(self, chunk: Chunk, numeric: list[str]) -> np.ndarray:
-        """All the features, from a chunk that has the `numeric` ones."""
-        states = self.schema.state_features
-        sensors = np.full((len(chunk.rows), states.sensors), np.nan, chunk.features.dtype, order="F")
-        sensors[:, np.flatnonzero(np.isin(self._sensors, numeric))] = chunk.features
-        for place in states.known.keys() - self._muted.get("", ()):
-            indices, written = state_cells(chunk.table, self._sensors[place], self.options.missing)
-            sensors[:, place] = states.numbers(place, written)[indices]
-        return states.widened(sensors)
 
 
 def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
@@ -291,10 +251,50 @@ def open_source(
     with ExitStack() as stack:
         with errors_from(name):
             names = schema.sensors if schema and schema.named else ()
-            reader = open_reader(given, name, options, schema, stack, names, growing, rereadable, row_groups)
+            reader = _open_reader(given, name, options, schema, stack, names, growing, rereadable, row_groups)
             openers = [partial(_sample_of, each, options, reader.header, growing) for each in others]
             source = Source(name, reader, options, schema, openers)
         yield source
+
+
+def _open_reader(
+    given: str | pa.Table,
+    name: str,
+    options: ReadOptions,
+    schema: Schema | None,
+    stack: ExitStack,
+    columns: Sequence[str],
+    growing: Growing,
+    rereadable: bool = False,
+    row_groups: range | None = None,
+) -> Reader:
+    """The reader of a path or a table, which lasts until `stack` closes.
+
+    A line of text that holds all the `columns` is its header. See `open_source` for the rest.
+    """
+    numbers = (known := schema or Schema(())).numbers(options)
+    if isinstance(given, pa.Table):
+        return TableReader(given, numbers)
+    reader: Reader
+    file, path, kind = opened = open_input(given, rereadable, stack)
+    if path and kind == "parquet":
+        reader = ParquetReader(path, numbers, row_groups)
+    elif path and kind in ("arrow", "npy"):
+        reader = (ArrowReader if kind == "arrow" else NpyReader)(path, numbers)
+    else:
+        if path and kind == "xlsx":
+            write_sheet(path, options.sheet, sheet := scratch_file(stack))
+            opened = Input(file := stack.enter_context(sheet.open("rb")), sheet, "text")
+            options = replace(options, separator=",", encoding="utf-8")
+        growing = kind == "text" and growing
+        text = Utf8Stream(opened.unpacked(file), options.encoding, known.encoding, numbers.strict, growing)
+        if text.is_json_lines():
+            reader = JsonLinesReader(text, scratch_file(stack), numbers)
+        else:
+            columns = options.pivot.split(",") if options.pivot else columns
+            reader = DelimitedReader(opened, text, options, numbers, columns)
+    reader.add_partitions({k: v for k, v in partition_values(name).items() if not Names(reader.names).get(k)})
+    return reader
 
 
 def _filled(options: ReadOptions, schema: Schema | None) -> ReadOptions:
@@ -310,7 +310,7 @@ def _sample_of(
 ) -> Iterator[Sample]:
     name = given if isinstance(given, str) else FRAME_NAME
     with ExitStack() as stack, errors_from(name):
-        reader = open_reader(given, name, options, None, stack, list(filter(None, header)), growing)
+        reader = _open_reader(given, name, options, None, stack, list(filter(None, header)), growing)
         yield Sample(PivotReader(reader, options, Schema(())) if options.pivot else reader)
 
 

@@ -56,8 +56,8 @@ class Sample:
         if self.reader.complete or not self.reader.rereadable:
             yield self.table
             return
-        with closing(self.reader.chunks((), self.reader.numbers)) as chunks:
-            yield from (chunk.table for chunk in chunks)
+        with closing(self.reader.batches((), self.reader.numbers)) as batches:
+            yield from (batch.table for batch in batches)
 
     def units(self, sensors: Sequence[str], known: Sequence[str] = ()) -> dict[str, str]:
         """Each sensor's unit, if it has one: that which is `known` from a model, or that of its own cells."""

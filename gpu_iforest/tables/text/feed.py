@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain, tee
 from typing import IO, Any
 
@@ -12,16 +12,13 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Chunk, RowError
-from gpu_iforest.tables.text import records
+from gpu_iforest.tables.reader import Batch, RowError
 from gpu_iforest.tables.text.delimited import Block, TextReader
-from gpu_iforest.tables.text.footers import without_footer
-from gpu_iforest.tables.text.layout import Layout, find_layout
-from gpu_iforest.tables.text.records import line_offset, whole_lines
+from gpu_iforest.tables.text.layout import find_layout
+from gpu_iforest.tables.text.records import Utf8Stream, line_offset
 
 READ_BYTES = 1 << 20
 GLANCE = 0.1  # seconds between looks at whether to stop
-RECENT_BYTES = 1 << 13  # of rows, with which a closing line is compared
 PREAMBLE_LINES = 200  # with no readings in them, before the text is refused
 
 
@@ -66,56 +63,30 @@ class FeedReader(TextReader):
 
     def __init__(self, feed: Feed, options: ReadOptions, schema: Schema | None) -> None:
         self._feed, self.numbers = feed, (known := schema or Schema(())).numbers(options)
-        self._text = records.Utf8Stream(feed, options.encoding, known.encoding, self.numbers.strict)
-        self._layout, start = self._find_layout(options)
-        self._blocks = self._cut(start[line_offset(start, self._layout.data_line) :])
-        self._begin(self._layout, first := next(self._blocks))
-        self._blocks = chain([first], self._blocks)
+        text, start = Utf8Stream(feed, options.encoding, known.encoding, self.numbers.strict, True), b""
+        if b"\0" in text.peek()[:8]:
+            raise InputError("a stream must be delimited text; if this is, give --encoding")
+        # Read until there is a row of readings. A lone line could be a header, so two are needed.
+        needed = options.data_line or (1 if options.header_line == 0 else (options.header_line or 1) + 1)
+        while not hasattr(self, "_layout"):
+            start += text.read(READ_BYTES) or self._last_line(start, text)
+            count = len(start.strip().splitlines()) - needed
+            with nullcontext() if text.ended or count >= PREAMBLE_LINES else suppress(InputError):
+                if text.ended or count >= 0:
+                    self._layout = find_layout(start, False, options)
+        blocks = self._blocks(start[line_offset(start, self._layout.data_line) :], text)
+        self._begin(bytes((first := next(blocks))[0]))
+        self._arriving: Iterator[Block] = ((block, True, None) for block, _ in chain([first], blocks))
 
-    def _find_layout(self, options: ReadOptions) -> tuple[Layout, bytes]:
-        """Read until there is a row of readings. A lone line could be a header, so two are needed."""
-        start = b""
-        while True:
-            start += (more := self._text.read(READ_BYTES))
-            if b"\0" in start[:8]:
-                raise InputError("a stream must be delimited text; if this is, give --encoding")
-            lines = whole_lines(start) if more or self._feed.stopped else start
-            if len(start) - len(lines) > records.MAX_LINE_BYTES:
-                raise InputError(records.TOO_LONG)
-            count = len(lines.strip().splitlines()) - (options.data_line or options.header_line or 1) + 1
-            if more and count < (1 if options.data_line or options.header_line == 0 else 2):
-                continue
-            try:
-                return find_layout(lines, False, options), start
-            except InputError:
-                if not more or count > PREAMBLE_LINES:
-                    raise
-
-    def _cut(self, data: bytes) -> Iterator[bytes]:
-        """Blocks of whole records. A stop leaves out a line that was still arriving.
-
-        What looks like a closing line waits: it is one only if the feed ends before another row.
-        """
-        separator, recent = self._layout.separator, b"\n"
-        while True:
-            end = records.records_end(data, separator)
-            if records.stray_quote(data[end:], separator, self._layout.width, ended=False) is not None:
-                yield data  # Its parser names the line.
-            rows = without_footer(recent + data[:end], self._layout.grouped)[0]
-            if block := rows[len(recent) :]:
-                yield block
-            data, recent = data[len(block) :], rows[-RECENT_BYTES:]
-            if len(data) > records.MAX_LINE_BYTES:
-                raise InputError(records.TOO_LONG)
-            if not (more := self._text.read(READ_BYTES)):
-                break
-            data += more
-        yield bytes(self._closed(recent + (whole_lines(data) if self._feed.stopped else data))[len(recent) :])
+    def _last_line(self, before: bytes, ended: Utf8Stream) -> bytes:
+        """A stop leaves out a line that was still arriving."""
+        line, ended.unfinished = ended.unfinished, b""
+        return b"" if self._feed.stopped else line
 
     def _pieces(self) -> Iterator[Block]:
-        return ((memoryview(block), True, None) for block in self._blocks)
+        return self._arriving
 
-    def _loaded(self, load: Callable[[Block], Chunk]) -> Generator[Chunk, None, None]:
+    def _loaded(self, load: Callable[[Block], Batch]) -> Generator[Batch, None, None]:
         for block, is_last, progress in self._pieces():
             try:
                 yield load((block, is_last, progress))
@@ -126,11 +97,11 @@ class FeedReader(TextReader):
     def preview(self, rows: int) -> Iterator[pa.Table]:
         """The first `rows` rows as they come. They then become the `head`, and are read again later."""
         tables: list[pa.Table] = []
-        self._blocks, again = tee(self._blocks)
+        self._arriving, again = tee(self._arriving)
         with errors_from(STDIN_NAME):
-            for chunk in self.chunks((), self.numbers):
-                tables.append(chunk.table[:rows])
+            for batch in self.batches((), self.numbers):
+                tables.append(batch.table[:rows])
                 yield tables[-1]
                 if not (rows := rows - len(tables[-1])):
                     break
-        self.head, self._blocks = pa.concat_tables(tables).combine_chunks(), again
+        self.head, self._arriving = pa.concat_tables(tables).combine_chunks(), again

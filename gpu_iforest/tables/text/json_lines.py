@@ -18,23 +18,16 @@ from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import check_width
 from gpu_iforest.tables.reader import RowError, chunk_rows, gathered, run_ahead
-from gpu_iforest.tables.text import records
+from gpu_iforest.tables.text.records import Utf8Stream
 
 BLOCK_BYTES = 1 << 18  # Small, as a block takes memory for each key on each line, and keys may all differ.
 _NULL_LINE = re.compile(rb"\n\s*null")
 
 
-def is_json_lines(start: bytes) -> bool:
-    """Whether most of a text's first lines start an object. A recording may begin in mid-line."""
-    lines = [line for line in start.splitlines()[:40] if line.strip()] if b"{" in start else []
-    objects = sum(bool(re.match(rb'\s*(\{[ \t]*"|null\s*$)', line)) for line in lines)
-    return objects > len(lines) / 2 and not re.match(rb"\s*\[\s*\{", start)
-
-
 class JsonLinesReader(TypedReader):
     """Any line may bring a new key, so all are parsed first, and kept as Arrow in the file `spool`."""
 
-    def __init__(self, text: records.Utf8Stream, spool: Path, numbers: NumberFormat) -> None:
+    def __init__(self, text: Utf8Stream, spool: Path, numbers: NumberFormat) -> None:
         self._spool, self.n_rows, line = spool, 0, 1
         self._kinds = defaultdict[str, set[pa.DataType]](set)
         parsed = run_ahead(partial(_parsed, strict=numbers.strict), self._blocks(text), may_block=True)
@@ -72,18 +65,13 @@ class JsonLinesReader(TypedReader):
         kinds = {name: common_type(each) for name, each in self._kinds.items()}
         return pa.table({name: pa.concat_arrays(list(cells(name, kind))) for name, kind in kinds.items()})
 
-    def _blocks(self, text: records.Utf8Stream) -> Iterator[bytes]:
-        data = b""
-        while more := text.read(BLOCK_BYTES):
-            whole, end, data = (data + more).rpartition(b"\n")
-            if len(data) > records.MAX_LINE_BYTES:
-                raise InputError(records.TOO_LONG)
-            yield whole + end
-        self.has_unfinished_line = bool(text.unfinished.strip())
-        with suppress(RowError):  # An object that is closed is whole.
+    def _blocks(self, text: Utf8Stream) -> Iterator[bytes]:
+        yield from iter(partial(text.read, BLOCK_BYTES), b"")
+        try:
             _as_text(text.unfinished, strict=True)
-            data, self.has_unfinished_line = data + text.unfinished, False
-        yield data
+            yield text.unfinished  # An object that is closed is whole.
+        except RowError:
+            self.has_unfinished_line = True
 
 
 def _parsed(block: bytes, strict: bool) -> tuple[pa.Table, int]:

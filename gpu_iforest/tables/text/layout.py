@@ -1,24 +1,27 @@
-"""Finding the table in delimited text: its separator, its names and its first row of readings.
-
-`1.234` is a decimal unless the file has decimal commas. If nothing shows whether `1,234` is, the job asks.
-More than four groups of three digits are a list, and so text. A closing line is left out only if it is
-unlike the rows above, so a machine called `Max` keeps its rows.
-"""
+"""Finding the table in delimited text: its separator, its names, and its first and last row of readings."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, zip_longest
+from itertools import pairwise, takewhile, zip_longest
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.inputs import NoRows
 from gpu_iforest.tables.names import MAX_COLUMNS, Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
-from gpu_iforest.tables.text.footers import STATISTIC, without_footer
-from gpu_iforest.tables.text.lines import Line, count_values, kind_of, kinds_of, lines_of
-from gpu_iforest.tables.text.records import ALIGNED, SPACES, line_offset, whole_lines
+from gpu_iforest.tables.text.records import (
+    ALIGNED,
+    SPACES,
+    Line,
+    count_values,
+    kind_of,
+    kinds_of,
+    line_offset,
+    lines_end,
+    lines_of,
+)
 
 _SEARCHED_LINES = 1000
 _SEARCHED_BYTES = 1 << 18
@@ -40,6 +43,17 @@ _UNIT = re.compile(
 _LONE_NUMBER = re.compile(r"(?<![\w.\[(^])(?:\d+(?![\w\])])|true|false)", re.IGNORECASE)
 _TITLE_LINES, _GLANCED_LINES = 5, 8
 _TIME_WORDS = {"time", "timestamp", "date", "datetime"}
+
+STATISTIC = (
+    r"(grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|median|mittelwert|min(imum)?|max(imum)?|count"
+    r"|std?\.? ?dev\w*|standard deviation|\w+ limit"
+)
+"""What labels a row that describes the readings."""
+TAIL_BYTES, _CLOSING_LINES, _COMPARED_ROWS = 1 << 16, 8, 50
+_LABELLED = re.compile(rf'[ \t,;|"]*({STATISTIC}|end of \w+):?"?([ \t]*([,;|\t]|$)| +[-\d])', re.IGNORECASE)
+_END_MARK = re.compile(r"\s*(```|\x1a|\0+|\(\d+ rows?( affected)?\))\s*", re.IGNORECASE)
+_WORD_FIRST = re.compile(r' *"?(?!(nat|nan|na|null)\b)[a-z*]', re.IGNORECASE)
+_TIME = r"(\d{1,4}([-/.])\w{1,3}\2\d|\d\d?:\d\d)"
 
 
 @dataclass(frozen=True)
@@ -104,12 +118,6 @@ class _Candidate:
         for row in beside:
             row.cells[:lead], row.kinds = [""] * lead, "E" * lead + row.kinds[lead:]
         return lead if beside else 0
-
-    def explained(self) -> int:
-        """The characters of the last rows that are numbers or times: the right separator explains most."""
-        rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
-        cells = (pair for row in rows for pair in zip(row.cells, row.kinds, strict=False))
-        return sum(len(cell.strip()) + 1 for cell, kind in cells if kind in "NTM")
 
     def _describes(self, row: Line) -> bool:
         """Whether a row's numbers are about the readings, as in "High limit,100,500"."""
@@ -244,8 +252,14 @@ class _Candidate:
         return self.header is not None and len(self._names(self.header)) == self.width
 
     def rank(self) -> tuple[int, bool, bool]:
-        """Higher is likelier. A header of the right width settles a tie, and then plain numbers do."""
-        return self.explained(), self.header_fits(), "N" in kinds_of(self.typical[-1].cells[:200])
+        """Higher is likelier: the right separator makes numbers or times of most of the last rows' text.
+
+        A header of the right width settles a tie, and then plain numbers do.
+        """
+        rows = [row for row in self.rows[-5:] if abs(len(row.cells) - self.width) <= 1]
+        cells = (pair for row in rows for pair in zip(row.cells, row.kinds, strict=False))
+        explained = sum(len(cell.strip()) + 1 for cell, kind in cells if kind in "NTM")
+        return explained, self.header_fits(), "N" in kinds_of(self.typical[-1].cells[:200])
 
 
 def _by_column(kinds: list[str]) -> list[str]:
@@ -259,7 +273,7 @@ def find_layout(head: bytes, complete: bool, options: ReadOptions, known: Sequen
     """
     if known and (plain := _glanced_layout(head, options, known)):
         return plain
-    start = _searched(without_footer(head)[0] if complete else head, options)
+    start = _searched(head[: len(head) - closing_bytes(head)] if complete else head, options)
     if not start.strip(b" \t,;\r\n\0") and complete:
         raise NoRows("the file is empty")
     if re.match(rb'\s*(\[\s*)?\{\s*"|\s*<(\?xml|!doctype|html)', start, re.IGNORECASE):
@@ -329,4 +343,45 @@ def _searched(head: bytes, options: ReadOptions) -> bytes:
     given = max(options.header_line or 0, options.data_line or 0)
     least, most = (line_offset(head, given + lines + 2) for lines in (_MAX_UNIT_ROWS, _SEARCHED_LINES))
     limit = max(least, _SEARCHED_BYTES)
-    return head[:most] if most <= limit else whole_lines(head[:limit])
+    return head[:most] if most <= limit else head[: lines_end(head[:limit])]
+
+
+def closing_bytes(data: bytes, grouped: bool = False) -> int:
+    """The length of the closing lines at the end of a table, such as "Total,..." or "End of report".
+
+    A word alone doesn't make one, as a machine may be called Max: the line must also be unlike the rows
+    above it. `grouped` says that the first column names machines, even if by number.
+    """
+    if (tail := data[-TAIL_BYTES:]).rstrip().rpartition(b"\n")[2][:1].isdigit():
+        return 0
+    found = [line for line in re.finditer(rb"[\r\n]([^\r\n]+)", tail) if line[1].strip(b" \t,;|")]
+    lines = [line[1].decode(errors="replace") for line in found[-_COMPARED_ROWS:]]
+    labels = [label[1] for label in map(_LABELLED.match, lines) if label]
+    rows = [line for line in lines if not (_LABELLED.match(line) or _has_only_words(line))]
+    split, time_first, timed, named = (
+        sum(bool(re.match(pattern, row)) for row in rows) > len(rows) / 2
+        for pattern in (".*[,;|\t]", f' *"?{_TIME}', f".*?{_TIME}", r' *"?[^-+\d.,;|\t "]')
+    )
+    totals = [at for at, line in enumerate(lines) if re.match(r'(?i)[ \t"]*(grand )?total', line)]
+
+    def closes(at: int, line: str) -> bool:
+        if _END_MARK.fullmatch(line) or (time_first and _WORD_FIRST.match(line)):
+            return True
+        if _LABELLED.match(line):
+            if timed:
+                return time_first or not re.search(_TIME, line)
+            # With no times to go by, only a lone total is taken to end a table of named rows.
+            is_name = (grouped or named or len(set(labels)) < len(labels)) and re.search(r"\d", line)
+            return not is_name or (len(totals) == 1 and at >= totals[0])
+        # Words alone are no row, unless they are one word for every cell, as when a logger fails.
+        cells = {cell.strip() for cell in re.split("[,;|\t]", line)}
+        return (len(cells) > 1 or (split and " " in cells.pop())) and _has_only_words(line)
+
+    count = len([*takewhile(lambda pair: closes(*pair), reversed([*enumerate(lines)]))])
+    return len(tail) - found[-count].start(1) if rows and 0 < count <= _CLOSING_LINES else 0
+
+
+def _has_only_words(line: str) -> bool:
+    """Spaces may separate cells too, unless a mark does."""
+    cells = re.split("[,;|\t]" if re.search("[;|\t]|,\\D", line) else "[, ]", line.replace('"', ""))
+    return all(kind_of(cell) in "XE" for cell in cells)

@@ -1,22 +1,25 @@
-"""Cutting a stream of text into blocks of whole records, and blocks into rows."""
+"""From bytes to lines of UTF-8, from lines to records and cells, and what kind of thing each cell is."""
 
 import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.tables.cells.dates import TIME
+from gpu_iforest.tables.cells.numbers import MISSING_WORDS, NUMBER, WITH_UNIT
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 4 << 20
 
-STRAY_QUOTE = "a quote opens and does not close in its row; delete it, or close it"
 TOO_LONG = f"a line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB, or a quote never closes"
 NOT_ALL = "the text is not all {}; give its --encoding, or go on with --bad-cells missing"
 
@@ -29,6 +32,10 @@ Growing = bool | Literal["still", "stopped"]
 
 _QUOTE, _LF, _CR, _TAB, _SPACE = b'"\n\r\t '
 _MARKED = {"\ufeff".encode(f"{wide}-{end}"): wide for wide in ("utf-32", "utf-16") for end in ("le", "be")}
+JUDGED_COLUMNS = 200
+_NUMBER, _TIME = re.compile(f"{NUMBER}|true|false", re.IGNORECASE), re.compile(TIME, re.IGNORECASE)
+_WITH_UNIT = re.compile(WITH_UNIT)
+_MISSING = frozenset(word.lower() for word in MISSING_WORDS)
 
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE_BYTES))
 
@@ -54,11 +61,11 @@ def find_encoding(text: bytes, usual: str | None) -> str | None:
 
 
 class Utf8Stream:
-    """Text in any encoding, read as UTF-8. `encoding` is None while all of it has been ASCII.
+    """Text in any encoding, read as lines of UTF-8. `encoding` is None while all of it has been ASCII.
 
     given, usual  the user's encoding, and the one that a model remembers
     strict        whether a garbled byte is an error
-    growing       whether to read only up to the last line end, and leave what follows it in `unfinished`
+    growing       whether what follows the last line end is left in `unfinished`, and not read
     """
 
     def __init__(
@@ -70,22 +77,30 @@ class Utf8Stream:
         self._decoder: codecs.IncrementalDecoder | None = None
         self._ready = b""
         self._ready = self.read(1 << 16).removeprefix(codecs.BOM_UTF8)
+        self.ended &= not self._ready
 
     def peek(self) -> bytes:
         """The start of the text, before any is read."""
         return self._ready or self.unfinished
 
+    def is_json_lines(self) -> bool:
+        """Whether most of the first lines start an object. A recording may begin in mid-line."""
+        start = self.peek()
+        lines = [line for line in start.splitlines()[:40] if line.strip()] if b"{" in start else []
+        objects = sum(bool(re.match(rb'\s*(\{[ \t]*"|null\s*$)', line)) for line in lines)
+        return objects > len(lines) / 2 and not re.match(rb"\s*\[\s*\{", start)
+
     def read(self, size: int) -> bytes:
-        """Some bytes, usually about `size`; none only at the end. It never waits while it has any."""
+        """Whole lines of about `size` bytes; none only at the end. It never waits while it has any."""
         ready, self._ready = self._ready, b""
         while not (ready or self.ended):
-            ready = self._decoded(data := self._raw.read(max(size, 16)))
-            self.ended = not data
-            if self.growing:
-                ready = whole_lines(text := self.unfinished + ready)
-                self.unfinished = text[len(ready) :]
-                if len(self.unfinished) > MAX_LINE_BYTES:
-                    raise InputError(TOO_LONG)
+            text = self._decoded(data := self._raw.read(max(size, 16)))
+            self.ended, end = not data, lines_end(text)
+            if end or not (data or self.growing):
+                ready, self.unfinished = b"".join([self.unfinished, memoryview(text)[:end]]), b""
+            self.unfinished += text[end:]
+            if len(self.unfinished) > MAX_LINE_BYTES:
+                raise InputError(TOO_LONG)
         return ready
 
     def _decoded(self, data: bytes) -> bytes:
@@ -98,22 +113,6 @@ class Utf8Stream:
             return self._decoder.decode(data, not (data or self.growing)).encode()
         except UnicodeError:
             raise InputError(NOT_ALL.format(self.encoding)) from None
-
-
-def blocks(start: bytes, stream: Utf8Stream, separator: str) -> Iterator[tuple[memoryview, bool]]:
-    """`start` and the rest of the stream in blocks of whole records, each with whether it is the last."""
-    data, more = start, stream.read(BLOCK_BYTES)
-    while more:
-        end = records_end(data, separator)
-        if len(data) - end > MAX_LINE_BYTES:
-            raise InputError(TOO_LONG)
-        following = stream.read(BLOCK_BYTES)
-        if not following and len(more) < 1 << 16:  # Keep the closing lines together, to spot a summary.
-            end = 0
-        if end:
-            yield memoryview(data)[:end], False
-        data, more = data[end:] + more, following
-    yield memoryview(data), True
 
 
 def records_end(data: bytes, separator: str) -> int:
@@ -208,12 +207,62 @@ def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:
         before = reader.line_num
 
 
-def whole_lines(data: bytes) -> bytes:
+def lines_end(data: bytes) -> int:
+    """The length of the whole lines at the start of `data`."""
     end = data.rfind(b"\n") + 1
-    return data[: max(end, data.rfind(b"\r", end) + 1)]
+    return max(end, data.rfind(b"\r", end) + 1)
 
 
 def line_offset(data: bytes, line: int) -> int:
     """Where a line, counted from 1, starts."""
     ends = islice(re.finditer(rb"\r\n?|\n", data), line - 2, None) if line > 1 else None
     return next((end.end() for end in ends), len(data)) if ends else 0
+
+
+@lru_cache(maxsize=1 << 14)
+def kind_of(cell: str) -> str:
+    """N for a number, true or false; U for one with a unit; T a time; M missing; E empty; X other text."""
+    if not (cell := cell.strip()).strip(",;"):
+        return "E"
+    if _NUMBER.fullmatch(cell):
+        return "N"
+    if cell.lower() in _MISSING:
+        return "M"
+    return "T" if _TIME.fullmatch(cell) else "U" if _WITH_UNIT.match(cell) else "X"
+
+
+def kinds_of(cells: Iterable[str]) -> str:
+    return "".join(map(kind_of, cells))
+
+
+def count_values(kinds: str) -> int:
+    return len(kinds) - kinds.count("X") - kinds.count("E")
+
+
+@dataclass
+class Line:
+    """A record that is not empty, and its number from 1."""
+
+    number: int
+    cells: list[str]
+    missing: Sequence[str] = ()
+    """More words for no reading, in lower case."""
+    with_units: Sequence[int] = ()
+    """The columns whose readings end in a unit. Elsewhere 5V is a name."""
+
+    @cached_property
+    def kinds(self) -> str:
+        """A letter for each of the first cells, with U turned into N or X."""
+        kinds = list(map(kind_of, self.cells[:JUDGED_COLUMNS]))
+        for i in (i for i, kind in enumerate(kinds) if kind in "UX"):
+            is_missing = self.cells[i].strip().lower() in self.missing
+            kinds[i] = "M" if is_missing else "N" if kinds[i] == "U" and i in self.with_units else "X"
+        return "".join(kinds)
+
+    def kinds_in(self, columns: Iterable[int]) -> str:
+        return "".join(self.kinds[i : i + 1] or "E" for i in columns)
+
+
+def lines_of(text: bytes, separator: str) -> list[Line]:
+    rows = split_rows(tabbed(text, separator), ALIGNED.get(separator, separator))
+    return [Line(before + 1, cells) for before, cells in rows if "".join(cells).strip(" \t,;")]
