@@ -19,3 +19,8 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs {module}, which can't be imported ({error}): "
             f'run pip install ".[{extra}]" in the project\'s folder'
         ) from error
+
+
+def require_report() -> None:
+    for module in ("matplotlib", "jinja2"):
+        require(module, "report")

@@ -5,16 +5,14 @@ summary = score_files("model.npz", ["tonight.csv"], ScoreOptions(output="scores.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpu_iforest.detectors import Settings
 from gpu_iforest.monitor import Monitor
 from gpu_iforest.options import Cluster, Options, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import SILENT, PathName, Progress
+from gpu_iforest.tasks.fit.training import Fitted
 from gpu_iforest.tasks.score.summary import Summary
-
-if TYPE_CHECKING:
-    from gpu_iforest.tasks.fit.fitted import Fitted
 
 __all__ = ["Cluster", "ScoreOptions", "Summary", "detect_files", "fit_files", "score_files"]
 
@@ -29,7 +27,7 @@ def fit_files(
     *,
     limit: Sequence[str] = (),
     force: bool = False,
-) -> "Fitted":
+) -> Fitted:
     """Fit a model to files and folders, and save it as `output`."""
     fitting = Monitor(progress=monitor, backend=backend, limit=limit)
     return fitting.fit(list(names), settings=settings, output=output, force=force, **_flags(options)).fitted
@@ -44,9 +42,8 @@ def score_files(
     cluster: Cluster | None = None,
 ) -> Summary:
     """Score files and folders with a saved model, here or on a `cluster`."""
-    return (
-        Monitor.load(model, progress=monitor).score(list(names), **_flags(options, reading, cluster)).summary
-    )
+    flags = _flags(options, reading, cluster)
+    return Monitor.load(model, progress=monitor).score(list(names), **flags).summary
 
 
 def detect_files(
@@ -57,9 +54,8 @@ def detect_files(
     monitor: Progress = SILENT,
 ) -> Summary:
     """Fit to files and score the same files, which ranks their rows against one another."""
-    return (
-        Monitor(progress=monitor).detect(list(names), settings=settings, **_flags(options, reading)).summary
-    )
+    flags = _flags(options, reading)
+    return Monitor(progress=monitor).detect(list(names), settings=settings, **flags).summary
 
 
 def _flags(*records: Options | None) -> dict[str, Any]:

@@ -9,26 +9,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.errors import DataWarning, InputError
-from gpu_iforest.options import Cluster, FitOptions, ReadOptions, ScoreOptions
+from gpu_iforest.options import FLAGS, Cluster, FitOptions, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.schema import schema_of
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.names import Names, fold
+from gpu_iforest.tasks.paths import check_model_path, checked_outputs
 from gpu_iforest.tasks.periods import apply_last
-from gpu_iforest.tasks.score.result import KeptRows, Result
+from gpu_iforest.tasks.score.result import Result
 from gpu_iforest.tasks.score.run import Job
-from gpu_iforest.tasks.score.watching import check_outputs
 
 if TYPE_CHECKING:
-    from gpu_iforest.tasks.fit.fitted import Fitted
+    from gpu_iforest.tasks.fit.training import Fitted
 
-_DEFAULTS = {
-    each.name: each.default
-    for record in (ReadOptions, FitOptions, ScoreOptions, Cluster)
-    for each in fields(record)
-}
 _FIT_ONLY = {each.name for each in fields(FitOptions)}
 _SCORE_ONLY = {each.name for each in fields(ScoreOptions) + fields(Cluster)} - {"backend", "limit"}
+_CHOOSE_COLUMNS = {"columns", "include", "exclude", "context", "label"}
+_CHOOSE_ROWS = {"since", "until", "last", "skip_periods", "anomaly_label", "normal_label", "steer"}
 
 
 class _Warning(Progress):
@@ -89,113 +86,75 @@ class Monitor:
 
         With `output` the model is saved there. Only `force` replaces one that had ten times the rows.
         """
-        from gpu_iforest.tasks.fit.training import fit_inputs, refuse_shrinking, settings_of
-        from gpu_iforest.tasks.paths import check_model_path
+        from gpu_iforest.tasks.fit.training import fit_inputs
 
         if wrong := _SCORE_ONLY & flags.keys():
             raise InputError(f"{min(wrong)} is no part of a model: give it to Monitor or to score")
         flags, mute = self._flags | _checked(flags), flags.get("mute")
-        options = ScoreOptions.of(flags)
-        with self._inputs(data, ReadOptions.of(flags | {"mute": mute}))[0] as inputs:
-            if output is not None:
-                check_model_path(os.fspath(output), inputs.paths)
+        reading, options = ReadOptions.of(flags | {"mute": mute}), ScoreOptions.of(flags)
+        file = None if output is None else os.fspath(output)
+        with Inputs(_tables(data, reading)[0], reading, progress=self._progress) as inputs:
+            if file is not None:
+                check_model_path(file, inputs.paths)
             apply_last(inputs)
-            fitted = fit_inputs(
-                inputs, settings or settings_of(FitOptions.of(flags)), options.backend, options.limit
-            )
-        if output is not None:
-            if not force:
-                refuse_shrinking(os.fspath(output), fitted.model)
-            fitted.model.save(output)
+            fitted = fit_inputs(inputs, settings or FitOptions.of(flags), options.backend, options.limit)
+        if file is not None:
+            fitted.save(file, force)
         self._adopt(fitted, inputs, flags)
-        self._file = os.fspath(output) if output else None
+        self._file = file
         return self
 
     def _adopt(self, fitted: "Fitted", inputs: Inputs, flags: Mapping[str, Any]) -> None:
         """Where a fit had its own value for one of the monitor's flags, scoring goes by that one."""
         self.fitted, self.model, self._file = fitted, fitted.model, None
         self._columns = inputs.source.describe() if inputs.source else ""
-        self._scoring = {name: flags[name] for name in self._flags.keys() - ReadOptions.OF_REFERENCE}
+        self._scoring = {name: flags[name] for name in self._flags.keys() - _CHOOSE_COLUMNS - _CHOOSE_ROWS}
 
     def score(self, data: Any, **flags: Any) -> Result:
         """Score later readings. With `output`, their rows are written there and not kept in the result."""
-        if not hasattr(self, "model"):
-            raise InputError("this Monitor has no model yet: call fit, or Monitor.load")
+        self._require_model()
         if wrong := _FIT_ONLY & flags.keys():
             raise InputError(f"{min(wrong)} chooses the forest: give it to Monitor or to fit")
         return self._scored(data, self._scoring | _checked(flags), None)
 
     def detect(self, data: Any, *, settings: Settings | None = None, **flags: Any) -> Result:
         """Fit to some rows and score the same rows, which ranks them against one another."""
-        from gpu_iforest.tasks.fit.training import settings_of
-
         flags = self._flags | _checked(flags)
         if flags.get("state"):
             raise InputError("--state needs a model that stays the same: use fit, and then score")
-        return self._scored(data, flags, settings or settings_of(FitOptions.of(flags)))
+        return self._scored(data, flags, settings or FitOptions.of(flags))
 
-    def _scored(self, data: Any, flags: Mapping[str, Any], settings: Settings | None) -> Result:
-        """With `settings`, a model is first fitted to the same rows."""
+    def _scored(self, data: Any, flags: Mapping[str, Any], forest: Settings | FitOptions | None) -> Result:
+        """With a `forest`, a model is first fitted to the same rows."""
         reading, options, keeps = ReadOptions.of(flags), ScoreOptions.of(flags), flags.get("output") is None
-        spread = {each.name: flags.get(each.name) for each in fields(Cluster)}
-        cluster = Cluster(**spread) if any(value is not None for value in spread.values()) else None
-        schema = None if settings else schema_of(self.model, reading)
-        how = {
-            "twice": bool(settings or options.report),
-            "results": options.output,
-            "keep_features": options.keep_features,
-        }
-        inputs, frames = self._inputs(data, reading, schema=schema, **how)
+        spread = any(flags.get(each.name) is not None for each in fields(Cluster))
+        cluster, fitted = Cluster.of(flags) if spread else None, None
+        schema = None if forest else schema_of(self.model, reading)
+        given, frames, levels = _tables(data, reading, schema)
+        twice = bool(forest or options.report)
+        inputs = Inputs(given, reading, schema, self._progress, twice, options.output, options.keep_features)
         with inputs:
-            kept = KeptRows(inputs) if keeps else None
             apply_last(inputs)
-            if settings:
+            if forest:
                 from gpu_iforest.tasks.fit.training import fit_inputs
 
-                check_outputs(inputs, options, None, keeps)
-                self._adopt(fit_inputs(inputs, settings, options.backend, healthy=False), inputs, flags)
+                checked_outputs(inputs, options, None, keeps)
+                fitted = fit_inputs(inputs, forest, options.backend, healthy=False)
+                self._adopt(fitted, inputs, flags)
                 inputs.options = replace(inputs.options, context=())  # The model has it now.
-                for line in self.fitted.lines()[:2]:
+                for line in fitted.lines()[:2]:
                     self._progress.say(line)
-            fitted, detailed = (
-                self.fitted if settings else None,
-                keeps and bool(inputs.paths or options.state or reading.skip_periods),
-            )
-            job = Job(
-                self.model,
-                inputs,
-                options,
-                self._file,
-                cluster,
-                fitted,
-                kept.opened if kept else None,
-                detailed,
-            )
-            return Result(job.run(), kept, frames)
+            detailed = keeps and bool(inputs.paths or options.state or reading.skip_periods)
+            job = Job(self.model, inputs, options, self._file, cluster, fitted, keeps, detailed)
+            return Result(job.run(), frames, levels)
 
-    def _inputs(self, data: Any, reading: ReadOptions, **how: Any) -> tuple[Inputs, list[Any]]:
-        """The inputs, and for each frame among them, itself and the columns that its index gave."""
-        given, frames = list(data) if isinstance(data, list | tuple | Iterator) else [data], []
-        for at, each in enumerate(given):
-            if not isinstance(each, str | os.PathLike):
-                from gpu_iforest.pipeline.frames import as_table, is_frame
-
-                if hasattr(each, "__dask_graph__"):
-                    raise InputError("a Dask collection has no rows yet: call compute(), or give its files")
-                if not is_frame(each := each.to_frame() if hasattr(each, "to_frame") else each):
-                    raise InputError(
-                        f"data must be a pandas, polars or Arrow frame, or a path; got {type(each).__name__}"
-                    )
-                given[at], levels = as_table(each, _wanted_levels(each, reading, how.get("schema")))
-                frames.append((each, levels))
-        return Inputs(given, reading, progress=self._progress, **how), frames
+    def _require_model(self) -> None:
+        if not hasattr(self, "model"):
+            raise InputError("this Monitor has no model yet: call fit, or Monitor.load")
 
     def save(self, path: PathName) -> None:
         """Write a model file, which the commands and `gpu_iforest.load` open too."""
-        from gpu_iforest.tasks.paths import check_model_path
-
-        if not hasattr(self, "model"):
-            raise InputError("this Monitor has no model yet: call fit first")
+        self._require_model()
         check_model_path(os.fspath(path), [], "path")
         self.model.save(path)
         self._file = os.fspath(path)
@@ -211,6 +170,24 @@ class Monitor:
         return monitor
 
 
+def _tables(data: Any, reading: ReadOptions, schema: Schema | None = None) -> tuple[list[Any], ...]:
+    """The paths and tables of some data, the frames among it, and the columns that the first's index gave."""
+    given = list(data) if isinstance(data, list | tuple | Iterator) else [data]
+    frames, levels = list[Any](), list[str]()
+    for at, each in enumerate(given):
+        if not isinstance(each, str | os.PathLike):
+            from gpu_iforest.pipeline.frames import as_table, is_frame
+
+            if hasattr(each, "__dask_graph__"):
+                raise InputError("a Dask collection has no rows yet: call compute(), or give its files")
+            if not is_frame(each := each.to_frame() if hasattr(each, "to_frame") else each):
+                kind = type(each).__name__
+                raise InputError(f"data must be a pandas, polars or Arrow frame, or a path; got {kind}")
+            given[at], own = as_table(each, _wanted_levels(each, reading, schema))
+            frames, levels = [*frames, each], levels if frames else own
+    return given, frames, levels
+
+
 def _wanted_levels(frame: Any, reading: ReadOptions, schema: Schema | None) -> tuple[str, ...]:
     """Numbers in a pandas index are no sensors, but they may be the group or the clock."""
     known = (schema.by, schema.time, *schema.left_out) if schema else ()
@@ -220,17 +197,15 @@ def _wanted_levels(frame: Any, reading: ReadOptions, schema: Schema | None) -> t
 
 
 def _checked(flags: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(flags.keys() - _DEFAULTS.keys()):
+    if unknown := sorted(flags.keys() - FLAGS.keys()):
         from difflib import get_close_matches
 
-        near = "".join(f"; did you mean {name!r}?" for name in get_close_matches(unknown[0], _DEFAULTS, 1))
+        near = "".join(f"; did you mean {name!r}?" for name in get_close_matches(unknown[0], FLAGS, 1))
         raise TypeError(f"there is no parameter {unknown[0]!r}{near}")
     return flags
 
 
+_DEFAULTS = {name: flag.default for name, flag in FLAGS.items()} | {"output": None}
 Monitor.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None if name == "output" else default)
-        for name, default in _DEFAULTS.items()
-    ]
+    [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=own) for name, own in _DEFAULTS.items()]
 )

@@ -7,10 +7,10 @@ import codecs
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from datetime import timedelta
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.methods import METHOD_NAMES
@@ -25,25 +25,47 @@ _ONE_NUMBER = r"[-+]?(?:\d+,\d+(?:e[-+]?\d+)?|\d{1,3}(?:[. ,]\d{3})+[.,]\d\d?|[1
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
 
-@dataclass(frozen=True)
-class Flag:
-    """`takes` names its value, or lists the choices; a switch takes nothing.
+class Flag(NamedTuple):
+    """`takes` names its value, or lists the choices; a switch takes nothing. A count is at least `least`.
 
-    `kind` is str, int, float or a `PathLike`, or None to leave the value as it is. A whole number is at least
-    `least`. With `joins`, several values make one, as in "A,B".
+    `kind` is what its field's type says: str, int or float, or None where there is no one kind.
     """
 
+    default: Any
     takes: str | tuple[str, ...] | None
     help: str
-    kind: type | None = str
-    least: int | None = None
-    short: str | None = None
-    joins: bool = False
+    least: int | None
+    kind: type | None
+
+    @classmethod
+    def of(cls, declared: Field[Any]) -> "Flag":
+        kind = next((each for each in (str, int, float) if declared.type in (each, each | None)), None)
+        return cls(declared.default, **declared.metadata, kind=kind)
+
+    def checked(self, name: str, value: Any) -> Any:
+        """A value from Python, as the command line would have given it."""
+        if hasattr(value, "columns"):  # Going through a frame would give its columns.
+            raise InputError(f"{name} takes no frame: write it to a file, and name that")
+        several = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        if self.default == ():
+            return tuple(_written(item) for item in several if item is not None)
+        if value is None:
+            return self.default
+        if self.kind is str:
+            value = ",".join(map(_written, several)) if several else None
+        if self.kind is float and not isinstance(value, Real):
+            raise InputError(f"{name} takes a number, not {value!r}")
+        if isinstance(self.takes, tuple) and value not in (self.default, *self.takes):
+            raise InputError(f"{name} takes {' or '.join(map(repr, self.takes))}, not {value!r}")
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if self.least is not None and not (whole and value >= self.least):
+            raise InputError(f"{name} must be a whole number of at least {self.least}; got {value!r}")
+        return value
 
 
-def flag(default: Any, takes: str | tuple[str, ...] | None, text: str, *how: Any, **more: Any) -> Any:
+def flag(default: Any, takes: str | tuple[str, ...] | None, text: str, least: int | None = None) -> Any:
     """A field that is a flag. One whose default is a tuple can be repeated."""
-    return field(default=default, metadata={"flag": Flag(takes, text, *how, **more)})
+    return field(default=default, metadata={"takes": takes, "help": text, "least": least})
 
 
 def as_flag(name: str) -> str:
@@ -55,30 +77,12 @@ class Options:
     """A record of flags. From Python, a list repeats one, and numbers and times stand for their text."""
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            value, declared = getattr(self, each.name), each.metadata["flag"]
-            if value is each.default or declared.takes is None:
-                continue
-            if hasattr(value, "columns"):  # Going through a frame would give its columns.
-                raise InputError(f"{as_flag(each.name)} takes no frame: write it to a file, and name that")
-            several = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-            if isinstance(each.default, tuple):
-                value = tuple(_written(item) for item in several if item is not None)
-            elif value is None:
-                value = each.default
-            elif declared.kind in (str, os.PathLike):
-                value = ",".join(map(_written, several)) if several else None
-            elif declared.kind is float and not isinstance(value, Real):
-                raise InputError(f"{as_flag(each.name)} takes a number, not {value!r}")
-            if isinstance(declared.takes, tuple) and value not in (each.default, *declared.takes):
-                choices = " or ".join(map(repr, declared.takes))
-                raise InputError(f"{as_flag(each.name)} takes {choices}, not {value!r}")
-            whole = isinstance(value, Integral) and not isinstance(value, bool)
-            if declared.least is not None and value is not None and not (whole and value >= declared.least):
-                raise InputError(
-                    f"{as_flag(each.name)} must be a whole number of at least {declared.least}; got {value!r}"
-                )
-            object.__setattr__(self, each.name, value)
+        for name, value in vars(self).items():
+            if value is not FLAGS[name].default and FLAGS[name].takes:
+                object.__setattr__(self, name, FLAGS[name].checked(as_flag(name), value))
+        for name in ("last", "settle", "remind"):
+            if (interval := getattr(self, name, None)) and not interval.strip()[-1:].isalpha():
+                raise InputError(f"--{name} needs a unit, as in 10min or 30d, and got {interval!r}")
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
@@ -87,9 +91,7 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         """The flags that aren't at their defaults."""
-        return {
-            each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
-        }
+        return {name: value for name, value in vars(self).items() if value != FLAGS[name].default}
 
 
 def _written(value: Any) -> str:
@@ -116,9 +118,7 @@ class ReadOptions(Options):
     steer: bool = flag(
         False, None, "Have the rows that --label marks steer the forest towards faults like them."
     )
-    by: str | None = flag(
-        None, "COLUMN", "One forest for each machine or mode named in this column.", joins=True
-    )
+    by: str | None = flag(None, "COLUMN", "One forest for each machine or mode named in this column.")
     time: str | None = flag(
         None, "COLUMN", "The time column, or several such as DATE,TIME or YEAR,MONTH,DAY."
     )
@@ -137,7 +137,7 @@ class ReadOptions(Options):
         (), "CONDITION", """Leave out the rows that fail this, such as "power > 0". "" is no condition."""
     )
     skip_periods: tuple[str, ...] = flag(
-        (), "FILE", "Leave out the periods in this file: start, end and perhaps group.", os.PathLike
+        (), "FILE", "Leave out the periods in this file: start, end and perhaps group."
     )
     settle: str | None = flag(
         None, "INTERVAL", "Also leave out the rows for this long, such as 10min, after those."
@@ -159,34 +159,13 @@ class ReadOptions(Options):
     decimal: str | None = flag(None, (".", ","), "The decimal mark.")
     encoding: str | None = flag(None, "NAME", "The text's encoding, such as utf-16 or cp1250.")
     sheet: str | None = flag(None, "NAME", "The sheet of a workbook, where several hold numbers.")
-    header_line: int | None = flag(None, "N", "The line with the names, or 0 for none.", int)
-    data_line: int | None = flag(None, "N", "The first line of readings.", int)
-
-    OF_REFERENCE: ClassVar = frozenset(
-        (
-            "columns",
-            "include",
-            "exclude",
-            "context",
-            "label",
-            "anomaly_label",
-            "normal_label",
-            "steer",
-            "since",
-            "until",
-            "last",
-            "skip_periods",
-        )
-    )
-    """The flags that choose what a fit learns from, and not how files are read."""
+    header_line: int | None = flag(None, "N", "The line with the names, or 0 for none.")
+    data_line: int | None = flag(None, "N", "The first line of readings.")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if re.fullmatch(r"[0.]+ *[a-z]*", self.settle or ""):  # No time at all, in place of a model's.
+        if re.fullmatch(r"[0.]+ *[a-z]*", _written(self.settle)):  # No time at all, in place of a model's.
             object.__setattr__(self, "settle", "")
-        for name, interval in (("--last", self.last), ("--settle", self.settle)):
-            if interval and not interval.strip()[-1:].isalpha():
-                raise InputError(f"{name} needs a unit, as in 10min or 30d, and got {interval!r}")
+        super().__post_init__()
         if self.time_format not in (None, "days", "seconds") and "%" not in (self.time_format or ""):
             raise InputError(
                 "--time-format takes days, seconds or a pattern such as '%d/%m/%Y %H:%M', "
@@ -227,10 +206,10 @@ class FitOptions(Options):
         ("auto", *METHOD_NAMES),
         "The kind of forest; auto is temporal for enough rows in time order, and otherwise robust.",
     )
-    trees: int = flag(100, "N", "Trees in the forest.", int, 1)
-    samples: int | None = flag(None, "N", "Rows that each tree is grown on.  [default: 256]", int, 1)
+    trees: int = flag(100, "N", "Trees in the forest.", 1)
+    samples: int | None = flag(None, "N", "Rows that each tree is grown on.  [default: 256]", 1)
     extension_level: int | str | None = flag(
-        None, "N|auto", "With --method extended, cuts mix N + 1 columns.  [default: all of them]", None
+        None, "N|auto", "With --method extended, cuts mix N + 1 columns.  [default: all of them]"
     )
     normals: str | None = flag(
         None,
@@ -246,7 +225,6 @@ class FitOptions(Options):
         None,
         "N",
         "Judge each row with the N - 1 before it; or, with --method streaming, forget rows after N more.",
-        int,
         4,
     )
     dictionary: str | None = flag(
@@ -255,16 +233,13 @@ class FitOptions(Options):
         "With --method functional, the shapes that curves are compared with.  [default: fourier]",
     )
     alpha: float | None = flag(
-        None, "A", "With --method functional, 0 for slopes to 1 for values.  [default: 0.5]", float
+        None, "A", "With --method functional, 0 for slopes to 1 for values.  [default: 0.5]"
     )
-    networks: int | None = flag(None, "N", "With --method deep, the random networks.  [default: 50]", int, 1)
+    networks: int | None = flag(None, "N", "With --method deep, the random networks.  [default: 50]", 1)
     contamination: float | str = flag(
-        "auto",
-        "SHARE",
-        "The share of training rows to flag; auto aims at 0.1% false alarms on new rows.",
-        None,
+        "auto", "SHARE", "The share of training rows to flag; auto aims at 0.1% false alarms on new rows."
     )
-    seed: int = flag(0, "N", "The same seed gives the same result.", int, 0)
+    seed: int = flag(0, "N", "The same seed gives the same result.", 0)
 
 
 @dataclass(frozen=True)
@@ -275,20 +250,16 @@ class ScoreOptions(Options):
         "-",
         "OUT",
         "A .csv or .parquet file, a folder ending in / for a file per input, or - for standard output.",
-        os.PathLike,
-        short="-o",
     )
     backend: str = flag("auto", BACKENDS, "Where rows are scored.")
-    threshold: float | None = flag(
-        None, "SCORE", "Alert above this score, not the model's own threshold.", float
-    )
+    threshold: float | None = flag(None, "SCORE", "Alert above this score, not the model's own threshold.")
     keep_features: bool = flag(False, None, "Write the sensors' columns too.")
     only_anomalies: bool = flag(False, None, "Write only alerts, with their file and row.")
-    top: int | None = flag(None, "K", "Write only the K highest scores, with their file and row.", int, 1)
-    explain: int | None = flag(None, "K", "Add each alert's top K sensors, with their shares.", int, 1)
-    events: str | None = flag(None, "FILE", "Write each event's times and top sensors.", os.PathLike)
-    report: str | None = flag(None, "FILE", "Write a page of charts, such as report.html.", os.PathLike)
-    min_run: int = flag(1, "N", "The fewest alerts that make an event.", int, 1)
+    top: int | None = flag(None, "K", "Write only the K highest scores, with their file and row.", 1)
+    explain: int | None = flag(None, "K", "Add each alert's top K sensors, with their shares.", 1)
+    events: str | None = flag(None, "FILE", "Write each event's times and top sensors.")
+    report: str | None = flag(None, "FILE", "Write a page of charts, such as report.html.")
+    min_run: int = flag(1, "N", "The fewest alerts that make an event.", 1)
     merge_gap: str = flag("10", "GAP", "The most rows, or a time such as 5min, between an event's alerts.")
     resume: bool = flag(
         False, None, "Skip inputs that were already scored with this model and these options."
@@ -296,16 +267,13 @@ class ScoreOptions(Options):
     severity: bool = flag(
         False, None, "Add each row's severity, in standard deviations from what was expected."
     )
-    sensors: str | None = flag(
-        None, "FILE", "Write each sensor's range now beside its reference.", os.PathLike
-    )
+    sensors: str | None = flag(None, "FILE", "Write each sensor's range now beside its reference.")
     state: str | None = flag(
         None,
         "FILE",
         "Go on from the runs before, which this file remembers, and score only the rows that are new.",
-        os.PathLike,
     )
-    incidents: str | None = flag(None, "FILE", "Write every incident, the open ones included.", os.PathLike)
+    incidents: str | None = flag(None, "FILE", "Write every incident, the open ones included.")
     limit: tuple[str, ...] = flag(
         (), "CONDITION", 'Open an incident on any watched row that meets this, such as "tank_c > 90".'
     )
@@ -325,8 +293,6 @@ class ScoreOptions(Options):
             raise InputError(
                 f"--merge-gap takes whole rows, or a time with a unit such as 5min, not {self.merge_gap!r}"
             )
-        if self.remind and not self.remind.strip()[-1:].isalpha():
-            raise InputError(f"--remind needs a unit, as in 12h or 1d, and got {self.remind!r}")
 
 
 @dataclass(frozen=True)
@@ -336,8 +302,8 @@ class Cluster(Options):
     `scheduler` may also be a Dask client.
     """
 
-    scheduler: Any = flag(None, "ADDRESS", "Score on the Dask cluster with this scheduler.", None)
-    workers: int | None = flag(None, "N", "Score in N processes on this machine.", int, 1)
+    scheduler: Any = flag(None, "ADDRESS", "Score on the Dask cluster with this scheduler.")
+    workers: int | None = flag(None, "N", "Score in N processes on this machine.", 1)
     devices: str | None = flag(
         None, "LIST", "Score in one process for each GPU: all, or numbers such as 0,1."
     )
@@ -346,3 +312,6 @@ class Cluster(Options):
         super().__post_init__()
         if len(self.given()) != 1:
             raise InputError("give one of --scheduler, --workers and --devices")
+
+
+FLAGS = {each.name: Flag.of(each) for record in Options.__subclasses__() for each in fields(record)}

@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import dask.dataframe as dd
+import matplotlib
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -18,8 +19,7 @@ import gpu_iforest
 from gpu_iforest import DataWarning, InputError, Monitor, TemporalIsolationForest
 from gpu_iforest.cli import cli
 from gpu_iforest.tables import reader
-from gpu_iforest.tasks.score.cluster import pieces
-from gpu_iforest.tasks.score.cluster.client import local_cluster
+from gpu_iforest.tasks.score.cluster import local_cluster, pieces
 from tests.cli.conftest import invoke
 from tests.plant import SENSORS, frame, load, save
 
@@ -158,6 +158,31 @@ def test_a_result_plots_a_sensor_and_shows_itself_as_the_report(monitor, rows):
     assert "machine b: heat read high" in result._repr_html_() and repr(result).startswith("Finding: machine")
     with pytest.raises(InputError, match="Near names: heat"):
         result.plot("haet")
+
+
+@pytest.mark.parametrize(
+    ("zone", "label", "tick"), [("Asia/Tokyo", "Time in UTC", "15:05"), (None, "", "00:05")]
+)
+def test_a_plot_says_when_its_times_are_in_utc(monitor, rows, zone, label, tick):
+    with matplotlib.rc_context({"timezone": "America/Lima"}):
+        figure = monitor.score(rows.assign(time=rows.time.dt.tz_localize(zone))).plot("heat", group="b")
+        figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert axes.get_xlabel() == label and tick in [each.get_text() for each in axes.get_xticklabels()]
+
+
+def test_frames_in_an_output_folder_are_csv_files(monitor, rows):
+    monitor.score(rows, output="one/")
+    monitor.score([rows[:400], rows[400:]], output="two/")
+    for part in (rows[:400], rows[400:]):
+        monitor.score(part, output="nights/", state="state.npz")
+    assert {path.as_posix(): len(load(path)) for path in Path().glob("*/[!.]*")} == {
+        "one/frame.csv": 900,
+        "two/frame-1.csv": 400,
+        "two/frame-2.csv": 500,
+        "nights/frame.csv": 400,
+        "nights/frame.2.csv": 500,
+    }
 
 
 def test_a_saved_monitor_is_a_model_for_the_commands(monitor, rows, folder):

@@ -1,8 +1,8 @@
 """The options that commands share. Those of `gpu_iforest.options` are made from their declarations there."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,44 +10,61 @@ import click
 
 from gpu_iforest.cli.console import console
 from gpu_iforest.errors import InputError
-from gpu_iforest.options import Cluster, FitOptions, ReadOptions, ScoreOptions, as_flag
+from gpu_iforest.options import FLAGS, FitOptions, ReadOptions, as_flag
 
 Decorator = Callable[[Any], Any]
+COUNT, PATH = click.IntRange(min=1), click.Path(readable=False, allow_dash=True)
 
 
 def together(*decorators: Decorator) -> Decorator:
     """Several options as one decorator, listed in the order given."""
-
-    def decorate(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
+    return lambda command: reduce(lambda decorated, each: each(decorated), reversed(decorators), command)
 
 
-def option(flag: str, metavar: str | None, text: str, **how: Any) -> Decorator:
-    """An option that shows its default. One with neither a `metavar` nor a type is a switch."""
-    if metavar is None and "type" not in how:
-        how["is_flag"] = True
-    return click.option(*flag.split(), metavar=metavar, help=text, show_default="default" in how, **how)
+def option(flag: str, takes: str | tuple[str, ...] | None, text: str, **how: Any) -> Decorator:
+    """An option that shows its default. `takes` is as in `Flag`."""
+    if isinstance(takes, tuple):
+        how["type"] = click.Choice(takes)
+    else:
+        how |= {"metavar": takes} if takes else {"is_flag": True}
+    text += " Repeatable." * how.get("multiple", False)
+    return click.option(*flag.split(), help=text, show_default="default" in how, **how)
 
 
-def _contamination(context: click.Context, parameter: click.Parameter, text: str) -> float | str:
+def declared(*names: str, **changes: Any) -> Decorator:
+    """The options of these names."""
+    return together(*(_declared(name, changes) for name in names))
+
+
+def all_of(record: Any, but: Collection[str] = ()) -> Decorator:
+    return declared(*(each.name for each in fields(record) if each.name not in but))
+
+
+def _declared(name: str, changes: dict[str, Any]) -> Decorator:
+    flag = FLAGS[name]
+    how: dict[str, Any] = {"multiple": flag.default == () or name == "by"}
+    if flag.takes in ("FILE", "OUT"):
+        how["type"] = click.Path(exists=how["multiple"], readable=False, allow_dash=True)
+    elif flag.takes:
+        how["type"] = _TYPES.get(name, flag.kind) if flag.least is None else click.IntRange(min=flag.least)
+    if flag.takes and flag.default not in (None, ()):
+        how["default"] = flag.default
+    return option("-o " * (name == "output") + as_flag(name), flag.takes, flag.help, **how | changes)
+
+
+def _share(text: str) -> float | str:
     if text.strip().lower() == "auto":
         return "auto"
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        raise click.BadParameter(f"{text!r} is neither auto nor a share such as 0.01 or 1%") from None
+        raise ValueError(f"{text!r} is neither auto nor a share such as 0.01 or 1%") from None
 
 
-def _level(context: click.Context, parameter: click.Parameter, text: str | None) -> int | str | None:
-    if text is None or text.strip().lower() == "auto":
-        return text and "auto"
-    if not text.strip().isdecimal():
-        raise click.BadParameter(f"{text!r} is neither auto nor a whole number from 0")
-    return int(text)
+def _level(text: str) -> int | str:
+    if (word := text.strip().lower()) != "auto" and not word.isdecimal():
+        raise ValueError(f"{text!r} is neither auto nor a whole number from 0")
+    return word if word == "auto" else int(word)
 
 
 def _model(context: click.Context, parameter: click.Parameter, path: str) -> str:
@@ -61,53 +78,23 @@ def _model(context: click.Context, parameter: click.Parameter, path: str) -> str
     return path
 
 
-def _quieten(context: click.Context, parameter: click.Parameter, quiet: bool) -> None:
-    console.quiet = quiet
+def _of_console(flag: str, text: str) -> Decorator:
+    """A switch that is the console's, and not the command's."""
+    return option(
+        flag, None, text, expose_value=False, callback=lambda _, own, on: setattr(console, own.name, on)
+    )
 
 
-_FIELDS = {
-    each.name: each for record in (ReadOptions, FitOptions, ScoreOptions, Cluster) for each in fields(record)
-}
-_CALLBACKS = {"contamination": _contamination, "extension_level": _level}
+_TYPES = {"contamination": _share, "extension_level": _level}
 
-
-def declared(*names: str) -> Decorator:
-    """The options of these names."""
-    return together(*map(_declared, names))
-
-
-def _declared(name: str) -> Decorator:
-    default, flag = _FIELDS[name].default, _FIELDS[name].metadata["flag"]
-    how: dict[str, Any] = {"multiple": default == () or flag.joins, "callback": _CALLBACKS.get(name)}
-    if isinstance(flag.takes, tuple):
-        how["type"] = click.Choice(flag.takes)
-    elif flag.kind is os.PathLike:
-        how["type"] = click.Path(exists=default == (), readable=False, allow_dash=True)
-    elif flag.takes is not None:
-        how["type"] = (flag.kind or str) if flag.least is None else click.IntRange(min=flag.least)
-    if default not in (None, ()) and flag.takes is not None:
-        how["default"] = default
-    spelled, text = f"{flag.short or ''} {as_flag(name)}", flag.help + " Repeatable." * how["multiple"]
-    return option(spelled, None if isinstance(flag.takes, tuple) else flag.takes, text, **how)
-
-
-def all_of(record: Any, *but: str) -> Decorator:
-    return declared(*(each.name for each in fields(record) if each.name not in but))
-
-
-COUNT = click.IntRange(min=1)
-
-inputs = click.argument(
-    "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False)
-)
-model = click.argument("model", type=click.Path(readable=False), callback=_model)
-as_json = option("--json as_json", None, "Print the summary as JSON.")
-quiet = option(
-    "-q --quiet", None, "Print only findings, warnings and errors.", callback=_quieten, expose_value=False
-)
+inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+model = click.argument("model", type=PATH, callback=_model)
+model_and_inputs = together(model, inputs)
+as_json = _of_console("--json as_json", "Print the summary as JSON.")
+quiet = _of_console("-q --quiet", "Print only findings, warnings and errors.")
 paging = option(
     "--fail-on-anomaly", None, "Exit with 3 when a sensor's trouble pages, or with 4 when blindness does."
 )
 fitting = together(all_of(FitOptions), declared("context", "steer"))
-reading = all_of(ReadOptions, "context", "steer")
-common = together(declared("backend"), as_json, quiet, reading)
+printing = together(as_json, quiet)
+common = together(printing, all_of(ReadOptions, but=("context", "steer")))

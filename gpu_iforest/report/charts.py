@@ -2,9 +2,10 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ INK, ALERT, USUAL, GREY, EXPECTED = "#23527c", "#c2331f", "#dcebdc", "#66707a", 
 BAR_INCHES, LANE_INCHES, AXIS_INCHES = 0.24, 1.15, 0.45
 LARGEST = 1e300  # that can be drawn without overflow
 DRAWABLE_DATES = np.array(["1800", "2300"], "datetime64[us]").view(np.int64)
+_UNITS = {Clock.NONE: "Row", Clock.ELAPSED: "Seconds", Clock.LOCAL: "", Clock.UTC: "Time in UTC"}
+_BAR: Any = {"alpha": 0.55, "linewidth": 8, "solid_capstyle": "butt", "marker": "|", "markersize": 8}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
@@ -65,17 +68,17 @@ class TimeAxis:
         return x, np.where(np.abs(y) < LARGEST, y, np.nan)
 
     def label(self, axes: Axes, shown: bool = True) -> None:
+        axes.set_xlabel(_UNITS[self.clock] * shown, labelpad=1)
         if self.clock.dated:
-            locator = dates.AutoDateLocator(minticks=4, maxticks=10)
+            locator = dates.AutoDateLocator(UTC, minticks=4, maxticks=10)
             clock = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S.%f"]
             day = ["", "%Y", "%Y", "%d %b %Y", "%d %b %Y", "%d %b %Y"]
             zero = [clock[0], "%Y", *clock[2:3] * 2, *clock[4:]]
             axes.xaxis.set_major_locator(locator)
-            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, None, clock, day, zero))
+            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, UTC, clock, day, zero))
         else:
             axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=self.clock is Clock.NONE))
             axes.xaxis.set_major_formatter("{x:,.10g}")
-            axes.set_xlabel(("Row" if self.clock is Clock.NONE else "Seconds") * shown, labelpad=1)
         if not shown:
             axes.xaxis.set_major_formatter(ticker.NullFormatter())
 
@@ -85,12 +88,8 @@ def _lanes(axis: TimeAxis, heights: Sequence[float], period: Sequence[int]) -> t
     height, lanes = sum(heights) + AXIS_INCHES, []
     figure, margin = Figure((8.6, height)), max((period[1] - period[0]) // 100, 1)
     for at, own in enumerate(heights):
-        bottom = AXIS_INCHES + sum(heights[at + 1 :])
-        lanes.append(
-            axes := figure.add_axes(
-                (0.085, bottom / height, 0.895, (own - 0.16 * bool(at or own == LANE_INCHES)) / height)
-            )
-        )
+        bottom, gap = AXIS_INCHES + sum(heights[at + 1 :]), 0.16 * bool(at or own == LANE_INCHES)
+        lanes.append(axes := figure.add_axes((0.085, bottom / height, 0.895, (own - gap) / height)))
         axes.set_xlim(*axis.places([period[0] - margin, period[1] + margin]))
         axes.yaxis.set_major_locator(ticker.MaxNLocator(3))
         axes.yaxis.set_major_formatter(lambda value, _: f"{float(f'{value:.11g}'):.11g}")
@@ -99,30 +98,19 @@ def _lanes(axis: TimeAxis, heights: Sequence[float], period: Sequence[int]) -> t
 
 
 def overview(
-    axis: TimeAxis, period: Sequence[int], points: np.ndarray, thresholds: np.ndarray, bars: Sequence[Any]
+    axis: TimeAxis, period: Sequence[int], points: np.ndarray, thresholds: np.ndarray, bars: Mapping[str, Any]
 ) -> str:
     """A bar for each incident, and below them the score.
 
     Each of the `bars` has a sensor's incidents: start, end, whether it is an anomaly, and its pages' times.
     """
     figure, lanes = _lanes(axis, [BAR_INCHES * len(bars)] * bool(bars) + [LANE_INCHES], period)
-    for row, incidents in enumerate(bars):
+    for row, incidents in enumerate(bars.values()):
         lanes[0].axhline(row, color="#e2e6ea", linewidth=0.6, zorder=0)
         for start, end, anomaly, pages in incidents:
-            ends = axis.places(np.clip([start, end], period[0], period[1]))
-            lanes[0].plot(
-                ends,
-                [row, row],
-                color=ALERT if anomaly else GREY,
-                alpha=0.55,
-                linewidth=8,
-                solid_capstyle="butt",
-                marker="|",
-                markersize=8,
-            )
-            lanes[0].plot(
-                axis.places(pages[:200]), np.full(len(pages[:200]), row), "d", color="#1c2630", markersize=3.5
-            )
+            ends, pages = axis.places(np.clip([start, end], period[0], period[1])), axis.places(pages[:200])
+            lanes[0].plot(ends, [row, row], color=ALERT if anomaly else GREY, **_BAR)
+            lanes[0].plot(pages, np.full(len(pages), row), "d", color="#1c2630", markersize=3.5)
     if bars:
         lanes[0].set(ylim=(len(bars) - 0.5, -0.5), yticks=[])
         lanes[0].spines["left"].set_visible(False)
@@ -161,18 +149,10 @@ def sensor_figure(
         lanes = [given] if given else figure.subplots(count, sharex=True, squeeze=False)[:, 0]
         for axes, (title, points, usual) in zip(lanes, panels, strict=False):
             _sensor(axes, axis, points, 0, usual)
-            alerts, low, high = points["high"][:, -1] > 0, points["low"][:, 0], points["high"][:, 0]
-            worst = np.where(
-                np.abs(high - points["sample"][:, 0]) < np.abs(low - points["sample"][:, 0]), low, high
-            )
-            axes.plot(
-                axis.places(points["time"][alerts]),
-                worst[alerts],
-                ".",
-                color=ALERT,
-                markersize=4,
-                label="alert",
-            )
+            alerts = points[points["high"][:, -1] > 0]
+            low, high, expected = (alerts[field][:, 0] for field in ("low", "high", "sample"))
+            worst = np.where(np.abs(high - expected) < np.abs(low - expected), low, high)
+            axes.plot(axis.places(alerts["time"]), worst, ".", color=ALERT, markersize=4, label="alert")
             axes.set_ylabel(name, parse_math=False)
             axes.set_title(title, parse_math=False, loc="left")
             axis.label(axes)
@@ -188,13 +168,8 @@ def _sensor(axes: Axes, axis: TimeAxis, points: np.ndarray, lane: int, usual: np
     if (np.abs(usual) < LARGEST).all():
         axes.axhspan(*usual, color=USUAL, zorder=0, label="usual range")
     for beyond, level, marker in ((high >= LARGEST, 0.95, "^"), (low <= -LARGEST, 0.05, "v")):
-        axes.plot(
-            axis.places(times[beyond]),
-            np.full(beyond.sum(), level),
-            marker,
-            color=ALERT,
-            transform=axes.get_xaxis_transform(),
-        )
+        at = axis.places(times[beyond])
+        axes.plot(at, np.full(len(at), level), marker, color=ALERT, transform=axes.get_xaxis_transform())
     axes.set_ylim(axes.get_ylim())  # a wild prediction must not flatten the readings
     axes.plot(*axis.line(times, points["sample"][:, lane]), color=EXPECTED, linewidth=0.8, label="expected")
 

@@ -1,7 +1,7 @@
 """Comparing methods on files. This needs scikit-learn."""
 
-from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,38 +9,30 @@ from gpu_iforest.detectors import METHODS
 from gpu_iforest.errors import InputError
 from gpu_iforest.options import ReadOptions
 from gpu_iforest.pipeline.groups import Groups
-from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.inputs import Progress
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Series, settling_time
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
 from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tasks.fit.sample import Sample
-from gpu_iforest.tasks.periods import apply_last
+from gpu_iforest.tasks.periods import opened
 
 
-def compare_files(
-    names: Iterable[PathName], reading: ReadOptions, trials: Trials, progress: Progress = SILENT
-) -> Comparison:
+def compare_files(names: Any, reading: ReadOptions, trials: Trials, progress: Progress) -> Comparison:
     """Compare methods on the inputs' rows, or on an even sample if they are more than a fit would take."""
     if reading.by:
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")
-    if reading.context:
-        raise InputError("--context is for fit and detect")
     column, count, sample = LabelReader.of(reading), 0, None
-    with Inputs(names, reading, None, progress) as inputs:
-        apply_last(inputs)
-        inputs.survey(strict=True)
+    with opened(names, reading, None, progress) as inputs:
         for readings in Series(inputs, Groups([""]), "Reading").blocks():
             if sample is None:
                 schema = readings.batches[0][1].source.schema
-                sample, preparer = (
-                    Sample(len(schema.features) + 1, trials.seed),
-                    Preparer(schema.stepped_features, 0, settling_time(reading.settle)),
-                )
+                sample = Sample(len(schema.features) + 1, trials.seed)
+                preparer = Preparer(schema.stepped_features, 0, settling_time(reading.settle))
             # As a last column, a label is sampled with its row. It is never NaN, so empty rows stay in place.
             block, numbers = preparer.prepare(readings), np.nan_to_num(readings.gathered(column.read), nan=-1)
             sample.add(block, np.column_stack([block.measured, numbers]))
-            count, sensors = count + len(readings), schema.features
+            count += len(readings)
     if sample is None or not count:
         raise InputError("there is no row to compare the methods on")
     _, rows = next(sample.take())
@@ -49,7 +41,6 @@ def compare_files(
             f"--method {ordered[0]} needs consecutive rows, and only a sample of {len(rows):,} fits: "
             "choose a shorter period with --since and --until"
         )
-    labels = (
-        Labels(np.where(rows[:, -1] < 0, np.nan, rows[:, -1]), *column.finish()) if reading.label else None
-    )
-    return replace(compare_rows(rows[:, :-1], labels, trials, sensors), input_rows=count)
+    truth = np.where(rows[:, -1] < 0, np.nan, rows[:, -1])
+    labels = Labels(truth, *column.finish()) if reading.label else None
+    return replace(compare_rows(rows[:, :-1], labels, trials, schema.features), input_rows=count)

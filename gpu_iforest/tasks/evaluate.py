@@ -13,7 +13,6 @@ from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.health.charts import LONG
 from gpu_iforest.health.faults import Fault, Outcomes, Track, event_lines, totals
 from gpu_iforest.health.incidents import ANOMALY
-from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
@@ -23,8 +22,8 @@ from gpu_iforest.tables import Batch
 from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tables.names import Names
 from gpu_iforest.tables.periods import Periods, Spans
-from gpu_iforest.tasks.periods import apply_last, planned_times
-from gpu_iforest.tasks.score.watching import watch_for
+from gpu_iforest.tasks.periods import opened, planned_times
+from gpu_iforest.tasks.score.steps import watch_for
 from gpu_iforest.wording import counted
 
 
@@ -64,8 +63,7 @@ def evaluate_files(
             "fit it again with the same --label"
         )
     column = LabelReader.of(reading)
-    with Inputs(names, reading, scorer.schema, progress) as inputs:
-        apply_last(inputs)
+    with opened(names, reading, scorer.schema, progress) as inputs:
         judge = Judge(scorer, inputs, options, Periods.read(faults) if faults else column.read)
     return judge.verdict((["in a fault"], ["the others"]) if faults else column.finish(), goals)
 
@@ -81,16 +79,11 @@ class Judge:
     """
 
     def __init__(
-        self,
-        scorer: Scorer,
-        inputs: Inputs,
-        options: ScoreOptions,
-        known: Periods | Callable[[Batch], np.ndarray],
+        self, scorer: Scorer, inputs: Inputs, options: ScoreOptions, known: Periods | Callable[[Batch], Any]
     ) -> None:
         self._scorer, self._options, self._known = scorer, options, known
         self._spans: dict[int, Spans] = {}
-        self._watch: Watch = watch_for(scorer, inputs.options, options)
-        inputs.survey(strict=True)
+        self._watch = watch_for(scorer, inputs.options, options)
         self._watch.begin(inputs.names)
         self._blocks: list[_Rows] = []
         for block in scorer.through(inputs, scorer.series(inputs)):
@@ -106,16 +99,12 @@ class Judge:
         if isinstance(known, Periods):
             for number, batch in readings.batches:
                 self._spans[number] = self._spans.get(number) or known.of(batch.source)
-            truth, places = (
-                np.concatenate([read(self._spans[number], batch) for number, batch in readings.batches])
-                for read in (Spans.holds, Spans.positions)
-            )
+            truth = np.concatenate([self._spans[at].holds(batch) for at, batch in readings.batches])
+            places = np.concatenate([self._spans[at].positions(batch) for at, batch in readings.batches])
         else:
             truth = readings.gathered(known)
-        breaks, times = (
-            np.zeros(len(block.times), bool),
-            block.times + watch.offsets.get(readings.batches[0][0], 0),
-        )
+        times = block.times + watch.offsets.get(readings.batches[0][0], 0)
+        breaks = np.zeros(len(times), bool)
         breaks[watch.events.breaks(block)] = True
         found = map(block.in_order, (times, breaks, block.scores, block.alerts), (0, False, np.nan, False))
         self._blocks.append(
@@ -124,11 +113,8 @@ class Judge:
 
     def verdict(self, kinds: tuple[list[str], list[str]], goals: Goals) -> Backtest:
         """`kinds` are the labels of anomalies and of normal rows."""
-        known, scorer, every = (
-            self._known,
-            self._scorer,
-            _Rows(*map(np.concatenate, zip(*self._blocks, strict=True))),
-        )
+        known, scorer = self._known, self._scorer
+        every = _Rows(*map(np.concatenate, zip(*self._blocks, strict=True)))
         runs, pages = Runs.of(every.groups), self._watch.wording.together(self._watch.incidents.pages)
         grouped, parts, explained = [*map(runs.gathered, every)], [], set()
         met: dict[int, list[tuple[Track, slice]]] = defaultdict(list)
@@ -148,19 +134,16 @@ class Judge:
             raise InputError(f"no row of the inputs lies in a period of {known.name}")
         if isinstance(known, Periods) and (unmet := len(known) - len(met)):
             warnings.warn(f"left out: {counted(unmet, 'fault')} of {known.name} with no row", DataWarning, 3)
-        false = [
-            page[0].incident.kind == ANOMALY
-            for page in pages
-            if explained.isdisjoint((each.incident.group, each.time) for each in page)
-        ]
+        false = [page for page in pages if not explained & {(one.incident.group, one.time) for one in page}]
+        false_pages = sum(page[0].incident.kind == ANOMALY for page in false)
         alike = not scorer.model.by or self._options.threshold is not None
         threshold = float(scorer.thresholds[0]) if alike else None
         return Backtest(
             **vars(measure(every.scores, every.alerts, Labels(every.truth, *kinds), threshold, goals)),
             faults=[Fault.of(met[fault]) for fault in sorted(met)],
             parts=[outcome for _, outcome in sorted(parts, key=lambda part: part[0])],
-            false_pages=sum(false),
-            blind_pages=len(false) - sum(false),
+            false_pages=false_pages,
+            blind_pages=len(false) - false_pages,
         )
 
     def _track(self, group: int, own: _Rows, pages: list[Any]) -> Track:
@@ -190,7 +173,6 @@ class Judge:
             own = (spans.groups == "") | (spans.groups == group) | (not group)
             for period in np.flatnonzero(own & (firsts < stops)).tolist():
                 inside = at.start + order[firsts[period] : stops[period]]
-                found[period] = slice(
-                    found[period].start if period in found else inside.min(), inside.max() + 1
-                )
+                first = found[period].start if period in found else inside.min()
+                found[period] = slice(first, inside.max() + 1)
         return found

@@ -10,7 +10,7 @@ import numpy as np
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.groups import UNSEEN
-from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.inputs import Progress
 from gpu_iforest.pipeline.readings import LEFT_OUT_BY
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings
@@ -18,7 +18,7 @@ from gpu_iforest.review.tracing import Trace, trace
 from gpu_iforest.tables import ReadOptions, expand_inputs
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.tables.names import group_codes
-from gpu_iforest.tasks.periods import apply_last
+from gpu_iforest.tasks.periods import opened
 from gpu_iforest.wording import aligned, counted
 
 
@@ -37,26 +37,20 @@ class Explained:
 
     def to_dict(self) -> dict[str, Any]:
         """JSON has no NaN or infinity: the one becomes null, and the other text."""
-        return json.loads(
-            json.dumps(asdict(self)), parse_constant={"Infinity": "inf", "-Infinity": "-inf"}.get
-        )
+        spelled = {"Infinity": "inf", "-Infinity": "-inf"}
+        return json.loads(json.dumps(asdict(self)), parse_constant=spelled.get)
 
     def lines(self) -> Iterator[str]:
         about = ", ".join(filter(None, (self.time, self.group)))
-        yield (
-            f"Row {self.row}{f' ({about})' if about else ''} scores {self.anomaly_score:.3f}: "
-            f"{'an alert, above' if self.is_anomaly else 'no alert, as it is not above'} "
-            f"the threshold of {self.threshold:.3f}."
-        )
+        verdict = "an alert, above" if self.is_anomaly else "no alert, as it is not above"
+        row = f"Row {self.row}{about and f' ({about})'}"
+        yield f"{row} scores {self.anomaly_score:.3f}: {verdict} the threshold of {self.threshold:.3f}."
         top = [each for each in self.sensors if each.share >= NOTABLE_SHARE] or self.sensors[:1]
         named = (f"{each.sensor} {each.share:.0%}{f' ({each.view})' * bool(each.view)}" for each in top)
         yield f"Top sensors: {', '.join(named)}."
         yield ""
-        table = [("Sensor", "Share", "Reading", "Usual range", "")]
-        table += [
-            (each.sensor, f"{each.share:.0%}", each.shown, each.usual, each.verdict) for each in self.sensors
-        ]
-        yield from aligned(table, "<>><<")
+        rows = [(one.sensor, f"{one.share:.0%}", one.shown, one.usual, one.verdict) for one in self.sensors]
+        yield from aligned([("Sensor", "Share", "Reading", "Usual range", ""), *rows], "<>><<")
         if self.path is not None:
             whose = " of the level's forest" * any(each.view for each in self.sensors)
             yield from ("", f"Shortest path, in tree {self.path.tree}{whose}:", *str(self.path).split("\n"))
@@ -65,20 +59,14 @@ class Explained:
 
 
 def explain_row(
-    model: PathName,
-    names: Sequence[str],
-    row: int,
-    reading: ReadOptions | None = None,
-    progress: Progress = SILENT,
+    model: str, names: Sequence[str], row: int, reading: ReadOptions, progress: Progress
 ) -> Explained:
     """`row` counts the last input's rows of readings from 1, as source_row and peak_row do."""
     scorer, last, passed = Scorer(Model.load(model), reading), 0, 0
     name, *others = expand_inputs(names[-1:])
     if others:
         raise InputError(f"{names[-1]} holds {len(others) + 1:,} tables; name the one with the row after it")
-    with Inputs([name, *names[:-1]], reading, scorer.schema, progress) as inputs:
-        apply_last(inputs)
-        inputs.survey(strict=True)
+    with opened([name, *names[:-1]], reading, scorer.schema, progress) as inputs:
         for block in scorer.series(inputs, "Reading").blocks():
             numbers = block.gathered(lambda batch: batch.rows) * (block.inputs == inputs.names.index(name))
             if len(rows := np.flatnonzero(numbers == row)):
@@ -96,16 +84,11 @@ def explain_row(
 
 
 def _explained(scorer: Scorer, block: Scored, rows: np.ndarray, row: int) -> Explained:
-    # With --pivot, groups share a row's number.
-    chosen, model = (
-        int(rows[np.argmax(np.nan_to_num(block.in_order(block.scores, np.nan)[rows], nan=-1))]),
-        scorer.model,
-    )
-    batch = next(
-        batch.take(np.array([chosen - span.start]))
-        for _, batch, span in block.readings.spans()
-        if chosen < span.stop
-    )
+    """With --pivot, several groups' `rows` share one number. The highest score among them is explained."""
+    model, scores = scorer.model, np.nan_to_num(block.in_order(block.scores, np.nan)[rows], nan=-1)
+    chosen = int(rows[scores.argmax()])
+    _, batch, span = next(each for each in block.readings.spans() if chosen < each[2].stop)
+    batch = batch.take(np.array([chosen - span.start]))
     if (group := int(block.readings.groups[chosen])) == UNSEEN:
         name = group_codes(batch.table, batch.source.by_columns)[1][0]
         raise InputError(f"row {row} has no score: the model has no forest for {model.by} {name!r}")
@@ -117,11 +100,9 @@ def _explained(scorer: Scorer, block: Scored, rows: np.ndarray, row: int) -> Exp
     detector, values = scorer.detectors[group], block.features[block.own][at]
     shares, views = scorer.shares(np.array([group]), scorer.standalone(block, np.array([at])))
     sensors = readings(scorer.schema, detector, block.measured[at], shares[0], views[0])
-    followers = detector.context.followers if detector.context else ()
-    names = [
-        name + " (spreads from expected)" * (at in followers)
-        for at, name in enumerate(scorer.schema.features)
-    ]
+    names = list(scorer.schema.features)
+    for follower in detector.context.followers if detector.context else ():
+        names[follower] += " (spreads from expected)"
     return Explained(
         row,
         trimmed(batch.written_times())[0].as_py() if batch.source.time_columns else None,

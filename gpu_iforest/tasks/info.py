@@ -6,12 +6,12 @@ from dataclasses import fields
 from typing import Any
 
 from gpu_iforest import __version__, backends
-from gpu_iforest.detectors import Detector, Model
+from gpu_iforest.detectors import Detector, Model, Reference
 from gpu_iforest.pipeline.inputs import PathName
 from gpu_iforest.pipeline.schema import column_facts, schema_of
 from gpu_iforest.review.ranges import reference_facts, sensor_limits
 from gpu_iforest.tables import ReadOptions, Schema
-from gpu_iforest.tasks.fit.fitted import chosen_level
+from gpu_iforest.tasks.fit.training import chosen_level
 from gpu_iforest.wording import counted
 
 _REMEMBERED = [each.name for each in fields(Schema) if each.name in vars(ReadOptions()).keys() - {"context"}]
@@ -36,27 +36,15 @@ def model_facts(path: PathName) -> dict[str, Any]:
         "reading": {name: getattr(schema, name) for name in _REMEMBERED if getattr(schema, name)},
         "limits": model.limits,
     }
-    each = {
-        name: _detector_facts(detector)
-        | {"reference": reference_facts(detector, reference)}
-        | {"sensors": _sensor_facts(detector, schema)}
-        for (name, detector), reference in zip(model.detectors.items(), model.references, strict=True)
-    }
+    pairs = zip(model.detectors.items(), model.references, strict=True)
+    each = {name: _detector_facts(detector, reference, schema) for (name, detector), reference in pairs}
     return facts | (each[""] if model.by is None else {"groups": each})
 
 
-def _sensor_facts(detector: Detector, schema: Schema) -> dict[str, Any]:
+def _detector_facts(detector: Detector, reference: Reference, schema: Schema) -> dict[str, Any]:
     """A column of states has no range, and the figures of a counter are those of its steps."""
-    found = sensor_limits(detector, schema.sensors)
-    return {
-        name: each | {"steps": name in schema.steps}
-        for name, each in found.items()
-        if name not in schema.states
-    }
-
-
-def _detector_facts(detector: Detector) -> dict[str, Any]:
-    level = chosen_level(detector)
+    level, sensors = chosen_level(detector), sensor_limits(detector, schema.sensors)
+    ranged = [name for name in sensors if name not in schema.states]
     return {
         **({} if level is None else {"chosen_extension_level": level}),
         "samples": detector.forest.samples,
@@ -64,6 +52,8 @@ def _detector_facts(detector: Detector) -> dict[str, Any]:
         "threshold_rows": detector.calibration.rows,
         "flagged_share": detector.calibration.flagged,
         "expected_share": detector.calibration.expected,
+        "reference": reference_facts(detector, reference),
+        "sensors": {name: sensors[name] | {"steps": name in schema.steps} for name in ranged},
     }
 
 

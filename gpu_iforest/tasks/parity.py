@@ -1,7 +1,7 @@
 """Checking that every backend that runs here agrees with NumPy on the user's own rows."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,28 +9,26 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.detectors import Detector, Model
 from gpu_iforest.errors import BackendError, InputError
-from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.inputs import Progress
 from gpu_iforest.pipeline.prepare import Run
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tasks.periods import apply_last
+from gpu_iforest.tasks.periods import opened
 from gpu_iforest.wording import counted
 
 ORACLE = "numpy"
-SCORE_TOLERANCE = 1e-12
 SHOWN_ROWS = 10
 
 
 @dataclass
 class Comparison:
-    """One backend against the oracle. A row differs in its path length, its alert, or its score."""
+    """One backend against the oracle. A row differs in its path length or its score."""
 
     backend: str
     unusable: str | None = None
     rows: int = 0
     seconds: float = 0.0
     differing: int = 0
-    largest_score_difference: float = 0.0
     examples: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
@@ -38,10 +36,9 @@ class Comparison:
             return [f"{self.backend:<6} not checked: {self.unusable}"]
         if not self.rows:
             return [f"{self.backend:<6} {self.examples[0]}"]
-        verdict = f"{self.differing:,} differ; scores within {self.largest_score_difference:.1g}"
+        verdict = "the reference" if self.backend == ORACLE else f"{self.differing:,} differ"
         rate = f"{counted(self.rows, 'row')} at {self.rows / self.seconds:,.0f} rows/s"
-        head = f"{self.backend:<6} {rate}: {'the reference' if self.backend == ORACLE else verdict}"
-        return [head, *(f"       {example}" for example in self.examples)]
+        return [f"{self.backend:<6} {rate}: {verdict}", *(f"       {each}" for each in self.examples)]
 
     def measure(self, detector: Detector, series: Run) -> tuple[np.ndarray, np.ndarray]:
         """Path lengths and scores. Only the second call is timed, as the first may start the backend."""
@@ -54,23 +51,16 @@ class Comparison:
 
 
 def check_parity(
-    model: PathName,
-    names: Iterable[PathName],
-    reading: ReadOptions | None = None,
-    required: Sequence[str] = (),
-    progress: Progress = SILENT,
+    model: str, names: Sequence[str], reading: ReadOptions, required: Sequence[str], progress: Progress
 ) -> list[Comparison]:
     """Score the inputs on every usable backend. One that is `required` and can't run is an error."""
-    loaded = Model.load(model)
+    scorer = Scorer(Model.load(model), reading)
     comparisons = [Comparison(name, backends.unusable(name)) for name in reversed(backends.BACKENDS[1:])]
     for comparison in comparisons:
         if comparison.unusable and comparison.backend in required:
             raise BackendError(f"--require {comparison.backend} can't be met: {comparison.unusable}")
     usable = [comparison for comparison in comparisons if not comparison.unusable]
-    scorer = Scorer(loaded, reading)
-    with Inputs(names, reading, scorer.schema, progress) as inputs:
-        apply_last(inputs)
-        inputs.survey(strict=True)
+    with opened(names, reading, scorer.schema, progress) as inputs:
         for readings in scorer.series(inputs, "Checking").blocks():
             block, files = scorer.preparer.prepare(readings), np.array(inputs.names, object)[readings.inputs]
             places = np.stack([files, readings.gathered(lambda batch: batch.rows)], axis=1)[block.rows]
@@ -92,11 +82,8 @@ def _compare(usable: list[Comparison], detector: Detector, rows: Run, places: np
             comparison.examples = [str(error)]
             continue
         same = np.isclose(paths, true_paths, rtol=0, atol=0, equal_nan=True)
-        same &= np.isclose(scores, true_scores, rtol=0, atol=SCORE_TOLERANCE, equal_nan=True)
-        same &= (scores > detector.threshold) == (true_scores > detector.threshold)
+        same &= np.isclose(scores, true_scores, rtol=0, atol=0, equal_nan=True)
         comparison.differing += int((~same).sum())
-        largest = np.fmax.reduce(np.abs(scores - true_scores), initial=comparison.largest_score_difference)
-        comparison.largest_score_difference = float(largest)
         comparison.examples += [
             f"{places[at, 0]}, row {places[at, 1]}: path {paths[at]} and score {scores[at]}, "
             f"not {true_paths[at]} and {true_scores[at]}"

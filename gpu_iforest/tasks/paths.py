@@ -1,4 +1,4 @@
-"""Which file each input's result goes to, checked before any work is done."""
+"""Where outputs go. Whatever could not be written, or would destroy something, is refused before any work."""
 
 import os
 import re
@@ -10,13 +10,14 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import IO, Any
 
+from gpu_iforest import extras
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest.file import starts_like_model
+from gpu_iforest.options import ScoreOptions
+from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.inputs import FileKind, file_kind, is_table_name, unpacked_name
+from gpu_iforest.tables.inputs import FileKind, check_result_name, file_kind, is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
-
-_RECEIPTS = ".gpu-iforest"
 
 
 def is_folder(output: str) -> bool:
@@ -29,48 +30,64 @@ def is_device(output: str) -> bool:
     return output == STANDARD_STREAM or (path.exists() and not path.is_file() and not path.is_dir())
 
 
-def plan(inputs: Sequence[str], output: str, keeps: bool = False) -> dict[str, str]:
-    """Each input's output: the one for all, or its own if `output` is a folder.
+def checked_outputs(inputs: Inputs, options: ScoreOptions, model: str | None, unused: bool) -> dict[str, str]:
+    """Each input's output. One that is `unused`, as the caller keeps the rows, needs no check."""
+    output, report, state, apart = options.output, options.report, options.state, is_folder(options.output)
+    places = _in_folder(inputs, output, bool(state)) if apart else dict.fromkeys(inputs.given, output)
+    own = [places[name] for name in (*inputs.names, *inputs.faults)] if apart else [] if unused else [output]
+    tables = [*own, *filter(None, (options.events, options.sensors, options.incidents))]
+    refuse_overwriting(filter(None, [*tables, report]), filter(None, [*inputs.paths, state]), model)
+    if report is not None:
+        extras.require_report()
+        if not report.lower().endswith((".html", ".htm")):
+            raise InputError(f"--report names the page to write, such as report.html; got {report}")
+    if options.resume and (output == STANDARD_STREAM or inputs.frames):
+        raise InputError("--resume needs files as inputs, and a file or a folder as the output; give -o")
+    if apart:
+        for folder in {Path(output), *(Path(place).parent for place in own)}:
+            folder.mkdir(parents=True, exist_ok=True)
+    for table in tables:
+        check_result_name(table)
+    for path in (*tables, *filter(None, (report, state))):
+        require_place(path)
+    return places
 
-    Inputs of one name, such as DATE/data.csv, keep the folders that tell them apart. If the folder `keeps`
-    every run's scores, a name that is taken gives way to NAME.2.csv, NAME.3.csv and so on.
+
+def _in_folder(inputs: Inputs, folder: str, keeps: bool) -> dict[str, str]:
+    """Inputs of one name, such as DATE/data.csv, keep the folders that tell them apart.
+
+    If the `folder` `keeps` every run's scores, a name that is taken gives way to NAME.2.csv and so on.
     """
-    if not is_folder(output):
-        return dict.fromkeys(inputs, output)
-    names, places = {path: Path(result_name(path)) for path in inputs}, dict[str, str]()
-    namesakes: dict[str, list[str]] = {}
-    for path, name in names.items():  # Names of another case are one file on some disks.
-        namesakes.setdefault(fold(str(name)), []).append(path)
+    frames = enumerate(inputs.frames, 1)
+    names = {name: Path(f"frame-{at}.csv" if len(inputs.frames) > 1 else "frame.csv") for at, name in frames}
+    names |= {path: Path(result_name(path)) for path in inputs.paths}
+    namesakes, places = dict[str, list[str]](), dict[str, str]()
+    for path in inputs.paths:  # Names of another case are one file on some disks.
+        namesakes.setdefault(fold(str(names[path])), []).append(path)
     for paths in (paths for paths in namesakes.values() if paths[1:]):
         shared = os.path.commonpath([Path(path).absolute().parent for path in paths])
-        names |= {
-            path: Path(os.path.relpath(Path(path).absolute().parent, shared), names[path].name)
-            for path in paths
-        }
+        for path in paths:
+            names[path] = Path(os.path.relpath(Path(path).absolute().parent, shared), names[path].name)
     for path, name in names.items():
         numbers = count(2)
-        while keeps and (fold(str(names[path])) in places or os.path.lexists(Path(output, names[path]))):
-            names[path] = _marked(name, next(numbers))
+        while keeps and (fold(str(names[path])) in places or os.path.lexists(Path(folder, names[path]))):
+            names[path] = marked(name, next(numbers))
         if (other := places.setdefault(fold(str(names[path])), path)) != path or ".." in name.parts:
             raise InputError(
-                f"{other} and {path} would both be written to {Path(output, name)}; "
+                f"{other} and {path} would both be written to {Path(folder, name)}; "
                 "rename one, or score them into different folders"
             )
-    return {path: str(Path(output, name)) for path, name in names.items()}
+    return {path: str(Path(folder, name)) for path, name in names.items()}
 
 
-def _marked(path: Path, mark: object) -> Path:
+def marked(path: Path, mark: object) -> Path:
+    """NAME.MARK.csv.gz, for NAME.csv.gz."""
     stem = unpacked_name(path).stem
     return path.with_name(f"{stem}.{mark}{path.name.removeprefix(stem)}")
 
 
 def receipt_path(output: Path) -> Path:
-    return output.parent / _RECEIPTS / output.name
-
-
-def spare_name(output: str) -> str:
-    """Where a result that lacks some inputs goes: it never replaces an earlier one."""
-    return str(_marked(Path(output), "partial")) if Path(output).is_file() else output
+    return output.parent / ".gpu-iforest" / output.name
 
 
 def _identity(path: str, stream: IO[Any]) -> Hashable:
@@ -106,10 +123,9 @@ def _loss(file: Path, of_model: bool) -> str | None:
     if starts_like_model(file):
         return None if of_model else "a model"
     with file.open("rb") as opened:
-        if file.suffix.lower() == ".onnx" or re.match(
-            rb"\s*<(!doctype )?html", opened.read(99), re.IGNORECASE
-        ):
-            return None
+        is_page = re.match(rb"(?i)\s*<(!doctype )?html", opened.read(99))
+    if is_page or file.suffix.lower() == ".onnx":
+        return None
     held = file_kind(file)
     if held is FileKind.DAMAGED and not receipt_path(file).exists():
         return "a damaged file, which may hold readings"

@@ -1,7 +1,8 @@
 """The flags that pick times, where they need more than one input's rows: --last and --skip-periods."""
 
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,24 @@ import numpy as np
 from gpu_iforest.errors import InputError
 from gpu_iforest.health.silence import Coverage, spans_of
 from gpu_iforest.pipeline.groups import Groups, Runs
-from gpu_iforest.pipeline.inputs import Inputs
+from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, Pace
 from gpu_iforest.pipeline.readings import Clock, Series
-from gpu_iforest.tables import Schema, parse_interval
+from gpu_iforest.tables import ReadOptions, Schema, parse_interval
 
 _OF_CLOCK = ("time", "time_format", "date_order", "encoding", "step")
+_OF_ROWS = ("where", "settle", "skip_periods", "mute", "pivot", "every", "last")
+
+
+@contextmanager
+def opened(
+    names: Iterable[PathName], reading: ReadOptions, schema: Schema | None, progress: Progress
+) -> Iterator[Inputs]:
+    """Inputs in time order and with --last applied, for a task that stops at a bad one."""
+    with Inputs(names, reading, schema, progress) as inputs:
+        apply_last(inputs)
+        inputs.survey(strict=True)
+        yield inputs
 
 
 def apply_last(inputs: Inputs) -> None:
@@ -27,9 +40,7 @@ def apply_last(inputs: Inputs) -> None:
     if any(map(inputs.is_stream, inputs.names)):
         raise InputError("--last needs files, as the latest row of a stream is unknown; give --since")
     length, filled = parse_interval(options.last, "--last"), (inputs.schema or Schema(())).fill(options)
-    plain = replace(
-        filled, where=(), settle=None, skip_periods=(), mute=(), pivot=None, every=None, last=None
-    )
+    plain = ReadOptions.of(vars(filled) | dict.fromkeys(_OF_ROWS))
     groups, coverage = Groups([] if plain.by else [""], learning=True), Coverage()
     known = {name: getattr(inputs.schema, name) for name in _OF_CLOCK if inputs.schema}
     pace, clock = None, Clock.NONE
@@ -45,20 +56,16 @@ def apply_last(inputs: Inputs) -> None:
             ticks = runs.gathered(readings.ticks)
             pace = pace or Pace.of(np.abs(np.diff(ticks[ticks != NO_TIME][:256])))
             reach = np.full(len(groups.numbers), (pace or Pace()).dropout)
-            coverage.add(
-                spans_of(runs, np.zeros(len(runs.groups), np.int64), ticks, ticks != NO_TIME, reach), reach
-            )
-    spans = (coverage.trusted(group, pace or Pace()) for group in groups.numbers.values())
-    ends = [int(end) for own in spans for end in own["end"]]
+            spans = spans_of(runs, np.zeros(len(runs.groups), np.int64), ticks, ticks != NO_TIME, reach)
+            coverage.add(spans, reach)
+    trusted = (coverage.trusted(group, pace or Pace()) for group in groups.numbers.values())
+    ends = [int(end) for own in trusted for end in own["end"]]
     if not ends:
         raise InputError(next(iter(timed.faults.values()), "--last finds no row with a time"))
     past = [end for end in ends if end < time.time() * SECOND + DAY]  # The others' clock is wrong.
     start = max(past or ends) - int(length.astype(np.int64)) + 1
-    since = (
-        f"{np.datetime64(start, 'us')}{'Z' * (clock is Clock.UTC)}"
-        if clock.dated
-        else f"{start / SECOND:.6f}"
-    )
+    zone = "Z" * (clock is Clock.UTC)
+    since = f"{np.datetime64(start, 'us')}{zone}" if clock.dated else f"{start / SECOND:.6f}"
     inputs.reread(replace(options, last=None, since=since))
 
 
@@ -66,20 +73,15 @@ def planned_times(inputs: Inputs, groups: Groups) -> list[np.ndarray]:
     """Each group's (periods, 2) int64 times of --skip-periods, on the clock of the latest input with rows."""
     found = [np.empty((0, 2), np.int64)] * len(groups.numbers)
     for name in reversed(inputs.given if inputs.options.skip_periods else ()):
-        if name in inputs.faults:
-            continue
         with suppress(InputError), closing(inputs.batches(name)) as batches:
-            for batch in batches:
-                for spans in (
-                    each for each in Series(inputs, groups, "").periods(batch.source) if each.timed
-                ):
-                    times = batch.parsed_times
-                    zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
-                    ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
-                    owns = (
-                        (spans.groups == group) | (spans.groups == "") | (not batch.source.by)
-                        for group in groups.numbers
-                    )
-                    found = [np.r_[before, ends[own]] for before, own in zip(found, owns, strict=True)]
-                return found
+            if name in inputs.faults or (batch := next(batches, None)) is None:
+                continue
+            for spans in filter(lambda each: each.timed, Series(inputs, groups, "").periods(batch.source)):
+                times = batch.parsed_times
+                zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
+                ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
+                shared = (spans.groups == "") | (not batch.source.by)
+                for group, number in groups.numbers.items():
+                    found[number] = np.r_[found[number], ends[shared | (spans.groups == group)]]
+            break
     return found

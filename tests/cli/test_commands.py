@@ -8,7 +8,8 @@ import pytest
 
 from gpu_iforest import __version__, backends, detectors, sample
 from gpu_iforest.backends import cpu
-from gpu_iforest.cli import cli, exits
+from gpu_iforest.cli import cli
+from gpu_iforest.cli.console import Exit
 from gpu_iforest.jobs import ScoreOptions
 from gpu_iforest.options import BACKENDS
 from gpu_iforest.tables import ReadOptions
@@ -26,7 +27,7 @@ def test_every_command_and_option_is_documented(name):
 
 
 def test_every_exit_code_is_documented():
-    assert all(f"| {code.value} |" in MANUAL for code in exits.Exit)
+    assert all(f"| {code.value} |" in MANUAL for code in Exit)
 
 
 def test_the_choices_and_flags_are_the_librarys():

@@ -1,6 +1,6 @@
 import pytest
 
-from gpu_iforest.cli.exits import plain_failures
+from gpu_iforest.cli.console import plain_failures
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")])

@@ -12,10 +12,10 @@ from gpu_iforest.detectors import Model
 from gpu_iforest.health import timeline
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.report import charts
+from gpu_iforest.report import page as reporting
 from gpu_iforest.review.readings import Reading
 from gpu_iforest.review.shares import explain
 from gpu_iforest.tables import reader
-from gpu_iforest.tasks.score import report as reporting
 from tests.cli.conftest import invoke
 from tests.plant import SENSORS, frame, load, save
 

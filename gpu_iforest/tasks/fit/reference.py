@@ -1,7 +1,6 @@
 """What `fit` learns from the reference as a whole, beyond the sample that its trees are grown on."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -11,7 +10,6 @@ from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import METHODS, Detector
 from gpu_iforest.detectors.pooling import Stretches
 from gpu_iforest.detectors.threshold import FALSE_ALARMS
-from gpu_iforest.errors import DataWarning
 from gpu_iforest.forest.limits import GROSS
 from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.levels import find_levels
@@ -24,53 +22,35 @@ FEWEST = 8  # rows in a visit. Fewer alert anyway, or are readings in transit be
 ONE_VISIT = 0.9  # A level is visited once if it holds this share of the rows from its first to its last.
 
 
-def completed(
-    detector: Detector,
-    rows: np.ndarray,
-    extremes: np.ndarray,
-    seen: int,
-    stretches: Stretches | None,
-    names: Sequence[str],
-    backend: str,
-) -> Detector:
-    """The detector of some sampled `rows`, widened so that none of the `seen` rows is a gross reading.
-
-    If it sees time, it also gets the share of its `stretches` that it flags.
-    """
-    readings = rows[:, : detector.features]
-    _warn_if_short(detector)
-    _warn_of_drift(detector, readings, names)
+def widened(detector: Detector, readings: np.ndarray, extremes: np.ndarray, seen: int) -> Detector:
+    """The detector of some sampled `readings`, so that none of the `seen` rows is a gross reading."""
     limits = detector.limits and detector.limits.including(readings, extremes)
-    detector = replace(detector, limits=limits and replace(limits, rows=seen))
-    if stretches is None:
-        return detector
+    return replace(detector, limits=limits and replace(limits, rows=seen))
+
+
+def with_flagged(detector: Detector, stretches: Stretches, backend: str) -> Detector:
+    """A detector that sees time, with the share of its `stretches` that it flags."""
     scores = detector.evaluate(stretches.healthy, "score", backend, starts=stretches.starts)
     flagged = (scores > detector.threshold).sum() / max(int((~np.isnan(scores)).sum()), 1)
     return replace(detector, calibration=replace(detector.calibration, flagged=float(flagged)))
 
 
-def _warn_if_short(detector: Detector) -> None:
+def doubts(detector: Detector, readings: np.ndarray, names: Sequence[str]) -> Iterator[str]:
+    """Whether the reference is short, or drifting."""
+    if detector.limits is None:
+        return
     needed, what = METHODS[detector.settings.method].enough_rows(detector)
-    if detector.settings.contamination == "auto" and detector.limits and detector.limits.rows < needed:
-        message = (
+    if detector.settings.contamination == "auto" and detector.limits.rows < needed:
+        yield (
             f"the reference is too short for {what}: with under {needed:,} rows, "
             f"false alarms may be far from {FALSE_ALARMS:.1%}"
         )
-        warnings.warn(message, DataWarning, stacklevel=4)
-
-
-def _warn_of_drift(detector: Detector, readings: np.ndarray, names: Sequence[str]) -> None:
-    if detector.limits is None:
-        return
     probes, (low, high) = spaced(readings, PERIODS * PERIOD_ROWS), detector.limits.trusted
-    still = drifting(np.where((probes < low) | (probes > high), np.nan, probes))
-    if still.any():
-        message = (
-            f"{listing(list(compress(names, still)), 5)} {'was' if still.sum() == 1 else 'were'} still "
-            "drifting when the reference ended, and will raise alerts if that goes on: "
-            "fit on a settled or a longer period"
+    if still := list(compress(names, drifting(np.where((probes < low) | (probes > high), np.nan, probes)))):
+        yield (
+            f"{listing(still, 5)} {'were' if still[1:] else 'was'} still drifting when the reference ended, "
+            "and will raise alerts if that goes on: fit on a settled or a longer period"
         )
-        warnings.warn(message, DataWarning, stacklevel=4)
 
 
 def drifting(readings: np.ndarray) -> np.ndarray:

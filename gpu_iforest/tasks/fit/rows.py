@@ -3,16 +3,19 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import METHODS, Settings
+from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS, FEWEST_ROWS
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.features.clock import explained_by_clock, hour_of_week
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.curves import fit_context
 from gpu_iforest.features.states import indicator_names
+from gpu_iforest.forest.temporal import MAX_SENSORS
 from gpu_iforest.health.habits import Habits
 from gpu_iforest.pipeline.groups import Groups
 from gpu_iforest.pipeline.inputs import Inputs
@@ -21,10 +24,12 @@ from gpu_iforest.pipeline.prepare import Prepared, Preparer
 from gpu_iforest.pipeline.readings import Readings, Series, settling_time
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.columns.labels import LabelReader
-from gpu_iforest.tasks.fit import choice
+from gpu_iforest.tables.names import listing
 from gpu_iforest.tasks.fit.sample import LabelledSample, Sample
 from gpu_iforest.tasks.fit.stretches import StretchSample
 from gpu_iforest.tasks.periods import planned_times
+
+FORWARDS = 0.9  # In time order, at least this share of rows are later than the one before.
 
 
 class TrainingRows:
@@ -36,17 +41,22 @@ class TrainingRows:
     """
 
     def __init__(self, inputs: Inputs, settings: Settings, healthy: bool) -> None:
-        self.inputs, self.healthy, self._settings = inputs, healthy, settings
+        self.inputs, self.healthy, self._seed = inputs, healthy, settings.random_state
         self.groups = Groups([] if inputs.options.by else [""], learning=True)
-        self.rows, self.left_out, self.bad_cells = 0, 0, Counter[str]()
-        self._doubted = False
+        self.rows, self.left_out, self.bad_cells, self._doubted = 0, 0, Counter[str](), False
         self.habits, self.extremes = Habits(), dict[int, np.ndarray]()
         self.contexts = self._contexts() if inputs.options.context else {}
-        self.labels = LabelReader.of(inputs.options)
-        for number, (readings, truth) in enumerate(self._blocks("Reading", self.labels)):
-            if not number:
-                self._start()
-            self._add(readings, truth)
+        self.labels, blocks = LabelReader.of(inputs.options), self._blocks("Reading")
+        features, automatic = len(self.schema.features), settings.method == "auto"
+        kind = METHODS["robust" if automatic else settings.method]
+        needed, self._map = bool(kind.stretch_rows(features)), kind.sampled_map(settings, features)
+        self.stretches = StretchSample(features, METHODS["temporal"].stretch_rows(features), needed)
+        history, columns = (self._map.history, self._map.columns) if self._map else (0, features)
+        self._preparers = [self._preparer(history, self.contexts) for _ in range(2)]
+        shape = columns, self._seed, self.schema.by is not None
+        self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
+        for readings in blocks:
+            self._add(readings, readings.gathered(self.labels.read) if inputs.options.label else None)
         self.labels.finish()
         self.planned = planned_times(inputs, self.groups)
 
@@ -55,14 +65,13 @@ class TrainingRows:
         assert self.inputs.schema is not None
         return self.inputs.schema
 
-    def _blocks(self, stage: str, labels: LabelReader) -> Iterator[tuple[Readings, np.ndarray | None]]:
-        readings = None
-        for readings in Series(self.inputs, self.groups, stage).blocks():
-            yield readings, readings.gathered(labels.read) if self.inputs.options.label else None
-        if readings is None:
-            raise InputError(
-                next(iter(self.inputs.faults.values()), f"{self.inputs.given[0]}: there is no row to fit to")
-            )
+    def _blocks(self, stage: str) -> Iterator[Readings]:
+        """The first is read at once, as it settles the `schema`."""
+        blocks, inputs = Series(self.inputs, self.groups, stage).blocks(), self.inputs
+        if (first := next(blocks, None)) is None:
+            raise InputError([*inputs.faults.values(), f"{inputs.given[0]}: there is no row to fit to"][0])
+        self._timed = bool(inputs.source and inputs.source.time_columns)
+        return chain(iter([first]), blocks)
 
     def _preparer(self, history: int = 0, contexts: dict[int, Context] | None = None) -> Preparer:
         settle = settling_time(self.inputs.options.settle)
@@ -70,70 +79,35 @@ class TrainingRows:
 
     def _contexts(self) -> dict[int, Context]:
         """Each group's curves, which come before its forest."""
-        for number, (readings, truth) in enumerate(
-            self._blocks("Reading the context", LabelReader.of(self.inputs.options))
-        ):
-            if not number:
-                schema, preparer = self.schema, self._preparer()
-                sample = Sample(len(schema.features), self._settings.random_state, schema.by is not None)
-            block = preparer.prepare(readings, None if truth is None else truth == 1)
-            sample.add(block, block.measured)
-        of_context = indicator_names(
-            {name: each for name, each in schema.states.items() if name in schema.context}
-        )
-        named = (
-            schema.context,
-            [*schema.context, *of_context],
-            [*schema.states, *indicator_names(schema.states)],
-        )
-        columns, hidden, as_read = ([schema.features.index(name) for name in names] for names in named)
-        return {
-            group: fit_context(rows, columns, hidden, as_read, schema.clock_place)
-            for group, rows in sample.take()
-        }
-
-    def _start(self) -> None:
-        settings, schema, features = self._settings, self.schema, len(self.schema.features)
-        assert self.inputs.source is not None
-        automatic = settings.method == "auto"
-        self._choice = (
-            choice.at_first_sight(self.inputs.source, self.healthy)
-            if automatic
-            else choice.Choice(settings.method)
-        )
-        kind = METHODS[self._choice.method]
-        needed = not automatic and bool(kind.stretch_rows(features))
-        self.stretches = StretchSample(features, METHODS["temporal"].stretch_rows(features), needed)
-        self._map = kind.sampled_map(settings, features)
-        self._preparers = [
-            self._preparer(self._map.history if self._map else 0, self.contexts) for _ in range(2)
-        ]
-        shape = self._map.columns if self._map else features, settings.random_state, schema.by is not None
-        self.sample, self.labelled = Sample(*shape), LabelledSample(*shape)
+        labels, blocks = LabelReader.of(self.inputs.options), self._blocks("Reading the context")
+        schema, preparer = self.schema, self._preparer()
+        sample = Sample(len(schema.features), self._seed, schema.by is not None)
+        for readings in blocks:
+            faulty = readings.gathered(labels.read) == 1 if self.inputs.options.label else None
+            sample.add(block := preparer.prepare(readings, faulty), block.measured)
+        states = {name: each for name, each in schema.states.items() if name in schema.context}
+        hidden = [*schema.context, *indicator_names(states)]
+        named = schema.context, hidden, [*schema.states, *indicator_names(schema.states)]
+        columns, hidden_columns, as_read = ([schema.features.index(name) for name in each] for each in named)
+        places = columns, hidden_columns, as_read, schema.clock_place
+        return {group: fit_context(rows, *places) for group, rows in sample.take()}
 
     def _add(self, readings: Readings, truth: np.ndarray | None) -> None:
         block = self._preparers[0].prepare(readings, None if truth is None else truth == 1)
         runs, features = block.runs, block.features.T[:, block.own].T
         self.sample.add(block, self._columns(block, features))
         self.habits.add(block)
-        if len(runs.groups):
-            found = np.stack(
-                [end.reduceat(features.T, runs.bounds[:-1], axis=1).T for end in (np.fmin, np.fmax)], 1
-            )
-            for group, (low, high) in zip(runs.groups.tolist(), found, strict=True):
-                before = self.extremes.get(group, (low, high))
-                self.extremes[group] = np.stack(
-                    [np.fmin(low, before[0]), np.fmax(high, before[1])], dtype=float
-                )
+        for group, span in runs.slices():
+            own = features[span]
+            ends = [np.fmin.reduce(own), np.fmax.reduce(own), *self.extremes.get(group, ())]
+            self.extremes[group] = np.stack([np.fmin.reduce(ends), np.fmax.reduce(ends)], dtype=float)
         labels = np.zeros(len(features), np.int8)
         if truth is not None and self.inputs.options.steer:
             whole, truth = self._preparers[1].prepare(readings), runs.gathered(truth)
             faults = whole.features[whole.own]
             self.labelled.add(whole, self._columns(whole, faults), truth)
-            features, labels = (
-                np.where(truth[:, None] == 1, faults, features),
-                np.nan_to_num(1 - 2 * truth).astype(np.int8),
-            )
+            features = np.where(truth[:, None] == 1, faults, features)
+            labels = np.nan_to_num(1 - 2 * truth).astype(np.int8)
         self.stretches.add(block, features, labels)
         self.rows, self.left_out = self.rows + len(readings), self.left_out + int(block.skipped.sum())
         for _, batch in readings.batches:
@@ -150,12 +124,35 @@ class TrainingRows:
         each = (self._map.of(run.rows, np.arange(run.first, len(run.rows)), run.starts) for run in runs)
         return np.concatenate([np.empty((0, self._map.columns)), *each])
 
-    def chosen(self) -> choice.Choice:
-        """The method, once every row is read."""
-        if self._choice != choice.TEMPORAL:
-            return self._choice
-        names, seen = list(self.groups.numbers), np.flatnonzero(self.sample.seen).tolist()
-        return choice.from_rows(((names[group], self.stretches.of(group)) for group in seen), self.schema.by)
+    def against_temporal(self) -> str | None:
+        """Why --method auto can't choose the temporal forest, in words that follow "because".
+
+        A fleet has one kind. Some of its groups may be short, if the long ones hold most of the rows.
+        """
+        if not self.healthy:  # It sets its limits by the rows' worst spells, faults included.
+            return "the rows may hold lasting faults, which the temporal forest would learn"
+        if not self._timed:
+            return "there is no time column"
+        if len(self.schema.features) > MAX_SENSORS:
+            return f"the temporal forest takes at most {MAX_SENSORS:,} sensors"
+        names, faults, usable = list(self.groups.numbers), dict[str, list[str]](), {}
+        for group in np.flatnonzero(self.sample.seen).tolist():
+            name, timed = names[group], self.stretches.of(group)
+            if timed.stretches is None:
+                return "there are too many groups to hold a stretch of each one's rows"
+            usable[name] = int(np.count_nonzero(timed.stretches.with_past))
+            if (timed.ticks == NO_TIME).all():
+                faults.setdefault("no time can be read", []).append(name)
+            elif timed.forwards < FORWARDS:
+                faults.setdefault("the rows are not in time order, or repeat their times", []).append(name)
+        in_short = sum(rows for rows in usable.values() if rows < ENOUGH_ROWS)
+        least = ENOUGH_ROWS if 2 * in_short >= sum(usable.values()) else FEWEST_ROWS
+        if short := [name for name, rows in usable.items() if rows < least]:
+            faults[f"fewer than {least} rows follow others without a gap"] = short
+        for fault, groups in faults.items():
+            where = f" in {self.schema.by} {listing(groups, 5)}, and a fleet has one kind"
+            return fault + where * (len(groups) < len(usable))
+        return None
 
     def daily(self) -> tuple[str, ...]:
         """The largest group's sensors that clearly follow the time of day, unless there is a context."""
@@ -165,7 +162,6 @@ class TrainingRows:
         if timed.stretches is None or timed.ticks[-1] == NO_TIME:
             return ()
         sensors = spaced(np.arange(len(self.schema.sensors)), 32)
-        places = explained_by_clock(
-            timed.stretches.rows[:, sensors], hour_of_week(timed.ticks.view("M8[us]"))
-        )
+        hours = hour_of_week(timed.ticks.view("M8[us]"))
+        places = explained_by_clock(timed.stretches.rows[:, sensors], hours)
         return tuple(self.schema.sensors[sensors[place]] for place in places)

@@ -37,19 +37,16 @@ class Sample:
 
     def add(self, block: Prepared, rows: np.ndarray, among: np.ndarray | bool = True) -> None:
         """Offer (places, features) `rows` for a block's places, or for those of a mask."""
-        keys, groups = (
-            block.runs.gathered(self._rng.random(len(block.readings))),
-            np.repeat(block.runs.groups, block.runs.sizes),
-        )
+        keys = block.runs.gathered(self._rng.random(len(block.readings)))
+        groups = np.repeat(block.runs.groups, block.runs.sizes)
         usable = among & ~empty_rows(rows)
         self.seen += np.bincount(groups[usable], minlength=len(self.seen))
         chosen = np.flatnonzero(usable & (keys <= self._cutoffs[groups]))
         start, self._held = self._held, self._held + len(chosen)
         for index, (column, new) in enumerate(zip(self._columns, (keys, groups, rows), strict=True)):
             if self._held > len(column):  # Pages cost nothing until they are written to.
-                self._columns[index] = np.empty(
-                    (2 * max(self.room, self._held), *new.shape[1:]), column.dtype
-                )
+                shape = 2 * max(self.room, self._held), *new.shape[1:]
+                self._columns[index] = np.empty(shape, column.dtype)
                 self._columns[index][:start] = column[:start]
             self._columns[index][start : self._held] = new[chosen]
         if self._held > 1.25 * max(self.room, self._pruned):
@@ -102,10 +99,5 @@ class LabelledSample:
 
     def take(self) -> dict[int, Labelled]:
         """The labelled rows of each group that has some, once every batch has been added."""
-        normal, anomalies = (
-            {group: spaced(rows, KNOWN_ROWS) for group, rows in sample.take()} for sample in self._samples
-        )
-        return {
-            group: Labelled(normal.get(group, self._none), anomalies.get(group, self._none))
-            for group in normal | anomalies
-        }
+        taken = [{group: spaced(rows, KNOWN_ROWS) for group, rows in each.take()} for each in self._samples]
+        return {at: Labelled(*(each.get(at, self._none) for each in taken)) for at in taken[0] | taken[1]}

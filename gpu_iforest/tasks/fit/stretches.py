@@ -48,11 +48,6 @@ class StretchSample:
         self._taken: dict[int, TimedStretches] = {}
         self._room = 2 * STRETCHES  # blocks for a group, so that enough are left when every other one goes
 
-    @property
-    def crowded(self) -> bool:
-        """Whether the groups are so many that their least room is more than the whole."""
-        return len(self._passed) * LEAST_ROOM * self._features > CELLS
-
     def add(self, block: Prepared, readings: np.ndarray, labels: np.ndarray) -> None:
         """Offer a block's (places, features) `readings`. Rows that are left out are breaks."""
         runs, ticks, skipped = block.runs, block.ticks, block.skipped
@@ -65,9 +60,9 @@ class StretchSample:
             runs = Runs.of(np.repeat(runs.groups, runs.sizes)[~skipped])
             readings, ticks, labels, breaks = (each[~skipped] for each in (readings, ticks, labels, breaks))
         self._passed.update(dict(zip(runs.groups.tolist(), runs.sizes.tolist(), strict=True)))
-        self._whole = self._needed or not self.crowded
-        each = max(CELLS // (self._features * max(len(self._passed), 1)), LEAST_ROOM)
-        if (room := max(each // self._length, 2)) < self._room:
+        each = CELLS // (self._features * max(len(self._passed), 1))
+        self._whole = self._needed or each >= LEAST_ROOM
+        if (room := max(max(each, LEAST_ROOM) // self._length, 2)) < self._room:
             self._room = room
             for group in self._blocks:
                 self._thin(group)
@@ -78,12 +73,8 @@ class StretchSample:
                 start, stop = max(number * self._length, first), min((number + 1) * self._length, end)
                 if start < stop:
                     at = slice(start + span.stop - end, stop + span.stop - end)
-                    kept = (
-                        readings[at, : self._features * self._whole].copy(),
-                        ticks[at].copy(),
-                        labels[at].copy(),
-                    )
-                    part = _Rows(*kept, np.arange(start, stop) + breaks[at])
+                    kept = readings[at, : self._features * self._whole], ticks[at], labels[at]
+                    part = _Rows._make([*map(np.copy, kept), np.arange(start, stop) + breaks[at]])
                     self._blocks[group].setdefault(number, []).append(part)
 
     def _thin(self, group: int) -> int:

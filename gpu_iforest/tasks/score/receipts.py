@@ -1,38 +1,29 @@
 """Receipts, which let --resume skip an output that the same job would make again.
 
-One holds a checksum of the rest, its stamp, and then each observation as a line of JSON and plain arrays.
+One holds a checksum of the rest, its heading, and then each observation as a line of JSON and plain arrays.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpu_iforest import __version__
 from gpu_iforest.health.watch import Observation
-from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.spool import Spool
-from gpu_iforest.tasks.paths import receipt_path
+from gpu_iforest.tasks.paths import is_device, receipt_path
+
+if TYPE_CHECKING:
+    from gpu_iforest.tasks.score.run import Job
 
 _SUM = 32  # bytes of the checksum
-
-
-def job_key(model: str, reading: ReadOptions, options: ScoreOptions) -> str:
-    """A digest of all that shapes an output but its inputs. Backends give the same results."""
-    digests = [hashlib.sha256(Path(path).read_bytes()).digest() for path in (model, *reading.skip_periods)]
-    unimportant: Any = dict.fromkeys(
-        ("output", "backend", "resume", "report", "events", "sensors", "incidents", "remind")
-    )
-    return hashlib.sha256(
-        ascii((__version__, digests, reading, replace(options, **unimportant))).encode()
-    ).hexdigest()
+_UNIMPORTANT = ("output", "backend", "resume", "report", "events", "sensors", "incidents", "remind")
 
 
 def file_stamp(path: str) -> list[Any]:
@@ -41,49 +32,77 @@ def file_stamp(path: str) -> list[Any]:
     return [path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-class Receipt:
-    """For the `output` of some consecutive inputs, of which the first has the number `first`.
+class Receipts:
+    """One for each output of a job from files to files. A shared output has one only with --resume.
 
-    `stamp` is taken before they are read, so that one that changes meanwhile is scored again.
+    The inputs are stamped before they are read, so that one that changes meanwhile is scored again.
     """
 
-    def __init__(self, output: str, first: int, stamp: Sequence[Any]) -> None:
-        self._output, self._path = output, receipt_path(Path(output))
-        self._first, self._stamp = first, list(stamp)
-        self.seen = Spool()
+    def __init__(self, job: "Job") -> None:
+        inputs, options, self._places = job.inputs, job.options, job.places
+        self._numbers: dict[str, list[int]] = defaultdict(list)
+        self._seen: dict[str, Spool] = defaultdict(Spool)
+        self._stamps: dict[str, list[Any]] = {}
+        streams = is_device(options.output) or any(map(inputs.is_stream, inputs.names))
+        if not job.model_file or inputs.frames or streams or job.state or (job.shared and not options.resume):
+            return
+        files = map(Path, (job.model_file, *inputs.options.skip_periods))
+        sums = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        asked = [value for name, value in vars(options).items() if name not in _UNIMPORTANT]
+        key = hashlib.sha256(ascii((__version__, sums, inputs.options, asked, job.watch.shape)).encode())
+        for number, place in job.places.items():
+            self._numbers[place].append(number)
+        starts = [inputs.starts.get(name, 0) for name in inputs.names]
+        for place, numbers in self._numbers.items():
+            first = numbers[0]
+            if first and starts[first - 1] < starts[first]:  # The input before is its first rows' past.
+                first -= 1
+            self._stamps[place] = [key.hexdigest(), *map(file_stamp, inputs.names[first : numbers[-1] + 1])]
 
-    @cached_property
-    def is_current(self) -> bool:
-        """Whether neither the output nor what it came from has changed, and the receipt is whole."""
-        with suppress(OSError), self._path.open("rb") as file:
-            if file.read(_SUM) == hashlib.file_digest(file, "sha256").digest():
+    def _heading(self, place: str) -> bytes:
+        return _line([*self._stamps[place], file_stamp(place)[1:]])
+
+    def current(self) -> set[int]:
+        """The inputs whose receipt is whole, and whose output and all that it came from are unchanged."""
+        found = set()
+        for place in self._stamps:
+            with suppress(OSError), receipt_path(Path(place)).open("rb") as file:
+                whole = file.read(_SUM) == hashlib.file_digest(file, "sha256").digest()
                 file.seek(_SUM)
-                return file.readline() == self._heading()
-        return False
+                if whole and file.readline() == self._heading(place):
+                    found.update(self._numbers[place])
+        return found
 
-    def _heading(self) -> bytes:
-        return _line([*self._stamp, file_stamp(self._output)[1:]])
+    def observations(self, places: Iterable[str]) -> Iterator[Observation]:
+        for place in dict.fromkeys(places):
+            with receipt_path(Path(place)).open("rb") as file:
+                file.seek(_SUM)
+                file.readline()
+                for clock, names in map(json.loads, file):
+                    tables = {name: np.load(file, allow_pickle=False) for name in names}
+                    yield Observation(Clock(clock), tables).of_inputs(0, 1 << 30, self._numbers[place][0])
 
-    def observations(self) -> Iterator[Observation]:
-        with self._path.open("rb") as file:
-            file.seek(_SUM)
-            file.readline()
-            for first, clock, names in map(json.loads, file):
-                tables = {name: np.load(file, allow_pickle=False) for name in names}
-                yield Observation(Clock(clock), tables).of_inputs(0, 1 << 30, self._first - first)
+    def add(self, seen: Observation) -> None:
+        """Each receipt takes what is said of its own inputs, which it numbers from 0."""
+        for place in self._stamps.keys() & {self._places[number] for number in seen.inputs()}:
+            numbers = self._numbers[place]
+            self._seen[place].append(seen.of_inputs(numbers[0], numbers[-1], -numbers[0]))
 
-    def save(self) -> None:
-        self._path.parent.mkdir(exist_ok=True)
-        with self._path.open("w+b") as file:
-            file.write(bytes(_SUM) + self._heading())
-            for seen in self.seen:
-                file.write(_line([self._first, seen.clock, list(seen.tables)]))
-                for table in seen.tables.values():
-                    np.save(file, table, allow_pickle=False)
-            file.seek(_SUM)
-            checksum = hashlib.file_digest(file, "sha256").digest()
-            file.seek(0)
-            file.write(checksum)
+    def save(self, finished: Set[str]) -> None:
+        """Write those of the `finished` outputs that still lack one."""
+        for place in self._stamps.keys() & finished:
+            (path := receipt_path(Path(place))).parent.mkdir(exist_ok=True)
+            with path.open("w+b") as file:
+                file.write(bytes(_SUM) + self._heading(place))
+                for seen in self._seen.pop(place, ()):
+                    file.write(_line([seen.clock, list(seen.tables)]))
+                    for table in seen.tables.values():
+                        np.save(file, table, allow_pickle=False)
+                file.seek(_SUM)
+                checksum = hashlib.file_digest(file, "sha256").digest()
+                file.seek(0)
+                file.write(checksum)
+            del self._stamps[place]
 
 
 def _line(value: Any) -> bytes:

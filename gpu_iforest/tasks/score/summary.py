@@ -16,9 +16,18 @@ from gpu_iforest.tables.source import muted_places
 from gpu_iforest.wording import counted, percent
 
 if TYPE_CHECKING:
-    from gpu_iforest.tasks.score.run import Run
+    from gpu_iforest.tasks.score.run import Job
 
 SHOWN = 10  # of the findings that don't page
+_GAPS = {
+    "unseen_rows": "Not scored: {} of groups unseen in training: {}.",
+    "left_out_rows": f"Not scored: {{}} left out by {LEFT_OUT_BY}.",
+    "empty_rows": "Not scored: {} without any reading.",
+    "unknown_context_rows": "Judged against wide limits: {} "
+    "whose context is missing or beyond the reference's.",
+    "rows_without_past": "Judged on their level alone: {} "
+    "with no usable past (the first ones, or after a gap in time).",
+}
 
 
 class Summary:
@@ -27,49 +36,32 @@ class Summary:
     `files` has a record of each input, whose status is "scored", "skipped" or "failed".
     """
 
-    def __init__(self, run: "Run", outputs: dict[str, str], seconds: float) -> None:
-        watch, inputs, state = run.watch, run.inputs, run.job.state
-        self._watch, self._inputs, self.fitted, self.seconds = watch, inputs, run.job.fitted, seconds
-        pages = watch.incidents.pages
+    def __init__(self, job: "Job", seconds: float) -> None:
+        watch, inputs, state = job.watch, job.inputs, job.state
+        self._watch, self._inputs, self._state = watch, inputs, state
+        self.fitted, self.seconds = job.fitted, seconds
+        pages, findings = watch.incidents.pages, watch.wording.findings
         paged = {id(page.incident): page.incident for page in pages if page.new}
         told = {id(page.incident): page.incident for page in pages}
         told |= {id(each): each for each in watch.incidents.listed() if each.is_open}
         earlier = [each for key, each in told.items() if key not in paged]
-        self.new_findings: list[Finding] = watch.wording.findings(
-            [*paged.values(), *watch.incidents.superseded()]
-        )
-        self.new_findings += [
-            each for each in (state.untold if state else ()) if each not in self.new_findings
-        ]
-        self._open, self._closed = (
-            watch.wording.findings(each for each in earlier if each.is_open == wanted)
-            for wanted in (True, False)
-        )
+        self.new_findings: list[Finding] = findings([*paged.values(), *watch.incidents.superseded()])
+        if state:
+            self.new_findings += [each for each in state.untold if each not in self.new_findings]
+        self._open = findings(each for each in earlier if each.is_open)
+        self._closed = findings(each for each in earlier if not each.is_open)
         self.findings = [*self.new_findings, *self._open, *self._closed]
-        counts = watch.tally.by_input | {"events": watch.events.counts}
+        counts, outcomes = watch.tally.by_input | {"events": watch.events.counts}, {}
+        for number, name in enumerate(inputs.names):
+            status = {"status": "skipped" if number in job.skipped else "scored"}
+            outcomes[name] = status | {figure: each.get(number, 0) for figure, each in counts.items()}
+        outcomes |= {name: {"status": "failed", "error": error} for name, error in inputs.faults.items()}
         self.files: list[dict[str, Any]] = [
-            {
-                "input": name,
-                "output": run.places[number],
-                "status": "skipped" if number in run.skipped else "scored",
-            }
-            | {figure: each.get(number, 0) for figure, each in counts.items()}
-            for number, name in enumerate(run.names)
+            {"input": name, "output": job.planned[name], **outcomes[name]}
+            for name in (outcomes if state else inputs.given)
         ]
-        self.files += [
-            {"input": name, "output": outputs[name], "status": "failed", "error": error}
-            for name, error in inputs.faults.items()
-        ]
-        given = {name: place for place, name in enumerate(inputs.given)}
-        self.files.sort(key=lambda file: 0 if state else given[file["input"]])
-        self.open_events: list[dict[str, Any]] = (
-            published(watch.events.still_open()).to_pylist() if state else []
-        )
+        self.open_events: list[Any] = published(watch.events.still_open()).to_pylist() if state else []
         """Those that a state keeps for the next run."""
-        self._seen = {
-            "seen_rows": state.seen.rows_passed if state else 0,
-            "seen_files": state.known_files if state else 0,
-        }
 
     def has(self, kind: str) -> bool:
         return any(finding.kind == kind for finding in self.findings)
@@ -92,8 +84,10 @@ class Summary:
         watch, scorer, tally = self._watch, self._watch.scorer, self._watch.tally
         rows, sensors = tally.by_input["rows"].total(), scorer.schema.sensors
         grouped, scored, alerts, left_out, young, unknown = (int(tally.total[name].sum()) for name in ROWS)
-        expected = [each.calibration.expected for each in scorer.detectors]
+        expected, state = [each.calibration.expected for each in scorer.detectors], self._state
         muted = muted_places(watch.reading, scorer.schema).items()
+        missing = tally.missing.sum(axis=0) / max(grouped - left_out, 1)
+        new_rows = sum(file["rows"] for file in self.with_status("scored"))
         return {
             "rows": rows,
             "scored_rows": scored,
@@ -107,24 +101,22 @@ class Summary:
                 if at < len(sensors)
             ],
             "rows_without_past": young,
-            **self._seen,
+            "seen_rows": state.seen.rows_passed if state else 0,
+            "seen_files": state.known_files if state else 0,
             "alerts": alerts,
             "events": sum(watch.events.counts.values()),
             "open_events": self.open_events,
             "flagged_share": alerts / scored if scored else None,
             "expected_share": float(np.average(expected, weights=tally.total["scored"] if scored else None)),
             "threshold": None if scorer.model.by else scorer.model.detector.threshold,
-            "missing_share": dict(
-                zip(sensors, (tally.missing.sum(axis=0) / max(grouped - left_out, 1)).tolist(), strict=False)
-            ),
+            "missing_share": dict(zip(sensors, missing.tolist(), strict=False)),
             **column_facts(scorer.schema),
             "bad_cells": dict(tally.bad_cells),
             "unseen_rows": rows - grouped,
             "unseen_groups": dict(tally.unseen),
             "backend": None if scorer.backend == "auto" else scorer.backend,
             "seconds": self.seconds,
-            "rows_per_second": sum(file["rows"] for file in self.with_status("scored"))
-            / max(self.seconds, 1e-9),
+            "rows_per_second": new_rows / max(self.seconds, 1e-9),
             "findings": [asdict(each) | {"sensors": list(each.sensors)} for each in self.findings],
             "new_findings": [asdict(each) | {"sensors": list(each.sensors)} for each in self.new_findings],
             "files": self.files,
@@ -156,31 +148,14 @@ class Summary:
         gaps = sorted((-share, name) for name, share in facts["missing_share"].items() if share)
         lines = [f"Missing: {listing([f'{name} {percent(-share)}' for share, name in gaps], 30) or 'none'}."]
         lines += bad_cell_lines(facts["bad_cells"])
-        unseen, left_out = facts["unseen_rows"], facts["left_out_rows"]
-        names = listing([name or "(blank)" for name in facts["unseen_groups"]])
-        for heading, rows, which in (
-            ("Not scored", unseen, f"of groups unseen in training: {names}"),
-            ("Not scored", left_out, f"left out by {LEFT_OUT_BY}"),
-            ("Not scored", facts["unscored_rows"] - unseen - left_out, "without any reading"),
-            (
-                "Judged against wide limits",
-                facts["unknown_context_rows"],
-                "whose context is missing or beyond the reference's",
-            ),
-            (
-                "Judged on their level alone",
-                facts["rows_without_past"],
-                "with no usable past (the first ones, or after a gap in time)",
-            ),
-        ):
-            lines += [f"{heading}: {counted(rows, 'row')} {which}."] * bool(rows)
-        if old := [
-            counted(facts[f"seen_{noun}s"], noun) for noun in ("file", "row") if facts[f"seen_{noun}s"]
-        ]:
+        unseen = listing([name or "(blank)" for name in facts["unseen_groups"]])
+        facts["empty_rows"] = facts["unscored_rows"] - facts["unseen_rows"] - facts["left_out_rows"]
+        lines += [_GAPS[key].format(counted(facts[key], "row"), unseen) for key in _GAPS if facts[key]]
+        old = [counted(facts[f"seen_{noun}s"], noun) for noun in ("file", "row") if facts[f"seen_{noun}s"]]
+        empty = [file["input"] for file in self.files if file.get("rows") == 0]
+        if old:
             lines.append(f"Left out, as they were scored before: {' and '.join(old)}.")
-        elif len(self.files) > 1 and (
-            empty := [file["input"] for file in self.files if file.get("rows") == 0]
-        ):
+        elif empty and len(self.files) > 1:
             period = " in the period" * bool(self._inputs.options.since or self._inputs.options.until)
             lines.append(f"No row{period}: {listing(empty, 5)}.")
         if waiting := [name for name in self._inputs.given if name in self._inputs.unfinished]:

@@ -18,7 +18,7 @@ from gpu_iforest import BackendError, DataWarning, InputError, WindowIsolationFo
 from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import Cluster, ScoreOptions, fit_files, score_files
 from gpu_iforest.tables import ReadOptions, writers
-from gpu_iforest.tasks.score.cluster import client as clusters
+from gpu_iforest.tasks.score import cluster as clusters
 from gpu_iforest.tasks.score.cluster import pieces, worker
 from tests.pipeline.test_in_time import steady
 
@@ -112,7 +112,7 @@ def test_results_events_and_summary_are_a_local_jobs(client, score, options):
 
 @pytest.mark.parametrize("output", ["out.csv", "out/"])
 def test_severity_the_sensors_and_the_report_are_a_local_jobs(client, score, monkeypatch, output):
-    monkeypatch.setattr("gpu_iforest.tasks.score.report.DRAWN", 1)  # drawing is the slow part
+    monkeypatch.setattr("gpu_iforest.report.page.DRAWN", 1)  # drawing is the slow part
     options = {"model": "fleet", "output": output, "severity": True, "sensors": "s.csv", "report": "r.html"}
     (summary, files), local = score(Cluster(client), **options), score(None, **options)
     # Pieces are binned apart, so the charts may differ by a point.
@@ -184,15 +184,15 @@ def test_a_missing_extra_gives_its_command(folder, monkeypatch):
 def test_each_worker_is_shown_one_gpu(client, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(BackendError):
-        clusters._visible_gpus("all")
+        clusters.visible_gpus("all")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-7f")
     monkeypatch.setattr(backends, "require", lambda backend: None)
     monkeypatch.setattr(backends, "gpus", lambda: [SimpleNamespace(index=0), SimpleNamespace(index=1)])
-    assert clusters._visible_gpus("1") == ["GPU-7f"]
+    assert clusters.visible_gpus("1") == ["GPU-7f"]
     with pytest.raises(InputError, match="some of 0,1"):
-        clusters._visible_gpus("2")
+        clusters.visible_gpus("2")
     client.wait_for_workers(2)
-    client.register_plugin(worker.OwnGpu(clusters._visible_gpus("all")))
+    client.register_plugin(worker.OwnGpu(clusters.visible_gpus("all")))
     assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["5", "GPU-7f"]
 
 

@@ -150,6 +150,15 @@ def test_resuming_gives_the_summary_and_events_of_a_whole_run(job):
     assert Path("events.csv").read_bytes() == events
 
 
+def test_a_shared_output_is_resumed_whole_or_not_at_all(job):
+    whole = job(output="all.csv", resume=True)
+    resumed = job(output="all.csv", resume=True)
+    assert set(statuses(resumed)) == {"skipped"} and resumed.lines()[-2:] == whole.lines()[-2:]
+    assert [file["alerts"] for file in resumed.files] == [file["alerts"] for file in whole.files]
+    Path("in/c.parquet").touch()
+    assert set(statuses(job(output="all.csv", resume=True))) == {"scored"} and len(load("all.csv")) == 600
+
+
 def test_resume_notices_an_edit_that_keeps_the_size_and_the_date(job):
     job()
     path = Path("in/a.csv")

@@ -6,8 +6,8 @@ import secrets
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,16 @@ import pyarrow as pa
 from distributed import WorkerPlugin, get_worker
 
 from gpu_iforest import __version__
-from gpu_iforest.detectors import Model
 from gpu_iforest.errors import BackendError
-from gpu_iforest.options import ReadOptions, ScoreOptions
+from gpu_iforest.options import ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.lead_in import chained, go_on_from, lead_in
 from gpu_iforest.pipeline.readings import Part, Readings
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import open_writer
-from gpu_iforest.tasks.score.results import Outputs, result_tables
-from gpu_iforest.tasks.score.watching import watch_for
+from gpu_iforest.tasks.score.steps import Outputs, steps, watch_for
 
+ROW_BYTES = 8  # that a reading takes in a file, roughly
 # A piece keeps all of a worker's threads busy, and catching warnings is not safe in two at once.
 _ONE_PIECE = threading.Lock()
 
@@ -52,27 +51,23 @@ class Done:
         self.steps.unlink()
 
 
-@dataclass
 class Assignment(WorkerPlugin):
-    """What all pieces share. As a plugin it reaches each worker once, even one that joins later.
+    """What all pieces share of a `Job`. As a plugin it reaches each worker once, even one that joins later.
 
-    `paths` has each input's path from the root. `rows_each` is about how many a worker will score.
+    `size_each` is about how many bytes a worker will read. Workers are given paths from the root.
     """
 
-    model: Model
-    reading: ReadOptions
-    options: ScoreOptions
-    paths: dict[str, str]
-    scratch: Path
-    rows_each: int
-    detailed: bool
-    numbered: bool
-    version: str = field(default_factory=lambda: __version__)
+    def __init__(self, job: Any, options: ScoreOptions, scratch: Path, size_each: int) -> None:
+        self.model, self.detailed, self.numbered = job.model, job.detailed, job.keeps_rows
+        self.options, self.scratch, self.size_each, self.version = options, scratch, size_each, __version__
+        self.paths = {name: str(Path(name).absolute()) for name in job.inputs.names}
+        periods = [Path(path).absolute() for path in job.inputs.options.skip_periods]
+        self.reading = replace(job.inputs.options, skip_periods=periods)
 
     @cached_property
     def scorer(self) -> Scorer:
         scorer = Scorer(self.model, self.reading, self.options.backend, self.options.threshold)
-        scorer.choose_backend(self.rows_each)
+        scorer.choose_backend(self.size_each // (ROW_BYTES * self.model.features))
         return scorer
 
     def check(self, worker: str) -> None:
@@ -86,9 +81,8 @@ class Assignment(WorkerPlugin):
 
     def _inputs(self, parts: list[Part]) -> Inputs:
         places = {part.name: self.paths[part.name] for part in parts}
-        inputs = Inputs(
-            places.values(), self.reading, self.scorer.schema, keep_features=self.options.keep_features
-        )
+        keeps = self.options.keep_features
+        inputs = Inputs(places.values(), self.reading, self.scorer.schema, keep_features=keeps)
         inputs.names, inputs.places = list(places), places
         return inputs
 
@@ -107,37 +101,23 @@ class Assignment(WorkerPlugin):
     def score(self, parts: list[Part], suffixes: dict[int, str], past: Readings | None) -> Done:
         """Inputs that have `suffixes` are written whole, as files of those kinds."""
         scorer, options, inputs = self.scorer, self.options, self._inputs(parts)
-        token = secrets.token_hex(8)  # An attempt that died, or was given up for dead, can't touch a result.
-        places = {
-            number: str(self.scratch / f"{token}-{number}{suffix}") for number, suffix in suffixes.items()
-        }
+        path = self.scratch / secrets.token_hex(8)  # An attempt that was given up can't touch a result.
+        places = {number: f"{path}-{number}{suffix}" for number, suffix in suffixes.items()}
         scorer.restart()
         go_on_from(scorer, past)
         watch = watch_for(scorer, self.reading, options, self.detailed)
-        with (
-            warnings.catch_warnings(record=True) as caught,
-            (self.scratch / token).open("wb") as file,
-            Outputs(places, list(places), open_writer, options.top) as outputs,
-        ):
-            for block in scorer.through(inputs, scorer.series(inputs), parts):
-                tables = list(result_tables(scorer, block, options, self.numbered))
+        blocks = scorer.through(inputs, scorer.series(inputs), parts)
+        outputs = Outputs(places, list(places), open_writer, options.top)
+        with warnings.catch_warnings(record=True) as caught, path.open("wb") as file, outputs:
+            for tables, seen in steps(watch, blocks, options, self.numbered):
                 for table in (table for table in tables if table[0] in places):
                     outputs.add(*table)
-                pickle.dump(
-                    ([table for table in tables if table[0] not in places], watch.observe(block)),
-                    file,
-                    pickle.HIGHEST_PROTOCOL,
-                )
+                others = [table for table in tables if table[0] not in places]
+                pickle.dump((others, seen), file, pickle.HIGHEST_PROTOCOL)
             outputs.reach(np.inf)
-        written = {number: Path(place) for number, place in places.items() if place in outputs.written}
+        written = {number: Path(place) for number, place in places.items() if place in outputs.finished}
         raised = [(str(warning.message), warning.category) for warning in caught]
-        return Done(
-            self.scratch / token,
-            written,
-            scorer.backend,
-            inputs.source.describe() if inputs.source else "",
-            raised,
-        )
+        return Done(path, written, scorer.backend, inputs.source.describe() if inputs.source else "", raised)
 
 
 def work(assignment_name: str, task: str, *arguments: Any) -> Any:
@@ -145,19 +125,10 @@ def work(assignment_name: str, task: str, *arguments: Any) -> Any:
     worker = get_worker()
     assignment: Any = worker.plugins[assignment_name]
     assignment.check(worker.address)
-    with _ONE_PIECE, _arrow_threads(worker.state.nthreads):
+    with _ONE_PIECE, ExitStack() as restore:
+        restore.callback(pa.set_cpu_count, pa.cpu_count())
+        pa.set_cpu_count(worker.state.nthreads)  # Dask's OMP_NUM_THREADS would leave Arrow one thread.
         return getattr(assignment, task)(*arguments)
-
-
-@contextmanager
-def _arrow_threads(count: int) -> Iterator[None]:
-    """Dask sets OMP_NUM_THREADS to 1, which would leave Arrow one thread for the whole worker."""
-    before = pa.cpu_count()
-    pa.set_cpu_count(count)
-    try:
-        yield
-    finally:
-        pa.set_cpu_count(before)
 
 
 @dataclass

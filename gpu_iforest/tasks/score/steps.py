@@ -1,7 +1,8 @@
-"""From scored blocks to the rows of a result, and those rows to their outputs in the order that is due."""
+"""What a job, or a worker, makes of each scored block, and how its rows reach their outputs in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -9,15 +10,47 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.health.attribution import SEVERITY, sensor_columns, severities
-from gpu_iforest.options import ScoreOptions
+from gpu_iforest.health.events import EVENT_SENSORS, Events
+from gpu_iforest.health.watch import Observation, Watch
+from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.pipeline.spool import Spool
 from gpu_iforest.review.shares import leaders
-from gpu_iforest.tables import texts, to_arrow, to_numpy, with_columns
+from gpu_iforest.tables import parse_interval, texts, to_arrow, to_numpy, with_columns
 from gpu_iforest.tables.writers import joined
 from gpu_iforest.tasks.paths import is_folder
 
 SCORE, ALERT, FILE, ROW = "anomaly_score", "is_anomaly", "source_file", "source_row"
+
+Step = tuple[list[tuple[int, pa.Table, bool]], Observation]
+"""For each batch of a block its input's number, its rows and whether they were turned; and what they say."""
+
+
+def watch_for(scorer: Scorer, reading: ReadOptions, options: ScoreOptions, detailed: bool = False) -> Watch:
+    """The trackers that some options need. With `detailed`, they keep all that any could."""
+    ranges = detailed or bool(options.sensors or options.report)
+    named = max(options.explain or 0, EVENT_SENSORS) * bool(ranges or options.events)
+    text = options.merge_gap.strip()
+    gap = int(text) if text.isdecimal() else parse_interval(text, "--merge-gap")
+    remind = int(parse_interval(options.remind, "--remind").astype(np.int64)) if options.remind else 0
+    events = Events(scorer, gap, options.min_run, named)
+    return Watch(scorer, reading, events, options.limit, remind, ranges, detailed or bool(options.report))
+
+
+def steps(watch: Watch, blocks: Iterable[Scored], options: ScoreOptions, numbered: bool) -> Iterator[Step]:
+    """A thread looks at each block while the next is read and scored."""
+
+    def step(block: Scored) -> Step:
+        return list(_rows(watch.scorer, block, options, numbered)), watch.observe(block)
+
+    waiting: deque[Future[Step]] = deque()
+    with ThreadPoolExecutor(1) as observer:
+        for block in blocks:
+            waiting.append(observer.submit(step, block))
+            del block  # A fleet's block is large, so it is freed as soon as it has been looked at.
+            if len(waiting) > 1:
+                yield waiting.popleft().result()
+        yield from (last.result() for last in waiting)
 
 
 def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
@@ -26,13 +59,8 @@ def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
     return {SCORE: to_arrow(scores, unscored), ALERT: to_arrow(alerts, unscored)}
 
 
-def result_tables(
-    scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool = False
-) -> Iterator[tuple[int, pa.Table, bool]]:
-    """For each batch of a block: its input's number, the rows asked for, and whether it was turned round.
-
-    If only some rows are written, or they are to be `numbered`, they say where they came from.
-    """
+def _rows(scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool) -> Iterator[Any]:
+    """If only some rows are written, or they are to be `numbered`, they say where they came from."""
     scores, alerts = block.in_order(block.scores, np.nan), block.in_order(block.alerts, False)
     rows = np.flatnonzero(alerts) if options.only_anomalies else None
     if options.top is not None:
@@ -43,40 +71,31 @@ def result_tables(
     chosen = slice(None) if rows is None else rows
     columns = verdicts(scores[chosen], alerts[chosen]) | _explanations(scorer, block, options, rows)
     for number, batch, span in block.readings.spans():
-        start, stop = (
-            (span.start, span.stop) if rows is None else np.searchsorted(rows, [span.start, span.stop])
-        )
-        own = batch if rows is None else batch.take(rows[start:stop] - span.start)
-        added = {name: column[start:stop] for name, column in columns.items()}
+        source, own = batch.source, span
+        if rows is not None:
+            own = slice(*np.searchsorted(rows, [span.start, span.stop]))
+            batch = batch.take(rows[own] - span.start)
+        added = {name: column[own] for name, column in columns.items()}
         if rows is not None or numbered:
-            name = texts([batch.source.name])
-            files = (
-                pa.DictionaryArray.from_arrays(to_arrow(np.zeros(len(own), np.int8)), name)
-                if rows is None
-                else pa.repeat(name[0], len(own))
-            )
-            added = {FILE: files, ROW: to_arrow(own.rows)} | added
-        table = with_columns(own.table, added)
+            name, zeros = texts([source.name]), to_arrow(np.zeros(len(batch), np.int8))
+            files = pa.DictionaryArray.from_arrays(zeros, name) if rows is None else name.take(zeros)
+            added = {FILE: files, ROW: to_arrow(batch.rows)} | added
+        table = with_columns(batch.table, added)
         if is_folder(options.output):  # Its partitions are folders. Readers refuse a column that is both.
-            table = table.drop_columns(
-                [name for name in batch.source.partitions if name in table.column_names]
-            )
-        yield number, table, batch.source.is_newest_first
+            table = table.drop_columns([name for name in source.partitions if name in table.column_names])
+        yield number, table, source.is_newest_first
 
 
-def _explanations(
-    scorer: Scorer, block: Scored, options: ScoreOptions, rows: np.ndarray | None
-) -> dict[str, pa.Array]:
-    """The columns of --severity and --explain, for some rows, or for all with only alerts explained."""
-    chosen, columns = slice(None) if rows is None else rows, {}
+def _explanations(scorer: Scorer, block: Scored, options: ScoreOptions, rows: Any) -> dict[str, pa.Array]:
+    """The columns of --severity and --explain, for some `rows`, or for all with only alerts explained."""
     if not (options.severity or options.explain):
         return {}
-    at = None if rows is None else np.flatnonzero(np.isin(block.rows, rows))
+    at, columns = np.flatnonzero(np.isin(block.rows, rows)) if rows is not None else None, {}
 
     def spread(values: np.ndarray, places: np.ndarray, fill: float) -> np.ndarray:
         found = np.full(len(block.readings), fill, values.dtype)
         found[block.rows[places]] = values
-        return found[chosen]
+        return found if rows is None else found[rows]
 
     if options.severity:
         places = np.arange(len(block.scores)) if at is None else at
@@ -84,13 +103,11 @@ def _explanations(
         columns[SEVERITY] = to_arrow(found, np.isnan(found))
     if options.explain:
         places = block.alerting if at is None else at
-        shares, views = scorer.shares(
-            block.runs.groups[block.runs.run_at(places)], scorer.standalone(block, places)
-        )
+        groups = block.runs.groups[block.runs.run_at(places)]
+        shares, views = scorer.shares(groups, scorer.standalone(block, places))
         sensors, shares = leaders(shares, options.explain)
-        for rank, figures in enumerate(
-            zip(sensors.T, shares.T, np.take_along_axis(views, sensors, 1).T, strict=True), 1
-        ):
+        ranks = zip(sensors.T, shares.T, np.take_along_axis(views, sensors, 1).T, strict=True)
+        for rank, figures in enumerate(ranks, 1):
             columns |= sensor_columns(scorer, "top", rank, *(spread(each, places, 0) for each in figures))
     return columns
 
@@ -98,7 +115,7 @@ def _explanations(
 class Outputs(ExitStack):
     """Takes each input's tables in the series' order, and writes them in the order of the numbers `due`.
 
-    `places` has each input's output, for which `opened` gives a writer. It closes after its last input.
+    `places` has each input's output, for which `opened` gives a writer. It is `finished` after its last.
     With `restores`, an input that was turned round is turned back. With `top`, only so many rows are written.
     """
 
@@ -116,7 +133,7 @@ class Outputs(ExitStack):
         self._spool, self._waiting = Spool(), dict[int, deque[int]]()
         self._writer: Any = None
         self._best: list[pa.Table] = []
-        self.written: set[str] = set()
+        self.finished: set[str] = set()
 
     def add(self, number: int, table: pa.Table, turned: bool) -> None:
         self.reach(number)
@@ -140,17 +157,17 @@ class Outputs(ExitStack):
                     self._writer.write(self._ranked())
                 self._writer, self._best = None, []
                 self.close()
+                self.finished.add(place)
 
     def _write(self, table: pa.Table) -> None:
         if self._writer is None:
-            self._writer = self.enter_context(self._opened(place := self._places[self._due[0]]))
-            self.written.add(place)
+            self._writer = self.enter_context(self._opened(self._places[self._due[0]]))
         if self._top is None:
             self._writer.write(table)
+        elif sum(map(len, self._best)) < 2 * self._top:
+            self._best.append(table)
         else:
-            self._best = (
-                [*self._best, table] if sum(map(len, self._best)) < 2 * self._top else [self._ranked(), table]
-            )
+            self._best = [self._ranked(), table]
 
     def _ranked(self) -> pa.Table:
         """The best rows so far, highest first. Of equals, the earlier comes first."""
