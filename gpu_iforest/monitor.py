@@ -11,7 +11,7 @@ from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.options import FLAGS, Cluster, FitOptions, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
-from gpu_iforest.pipeline.schema import schema_of
+from gpu_iforest.pipeline.scorer import schema_of
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.names import Names, fold
 from gpu_iforest.tasks.paths import check_model_path, checked_outputs

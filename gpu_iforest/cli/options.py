@@ -70,7 +70,7 @@ def _level(text: str) -> int | str:
 def _model(context: click.Context, parameter: click.Parameter, path: str) -> str:
     """Name the commonest slip, which is a table in the model's place."""
     from gpu_iforest.forest.file import starts_like_model
-    from gpu_iforest.tables.inputs import is_table_name
+    from gpu_iforest.tables.formats import is_table_name
 
     file = Path(path)
     if file.is_dir() or (is_table_name(file) and file.is_file() and not starts_like_model(file)):

@@ -9,9 +9,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from gpu_iforest.arrays import CHUNK_CELLS
+from gpu_iforest.arrays import CHUNK_CELLS, runs_backwards
 from gpu_iforest.errors import InputError
-from gpu_iforest.features.clock import runs_backwards
 from gpu_iforest.features.states import States
 
 TIMES = (nw.Datetime, nw.Date)

@@ -19,8 +19,7 @@ from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import Pace, gaps
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Readings
-from gpu_iforest.pipeline.schema import schema_of
-from gpu_iforest.pipeline.scorer import Scorer
+from gpu_iforest.pipeline.scorer import Scorer, schema_of
 from gpu_iforest.review.metrics import Evaluation, Goals
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.cells.numbers import NumberFormat

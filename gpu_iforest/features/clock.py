@@ -5,8 +5,6 @@ for weekends, or one for each day: whichever best predicts other periods. A day'
 three days, and a week's three weeks.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from gpu_iforest.arrays import spaced
@@ -19,15 +17,6 @@ ROWS_A_KNOT = 8
 CLEARLY = 0.5  # of a sensor's variance
 _KINDS_OF_DAY = np.array([[0] * 7, [0] * 5 + [1] * 2, range(7)])
 _MONDAY = np.datetime64("1970-01-05")
-
-
-def runs_backwards(openings: Iterable[np.ndarray]) -> bool:
-    """Whether times run newest first, from ever longer `openings` of them: the first may all be equal."""
-    for times in openings:
-        falls, rises = np.count_nonzero(times[1:] < times[:-1]), np.count_nonzero(times[1:] > times[:-1])
-        if falls + rises > 11 or (rises > 1 and not falls):
-            break
-    return bool(falls > 10 * rises)
 
 
 def hour_of_week(times: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.pipeline.groups import Runs
+from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.severity import departures, expectations, forecast_errors, has_forecast
 from gpu_iforest.review.shares import CHUNK_CELLS

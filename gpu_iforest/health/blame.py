@@ -25,8 +25,8 @@ from gpu_iforest.health.charts import (
     earlier,
     summed,
 )
-from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.pace import DROPOUT_TIME
+from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import LOOKBACK, Scored, Scorer
 from gpu_iforest.review.severity import MOST, reference_range
 from gpu_iforest.tables import Batch, texts

@@ -25,7 +25,7 @@ from gpu_iforest.pipeline.pace import DROPOUT_ROWS, DROPOUT_TIME, HOUR, LEEWAY, 
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tables.source import muted_places
+from gpu_iforest.tables.options import muted_places
 
 PATIENCE = 12 * HOUR  # A run that is repeated sooner may well find no new row.
 KNOT = np.dtype([(name, np.int64) for name in ("input", "group", "start", "offset")])

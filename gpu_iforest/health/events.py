@@ -15,10 +15,10 @@ from gpu_iforest.health.blindness import carried_on
 from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
-from gpu_iforest.pipeline.spool import Spool
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.arrays import trimmed
+from gpu_iforest.tables.pieces import Spool
 
 SAMPLED = 16  # of an event's alerts, which speak for its whole span
 EVENT_SENSORS = 3  # without --explain

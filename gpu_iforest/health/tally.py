@@ -6,14 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.pipeline.groups import UNSEEN
 from gpu_iforest.pipeline.pace import DAY, NO_TIME
-from gpu_iforest.pipeline.readings import Clock, Readings
+from gpu_iforest.pipeline.readings import UNSEEN, Clock, Readings
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.severity import reference_range
 from gpu_iforest.tables import ReadOptions, texts, to_arrow
 from gpu_iforest.tables.names import group_codes
-from gpu_iforest.tables.source import muted_places
+from gpu_iforest.tables.options import muted_places
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 ROWS = ("rows", "scored", "alerts", "left_out", "without_past", "unknown_context")

@@ -1,10 +1,10 @@
-"""A job's files and frames: opening each, putting them in time order, and telling the caller of progress."""
+"""A job's files and frames: finding and opening them, putting them in time order, and telling of progress."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -20,10 +20,9 @@ from gpu_iforest.tables import (
     ReadOptions,
     Schema,
     Source,
-    expand_inputs,
     open_source,
 )
-from gpu_iforest.tables.inputs import FileKind, file_kind
+from gpu_iforest.tables.formats import PARTITION, TABLE_ENDS, FileKind, file_kind, is_table_name
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tables.source import FRAME_NAME
 from gpu_iforest.tables.text.records import Growing
@@ -59,7 +58,47 @@ def is_stream(path: str) -> bool:
     return path == STANDARD_STREAM or not Path(path).is_file()
 
 
-def _is_earlier_result(results: str | None, folder: Path, path: Path) -> bool:
+def expand_inputs(inputs: Iterable[PathName], results: str | None = None) -> tuple[list[str], list[str]]:
+    """The files to read, each once; and the other files in their folders, unless those are hidden.
+
+    A folder stands for the tables anywhere in it, in natural order, but for those already written to the
+    output folder `results`.
+    """
+    found: dict[str, str] = {}
+    others: dict[str, str] = {}
+    for given in (os.fspath(each) for each in inputs):
+        folder, tables = Path(given), [given]
+        if given != STANDARD_STREAM and not folder.exists():
+            raise InputError(f"{given}: no such file or folder")
+        if given != STANDARD_STREAM and folder.is_dir():
+            files = {path: _is_table(folder, path) for path in sorted(_files_in(folder), key=_natural)}
+            others |= {os.path.realpath(path): str(path) for path in files if not files[path]}
+            tables = [str(path) for path in files if files[path] and not _is_result(results, folder, path)]
+            if not tables:
+                raise InputError(f"{folder}: no file in this folder ends in {', '.join(TABLE_ENDS)}")
+        for name in tables:
+            found.setdefault(os.path.realpath(name), name)
+    return list(found.values()), [name for real, name in others.items() if real not in found]
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """All that aren't hidden. A link to a folder counts as a file, and is not followed."""
+    with suppress(PermissionError):
+        for path in (path for path in folder.iterdir() if not path.name.startswith(".")):
+            yield from _files_in(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+def _natural(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
+
+
+def _is_table(folder: Path, path: Path) -> bool:
+    """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
+    marked = (part for part in path.parts[len(folder.parts) :] if part.startswith(("_", "~$")))
+    return is_table_name(path) and all(map(PARTITION.fullmatch, marked)) and path.is_file()
+
+
+def _is_result(results: str | None, folder: Path, path: Path) -> bool:
     """Whether a file is a result in the output folder `results`, which lies inside the input `folder`."""
     if not results or not Path(results).is_dir():
         return False
@@ -96,9 +135,8 @@ class Inputs(ExitStack):
         data = list(data)
         tables = [each for each in data if isinstance(each, pa.Table)]
         self.frames = {f"frame {n}" if tables[1:] else FRAME_NAME: each for n, each in enumerate(tables, 1)}
-        self.passed_over: list[str] = []
         paths = (each for each in data if not isinstance(each, pa.Table))
-        self.paths = expand_inputs(paths, partial(_is_earlier_result, results), self.passed_over.append)
+        self.paths, self.passed_over = expand_inputs(paths, results)
         self.given = [*self.frames, *self.paths]
         self.names = list(self.given)
         if not self.given:

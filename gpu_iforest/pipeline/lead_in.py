@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.inputs import Inputs
+from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.readings import Part, Readings, Series
 from gpu_iforest.pipeline.scorer import Scorer
 

@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_iforest.arrays import empty_rows
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
-from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.pace import BEAT, NO_TIME, Pace, gaps, steps_of
-from gpu_iforest.pipeline.readings import Readings
+from gpu_iforest.pipeline.readings import UNSEEN, Readings
 
 Past = dict[str, dict[int, np.ndarray]]
 """All that later rows depend on, oldest row first, by kind and then by group.
@@ -26,6 +26,61 @@ held                      the same, for `Series`
 failed                    the time of the latest row that failed --where
 times, streak             the latest time that could be read, and the alerts in a row up to now
 """
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Rows laid out group after group, each group in row order. Those of no group are left out.
+
+    order    the row at each place, or None where no row has moved
+    groups   the groups that have rows
+    bounds   (groups + 1,): where each one starts, and the last one ends
+    """
+
+    order: np.ndarray | None
+    groups: np.ndarray
+    bounds: np.ndarray
+
+    @classmethod
+    def of(cls, groups: np.ndarray) -> "Runs":
+        if not len(groups):
+            return cls(None, groups, np.zeros(1, np.intp))
+        if groups.min() == groups.max() != UNSEEN:
+            return cls(None, groups[:1], np.array([0, len(groups)]))
+        counts = np.bincount(groups + 1)
+        present = np.flatnonzero(counts[1:])
+        order = np.argsort(groups, kind="stable")[counts[0] :]
+        return cls(order, present, np.concatenate([[0], np.cumsum(counts[1:][present])]))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def gathered(self, values: np.ndarray) -> np.ndarray:
+        """(rows,) or column-major (rows, features) values in this layout."""
+        return values if self.order is None else np.take(values.T, self.order, axis=-1, mode="clip").T
+
+    def scattered(self, values: np.ndarray, rows: int, fill: float) -> np.ndarray:
+        """(places,) values back in the order of `rows` rows, with `fill` for those of no group."""
+        if self.order is None:
+            return values
+        result = np.full(rows, fill, values.dtype)
+        result[self.order] = values
+        return result
+
+    def slices(self) -> list[tuple[int, slice]]:
+        """Each group and its places."""
+        spans = (slice(*ends) for ends in pairwise(self.bounds.tolist()))
+        return list(zip(self.groups.tolist(), spans, strict=True))
+
+    def run_at(self, places: np.ndarray) -> np.ndarray:
+        """The index among `groups` of each of some places."""
+        return np.searchsorted(self.bounds, places, "right") - 1
+
+    def each(self, by_group: np.ndarray) -> Any:
+        """From a value for every group, one for every place. A lone group's is left to broadcast."""
+        own = by_group[self.groups]
+        return own if len(own) == 1 else np.repeat(own, self.sizes, axis=0)
 
 
 class Run(NamedTuple):

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.pipeline.groups import Groups, Runs
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import NO_TIME
-from gpu_iforest.pipeline.spool import Spool
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
+from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.periods import Periods, Spans
+from gpu_iforest.tables.pieces import Spool
 
+MAX_GROUPS = 5000
+UNSEEN = -1
 LEFT_OUT_BY = "--where, --skip-periods or --settle"
 FLEET_ROWS_EACH = 2048  # rows that make a call to one group's forest worth its overhead
 JOINED_BYTES = 128 << 20  # of the other columns, which may hold long text
@@ -39,6 +41,32 @@ class Clock(StrEnum):
     @property
     def dated(self) -> bool:
         return self in (Clock.LOCAL, Clock.UTC)
+
+
+class Groups:
+    """Numbers the groups from 0. While `learning`, a new name gets the next number; a blank never does."""
+
+    def __init__(self, names: Iterable[str] = (), learning: bool = False) -> None:
+        self.numbers = {name: number for number, name in enumerate(names)}
+        self._learning = learning
+
+    def of(self, batch: Batch) -> np.ndarray:
+        """(rows,) int16: each row's group, or UNSEEN."""
+        if batch.source.by is None:
+            return np.zeros(len(batch), np.int16)
+        indices, names = group_codes(batch.table, batch.source.by_columns)
+        if self._learning:
+            self._learn(names, batch)
+        return np.array([self.numbers.get(name, UNSEEN) for name in names], np.int16)[indices]
+
+    def _learn(self, names: list[str], batch: Batch) -> None:
+        for name in filter(None, names):
+            self.numbers.setdefault(name, len(self.numbers))
+        if len(self.numbers) > MAX_GROUPS:
+            raise InputError(
+                f"{batch.source.name}: column {batch.source.by!r} has more than the limit of {MAX_GROUPS:,} "
+                "groups; --by takes the column that names each machine or mode"
+            )
 
 
 class Part(NamedTuple):
@@ -198,9 +226,9 @@ class Series:
             earlier = np.full((len(self._groups.numbers) + 1, batch.features.shape[1]), np.nan)
             earlier[list(self._held)] = np.concatenate(list(self._held.values()))
             batch = batch.holding(earlier[groups])
-        runs = Runs.of(groups)
-        lasts = batch.features[runs.gathered(np.arange(len(batch)))[runs.bounds[1:] - 1]]
-        self._held.update(zip(runs.groups.tolist(), lasts[:, None], strict=True))
+        present, from_end = np.unique(groups[::-1], return_index=True)
+        self._held.update(zip(present.tolist(), batch.features[-1 - from_end, None], strict=True))
+        self._held.pop(UNSEEN, None)
         return batch
 
     def periods(self, source: Source) -> list[Spans]:

@@ -1,6 +1,6 @@
 """Sensor files in, result files out.
 
-`open_source` opens an input (`inputs`), picks a `Reader` for it, pivots it if asked, and infers
+`open_source` opens an input (`formats`), picks a `Reader` for it, pivots it if asked, and infers
 a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
 
     with open_source(path, options, schema) as source, open_writer("out.csv") as out:
@@ -10,8 +10,8 @@ a `Schema` from a sample of it (`columns/`) or finds the columns of a model's:
 """
 
 from gpu_iforest.tables.cells.arrays import texts, to_arrow, to_numpy
-from gpu_iforest.tables.columns.times import parse_interval
-from gpu_iforest.tables.inputs import STANDARD_STREAM, NoRows, expand_inputs, result_name
+from gpu_iforest.tables.cells.times import parse_interval
+from gpu_iforest.tables.formats import STANDARD_STREAM, NoRows, result_name
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Batch
 from gpu_iforest.tables.source import Source, open_source
@@ -24,7 +24,6 @@ __all__ = [
     "ReadOptions",
     "Schema",
     "Source",
-    "expand_inputs",
     "open_source",
     "open_writer",
     "parse_interval",

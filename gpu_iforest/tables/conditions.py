@@ -1,7 +1,8 @@
-"""The conditions of --where, such as "power > 0" or "mode == run"."""
+"""The rows that flags pick: by a condition of --where, such as "power > 0", or by --since and --until."""
 
 import operator
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import Column, codes, flat, texts
 from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
+from gpu_iforest.tables.cells.times import DAYS, PLAIN_NUMBER, Clock, Times
 from gpu_iforest.tables.names import fold
 
 _COMPARISONS = {
@@ -73,6 +75,44 @@ class Condition:
         cells = texts(written)
         numbers = numbers.settled_by([cells])
         return self.met_by_readings(numbers.sampled(cells, numbers.unit_of(cells)))[indices]
+
+
+class Period:
+    """The rows from --since up to, but not including, --until."""
+
+    def __init__(self, clock: Clock | None, since: str | None, until: str | None) -> None:
+        if clock is None:
+            raise InputError("no column holds times; name one with --time")
+        given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
+        self._clock = clock.unitless() if all(map(PLAIN_NUMBER.fullmatch, given.values())) else clock
+        self._limits = dict[str, Times]()
+        for flag, text in given.items():
+            with suppress(InputError):
+                self._limits[flag] = clock.unitless().parse([text])
+            if not (limit := self._limits.get(flag)) or np.isnat(limit.local[0]):
+                raise InputError(f"{flag} takes a time such as '2024-01-31 22:00' or its date, not {text!r}")
+            if clock.unread is not None and limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
+                raise InputError(
+                    f"{flag} has a time of day, but only the rows' dates could be read. Give a bare date, "
+                    f"or --time '{','.join(clock.columns)},{clock.unread or 'TIME'}' with their --time-format"
+                )
+        first, last = map(self._limits.get, ("--since", "--until"))
+        if first and last and first.dated == last.dated and first.instants >= last.instants:
+            raise InputError(f"--since {since} is not before --until {until}")
+
+    def holds(self, table: pa.Table, times: Times | None = None) -> np.ndarray:
+        """Which rows lie in the period, given their `times` if known. A limit with no zone is local."""
+        times = (self._clock.times(table) if times is None or self._clock.format == DAYS else times).sure()
+        inside = ~np.isnat(times.local)
+        for flag, limit in self._limits.items() if inside.any() else ():
+            if limit.dated != times.dated:
+                has = "dates, so give a date" if times.dated else "no dates, so give a value like its own"
+                raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}, or its --time-format")
+            if limit.utc is not None and times.utc is None:
+                raise InputError(f"{flag} has a time zone but column {self._clock.columns[0]} has none")
+            compared = times.local if limit.utc is None else times.instants
+            inside &= compared >= limit.instants if flag == "--since" else compared < limit.instants
+        return inside
 
 
 def _unquoted(text: str) -> str:

@@ -1,18 +1,19 @@
 """What a model remembers of its inputs."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from types import UnionType
 from typing import Any, Self, get_args, get_origin, get_type_hints
 
-from gpu_iforest.errors import ModelFileError
+from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.features.states import States, indicator_names
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions as ReadOptions
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.names import placeholder_name
+from gpu_iforest.tables.names import Names, placeholder_name
 
 TIME_OF_WEEK = "hour of the week"
 """The last sensor of a model that has the clock as its context."""
@@ -154,6 +155,35 @@ class Schema:
             include=(),
             context=(),
         )
+
+
+def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
+    """The features that --mute names in each group, or under "" in all."""
+    if not options.mute:
+        return {}
+    if schema is None:
+        raise InputError("--mute is for a model that is already fitted; leave a sensor out with --exclude")
+    sensors, named, places = Names(schema.sensors), defaultdict[str, list[str]](list), {}
+    for each in options.mute:
+        everywhere = "@" not in each or not schema.by or sensors.get(each)
+        wanted, group = (each, "") if everywhere else each.rsplit("@", 1)
+        named[group.strip()] += sensors.find_all([wanted], "--mute")
+    for group, muted in named.items():
+        if {*muted, *named.get("", ()), *schema.context} == {*schema.sensors}:
+            raise InputError("--mute leaves no sensor to watch")
+        indicators = indicator_names({name: each for name, each in schema.states.items() if name in muted})
+        places[group] = sorted(map(schema.features.index, {*muted, *indicators}))
+    return places
+
+
+def column_facts(schema: Schema) -> dict[str, Any]:
+    """Which columns are watched by their steps or states, which are context, and why others were left out."""
+    return {
+        "steps": list(schema.steps),
+        "states": dict(schema.states),
+        "context": list(schema.context),
+        "left_out": dict(schema.left_out),
+    }
 
 
 def _is_of(value: Any, kind: Any) -> bool:

@@ -23,17 +23,16 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.cells.times import SECONDS, parse_interval
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.columns.long_layout import SeriesSample
-from gpu_iforest.tables.columns.sample import Sample
-from gpu_iforest.tables.columns.selection import given_roles
 from gpu_iforest.tables.columns.time_columns import find_clock, time_roles
-from gpu_iforest.tables.columns.times import SECONDS, parse_interval
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.inputs import NoRows
+from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.reader import Batch, Reader, RowError, chunk_rows, gathered, warn
+from gpu_iforest.tables.pieces import gathered
+from gpu_iforest.tables.reader import Batch, Reader, RowError, Sample, chunk_rows, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
 from gpu_iforest.wording import counted
 
@@ -54,7 +53,6 @@ class PivotReader(Reader):
 
     def __init__(self, long: Reader, options: ReadOptions, schema: Schema | None) -> None:
         sample = Sample(long)
-        given_roles(sample, replace(options, exclude=()), schema)  # It refuses a name that no column has.
         self._label, self._labels = sample.names.get(options.label or ""), LabelReader.of(options)
         self._by = sample.names.find_all([options.by or ""], "--by")
         self._copied = [name for name in dict.fromkeys((*self._by, self._label)) if name]

@@ -1,27 +1,27 @@
 """What every format's reader offers: batches of rows, parsed ahead on all cores."""
 
+import re
 import warnings
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
-from gpu_iforest.tables.cells.dates import Times
 from gpu_iforest.tables.cells.numbers import NumberFormat
+from gpu_iforest.tables.cells.times import Times
+from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.pieces import run_ahead
 
 if TYPE_CHECKING:
     from gpu_iforest.tables.source import Source
 
-T = TypeVar("T")
 
 CHUNK_CELLS = 1 << 21
 
@@ -205,50 +205,59 @@ class Reader(ABC):
         return Batch(pa.table(columns) if written else table, matrix, bad_cells)
 
 
-def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:
-    """Runs of consecutive parts, each of which ends once their shares add up to 1."""
-    held, total = list[T](), 0.0
-    for part in parts:
-        held.append(part)
-        if (total := total + share(part)) >= 1:
-            yield held
-            held, total = [], 0.0
-    if held:
-        yield held
+_BARE = re.compile(r" *[-+]?[0.,]*[1-9][\d.,]* *")
+"""A number with no unit after it. Zero is often written so in any column."""
+Opener = Callable[[], AbstractContextManager["Sample"]]
+"""Opens another of a job's inputs."""
 
 
-_MAX_WORKERS = 16  # Each holds a block or two, and more would outrun memory bandwidth anyway.
+class Sample:
+    """An input's first rows, its `head`; and, read only when asked for, a `table` spread through it."""
 
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.head, self.names = reader, reader.head, Names(reader.names)
+        self.named = any(reader.header)
+        self._values: dict[tuple[str, bool], np.ndarray] = {}
 
-def worker_count() -> int:
-    """Threads to parse or format with."""
-    return min(pa.cpu_count(), _MAX_WORKERS)
+    @cached_property
+    def table(self) -> pa.Table:
+        return self.reader.sample()
 
+    @cached_property
+    def numbers(self) -> NumberFormat:
+        """How the `table` writes its numbers."""
+        return self.reader.numbers.settled_by(self.table.columns)
 
-def run_ahead(work: Callable[[Any], T], pieces: Iterator[Any], may_block: bool) -> Generator[T, None, None]:
-    """`map`, while later pieces are drawn and worked on in the background.
+    def values(self, name: str, first: bool = False) -> np.ndarray:
+        """A column of the `table`, or its `first` rows, as float64: NaN where a cell is no plain number."""
+        if (name, first) not in self._values:
+            numbers = self.reader.numbers if first else self.numbers
+            self._values[name, first] = numbers.sampled(self.head[name][:200] if first else self.table[name])
+        return self._values[name, first]
 
-    If drawing a piece `may_block` for ever, as on a pipe, it happens in the caller's thread, which
-    Ctrl-C can interrupt.
-    """
-    first = list(islice(pieces, 2))
-    if len(first) < 2:  # Threads would cost more than a small file does.
-        yield from map(work, first)
-        return
-    drawer, workers = ThreadPoolExecutor(1), ThreadPoolExecutor(worker_count())
-    started = (workers.submit(work, piece) for piece in chain((first.pop(0) for _ in range(2)), pieces))
+    def holds(self, name: str, low: int, high: int, whole: bool = True) -> bool:
+        """Whether a column has numbers in a range, but for a garbled few. The first rows give a quick no."""
+        for first in (True, False):
+            values = (values := self.values(name, first))[np.isfinite(values)]
+            if ((values >= low) & (values <= high) & ~(whole & (values % 1 > 0))).sum() <= 0.98 * len(values):
+                return False
+        return True
 
-    def draw() -> Callable[[], Future[T] | None]:
-        if not may_block:
-            return drawer.submit(lambda: next(started, None)).result
-        running = next(started, None)
-        return lambda: running
+    def all_rows(self) -> Iterator[pa.Table]:
+        """Every row as it is written; of a stream, only the `table`."""
+        if self.reader.complete or not self.reader.rereadable:
+            yield self.table
+            return
+        with closing(self.reader.batches((), self.reader.numbers)) as batches:
+            yield from (batch.table for batch in batches)
 
-    try:
-        window = deque(draw() for _ in range(worker_count() + 1))
-        while running := window.popleft()():
-            window.append(draw())
-            yield running.result()
-    finally:
-        drawer.shutdown(cancel_futures=True)
-        workers.shutdown(cancel_futures=True)
+    def units(self, sensors: Sequence[str], known: Sequence[str] = ()) -> dict[str, str]:
+        """Each sensor's unit, if it has one: that which is `known` from a model, or that of its own cells."""
+        numbers, units = self.reader.numbers, dict(zip(sensors, known, strict=False))
+        for name in sensors if len(self.head) else ():
+            # Patterns are slow, so a column whose first cell is a bare number is skipped.
+            cells = self.head[name]
+            if not (units.get(name) or _BARE.fullmatch(str(cells[0]))) and flat(cells).type == pa.string():
+                found = numbers.unit_of(cells)
+                units[name] = (numbers.unit_of(self.table[name]) if found is None else found) or ""
+        return {name: unit for name, unit in units.items() if unit}

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import to_arrow, to_numpy
-from gpu_iforest.tables.reader import gathered
+from gpu_iforest.tables.pieces import gathered
 
 MOST_AT_ONCE = 5_000_000
 RUN_BYTES = 32 << 20

@@ -12,16 +12,13 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import hour_of_week
-from gpu_iforest.features.states import indicator_names
 from gpu_iforest.tables.cells.arrays import texts
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader, TableReader
 from gpu_iforest.tables.columns.roles import Role
-from gpu_iforest.tables.columns.sample import Opener, Sample, state_cells
-from gpu_iforest.tables.columns.selection import given_roles, infer, match, roles_beside
-from gpu_iforest.tables.columns.time_columns import find_clock, is_newest_first
-from gpu_iforest.tables.columns.times import Period
-from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.inputs import (
+from gpu_iforest.tables.columns.selection import guessed_sensors, infer
+from gpu_iforest.tables.columns.time_columns import find_clock, given_times, is_newest_first
+from gpu_iforest.tables.conditions import Condition, Period
+from gpu_iforest.tables.formats import (
     STANDARD_STREAM,
     STDIN_NAME,
     Input,
@@ -30,10 +27,10 @@ from gpu_iforest.tables.inputs import (
     partition_values,
     scratch_file,
 )
-from gpu_iforest.tables.names import Names, group_codes, listing
-from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.names import Names, group_codes, listing, state_cells
+from gpu_iforest.tables.options import ReadOptions, Schema, muted_places
 from gpu_iforest.tables.pivot import PivotReader
-from gpu_iforest.tables.reader import Batch, Reader
+from gpu_iforest.tables.reader import Batch, Opener, Reader, Sample
 from gpu_iforest.tables.text.delimited import DelimitedReader
 from gpu_iforest.tables.text.feed import Feed, FeedReader
 from gpu_iforest.tables.text.json_lines import JsonLinesReader
@@ -74,6 +71,8 @@ class Source:
         self.name, self.options = name, options
         if options.every and not options.pivot:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
+        if options.pivot:  # A name that no column has is refused before every row is read.
+            given_roles(Sample(reader), replace(options, exclude=()), schema)
         pivot = PivotReader(reader, options, schema) if options.pivot else None
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
@@ -84,13 +83,17 @@ class Source:
         self.by, self.label = ",".join(self.by_columns) or None, names.get(options.label or "")
         if schema:
             self.schema, self._sensors = schema, match(sample, wide, schema, given)
-            self.roles = roles_beside(sample, self._sensors, given)
+            roles = given
         else:
-            self.schema = infer(sample, wide, others)
+            self.schema = infer(sample, wide, given, others)
             if options.pivot:  # The flags are remembered as they apply to the long rows.
                 self.schema = replace(self.schema, time=options.time, time_format=options.time_format)
-            self._sensors, left_out = list(self.schema.columns), self.schema.left_out
-            self.roles = {name: Role(left_out.get(name, Role.FEATURE)) for name in self._reader.names}
+            self._sensors = list(self.schema.columns)
+            roles = {name: Role(role) for name, role in self.schema.left_out.items()}
+        if clash := [name for name in self._sensors if given.get(name) in (Role.GROUP, Role.LABEL)]:
+            raise InputError(f"column {clash[0]!r} can't be both a feature and the {given[clash[0]]}")
+        self.roles = dict.fromkeys(self._reader.names, Role.UNUSED) | roles
+        self.roles |= dict.fromkeys(self._sensors, Role.FEATURE)
         self.features = [*self._sensors, *self.schema.features[len(self._sensors) :]]
         self._muted = muted_places(options, schema)
         whose = "the model's " if schema and schema.where == options.where else ""
@@ -203,23 +206,40 @@ class Source:
         return failed
 
 
-def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[int]]:
-    """The features that --mute names in each group, or under "" in all."""
-    if not options.mute:
-        return {}
-    if schema is None:
-        raise InputError("--mute is for a model that is already fitted; leave a sensor out with --exclude")
-    sensors, named, places = Names(schema.sensors), defaultdict[str, list[str]](list), {}
-    for each in options.mute:
-        everywhere = "@" not in each or not schema.by or sensors.get(each)
-        wanted, group = (each, "") if everywhere else each.rsplit("@", 1)
-        named[group.strip()] += sensors.find_all([wanted], "--mute")
-    for group, muted in named.items():
-        if {*muted, *named.get("", ()), *schema.context} == {*schema.sensors}:
-            raise InputError("--mute leaves no sensor to watch")
-        indicators = indicator_names({name: each for name, each in schema.states.items() if name in muted})
-        places[group] = sorted(map(schema.features.index, {*muted, *indicators}))
-    return places
+def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:
+    """The roles that flags give, and those of columns that are no part of the table itself."""
+    whose = "the model's " if schema and schema.by == options.by else ""
+    given = dict.fromkeys(sample.reader.partitions, Role.PARTITION)
+    given |= dict.fromkeys(sample.reader.aside, Role.TEXT)
+    given |= dict.fromkeys(sample.names.find_all(options.exclude, "--exclude"), Role.EXCLUDED)
+    given |= dict.fromkeys(given_times(sample, options, schema), Role.TIME)
+    given |= dict.fromkeys(sample.names.find_all([options.by or ""], f"{whose}--by"), Role.GROUP)
+    return given | ({sample.names.find(options.label, "--label"): Role.LABEL} if options.label else {})
+
+
+def match(sample: Sample, options: ReadOptions, schema: Schema, given: dict[str, Role]) -> list[str]:
+    """The input's columns for a model's sensors."""
+    names, wanted = sample.reader.names, schema.columns
+    if schema.named and sample.named:
+        absent = [name for name in wanted if sample.names.get(name) is None]
+        if absent and not options.pivot:
+            guessed_sensors(sample, options, given, by_name=True)
+        asker = f"the model (like {listing(absent[1:], 5)})" if absent[1:] else "the model"
+        sensors = [sample.names.find(name, asker) for name in wanted]
+        if len(set(sensors)) < len(sensors):
+            raise InputError("two of the model's columns differ only in case, and the file has one of them")
+        return sensors
+    if not options.columns and schema.positions and len(names) == schema.width:
+        return [names[i] for i in schema.positions]
+    found = [n for n in sample.names.find_all(options.columns, "--columns") or names if n not in given]
+    if not options.columns and wanted and len(found) != len(wanted):
+        found = guessed_sensors(sample, options, given, by_name=False)
+    if len(found) != len(wanted):
+        raise InputError(
+            f"without names, columns match by position, but the model has {len(wanted)} "
+            f"features and the file {len(found)}: {listing(found)}"
+        )
+    return found
 
 
 @contextmanager

@@ -8,10 +8,9 @@ import numpy as np
 from gpu_iforest.detectors import METHODS
 from gpu_iforest.errors import InputError
 from gpu_iforest.options import ReadOptions
-from gpu_iforest.pipeline.groups import Groups
 from gpu_iforest.pipeline.inputs import Progress
 from gpu_iforest.pipeline.prepare import Preparer
-from gpu_iforest.pipeline.readings import Series, settling_time
+from gpu_iforest.pipeline.readings import Groups, Series, settling_time
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
 from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tasks.fit.sample import Sample

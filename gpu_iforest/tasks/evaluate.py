@@ -14,8 +14,8 @@ from gpu_iforest.health.charts import LONG
 from gpu_iforest.health.faults import Fault, Outcomes, Track, event_lines, totals
 from gpu_iforest.health.incidents import ANOMALY
 from gpu_iforest.options import ReadOptions, ScoreOptions
-from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.inputs import SILENT, Inputs, PathName, Progress
+from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.tables import Batch

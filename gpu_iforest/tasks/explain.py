@@ -9,13 +9,12 @@ import numpy as np
 
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError
-from gpu_iforest.pipeline.groups import UNSEEN
-from gpu_iforest.pipeline.inputs import Progress
-from gpu_iforest.pipeline.readings import LEFT_OUT_BY
+from gpu_iforest.pipeline.inputs import Progress, expand_inputs
+from gpu_iforest.pipeline.readings import LEFT_OUT_BY, UNSEEN
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading, readings
 from gpu_iforest.review.tracing import Trace, trace
-from gpu_iforest.tables import ReadOptions, expand_inputs
+from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.periods import opened
@@ -63,7 +62,7 @@ def explain_row(
 ) -> Explained:
     """`row` counts the last input's rows of readings from 1, as source_row and peak_row do."""
     scorer, last, passed = Scorer(Model.load(model), reading), 0, 0
-    name, *others = expand_inputs(names[-1:])
+    name, *others = expand_inputs(names[-1:])[0]
     if others:
         raise InputError(f"{names[-1]} holds {len(others) + 1:,} tables; name the one with the row after it")
     with opened([name, *names[:-1]], reading, scorer.schema, progress) as inputs:

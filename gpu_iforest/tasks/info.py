@@ -8,9 +8,10 @@ from typing import Any
 from gpu_iforest import __version__, backends
 from gpu_iforest.detectors import Detector, Model, Reference
 from gpu_iforest.pipeline.inputs import PathName
-from gpu_iforest.pipeline.schema import column_facts, schema_of
+from gpu_iforest.pipeline.scorer import schema_of
 from gpu_iforest.review.ranges import reference_facts, sensor_limits
 from gpu_iforest.tables import ReadOptions, Schema
+from gpu_iforest.tables.options import column_facts
 from gpu_iforest.tasks.fit.training import chosen_level
 from gpu_iforest.wording import counted
 

@@ -16,7 +16,7 @@ from gpu_iforest.forest.file import starts_like_model
 from gpu_iforest.options import ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.tables import STANDARD_STREAM, result_name
-from gpu_iforest.tables.inputs import FileKind, check_result_name, file_kind, is_table_name, unpacked_name
+from gpu_iforest.tables.formats import FileKind, check_result_name, file_kind, is_table_name, unpacked_name
 from gpu_iforest.tables.names import fold
 
 

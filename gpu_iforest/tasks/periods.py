@@ -9,10 +9,10 @@ import numpy as np
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.health.silence import Coverage, spans_of
-from gpu_iforest.pipeline.groups import Groups, Runs
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, Pace
-from gpu_iforest.pipeline.readings import Clock, Series
+from gpu_iforest.pipeline.prepare import Runs
+from gpu_iforest.pipeline.readings import Clock, Groups, Series
 from gpu_iforest.tables import ReadOptions, Schema, parse_interval
 
 _OF_CLOCK = ("time", "time_format", "date_order", "encoding", "step")

@@ -17,11 +17,10 @@ from gpu_iforest.detectors.kinds.streaming import Stream, StreamingDetector, che
 from gpu_iforest.detectors.settings import AUTO_SAMPLES
 from gpu_iforest.errors import InputError
 from gpu_iforest.options import FitOptions, ReadOptions, ScoreOptions
-from gpu_iforest.pipeline.groups import Groups
 from gpu_iforest.pipeline.inputs import Inputs, Progress, bad_cell_lines
 from gpu_iforest.pipeline.prepare import Preparer
-from gpu_iforest.pipeline.readings import Series, settling_time
-from gpu_iforest.pipeline.schema import schema_of
+from gpu_iforest.pipeline.readings import Groups, Series, settling_time
+from gpu_iforest.pipeline.scorer import schema_of
 from gpu_iforest.tables import STANDARD_STREAM, open_writer, to_arrow, with_columns
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import Names

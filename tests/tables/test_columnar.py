@@ -14,7 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import columnar, expand_inputs, open_source
+from gpu_iforest.pipeline.inputs import expand_inputs
+from gpu_iforest.tables import columnar, open_source
 
 X = np.random.default_rng(0).normal(size=(5000, 2))
 TABLE = pa.table({"n": np.arange(5000), "a": X[:, 0], "b": X[:, 1]})
@@ -81,7 +82,7 @@ def test_a_folder_stands_for_its_tables_in_natural_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     expected = [str(tmp_path / name) for name in ["2.CSV.gz", "10.csv", "sub/1.parquet"]]
-    assert expand_inputs([tmp_path, tmp_path / "10.csv", "-"]) == [*expected, "-"]
+    assert expand_inputs([tmp_path, tmp_path / "10.csv", "-"])[0] == [*expected, "-"]
     with pytest.raises(InputError, match="no such file"):
         expand_inputs([tmp_path / "gone.csv"])
 

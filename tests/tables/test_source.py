@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.tables import NoRows, Schema
-from gpu_iforest.tables.inputs import errors_from
+from gpu_iforest.tables.formats import errors_from
 
 
 def plant(rows=40, **more):

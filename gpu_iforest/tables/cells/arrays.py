@@ -50,6 +50,16 @@ def to_numpy(
     return out
 
 
+def stamps(column: pa.Array) -> np.ndarray:
+    """Arrow's timestamps or dates as datetime64[us]."""
+    kind = pa.timestamp("us", getattr(column.type, "tz", None))
+    ticks = column if column.type == kind else column.cast(kind, safe=False)
+    times = to_numpy(ticks.view(pa.int64()), np.int64).view("M8[us]")
+    if ticks.null_count:
+        times[mask(ticks.is_null())] = np.datetime64("NaT", "us")
+    return times
+
+
 def mask(column: Column) -> np.ndarray:
     """A boolean column as a NumPy mask; null is False."""
     return to_numpy(column, np.bool_)

@@ -1,4 +1,4 @@
-"""Reading dates and times of day from text.
+"""Reading dates and times of day that Arrow can't: any usual spelling, or a strptime pattern.
 
 Cells that differ only in their digits have one shape, such as 11/11/1111 11:11. A pattern finds the fields
 of each shape once, and NumPy then reads them in all its cells.
@@ -6,15 +6,13 @@ of each shape once, and NumPy then reads them in all its cells.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_iforest.errors import InputError
-from gpu_iforest.tables.cells.arrays import mask, shapes, string_bytes, texts, to_numpy
+from gpu_iforest.tables.cells.arrays import shapes, stamps, string_bytes, texts, to_numpy
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -61,74 +59,11 @@ _NO_TICKS = np.iinfo(np.int64).min
 _SINCE_1900 = np.datetime64(0, "us") - np.datetime64("1900-01-01")  # where strptime's times of day start
 DAY = 86_400_000_000  # microseconds
 SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
+Parsed = tuple[np.ndarray, np.ndarray | None, bool, str | None]
+"""The first fields of `Times`."""
 
 
-@dataclass(frozen=True)
-class Times:
-    """Parsed times, as datetime64[us] with NaT for a cell that is empty or is no time."""
-
-    local: np.ndarray
-    """As the file's clock shows them."""
-    utc: np.ndarray | None = None
-    """Where the file gives a zone."""
-    dated: bool = True
-    """False for times of day and elapsed seconds, which count from 1970-01-01."""
-    doubt: str | None = None
-    """What is wrong with a garbled or ambiguous time among them, and which flag settles it."""
-    doubted: int | None = None
-    """The place of that time, if it is garbled, among those that were parsed together."""
-    passed_over: int = 0
-    """How many of those were garbled, where --bad-cells missing lets them be."""
-
-    @property
-    def instants(self) -> np.ndarray:
-        """Times that don't jump when the clocks change, if the file allows it."""
-        return self.local if self.utc is None else self.utc
-
-    @property
-    def ticks(self) -> np.ndarray:
-        """`instants` as int64 microseconds, of which NaT is the lowest."""
-        return self.instants.view(np.int64)
-
-    def doubt_at(self, rows: np.ndarray) -> str | None:
-        """The `doubt`, after the number of its row."""
-        return self.doubt if self.doubted is None else f"row {rows[self.doubted]}, {self.doubt}"
-
-    def sure(self) -> "Times":
-        """These times, for a use that needs them right: a `doubt` is an `InputError`."""
-        if self.doubt:
-            raise InputError(self.doubt)
-        return self
-
-    def __getitem__(self, which: slice | np.ndarray) -> "Times":
-        return Times(self.local[which], None if self.utc is None else self.utc[which], self.dated, self.doubt)
-
-
-def stamps(column: pa.Array) -> np.ndarray:
-    """Arrow's timestamps or dates as datetime64[us]."""
-    kind = pa.timestamp("us", getattr(column.type, "tz", None))
-    ticks = column if column.type == kind else column.cast(kind, safe=False)
-    times = to_numpy(ticks.view(pa.int64()), np.int64).view("M8[us]")
-    if ticks.null_count:
-        times[mask(ticks.is_null())] = NAT
-    return times
-
-
-def from_iso(cells: pa.Array) -> Times | None:
-    """The quickest way, if every cell is in ISO 8601, and either none has a zone or all are in UTC."""
-    first = (cells[0].as_py() if len(cells) else None) or ""
-    utc = first.endswith("Z") and bool(mask(pc.ends_with(cells, "Z")).all())
-    # Arrow is slow to refuse a whole column.
-    if not re.fullmatch(r"\d{4}-\d\d-\d\d(?:[T ][\d:]{2,8}(?:\.\d{1,6})?)?" + "Z" * utc, first):
-        return None
-    try:
-        times = stamps(cells.cast(pa.timestamp("us", "UTC" if utc else None)))
-    except pa.ArrowInvalid:
-        return None
-    return Times(times, times if utc else None)
-
-
-def from_text(cells: pa.Array, orders: Sequence[str], dated: bool) -> Times:
+def from_text(cells: pa.Array, orders: Sequence[str], dated: bool) -> Parsed:
     """Times in any usual spelling. Each date is read in the first of the `orders` that makes it real."""
     readings, ahead = _in_each_order(cells, orders, dated)
     ticks, doubt = readings[0], None
@@ -141,7 +76,7 @@ def from_text(cells: pa.Array, orders: Sequence[str], dated: bool) -> Times:
             if not (orders[0] == "dmy" and _DAY_FIRST.match(cells[at].as_py())):
                 doubt = f"{cells[at].as_py()!r} could be several dates; give --date-order {choices}"
     local = ticks.view("M8[us]")
-    return Times(local, None if ahead is None else local - ahead.view("m8[us]"), dated, doubt)
+    return local, None if ahead is None else local - ahead.view("m8[us]"), dated, doubt
 
 
 def possible_orders(cells: pa.Array, orders: Sequence[str], in_sequence: bool) -> tuple[str, ...]:
@@ -243,7 +178,7 @@ def _shapes(cells: pa.Array, patterns: Sequence[str]) -> Iterator[tuple[_Shape, 
             yield _Shape(match, digits, starts), rows
 
 
-def from_pattern(cells: pa.Array, pattern: str) -> Times:
+def from_pattern(cells: pa.Array, pattern: str) -> Parsed:
     """Times as a strptime pattern spells them, NaT where a cell doesn't fit."""
     fraction: Any = 0
     ahead = None
@@ -264,4 +199,4 @@ def from_pattern(cells: pa.Array, pattern: str) -> Times:
         real &= day == to_numpy(pc.minute(written), np.int64)
     dated = bool(re.search("%[YyFDcx]", pattern))
     local = np.where(real, local if dated else local + _SINCE_1900, NAT) + fraction
-    return Times(local, None if ahead is None else local - ahead.view("m8[us]"), dated)
+    return local, None if ahead is None else local - ahead.view("m8[us]"), dated, None

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpu_iforest.tables.cells.arrays import first_cells
-from gpu_iforest.tables.columns.sample import Sample, runs_one_way
 from gpu_iforest.tables.names import fold
+from gpu_iforest.tables.reader import Sample
 
 _RANGES = {
     "year": (1900, 2200),
@@ -172,6 +172,14 @@ def _rolls_over(coarse: np.ndarray, times: np.ndarray, slack: int = 0) -> bool:
     if not (ticks.any() and (steps > 0).any()):
         return False
     return bool(np.median(steps[ticks]) <= 1.5 * np.median(steps[steps > 0]) + slack)
+
+
+def runs_one_way(values: np.ndarray, strays: float = 0.05, changes: int = 3) -> bool:
+    """Whether numbers rise, or fall, but for a share of `strays`; and do so in a few `changes`, or in all."""
+    steps = np.diff(values[np.isfinite(values)])
+    rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
+    enough = rises + falls >= min(max(len(steps), 1), changes)
+    return enough and min(rises, falls) <= strays * max(rises, falls)
 
 
 def _is_slow(values: np.ndarray) -> bool:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, joint_codes, matches, to_arrow, trimmed
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
+from gpu_iforest.tables.cells.times import Clock
 from gpu_iforest.tables.columns.roles import Role
-from gpu_iforest.tables.columns.times import Clock
 from gpu_iforest.tables.names import fold, words
 
 _TAG_WORDS = {"tag", "tagname", "sensor", "variable", "metric", "name", "point", "channel", "signal", "item"}

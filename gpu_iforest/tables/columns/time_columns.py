@@ -14,16 +14,23 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from gpu_iforest.arrays import runs_backwards
 from gpu_iforest.errors import InputError
-from gpu_iforest.features.clock import runs_backwards
 from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, matches, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, ZONE, possible_orders
-from gpu_iforest.tables.columns.date_parts import PARTS, find_parts, finer_parts, other_parts, packed_digits
+from gpu_iforest.tables.cells.times import COUNTED, DATED, DAYS, DAYS_OR_SECONDS, SECONDS, Clock, is_unix
+from gpu_iforest.tables.columns.date_parts import (
+    PARTS,
+    find_parts,
+    finer_parts,
+    other_parts,
+    packed_digits,
+    runs_one_way,
+)
 from gpu_iforest.tables.columns.roles import Role
-from gpu_iforest.tables.columns.sample import Sample, runs_one_way
-from gpu_iforest.tables.columns.times import COUNTED, DATED, DAYS, DAYS_OR_SECONDS, SECONDS, Clock, is_unix
 from gpu_iforest.tables.names import words
 from gpu_iforest.tables.options import ReadOptions, Schema
+from gpu_iforest.tables.reader import Sample
 
 _DATE_WORDS = {"date", "datum", "datetime"}
 _TIME_WORDS = _DATE_WORDS | {"time", "timestamp", "zeit", "ts", "elapsed", "epoch", "unix", "unixtime", "utc"}

@@ -20,7 +20,7 @@ import pyarrow.csv as arrow_csv
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import as_text, first_bytes, flat, mask, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat, spellings
-from gpu_iforest.tables.inputs import NOT_A_TABLE, Input, NoRows
+from gpu_iforest.tables.formats import NOT_A_TABLE, Input, NoRows
 from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.reader import Batch, Reader, RowError, warn

@@ -10,7 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.inputs import STDIN_NAME, errors_from
+from gpu_iforest.tables.formats import STDIN_NAME, errors_from
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Batch, RowError
 from gpu_iforest.tables.text.delimited import Block, TextReader

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise, takewhile, zip_longest
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.inputs import NoRows
+from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import MAX_COLUMNS, Names, check_width, unique_names, words
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.text.records import (

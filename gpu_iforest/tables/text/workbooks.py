@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.numbers import NUMBER
-from gpu_iforest.tables.inputs import NoRows
+from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import Names, check_width, listing
 
 MAX_BYTES = 1 << 30  # unpacked; a sheet is held in memory whole

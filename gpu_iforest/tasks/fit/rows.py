@@ -17,11 +17,10 @@ from gpu_iforest.features.curves import fit_context
 from gpu_iforest.features.states import indicator_names
 from gpu_iforest.forest.temporal import MAX_SENSORS
 from gpu_iforest.health.habits import Habits
-from gpu_iforest.pipeline.groups import Groups
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.prepare import Prepared, Preparer
-from gpu_iforest.pipeline.readings import Readings, Series, settling_time
+from gpu_iforest.pipeline.readings import Groups, Readings, Series, settling_time
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing

@@ -12,8 +12,8 @@ import numpy as np
 from gpu_iforest.arrays import empty_rows, spaced
 from gpu_iforest.detectors.labels import KNOWN_ROWS
 from gpu_iforest.growing.sampling import Labelled
-from gpu_iforest.pipeline.groups import MAX_GROUPS, Runs
-from gpu_iforest.pipeline.prepare import Prepared
+from gpu_iforest.pipeline.prepare import Prepared, Runs
+from gpu_iforest.pipeline.readings import MAX_GROUPS
 
 SAMPLE_CELLS = 1 << 23
 FLEET_CELLS = 1 << 24

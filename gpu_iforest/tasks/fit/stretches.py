@@ -11,9 +11,8 @@ import numpy as np
 
 from gpu_iforest.detectors.kinds.temporal import STRETCHES
 from gpu_iforest.detectors.pooling import Stretches
-from gpu_iforest.pipeline.groups import Runs
 from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
-from gpu_iforest.pipeline.prepare import Prepared
+from gpu_iforest.pipeline.prepare import Prepared, Runs
 
 CELLS = 1 << 24
 LEAST_ROOM = 1024  # rows for a group, of which it fills at least half

@@ -16,7 +16,7 @@ import numpy as np
 from gpu_iforest import __version__
 from gpu_iforest.health.watch import Observation
 from gpu_iforest.pipeline.readings import Clock
-from gpu_iforest.pipeline.spool import Spool
+from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks.paths import is_device, receipt_path
 
 if TYPE_CHECKING:

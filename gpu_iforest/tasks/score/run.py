@@ -23,8 +23,8 @@ from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
 from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
-from gpu_iforest.pipeline.spool import Spool
 from gpu_iforest.tables import open_writer
+from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks import paths
 from gpu_iforest.tasks.periods import planned_times
 from gpu_iforest.tasks.score.receipts import Receipts

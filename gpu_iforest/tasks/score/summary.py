@@ -10,9 +10,8 @@ from gpu_iforest.health.pages import Finding
 from gpu_iforest.health.tally import ROWS
 from gpu_iforest.pipeline.inputs import bad_cell_lines
 from gpu_iforest.pipeline.readings import LEFT_OUT_BY
-from gpu_iforest.pipeline.schema import column_facts
 from gpu_iforest.tables.names import listing
-from gpu_iforest.tables.source import muted_places
+from gpu_iforest.tables.options import column_facts, muted_places
 from gpu_iforest.wording import counted, percent
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import Schema, open_source, reader
+from gpu_iforest.tables import Schema, open_source, pieces
 from gpu_iforest.tables.text import layout
 from tests.tables.text.exports import NAMES, ROWS, X, text
 
@@ -287,7 +287,7 @@ def test_a_models_names_find_the_same_table_quickly_or_slowly(read, monkeypatch,
 
 
 def test_a_small_file_is_read_without_threads_or_a_search(read, monkeypatch):
-    monkeypatch.setattr(reader, "ThreadPoolExecutor", None)
+    monkeypatch.setattr(pieces, "ThreadPoolExecutor", None)
     monkeypatch.setattr(layout, "_likeliest_layout", None)
     assert len(read(text(rows=ROWS * 100, below=["UTC,°C,kPa,mm"]), Schema(tuple(NAMES))).X) == 1200
 

@@ -8,7 +8,6 @@ from gpu_iforest import DataWarning, InputError
 from gpu_iforest.detectors import Model, Settings, fit
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.jobs import ScoreOptions, detect_files, fit_files
-from gpu_iforest.pipeline import groups
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Readings
 from gpu_iforest.tables import ReadOptions
@@ -66,7 +65,7 @@ def test_a_numeric_contamination_is_the_exact_share(tmp_path):
 
 
 def test_a_fleet_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "MAX_GROUPS", 2)
+    monkeypatch.setattr("gpu_iforest.pipeline.readings.MAX_GROUPS", 2)
     path = save(frame(300, machines=list("abc")), tmp_path / "a.csv")
     with pytest.raises(InputError, match="limit of 2 groups"):
         fit_files([path], tmp_path / "m.npz", SETTINGS, ReadOptions(by="machine"))

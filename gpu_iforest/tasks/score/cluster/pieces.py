@@ -24,7 +24,7 @@ from distributed import Future, KilledWorker
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import BackendError, InputError
 from gpu_iforest.pipeline.readings import Part
-from gpu_iforest.tables.inputs import PARQUET_SUFFIXES
+from gpu_iforest.tables.formats import PARQUET_SUFFIXES
 from gpu_iforest.tasks.paths import is_device
 from gpu_iforest.tasks.score.cluster import client_of, visible_gpus
 from gpu_iforest.tasks.score.cluster.worker import Assignment, Done, OwnGpu, work

@@ -1,8 +1,7 @@
-"""Reading a table's clock and intervals, and picking the rows of a period."""
+"""Reading a table's clock, in whatever form its cells have, and intervals."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,8 +10,17 @@ import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells import dates
-from gpu_iforest.tables.cells.arrays import as_text, first_cells, flat, is_numeric, mask, texts, to_arrow
-from gpu_iforest.tables.cells.dates import DATE, NAT, ORDERS, PACKED, PACKED_DATE, Times, stamps
+from gpu_iforest.tables.cells.arrays import (
+    as_text,
+    first_cells,
+    flat,
+    is_numeric,
+    mask,
+    stamps,
+    texts,
+    to_arrow,
+)
+from gpu_iforest.tables.cells.dates import DATE, NAT, ORDERS, PACKED, PACKED_DATE
 from gpu_iforest.tables.cells.numbers import NUMBER, NumberFormat
 
 DAYS, SECONDS, DAYS_OR_SECONDS = "days", "seconds", "days or seconds"
@@ -29,7 +37,7 @@ _SECONDS = {
 }
 _EPOCH_SECONDS = (3e8, 4.2e9)  # 1979 to 2103
 _UNIX_SIZES, _UNIX_TICKS = np.array([1e11, 1e14, 1e17]), np.array([1e6, 1e3, 1, 1e-3])
-_NUMBER = re.compile(f"(?!(?:{PACKED}|{PACKED_DATE})$)(?:{NUMBER})", re.IGNORECASE)
+PLAIN_NUMBER = re.compile(f"(?!(?:{PACKED}|{PACKED_DATE})$)(?:{NUMBER})", re.IGNORECASE)
 _DATED = re.compile(rf"{DATE}|{PACKED_DATE}|[3-5]\d{{4}}(?:[.,]\d*)? \d+:", re.IGNORECASE)
 
 
@@ -46,6 +54,47 @@ def is_unix(values: np.ndarray) -> bool:
     """Whether some finite values could all be Unix times in one unit."""
     low, high = _EPOCH_SECONDS
     return any(low * scale <= values.min() and values.max() <= high * scale for scale in (1, 1e3, 1e6, 1e9))
+
+
+@dataclass(frozen=True)
+class Times:
+    """Parsed times, as datetime64[us] with NaT for a cell that is empty or is no time."""
+
+    local: np.ndarray
+    """As the file's clock shows them."""
+    utc: np.ndarray | None = None
+    """Where the file gives a zone."""
+    dated: bool = True
+    """False for times of day and elapsed seconds, which count from 1970-01-01."""
+    doubt: str | None = None
+    """What is wrong with a garbled or ambiguous time among them, and which flag settles it."""
+    doubted: int | None = None
+    """The place of that time, if it is garbled, among those that were parsed together."""
+    passed_over: int = 0
+    """How many of those were garbled, where --bad-cells missing lets them be."""
+
+    @property
+    def instants(self) -> np.ndarray:
+        """Times that don't jump when the clocks change, if the file allows it."""
+        return self.local if self.utc is None else self.utc
+
+    @property
+    def ticks(self) -> np.ndarray:
+        """`instants` as int64 microseconds, of which NaT is the lowest."""
+        return self.instants.view(np.int64)
+
+    def doubt_at(self, rows: np.ndarray) -> str | None:
+        """The `doubt`, after the number of its row."""
+        return self.doubt if self.doubted is None else f"row {rows[self.doubted]}, {self.doubt}"
+
+    def sure(self) -> "Times":
+        """These times, for a use that needs them right: a `doubt` is an `InputError`."""
+        if self.doubt:
+            raise InputError(self.doubt)
+        return self
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Times":
+        return Times(self.local[which], None if self.utc is None else self.utc[which], self.dated, self.doubt)
 
 
 @dataclass(frozen=True)
@@ -99,7 +148,7 @@ class Clock:
         if self.has_pattern or not (is_numeric(column.type) or column.type == pa.string()):
             return self
         first = first_cells(column)
-        numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
+        numbers = [cell for cell in first if PLAIN_NUMBER.fullmatch(cell)]
         if 2 * len(numbers) > len(first):
             values = self.numbers.settled_by([texts(numbers)]).sampled(texts(numbers))
             unix = self.format != SECONDS and is_unix(np.sort(values)[len(values) // 2 :][:1])
@@ -148,10 +197,10 @@ class Clock:
             return self._from_numbers(self.numbers.settled_by([column[:2000]]).sampled(column))
         cells = as_text(column)
         if self.has_pattern:
-            return dates.from_pattern(self.numbers.present(cells), self.format or "")
+            return Times(*dates.from_pattern(self.numbers.present(cells), self.format or ""))
         cells = self.numbers.present(cells) if self.numbers.missing else cells
         dated = self.form != UNDATED and not pa.types.is_time(kind)
-        return (dated and dates.from_iso(cells)) or dates.from_text(cells, self.orders, dated)
+        return (dated and _from_iso(cells)) or Times(*dates.from_text(cells, self.orders, dated))
 
     def _from_numbers(self, values: np.ndarray) -> Times:
         """Unless the format says otherwise, Unix times in s, ms, us or ns; other numbers count seconds."""
@@ -171,45 +220,21 @@ class Clock:
         return Times(local, local if unix else None, unix or self.format == DAYS, doubt)
 
 
+def _from_iso(cells: pa.Array) -> Times | None:
+    """The quickest way, if every cell is in ISO 8601, and either none has a zone or all are in UTC."""
+    first = (cells[0].as_py() if len(cells) else None) or ""
+    utc = first.endswith("Z") and bool(mask(pc.ends_with(cells, "Z")).all())
+    # Arrow is slow to refuse a whole column.
+    if not re.fullmatch(r"\d{4}-\d\d-\d\d(?:[T ][\d:]{2,8}(?:\.\d{1,6})?)?" + "Z" * utc, first):
+        return None
+    try:
+        times = stamps(cells.cast(pa.timestamp("us", "UTC" if utc else None)))
+    except pa.ArrowInvalid:
+        return None
+    return Times(times, times if utc else None)
+
+
 def _whole(part: pa.Array) -> pa.Array:
     """A part of a date without the .0 that it has when it is saved from floats."""
     pointed = mask(pc.match_substring(part, ".")).any()
     return pc.replace_substring_regex(part, r"\.0*$", "") if pointed else part
-
-
-class Period:
-    """The rows from --since up to, but not including, --until."""
-
-    def __init__(self, clock: Clock | None, since: str | None, until: str | None) -> None:
-        if clock is None:
-            raise InputError("no column holds times; name one with --time")
-        given = {flag: text for flag, text in (("--since", since), ("--until", until)) if text}
-        self._clock = clock.unitless() if all(map(_NUMBER.fullmatch, given.values())) else clock
-        self._limits = dict[str, Times]()
-        for flag, text in given.items():
-            with suppress(InputError):
-                self._limits[flag] = clock.unitless().parse([text])
-            if not (limit := self._limits.get(flag)) or np.isnat(limit.local[0]):
-                raise InputError(f"{flag} takes a time such as '2024-01-31 22:00' or its date, not {text!r}")
-            if clock.unread is not None and limit.local.astype("M8[s]") != limit.local.astype("M8[D]"):
-                raise InputError(
-                    f"{flag} has a time of day, but only the rows' dates could be read. Give a bare date, "
-                    f"or --time '{','.join(clock.columns)},{clock.unread or 'TIME'}' with their --time-format"
-                )
-        first, last = map(self._limits.get, ("--since", "--until"))
-        if first and last and first.dated == last.dated and first.instants >= last.instants:
-            raise InputError(f"--since {since} is not before --until {until}")
-
-    def holds(self, table: pa.Table, times: Times | None = None) -> np.ndarray:
-        """Which rows lie in the period, given their `times` if known. A limit with no zone is local."""
-        times = (self._clock.times(table) if times is None or self._clock.format == DAYS else times).sure()
-        inside = ~np.isnat(times.local)
-        for flag, limit in self._limits.items() if inside.any() else ():
-            if limit.dated != times.dated:
-                has = "dates, so give a date" if times.dated else "no dates, so give a value like its own"
-                raise InputError(f"{flag}: column {self._clock.columns[0]} holds {has}, or its --time-format")
-            if limit.utc is not None and times.utc is None:
-                raise InputError(f"{flag} has a time zone but column {self._clock.columns[0]} has none")
-            compared = times.local if limit.utc is None else times.instants
-            inside &= compared >= limit.instants if flag == "--since" else compared < limit.instants
-        return inside

@@ -1,4 +1,4 @@
-"""Finding the input files, telling their format and what they hold, and undoing compression."""
+"""Telling a file's format and what it holds, by its name or its first bytes, and undoing compression."""
 
 import bz2
 import gzip
@@ -11,8 +11,8 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from itertools import takewhile
 from pathlib import Path
@@ -30,7 +30,7 @@ PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _TEXT_ENDS = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".lvm", ".asc", ".prn")
 _ARRAY_ENDS = (".arrow", ".arrows", ".feather", ".ipc", ".npy")
 _CONVERTED_ENDS = (".jsonl", ".ndjson", ".xlsx", ".xlsm", ".zip")
-_TABLE_ENDS = (*_TEXT_ENDS, *PARQUET_SUFFIXES, *_ARRAY_ENDS, *_CONVERTED_ENDS)
+TABLE_ENDS = (*_TEXT_ENDS, *PARQUET_SUFFIXES, *_ARRAY_ENDS, *_CONVERTED_ENDS)
 _OTHER_ENDS = (".npz", ".onnx", ".pkl", ".xls", ".json", ".html", ".h5")
 _UNWRITTEN = (*_ARRAY_ENDS, *_CONVERTED_ENDS, *_OTHER_ENDS)
 
@@ -68,7 +68,7 @@ def unpacked_name(path: Path) -> Path:
 
 def is_table_name(path: Path) -> bool:
     """Whether a file's name says that it holds a table, compressed or not."""
-    return path.suffix.lower() in _TABLE_ENDS or unpacked_name(path).suffix.lower() in _TABLE_ENDS
+    return path.suffix.lower() in TABLE_ENDS or unpacked_name(path).suffix.lower() in TABLE_ENDS
 
 
 def result_name(path: str | os.PathLike[str]) -> str:
@@ -93,52 +93,6 @@ def check_result_name(path: str | os.PathLike[str]) -> None:
     suffix = Path(path).suffix.lower()
     if suffix in _UNWRITTEN or (suffix in _PACKED_ENDS and Path(path).stem.endswith(PARQUET_SUFFIXES)):
         raise InputError(f"{os.fspath(path)}: results are written as .csv or .parquet, not {suffix}")
-
-
-def expand_inputs(
-    inputs: Iterable[str | os.PathLike[str]],
-    is_result: Callable[[Path, Path], bool] = lambda folder, path: False,
-    pass_over: Callable[[str], object] = lambda path: None,
-) -> list[str]:
-    """The files to read, each once: a folder stands for the tables anywhere in it, in natural order.
-
-    Its files for which `is_result(folder, file)` holds are left out. `pass_over` is told of all others
-    that are, unless they are hidden.
-    """
-    found: dict[str, str] = {}
-    others: dict[str, str] = {}
-    for given in (os.fspath(entry) for entry in inputs):
-        folder = Path(given)
-        if given != STANDARD_STREAM and not folder.exists():
-            raise InputError(f"{given}: no such file or folder")
-        tables = [given]
-        if given != STANDARD_STREAM and folder.is_dir():
-            files = {path: _is_table(folder, path) for path in sorted(_files_in(folder), key=_natural)}
-            others |= {os.path.realpath(path): str(path) for path in files if not files[path]}
-            if not (tables := [str(path) for path in files if files[path] and not is_result(folder, path)]):
-                raise InputError(f"{folder}: no file in this folder ends in {', '.join(_TABLE_ENDS)}")
-        for name in tables:
-            found.setdefault(os.path.realpath(name), name)
-    for name in (name for real, name in others.items() if real not in found):
-        pass_over(name)
-    return list(found.values())
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    """All that aren't hidden. A link to a folder counts as a file, and is not followed."""
-    with suppress(PermissionError):
-        for path in (path for path in folder.iterdir() if not path.name.startswith(".")):
-            yield from _files_in(path) if path.is_dir() and not path.is_symlink() else [path]
-
-
-def _natural(path: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
-
-
-def _is_table(folder: Path, path: Path) -> bool:
-    """Spark's markers and unfinished parts, and Excel's lock files, hold no readings."""
-    marked = (part for part in path.parts[len(folder.parts) :] if part.startswith(("_", "~$")))
-    return is_table_name(path) and all(map(PARTITION.fullmatch, marked)) and path.is_file()
 
 
 class Input(NamedTuple):
