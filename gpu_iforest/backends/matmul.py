@@ -6,16 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.forest import LEAF_ONE, Forest
-from gpu_iforest.forest.score import half_power
 
 
 class MatmulWalk:
     """A forest's tensors, level by level. Methods take rows from `Forest.prepare`."""
 
     def __init__(self, forest: Forest) -> None:
-        trees = forest.trees
+        self.forest, trees = forest, forest.trees
         self.trees, self.depth = len(trees), trees.depth
-        self.normaliser = forest.normaliser
         self.node_type = np.min_scalar_type(trees.cuts.size - 1)
         self.cells_a_row = forest.features + forest.columns * (not forest.level_shared) + 5 * len(trees)
         self.normals = None if forest.normals is None else forest.normals.dense(forest.features)
@@ -68,10 +66,7 @@ class MatmulWalk:
 
     def results(self, rows: Any, divisors: Any, output: str) -> Any:
         """Float64 results, as `gpu_iforest.backends.score_rows` describes."""
-        leaves, empty = self.leaves(rows), np.isnan(divisors)
+        leaves = self.leaves(rows)
         if output == "trees":
-            return np.where(empty, np.nan, leaves / np.float64(LEAF_ONE)).T
-        paths = leaves.sum(axis=0, dtype=np.int64) / np.float64(self.trees * LEAF_ONE) / divisors
-        if output == "path":
-            return paths
-        return np.where(empty, np.nan, half_power(np.where(empty, 0.0, paths) / self.normaliser))
+            return np.where(np.isnan(divisors), np.nan, leaves / np.float64(LEAF_ONE)).T
+        return self.forest.results(leaves.sum(axis=0, dtype=np.int64), divisors, output)

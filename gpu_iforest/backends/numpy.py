@@ -6,11 +6,10 @@ import numpy as np
 
 from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.matmul import MatmulWalk
-from gpu_iforest.forest import LEAF_ONE, Forest
+from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms, oversize
 from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap, chunks_of
 from gpu_iforest.forest.networks import ONE, Networks
-from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.views import HISTORY, Past, ages_of
 
@@ -41,16 +40,8 @@ class SeriesScorer:
         self.forest, self.walks = forest, list(map(ForestScorer, forest.forests))
 
     def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
-        forest = self.forest
-
         def score(chunk: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
-            past = Past(ages_of(len(chunk), starts))
-            views = forest.views(past, chunk)
-            seen = chunk, *(view.T for view in views)
-            signs = [walk(view, "path") for walk, view in zip(self.walks, seen, strict=True)]
-            paths = forest.pooling.paths(past, signs + forest.charts.signs(past, *views))
-            found = half_power(paths) if output == "score" else paths * forest.level.normaliser
-            return np.where(np.isnan(signs[0]), np.nan, found)
+            return self.forest.results(Past(ages_of(len(chunk), starts)), chunk, self.walks, output)
 
         return in_chunks(score, rows, starts, HISTORY, max(16 * HISTORY, CHUNK_CELLS // 8 // rows.shape[1]))
 
@@ -82,8 +73,9 @@ class MappedScorer:
 
 def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarray:
     """The usual score times the mean distance from the cuts met, as a share of the outputs' whole range."""
+    divisors = np.where(np.isnan(columns[:, 0]), np.nan, 1.0)
     if output != "score":
-        return walk.results(columns, np.where(np.isnan(columns[:, 0]), np.nan, 1.0), output)
+        return walk.results(columns, divisors, output)
     distance, splits = np.zeros((2, walk.trees, len(columns)), np.float32)
     for values, cuts, node in walk.steps(columns):  # noqa: B007
         live = cuts < np.inf
@@ -91,5 +83,5 @@ def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarr
         splits += live
     # Whole numbers sum alike in any order.
     distances = np.rint(distance / np.maximum(splits, np.float32(1))).sum(axis=0, dtype=np.float64)
-    paths = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64) / np.float64(walk.trees * LEAF_ONE)
-    return half_power(paths / walk.normaliser) * (distances / (2 * ONE * walk.trees))
+    totals = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64)
+    return walk.forest.results(totals, divisors, output) * (distances / (2 * ONE * walk.trees))

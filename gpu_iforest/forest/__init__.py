@@ -1,4 +1,7 @@
-"""The tensors of a fitted forest, what makes them valid, and the arithmetic that defines a score."""
+"""The tensors of a fitted forest, what makes them valid, and the arithmetic that defines a score.
+
+The ONNX export runs that arithmetic on stand-ins for arrays, so it keeps to what `interchange.graph` offers.
+"""
 
 from gpu_iforest.forest.envelope import Envelope
 from gpu_iforest.forest.forest import Forest

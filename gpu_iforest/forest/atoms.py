@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
+from gpu_iforest.forest.record import Array, Within
 from gpu_iforest.forest.scaling import Scaling
 
 GRID = 2.0**14  # steps to a point's spread
@@ -20,24 +21,18 @@ class Atoms(ColumnMap):
     """An atom's column mixes its product with the curve, by `alpha`, and that of their slopes.
 
     Each product is over the sizes of its factors, and so sees shape alone. The size of the curve and
-    that of its slope follow as columns of their own, as multiples of the (2,) float64 `usual_sizes`.
-    `weights` is (atoms, points) int16.
+    that of its slope follow as columns of their own, as multiples of `usual_sizes`.
     """
 
     scaling: Scaling
-    weights: np.ndarray
-    alpha: float
-    usual_sizes: np.ndarray
+    weights: Annotated[np.ndarray, Array(np.int16, "atoms", "points"), Within(-MAX_WEIGHT, MAX_WEIGHT)]
+    alpha: Annotated[float, Within(0, 1)]
+    usual_sizes: Annotated[np.ndarray, Array(np.float64, 2), Within(1, 2.0**53)]
 
     def __post_init__(self) -> None:
-        self.require_kind("scaling", Scaling)
+        super().__post_init__()
         self.require(self.features <= MAX_INPUTS, f"a curve has at most {MAX_INPUTS:,} points")
-        self.require(self.require_array("weights", np.int16, None, self.features)[0], "there must be an atom")
-        self.require_within("weights", -MAX_WEIGHT, MAX_WEIGHT)
-        self.require_kind("alpha", float)
-        self.require_within("alpha", 0, 1)
-        self.require_array("usual_sizes", np.float64, 2)
-        self.require_within("usual_sizes", 1, 2.0**53)
+        self.require_array("weights", np.int16, None, self.features)
 
     @property
     def features(self) -> int:

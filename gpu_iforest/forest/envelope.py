@@ -1,13 +1,15 @@
 """The robust forest's envelope: how far outside the training data a row lies."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
-from gpu_iforest.forest.relations import Relations
+from gpu_iforest.forest.record import Array, Record, Within
+from gpu_iforest.forest.relations import Relations, by_feature
 
 MAX_FACTOR = 2.0**30  # with bounded rows, keeps every product finite in float32
+_NUMBERS = Within(-np.inf, np.inf)
 
 
 def residuals(weights: np.ndarray, relations: Relations, filled: np.ndarray) -> np.ndarray:
@@ -17,49 +19,38 @@ def residuals(weights: np.ndarray, relations: Relations, filled: np.ndarray) -> 
     """
     values = relations.by_block(filled)
     total = weights[:, :, 0, None] * values[:, None, 0]
-    for member in range(1, values.shape[1]):
+    for member in range(1, weights.shape[1]):
         total += weights[:, :, member, None] * values[:, None, member]
-    slots = np.argsort(relations.members, axis=None)[-filled.shape[1] :]
-    return total.reshape(relations.members.size, len(filled))[slots].T
+    return by_feature(relations.members, total).T
 
 
 @dataclass(frozen=True, eq=False)
 class Envelope(Record):
     """Ranges along two axes per feature: [0] its reading, and [1] its residual.
 
-    weights        (blocks, size, size) float32: row i gives member i's residual, in the blocks of `Relations`
-    middle, reach  (2, features) float32: the middle of the usual range, and one over its width
-    low, high      (2, features) float32: fences that no healthy row crosses
-    void           (2 * gaps, features) float32: readings strictly between [0] and [1], [2] and [3] and so
-                   on are outside the fences too, as between a sensor's off and on. Empty for most features
+    weights        row i gives member i's residual, in the blocks of `Relations`
+    middle, reach  the middle of the usual range, and one over its width
+    low, high      fences that no healthy row crosses
+    void           readings strictly between [0] and [1], [2] and [3] and so on are outside the fences too,
+                   as between a sensor's off and on. Empty for most features
     weight         a row lying e usual ranges outside has its path divided by 1 + weight * e
     breach         and by this as well, if it is outside a fence
     """
 
-    weights: np.ndarray
-    middle: np.ndarray
-    reach: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    void: np.ndarray
-    weight: float
-    breach: float
+    weights: Annotated[
+        np.ndarray, Array(np.float32, "blocks", "members", "terms"), Within(-MAX_FACTOR, MAX_FACTOR)
+    ]
+    middle: Annotated[np.ndarray, Array(np.float32, 2, "features"), Within(-(2.0**96), 2.0**96)]
+    reach: Annotated[np.ndarray, Array(np.float32, 2, "features"), Within(0, MAX_FACTOR)]
+    low: Annotated[np.ndarray, Array(np.float32, 2, "features"), _NUMBERS]
+    high: Annotated[np.ndarray, Array(np.float32, 2, "features"), _NUMBERS]
+    void: Annotated[np.ndarray, Array(np.float32, "edges", "features"), _NUMBERS]
+    weight: Annotated[float, Within(0, MAX_FACTOR)]
+    breach: Annotated[float, Within(1, MAX_FACTOR)]
 
     def __post_init__(self) -> None:
-        self.require_array("weights", np.float32, None, None, None)
-        self.require_within("weights", -MAX_FACTOR, MAX_FACTOR)
-        shape = self.require_array("middle", np.float32, 2, None)
-        self.require_within("middle", -(2.0**96), 2.0**96)
-        edges, _ = self.require_array("void", np.float32, None, shape[1])
-        self.require(edges > 0 and edges % 2 == 0, "each void has two edges")
-        self.require_within("void", -np.inf, np.inf)
-        for name in ("reach", "low", "high"):
-            self.require_array(name, np.float32, *shape)
-            self.require_within(name, -np.inf, np.inf)
-        self.require_within("reach", 0, MAX_FACTOR)
-        for name, least in (("weight", 0), ("breach", 1)):
-            self.require_kind(name, float)
-            self.require_within(name, least, MAX_FACTOR)
+        super().__post_init__()
+        self.require(len(self.void) % 2 == 0, "each void has two edges")
 
     @property
     def gaps(self) -> np.ndarray:
@@ -71,11 +62,12 @@ class Envelope(Record):
 
         `rows` are bounded and keep their NaN: a filled reading is not judged along its own axis.
         """
-        along = np.stack([rows, residuals(self.weights, relations, filled)])
-        distance = np.abs(along - self.middle[:, None]) * self.reach[:, None]
-        breached = (along < self.low[:, None]) | (along > self.high[:, None])
-        for start, end in self.gaps:
-            breached[0] |= (rows > start) & (rows < end)
-        excess = np.fmax.reduce(distance, axis=(0, 2), initial=0.5) - np.float32(0.5)
+        readings, axes = rows.T, (self.middle, self.reach, self.low, self.high)
+        along = np.concatenate([readings, residuals(self.weights, relations, filled).T])
+        middle, reach, low, high = (each.reshape(-1, 1) for each in axes)
+        breached = ((along < low) | (along > high)).any(axis=0)
+        for start, end in self.gaps[..., None]:
+            breached |= ((readings > start) & (readings < end)).any(axis=0)
+        excess = np.fmax.reduce(np.abs(along - middle) * reach, axis=0, initial=0.5) - 0.5
         stretch = 1 + self.weight * excess.astype(np.float64)
-        return np.where(breached.any(axis=(0, 2)), stretch * self.breach, stretch)
+        return np.where(breached, stretch * self.breach, stretch)

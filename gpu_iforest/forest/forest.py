@@ -1,15 +1,18 @@
 """A fitted forest: turn rows into columns, then at each node compare one column with a cut."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated, Any
 
 import numpy as np
 
 from gpu_iforest.forest.envelope import Envelope
 from gpu_iforest.forest.normals import Normals, snapped
-from gpu_iforest.forest.record import Caching, Record
+from gpu_iforest.forest.record import Caching, Record, Within
 from gpu_iforest.forest.relations import Relations
 from gpu_iforest.forest.scaling import Scaling, bounded
+from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.trees import LEAF_ONE, MAX_SLOTS, Trees, expected_depth, to_fixed
 
 
@@ -24,18 +27,13 @@ class Forest(Record, Caching):
 
     scaling: Scaling
     trees: Trees
-    samples: int
+    samples: Annotated[int, Within(1, MAX_SLOTS)]
     normals: Normals | None = None
     relations: Relations | None = None
     envelope: Envelope | None = None
 
     def __post_init__(self) -> None:
-        self.require_kind("scaling", Scaling)
-        self.require_kind("trees", Trees)
-        self.require_kind("samples", int)
-        self.require_within("samples", 1, MAX_SLOTS)
-        self.require_kind("normals", Normals | None)
-        self.require_kind("envelope", Envelope | None)
+        super().__post_init__()
         trees = self.trees
         if self.normals is None:
             self.require(self.relations is None and self.envelope is None, "only oblique forests fill gaps")
@@ -50,7 +48,7 @@ class Forest(Record, Caching):
         normals.require_within("features", 0, self.features - 1)
         self.require(trees.missing_left is None, "projections are never missing")
         self.require(not self.level_shared or len(normals) == len(trees) * trees.depth, "a normal per level")
-        related = isinstance(relations, Relations) and relations.features == self.features
+        related = relations is not None and relations.features == self.features
         self.require(related, "relations must cover every feature")
         if relations is not None and envelope is not None:
             envelope.require_array("weights", np.float32, *relations.precision.shape)
@@ -78,7 +76,7 @@ class Forest(Record, Caching):
         """The path length that scores 0.5. It is rounded as leaves are, so identical rows score just that."""
         return int(to_fixed(expected_depth(max(self.samples, 2)))) / LEAF_ONE
 
-    def prepare(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def prepare(self, rows: Any, fill: Callable = Relations.filled) -> tuple[np.ndarray, np.ndarray]:
         """The float32 rows that the trees or normals see, and what each row's path is divided by.
 
         The divisor is float64: 1 without an envelope, and NaN for a row with every value missing.
@@ -90,10 +88,17 @@ class Forest(Record, Caching):
             return values, divisors
         values = bounded(values)
         values[empty] = 0  # No result depends on such a row, and it is the costliest to fill.
-        filled = self.relations.filled(values)
+        filled = fill(self.relations, values)
         if self.envelope is not None:
             divisors *= self.envelope.divisors(self.relations, values, filled)
         return snapped(filled), divisors
+
+    def results(self, totals: Any, divisors: Any, output: str) -> Any:
+        """Float64 scores, or for "path" mean path lengths, from each row's total of leaves."""
+        paths, empty = totals / np.float64(len(self.trees) * LEAF_ONE) / divisors, np.isnan(divisors)
+        if output == "path":
+            return paths
+        return np.where(empty, np.nan, half_power(np.where(empty, 0.0, paths) / self.normaliser))
 
     @cached_property
     def narrowed(self) -> tuple[np.ndarray, "Forest"]:

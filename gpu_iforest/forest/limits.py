@@ -11,11 +11,11 @@ The temporal forest fences only the readings, at nearly two margins: its other v
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record
 
 STEPS = 1.5  # of the resolution: a sensor's next digit is no surprise
 ROUNDING = 2.0**-21  # a few float32 steps: a reading that moves by less has not moved
@@ -47,37 +47,32 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Limits(Record):
-    """Each sensor has one level, or several with empty gaps between them. All floats are float64.
+    """Each sensor has one level, or several with empty gaps between them.
 
-    resolution  (features,): the smallest step between two readings; 0 for a constant
-    extremes    (2, features): the lowest and highest reading; NaN for a sensor that was hardly read
-    trusted     (2, features): a reference reading outside these was a sentinel
-    sensors     (levels,) int32, ascending: whose each level is
-    levels      (2, levels): its lowest and highest reading, ascending within a sensor
-    margins     (2, levels): how far below and above it healthy readings may go
+    resolution  the smallest step between two readings; 0 for a constant
+    extremes    the lowest and highest reading; NaN for a sensor that was hardly read
+    trusted     a reference reading outside these was a sentinel
+    sensors     ascending: whose each level is
+    levels      its lowest and highest reading, ascending within a sensor
+    margins     how far below and above it healthy readings may go
     rows        how many rows the reference had
     fitted      the date, as YYYY-MM-DD
     """
 
-    resolution: np.ndarray
-    extremes: np.ndarray
-    trusted: np.ndarray
-    sensors: np.ndarray
-    levels: np.ndarray
-    margins: np.ndarray
+    resolution: Annotated[np.ndarray, Array(np.float64, "features")]
+    extremes: Annotated[np.ndarray, Array(np.float64, 2, "features")]
+    trusted: Annotated[np.ndarray, Array(np.float64, 2, "features")]
+    sensors: Annotated[np.ndarray, Array(np.int32, "levels")]
+    levels: Annotated[np.ndarray, Array(np.float64, 2, "levels")]
+    margins: Annotated[np.ndarray, Array(np.float64, 2, "levels")]
     rows: int = 0
     fitted: str = ""
 
     def __post_init__(self) -> None:
-        (features,) = self.require_array("resolution", np.float64, None)
-        (levels,) = self.require_array("sensors", np.int32, None)
-        for name, width in dict(extremes=features, trusted=features, levels=levels, margins=levels).items():
-            self.require_array(name, np.float64, 2, width)
-        steps = np.diff(self.sensors, prepend=-1, append=features)
+        super().__post_init__()
+        steps = np.diff(self.sensors, prepend=-1, append=self.features)
         in_order = steps[0] == steps[-1] == 1 and ((steps == 0) | (steps == 1)).all()
         self.require(in_order, "each sensor must have a level")
-        self.require_kind("rows", int)
-        self.require_kind("fitted", str)
 
     @property
     def features(self) -> int:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 
 from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record, Within
 from gpu_iforest.forest.scaling import Scaling
 
 ONE = 2.0**16  # a unit's output is a whole number from -ONE to ONE
@@ -16,22 +17,11 @@ MAX_UNITS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Layer(Record):
-    """A unit's output is softsign(gain * (weights @ inputs) + offset).
+    """A unit's output is softsign(gain * (weights @ inputs) + offset)."""
 
-    weights       (networks, units, inputs) int8
-    gain, offset  (networks, units, 1) float64
-    """
-
-    weights: np.ndarray
-    gain: np.ndarray
-    offset: np.ndarray
-
-    def __post_init__(self) -> None:
-        networks, units, _ = self.require_array("weights", np.int8, None, None, None)
-        self.require(0 < units <= MAX_UNITS, f"a layer has 1 to {MAX_UNITS} units")
-        for name in ("gain", "offset"):
-            self.require_array(name, np.float64, networks, units, 1)
-            self.require_within(name, -1e30, 1e30)
+    weights: Annotated[np.ndarray, Array(np.int8, "networks", "units", "inputs")]
+    gain: Annotated[np.ndarray, Array(np.float64, "networks", "units", 1), Within(-1e30, 1e30)]
+    offset: Annotated[np.ndarray, Array(np.float64, "networks", "units", 1), Within(-1e30, 1e30)]
 
     @cached_property
     def matrix(self) -> np.ndarray:
@@ -58,13 +48,13 @@ class Networks(ColumnMap):
     layers: list[Layer]
 
     def __post_init__(self) -> None:
-        self.require_kind("scaling", Scaling)
-        self.require_kind("layers", list)
+        super().__post_init__()
         self.require(self.features <= MAX_INPUTS, f"there are at most {MAX_INPUTS:,} inputs")
         self.require(self.layers and all(isinstance(layer, Layer) for layer in self.layers), "no layers")
         inputs = self.features
         for layer in self.layers:
             inputs = layer.require_array("weights", np.int8, len(self), None, inputs)[1]
+            self.require(inputs <= MAX_UNITS, f"a layer has 1 to {MAX_UNITS} units")
 
     def __len__(self) -> int:
         return len(self.layers[0].weights)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record
 
 ROW_BITS = 17  # a snapped row is integers of at most 2**17, times a power of two
 NORMAL_L1 = 127  # so every partial sum of a projection fits float32's 24 bits
@@ -15,26 +16,20 @@ MIN_PEAK = np.float32(2.0**-40)  # keeps every projection clear of the subnormal
 def snapped(rows: np.ndarray) -> np.ndarray:
     """Round each bounded, gap-free float32 row to ROW_BITS bits of its own largest value."""
     peak = np.abs(rows).max(axis=-1, keepdims=True, initial=MIN_PEAK)
-    binade = (peak.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
-    magic = binade * np.float32(1.5 * 2 ** (24 - ROW_BITS))
+    magic = np.spacing(peak) * np.float32(1.5 * 2 ** (47 - ROW_BITS))  # whose own last bit is the grid's
     return (rows + magic) - magic
 
 
 @dataclass(frozen=True, eq=False)
 class Normals(Record):
-    """One sparse normal for each column that the trees test.
+    """One sparse normal for each column that the trees test. Unused terms weigh 0, and repeats add up."""
 
-    features  (columns, terms) int32
-    weights   (columns, terms) int8. Unused terms weigh 0, and a feature's terms add up
-    """
-
-    features: np.ndarray
-    weights: np.ndarray
+    features: Annotated[np.ndarray, Array(np.int32, "columns", "terms")]
+    weights: Annotated[np.ndarray, Array(np.int8, "columns", "terms")]
 
     def __post_init__(self) -> None:
-        shape = self.require_array("features", np.int32, None, None)
-        self.require(shape[0] > 0 and 0 < shape[1] <= NORMAL_L1, f"a normal has 1 to {NORMAL_L1} terms")
-        self.require_array("weights", np.int8, *shape)
+        super().__post_init__()
+        self.require(self.weights.shape[1] <= NORMAL_L1, f"a normal has 1 to {NORMAL_L1} terms")
         norms = np.abs(self.weights.astype(np.int16)).sum(axis=1)
         self.require(norms.max() <= NORMAL_L1, f"a normal's magnitudes must sum to at most {NORMAL_L1}")
 

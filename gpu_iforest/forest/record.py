@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
-from typing import Any, ClassVar, TypeVar
+from functools import cache, cached_property, partial
+from types import GenericAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +12,25 @@ from numpy.typing import DTypeLike
 from gpu_iforest.errors import ModelFileError
 
 Made = TypeVar("Made")
+
+
+class Array:
+    """In a field's annotation: its dtype and axes. Axes of one name have one length, and none is empty."""
+
+    def __init__(self, dtype: DTypeLike, *axes: int | str) -> None:
+        self.dtype, self.axes = np.dtype(dtype), axes
+        self.fixed = [None if isinstance(axis, str) else axis for axis in axes]
+
+
+class Within(NamedTuple):
+    """In a field's annotation: the range of its values."""
+
+    low: float
+    high: float
+
+
+def _differs(wanted: int | None, length: int) -> bool:
+    return wanted is not None and wanted != length
 
 
 class Caching:
@@ -29,14 +49,39 @@ class Caching:
 class Record:
     """Base of everything that a model file can hold.
 
-    A subclass's name and fields are part of the file format. Its `__post_init__` must refuse
-    whatever would make a kernel read out of bounds or lose exactness: kernels check nothing.
+    A subclass's name and fields are part of the file format. Its annotations and `__post_init__` must
+    refuse whatever would make a kernel read out of bounds or lose exactness: kernels check nothing.
     """
 
     kinds: ClassVar[dict[str, type["Record"]]] = {}
 
     def __init_subclass__(cls) -> None:
         Record.kinds[cls.__name__] = cls
+
+    @classmethod
+    @cache
+    def _annotations(cls) -> list[tuple[str, Any, list[Any]]]:
+        """Each field's name and class, and any `Array` and `Within`."""
+        found = []
+        for field in fields(cls):
+            held, *rules = get_args(field.type) if get_origin(field.type) is Annotated else [field.type]
+            found.append((field.name, get_origin(held) if isinstance(held, GenericAlias) else held, rules))
+        return found
+
+    def __post_init__(self) -> None:
+        """Check each field against its annotation."""
+        lengths: dict[int | str, int] = {}
+        for name, kind, rules in self._annotations():
+            self.require_kind(name, kind)
+            if getattr(self, name) is None:
+                continue
+            for rule in rules:
+                if isinstance(rule, Within):
+                    self.require_within(name, *rule)
+                else:
+                    shape = self.require_array(name, rule.dtype, *map(lengths.get, rule.axes, rule.fixed))
+                    lengths.update(zip(rule.axes, shape, strict=True))
+        self.require(all(lengths.values()), "no array may be empty")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the fields alone, leaving out caches such as device memory."""
@@ -52,12 +97,8 @@ class Record:
     def require_array(self, name: str, dtype: DTypeLike, *shape: int | None) -> tuple[int, ...]:
         """Check a field's dtype and shape (None is any length), make it C-ordered, return its shape."""
         array = getattr(self, name)
-        if not (
-            isinstance(array, np.ndarray)
-            and array.dtype == dtype
-            and array.ndim == len(shape)
-            and all(wanted in (None, length) for wanted, length in zip(shape, array.shape, strict=True))
-        ):
+        typed = isinstance(array, np.ndarray) and array.dtype == dtype and array.ndim == len(shape)
+        if not typed or (array.shape != shape and any(map(_differs, shape, array.shape))):
             self.require(False, f"{name} must be {np.dtype(dtype)} of shape {shape}")
         if not array.flags.carray:
             object.__setattr__(self, name, array.copy(order="C"))
@@ -74,4 +115,5 @@ class Record:
             self.require(False, f"{name} must lie between {low} and {high}")
 
     def require_kind(self, name: str, kind: Any) -> None:
-        self.require(isinstance(getattr(self, name), kind), f"{name} is of the wrong kind")
+        if not isinstance(getattr(self, name), kind):
+            self.require(False, f"{name} is of the wrong kind")

@@ -1,10 +1,11 @@
 """How sensors predict one another, and the filling of missing readings from that."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record, Within
 from gpu_iforest.forest.scaling import bounded, flushed
 
 MAX_BLOCK = 32  # bounds the work per reading, whatever the width of a row
@@ -15,26 +16,22 @@ MAX_CONDITION = 1e13
 class Relations(Record):
     """A Gaussian over standardised rows, as independent blocks of related features.
 
-    members    (blocks, size) int32: every feature once; -1 pads a block, and reads as 0.0.
-               A lone block lists the features in order
-    precision  (blocks, size, size) float64: each block's inverse covariance
-    target     (blocks, size) float64: precision times mean
+    members    every feature once; -1 pads a block, and reads as 0.0. A lone block lists the features in order
+    precision  each block's inverse covariance
+    target     precision times mean
     """
 
-    members: np.ndarray
-    precision: np.ndarray
-    target: np.ndarray
+    members: Annotated[np.ndarray, Array(np.int32, "blocks", "size")]
+    precision: Annotated[np.ndarray, Array(np.float64, "blocks", "size", "size"), Within(-1e30, 1e30)]
+    target: Annotated[np.ndarray, Array(np.float64, "blocks", "size"), Within(-1e30, 1e30)]
 
     def __post_init__(self) -> None:
-        blocks, size = self.require_array("members", np.int32, None, None)
-        self.require(blocks > 0 and 0 < size <= MAX_BLOCK, f"a block has 1 to {MAX_BLOCK} members")
+        super().__post_init__()
+        blocks, size = self.members.shape
+        self.require(size <= MAX_BLOCK, f"a block has 1 to {MAX_BLOCK} members")
         listed = self.members[self.members != -1]
         self.require(np.array_equal(np.sort(listed), np.arange(len(listed))), "each feature is in one block")
         self.require(blocks > 1 or np.array_equal(listed, np.arange(size)), "a lone block is in order")
-        self.require_array("precision", np.float64, blocks, size, size)
-        self.require_array("target", np.float64, blocks, size)
-        self.require_within("precision", -1e30, 1e30)
-        self.require_within("target", -1e30, 1e30)
         self.require(np.array_equal(self.precision, self.precision.swapaxes(1, 2)), "precision is symmetric")
         diagonal = np.einsum("bii->bi", self.precision)
         self.require(diagonal.min() > 1e-30, "precision is positive definite")
@@ -47,7 +44,7 @@ class Relations(Record):
 
     def by_block(self, rows: np.ndarray) -> np.ndarray:
         """(rows, features) rearranged to (blocks, size, rows)."""
-        return np.vstack([rows.T, np.zeros(len(rows), rows.dtype)])[self.members]
+        return np.concatenate([rows.T, np.zeros_like(rows.T[:1])])[self.members]
 
     def filled(self, rows: np.ndarray) -> np.ndarray:
         """Bounded float32 rows, each NaN replaced by its mean given the rest of its block.
@@ -68,6 +65,11 @@ class Relations(Record):
             solution = _solved(self.precision[block, at[:, None], at], right)
             rows[row, self.members[block, at]] = flushed(bounded(solution).astype(np.float32))
         return rows
+
+
+def by_feature(members: np.ndarray, blocks: Any) -> Any:
+    """(blocks, size, ...) rearranged to (features, the rest)."""
+    return blocks.reshape(members.size, -1)[np.argsort(members, axis=None)[np.count_nonzero(members < 0) :]]
 
 
 def _solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

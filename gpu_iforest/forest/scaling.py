@@ -1,19 +1,28 @@
 """From readings to standardised float32 rows."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record, Within
 
 MAX_VALUE = np.float32(2.0**60)  # oblique forests clip to this, so that no sum overflows
+_FLOATS = np.finfo(np.float64)
+
+
+def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """As np.where, which takes four times as long if few are chosen. `otherwise` has the result's shape."""
+    if not isinstance(otherwise, np.ndarray):
+        return np.where(mask, chosen, otherwise)
+    found = otherwise.copy("K")
+    np.copyto(found, chosen, where=mask)
+    return found
 
 
 def flushed(values: np.ndarray) -> np.ndarray:
     """Float32 values with subnormals and -0.0 made 0.0, so that a GPU's flushing changes nothing."""
-    values = values.copy("K")
-    values[np.abs(values) < np.finfo(np.float32).tiny] = 0
-    return values
+    return where(np.abs(values) < np.finfo(np.float32).tiny, 0, values)
 
 
 def bounded(values: np.ndarray) -> np.ndarray:
@@ -23,18 +32,10 @@ def bounded(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Scaling(Record):
-    """center and scale: (features,) float64."""
+    """A standardised reading is (reading - center) * scale."""
 
-    center: np.ndarray
-    scale: np.ndarray
-
-    def __post_init__(self) -> None:
-        (features,) = self.require_array("center", np.float64, None)
-        self.require(features > 0, "there must be a feature")
-        self.require_array("scale", np.float64, features)
-        limits = np.finfo(np.float64)
-        self.require_within("center", limits.min, limits.max)
-        self.require_within("scale", limits.tiny, limits.max)
+    center: Annotated[np.ndarray, Array(np.float64, "features"), Within(_FLOATS.min, _FLOATS.max)]
+    scale: Annotated[np.ndarray, Array(np.float64, "features"), Within(_FLOATS.tiny, _FLOATS.max)]
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
         """(rows, features) float32. The arithmetic is float64, or a large offset would swallow the signal."""
@@ -45,4 +46,4 @@ class Scaling(Record):
 
     def by_sensor(self, rows: np.ndarray) -> np.ndarray:
         """`apply`, as (features, rows)."""
-        return np.ascontiguousarray(self.apply(rows).T)
+        return self.apply(rows).T.astype(np.float32, "C", copy=False)

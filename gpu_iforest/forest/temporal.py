@@ -4,15 +4,17 @@ A row gives five signs of a fault: its path in each forest, its scatter and its 
 operations in this order, and fuse none.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from gpu_iforest.forest.forest import Forest
-from gpu_iforest.forest.record import Caching, Record
+from gpu_iforest.forest.record import Array, Caching, Record, Within
+from gpu_iforest.forest.scaling import where
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.forest.views import CHART, LARGEST, LONG_CHART, RECENT, ZERO, Forecast, Past
+from gpu_iforest.forest.views import BOUNDED, CHART, LONG_CHART, RECENT, ZERO, Forecast, Past
 
 VIEWS = ("level", "surprise", "movement")
 SIGNS = (*VIEWS, "scatter", "chart")
@@ -35,12 +37,12 @@ THRESHOLD = float(half_power(np.float64(0.5)))  # the score of evidence 1: a rul
 def scatter_terms(past: Past, surprises: Any) -> Any:
     """Each surprise's part in the scatter, from 0 to GRID. NaN stays NaN."""
     squares = surprises * surprises
-    return past.rint(squares / (squares + SOFTNESS) * GRID)
+    return np.rint(squares / (squares + SOFTNESS) * GRID)
 
 
 def chart_sums(past: Past, values: Any) -> list[Any]:
     """The sums of the last CHART and LONG_CHART standardised `values`, times GRID. A gap counts as 0."""
-    short = long = _window_sums(past, past.rint(past.clipped(past.filled(values), CHART_CLIP) * GRID))
+    short = long = _window_sums(past, np.rint(np.clip(past.filled(values), -CHART_CLIP, CHART_CLIP) * GRID))
     for lag in range(CHART, LONG_CHART, CHART):
         long = long + past.earlier(short, lag, ZERO)
     return [short, long]
@@ -56,25 +58,20 @@ def _window_sums(past: Past, total: Any) -> Any:
 class Charts(Record):
     """What trees miss: many sensors that are each a little off, and one that is a little off for long.
 
-    scatter  (sensors,) float32, whole numbers: each sensor's usual part in the scatter
-    middle   (sensors,) float32: each sensor's usual movement
-    reach    (5, sensors) float32: one over the spread of its movement, then of the two `chart_sums` of its
-             surprise, then of those of its movement
+    scatter  whole numbers: each sensor's usual part in the scatter
+    middle   each sensor's usual movement
+    reach    one over the spread of its movement, then of the two `chart_sums` of its surprise, then of
+             those of its movement
     """
 
-    scatter: np.ndarray
-    middle: np.ndarray
-    reach: np.ndarray
+    scatter: Annotated[np.ndarray, Array(np.float32, "sensors"), Within(0, float(GRID))]
+    middle: Annotated[np.ndarray, Array(np.float32, "sensors"), Within(0, BOUNDED.high)]
+    reach: Annotated[np.ndarray, Array(np.float32, 5, "sensors"), Within(0, BOUNDED.high)]
 
     def __post_init__(self) -> None:
-        (sensors,) = self.require_array("scatter", np.float32, None)
-        self.require(sensors <= MAX_SENSORS, f"there are at most {MAX_SENSORS:,} sensors")
-        self.require_within("scatter", 0, float(GRID))
+        super().__post_init__()
+        self.require(len(self.scatter) <= MAX_SENSORS, f"there are at most {MAX_SENSORS:,} sensors")
         self.require(np.array_equal(self.scatter, np.rint(self.scatter)), "scatter is whole numbers")
-        self.require_array("middle", np.float32, sensors)
-        self.require_array("reach", np.float32, 5, sensors)
-        for name in ("middle", "reach"):
-            self.require_within(name, 0, float(LARGEST))
 
     def scatters(self, past: Past, surprises: Any) -> Any:
         """(sensors, rows): each sensor's part in the scatter, above its usual part."""
@@ -88,17 +85,13 @@ class Charts(Record):
         found = []
         for at, values in ((1, surprises), (3, self.standardised(movements))):
             short, long = chart_sums(past, values)
-            short, long = (
-                past.abs(short) * self.reach[at, :, None],
-                past.abs(long) * self.reach[at + 1, :, None],
-            )
-            most = short * CHART_LEAD
-            found.append(past.maximum(short, past.where(long < most, long, most)))
+            short, long = np.abs(short) * self.reach[at, :, None], np.abs(long) * self.reach[at + 1, :, None]
+            found.append(np.maximum(short, np.minimum(long, short * CHART_LEAD)))
         return found
 
     def signs(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
         """The scatter and the chart: (rows,) float64 each."""
-        chart = past.maximum(*self.deviations(past, surprises, movements)).max(axis=0)
+        chart = np.maximum(*self.deviations(past, surprises, movements)).max(axis=0)
         return [sign.astype(np.float64) for sign in (self.scatters(past, surprises).sum(axis=0), chart)]
 
 
@@ -106,22 +99,14 @@ class Charts(Record):
 class Pooling(Record):
     """From a row's SIGNS to its evidence, which is 1 where the nearest of the RULES is at its limit.
 
-    usual, unit  (signs,) float64: a sign counts as (sign - usual) * unit
-    limits       (rules,) float64: lasting, for the first four signs over recent rows, and the chart;
-                 sudden, for those four in one row; the level forest's shortest healthy path;
-                 and a limit for the surprise forest's sign alone
+    usual, unit  a sign counts as (sign - usual) * unit
+    limits       lasting, for the first four signs over recent rows, and the chart; sudden, for those four in
+                 one row; the level forest's shortest healthy path; and for the surprise forest's sign alone
     """
 
-    usual: np.ndarray
-    unit: np.ndarray
-    limits: np.ndarray
-
-    def __post_init__(self) -> None:
-        for name in ("usual", "unit"):
-            self.require_array(name, np.float64, len(SIGNS))
-            self.require_within(name, -float(LARGEST), float(LARGEST))
-        self.require_array("limits", np.float64, len(RULES))
-        self.require_within("limits", SHORTEST_PATH, float(LARGEST))
+    usual: Annotated[np.ndarray, Array(np.float64, len(SIGNS)), BOUNDED]
+    unit: Annotated[np.ndarray, Array(np.float64, len(SIGNS)), BOUNDED]
+    limits: Annotated[np.ndarray, Array(np.float64, len(RULES)), Within(SHORTEST_PATH, BOUNDED.high)]
 
     def counted(self, past: Past, signs: list[Any]) -> list[Any]:
         """Each sign as it counts. One that can't be read is taken as usual."""
@@ -136,26 +121,24 @@ class Pooling(Record):
             pooled = pooled + past.earlier(now, lag, 0.0) * POOLING[lag]
         lasting, sudden, shortest, surprising = self.limits
         beyond = shortest / (past.filled(signs[0]) + SHORTEST_PATH)
-        pooled = pooled + chart / (past.abs(chart) / CHART_MOST + 1.0)
+        pooled = pooled + chart / (np.abs(chart) / CHART_MOST + 1.0)
         return [pooled / lasting, now / sudden, beyond, surprise / surprising]
 
     def evidence(self, past: Past, signs: list[Any]) -> Any:
         """(rows,) float64: above 1 for an alert."""
         lasting, sudden, level, surprise = self.rules(past, signs)
         young = past.ages < np.int32(RECENT)  # such a row has only its level to go by
-        lasting = past.where(young, -np.inf, lasting)
-        alone = past.where(young, level, past.maximum(level, past.maximum(sudden, surprise)))
-        alone = past.where(
-            alone > 1.0, past.sqrt(past.sqrt(past.abs(alone))), alone * STEEPNESS - (STEEPNESS - 1)
-        )
-        evidence = past.where(past.isnan(signs[0]), 0.0, past.maximum(lasting, alone))
+        lasting = where(young, -np.inf, lasting)
+        alone = where(young, level, np.maximum(level, np.maximum(sudden, surprise)))
+        alone = where(alone > 1.0, np.sqrt(np.sqrt(np.abs(alone))), alone * STEEPNESS - (STEEPNESS - 1))
+        evidence = where(np.isnan(signs[0]), 0.0, np.maximum(lasting, alone))
         held = (_window_sums(past, (evidence > 1.0).astype(np.float32)) > ZERO) & (lasting > DEADBAND)
-        return past.where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)
+        return where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)
 
     def paths(self, past: Past, signs: list[Any]) -> Any:
         """(rows,) float64, from 2 down to 0: a score is `half_power` of this, unless the row is empty."""
         evidence = self.evidence(past, signs)
-        return 1.0 - evidence / (past.abs(evidence) + 1.0)
+        return 1.0 - evidence / (np.abs(evidence) + 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,3 +157,12 @@ class TemporalForest(Caching):
     def views(self, past: Past, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The surprises and movements of (rows, sensors) readings: (sensors, rows) float32 each."""
         return self.forecast.views(past, self.level.scaling.by_sensor(rows))
+
+    def results(self, past: Past, rows: Any, walks: Sequence[Callable[..., Any]], output: str) -> Any:
+        """Float64 scores or paths. Each of `walks` is called as a scorer of one of the `forests`."""
+        views = self.views(past, rows)
+        seen = rows, *(view.T for view in views)
+        signs = [walk(view, "path") for walk, view in zip(walks, seen, strict=True)]
+        paths = self.pooling.paths(past, signs + self.charts.signs(past, *views))
+        found = half_power(paths) if output == "score" else paths * self.level.normaliser
+        return np.where(np.isnan(signs[0]), np.nan, found)

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record, Within
 from gpu_iforest.forest.scaling import flushed
 
 LEAF_ONE = 1 << 20  # leaves are fixed point, so their sum is the same in any order
 MAX_LEAF = (64 * LEAF_ONE) - 1  # so the leaves of any 64 trees sum within 32 bits
 MAX_SLOTS = 1 << 26  # trees x 2**depth; about 1 GB of tensors
+LOWEST_CUT = float(np.finfo(np.float32).min)
 
 
 def expected_depth(rows: ArrayLike) -> np.ndarray:
@@ -55,37 +57,27 @@ class Trees(Record):
     A row goes right where its value is above the cut. A node that does not split has a cut of
     +inf and sends every row left, so that every walk takes `depth` steps.
 
-    cuts          (trees, 2**depth) float32; slot 0 is unused
-    leaves        (trees, 2**depth) uint32: the path length below node 2**depth + i, in units of LEAF_ONE
-    sizes         (trees, 2**depth) uint32: the training rows in each leaf
-    columns       (trees, 2**depth) int32: the column that each node tests. None where the nodes of
-                  a level share one, which is then column `tree * depth + level`
-    missing_left  (trees, 2**depth) bool: where NaN goes. None where columns are never NaN
+    cuts          a slot for each of the 2**depth leaves; slot 0 is unused
+    leaves        the path length below node 2**depth + i, in units of LEAF_ONE
+    sizes         the training rows in each leaf
+    columns       the column that each node tests. None where the nodes of a level share one, which is then
+                  column `tree * depth + level`
+    missing_left  where NaN goes. None where columns are never NaN
     """
 
-    cuts: np.ndarray
-    leaves: np.ndarray
-    sizes: np.ndarray
-    columns: np.ndarray | None = None
-    missing_left: np.ndarray | None = None
+    cuts: Annotated[np.ndarray, Array(np.float32, "trees", "slots"), Within(LOWEST_CUT, np.inf)]
+    leaves: Annotated[np.ndarray, Array(np.uint32, "trees", "slots"), Within(0, MAX_LEAF)]
+    sizes: Annotated[np.ndarray, Array(np.uint32, "trees", "slots")]
+    columns: Annotated[np.ndarray | None, Array(np.int32, "trees", "slots")] = None
+    missing_left: Annotated[np.ndarray | None, Array(np.bool_, "trees", "slots")] = None
 
     def __post_init__(self) -> None:
-        shape = trees, slots = self.require_array("cuts", np.float32, None, None)
-        self.require(slots >= 2 and slots.bit_count() == 1, "a tree must have 2**depth leaves")
-        self.require(0 < trees * slots <= MAX_SLOTS, f"there must be 1 to {MAX_SLOTS:,} leaves")
-        self.require_within("cuts", float(np.finfo(np.float32).min), np.inf)
+        super().__post_init__()
+        self.require(self.depth and self.cuts.shape[1] == 1 << self.depth, "a tree must have 2**depth leaves")
+        self.require(self.cuts.size <= MAX_SLOTS, f"there must be 1 to {MAX_SLOTS:,} leaves")
         bits = self.cuts.view(np.uint32)
-        self.require(
-            np.count_nonzero(bits & 0x7F800000) == np.count_nonzero(bits),
-            "cuts must not be subnormal or -0.0",
-        )
-        self.require_array("leaves", np.uint32, *shape)
-        self.require_within("leaves", 0, MAX_LEAF)
-        self.require_array("sizes", np.uint32, *shape)
-        if self.columns is not None:
-            self.require_array("columns", np.int32, *shape)
-        if self.missing_left is not None:
-            self.require_array("missing_left", np.bool_, *shape)
+        normal = np.count_nonzero(bits & 0x7F800000) == np.count_nonzero(bits)
+        self.require(normal, "cuts must not be subnormal or -0.0")
 
     def __len__(self) -> int:
         return len(self.cuts)

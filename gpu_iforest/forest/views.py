@@ -1,16 +1,17 @@
 """Two views of a row that take its past: each sensor's surprise against a forecast, and its recent movement.
 
-Arrays here are float32 and (sensors, rows). The arithmetic goes through a `Past`, so the same lines run in
-NumPy and write the ONNX graph. The kernels do these operations in this order, and fuse none.
+Arrays here are float32 and (sensors, rows). The kernels do these operations in this order, and fuse none.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from gpu_iforest.forest.record import Record
+from gpu_iforest.forest.record import Array, Record, Within
+from gpu_iforest.forest.relations import by_feature
+from gpu_iforest.forest.scaling import where
 
 RECENT = 8  # the rows that a forecast and a movement look back on
 QUORUM = 6  # with fewer of those read, they have no mean
@@ -24,28 +25,16 @@ MAX_DOUBT = 256  # a forecast whose missing terms cast more doubt than this is n
 ZERO, NAN = np.float32(0), np.float32(np.nan)
 SMALLEST = np.float32(2.0**-20)  # a standardised reading under this is rounding, and counts as 0
 LARGEST = np.float32(2.0**30)  # readings and weights are within this, so that sums stay finite
+BOUNDED = Within(-float(LARGEST), float(LARGEST))
 
 
 class Past:
-    """NumPy's operations on rows in time order. `ages` counts the rows of its own run before each row."""
+    """Looking back along rows in time order. `ages` counts the rows of its own run before each row."""
 
-    isnan: Any = np.isnan
-    abs: Any = np.abs
-    sqrt: Any = np.sqrt
-    rint: Any = np.rint
-    maximum: Any = np.maximum
-    concatenate: Any = staticmethod(np.concatenate)
+    where = staticmethod(where)
 
     def __init__(self, ages: Any) -> None:
         self.ages = ages
-
-    @staticmethod
-    def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
-        """As np.where, which takes four times as long if few are chosen."""
-        found = np.empty(np.broadcast(mask, chosen, otherwise).shape, np.result_type(chosen, otherwise))
-        found[...] = otherwise
-        np.copyto(found, chosen, where=mask)
-        return found
 
     def earlier(self, values: Any, lag: int, otherwise: Any) -> Any:
         """What `values` were `lag` rows before, or `otherwise` where the run had not begun."""
@@ -56,11 +45,7 @@ class Past:
 
     def filled(self, values: Any) -> Any:
         """With 0 for NaN."""
-        return self.where(self.isnan(values), values.dtype.type(0), values)
-
-    def clipped(self, values: Any, limit: Any) -> Any:
-        """NaN stays NaN."""
-        return self.where(values > limit, limit, self.where(values < -limit, -limit, values))
+        return where(np.isnan(values), 0, values)
 
 
 def ages_of(count: int, starts: np.ndarray | None = None) -> np.ndarray:
@@ -84,10 +69,10 @@ def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) 
 
 def recent_mean(past: Past, values: Any) -> Any:
     """The mean of the values read in the RECENT rows that end with each row."""
-    total, count = past.filled(values), (~past.isnan(values)).astype(np.float32)
+    total, count = past.filled(values), (~np.isnan(values)).astype(np.float32)
     for lag in (1, 2, 4):
         total, count = total + past.earlier(total, lag, ZERO), count + past.earlier(count, lag, ZERO)
-    return total / past.where(count < np.float32(QUORUM), NAN, count)
+    return total / where(count < np.float32(QUORUM), NAN, count)
 
 
 def tamed(past: Past, standardised: Any, trusted: np.ndarray) -> tuple[Any, Any]:
@@ -95,10 +80,10 @@ def tamed(past: Past, standardised: Any, trusted: np.ndarray) -> tuple[Any, Any]
 
     A lone wild reading alerts on its own row. As a part of the past it would upset the rows after it too.
     """
-    readings = past.where(past.abs(standardised) < SMALLEST, ZERO, past.clipped(standardised, LARGEST))
+    readings = where(np.abs(standardised) < SMALLEST, ZERO, np.clip(standardised, -LARGEST, LARGEST))
     low, high, before = trusted[0, :, None], trusted[1, :, None], past.earlier(readings, 1, NAN)
     leaps = ((readings < low) | (readings > high)) & ~((before < low) | (before > high))
-    return readings, past.where(leaps, NAN, readings)
+    return readings, where(leaps, NAN, readings)
 
 
 def forecast_terms(past: Past, readings: Any) -> list[Any]:
@@ -109,7 +94,7 @@ def forecast_terms(past: Past, readings: Any) -> list[Any]:
 
 def movement(past: Past, readings: Any) -> Any:
     """The root of the recent mean step. The root sets stillness apart from a quiet spell."""
-    return past.sqrt(recent_mean(past, past.abs(readings - past.earlier(readings, 1, NAN))))
+    return np.sqrt(recent_mean(past, np.abs(readings - past.earlier(readings, 1, NAN))))
 
 
 class UsedTerms(NamedTuple):
@@ -127,37 +112,30 @@ class UsedTerms(NamedTuple):
 class Forecast(Record):
     """A linear forecast of each standardised reading, from the pasts of the sensors in its block.
 
-    trusted  (2, sensors) float32: a lone reading outside these bounds is no part of any row's past
-    members  (blocks, size) int32: every sensor once; -1 pads a block
-    weights  (blocks, size, TERMS, size) float32: [b, j, t, i] weighs member j's term t for member i.
-             Only those that are not 0 cost any work
-    doubts   the same shape, whole numbers: the doubt cast on member i's forecast if that term is missing
-    offset   (blocks, size) float32: the forecast when every term is 0, which a missing one counts as
-    reach    (sensors,) float32: one over the forecast's usual error
+    trusted  a lone reading outside these bounds is no part of any row's past
+    members  every sensor once; -1 pads a block
+    weights  [b, j, t, i] weighs member j's term t for member i. Only those that are not 0 cost any work
+    doubts   whole numbers: the doubt cast on member i's forecast if that term is missing
+    offset   the forecast when every term is 0, which a missing one counts as
+    reach    one over the forecast's usual error
     """
 
-    trusted: np.ndarray
-    members: np.ndarray
-    weights: np.ndarray
-    doubts: np.ndarray
-    offset: np.ndarray
-    reach: np.ndarray
+    trusted: Annotated[np.ndarray, Array(np.float32, 2, "sensors"), BOUNDED]
+    members: Annotated[np.ndarray, Array(np.int32, "blocks", "size")]
+    weights: Annotated[np.ndarray, Array(np.float32, "blocks", "size", TERMS, "size"), BOUNDED]
+    doubts: Annotated[
+        np.ndarray, Array(np.float32, "blocks", "size", TERMS, "size"), Within(0, MAX_DOUBT + 1)
+    ]
+    offset: Annotated[np.ndarray, Array(np.float32, "blocks", "size"), BOUNDED]
+    reach: Annotated[np.ndarray, Array(np.float32, "sensors"), BOUNDED]
 
     def __post_init__(self) -> None:
-        (sensors,) = self.require_array("reach", np.float32, None)
-        self.require_array("trusted", np.float32, 2, sensors)
-        blocks, size = self.require_array("members", np.int32, None, None)
-        self.require(blocks > 0 and 0 < size <= MAX_BLOCK, f"a block has 1 to {MAX_BLOCK} members")
-        listed = np.sort(self.members[self.members != -1])
-        self.require(np.array_equal(listed, np.arange(sensors)), "each sensor is in one block")
-        self.require_array("offset", np.float32, blocks, size)
-        for name in ("weights", "doubts"):
-            padding = self.members < 0
-            self.require_array(name, np.float32, blocks, size, TERMS, size)
-            self.require(not getattr(self, name)[padding].any(), "padding has no part in a forecast")
-        for name in ("trusted", "weights", "offset", "reach"):
-            self.require_within(name, -float(LARGEST), float(LARGEST))
-        self.require_within("doubts", 0, MAX_DOUBT + 1)
+        super().__post_init__()
+        self.require(self.members.shape[1] <= MAX_BLOCK, f"a block has 1 to {MAX_BLOCK} members")
+        padding = self.members == -1
+        listed = np.sort(self.members[~padding])
+        self.require(np.array_equal(listed, np.arange(self.sensors)), "each sensor is in one block")
+        self.require(not (self.weights[padding].any() or self.doubts[padding].any()), "padding has no part")
         self.require(np.array_equal(self.doubts, np.rint(self.doubts)), "doubts are whole numbers")
 
     @property
@@ -183,8 +161,9 @@ class Forecast(Record):
         """Each reading's forecast, from its block's `forecast_terms`."""
         member, kind = np.divmod(self.used.places, TERMS)
         sensor = self.members[np.arange(len(member))[:, None, None], member]
-        sources, weights = self._by_sensor(kind * self.sensors + sensor), self._by_sensor(self.used.weights)
-        filled, total = past.filled(past.concatenate(terms)), self._by_sensor(self.offset)
+        parts = kind * self.sensors + sensor, self.used.weights, self.offset
+        sources, weights, total = (by_feature(self.members, each) for each in parts)
+        filled = past.filled(np.concatenate(terms))
         for source, weight in zip(sources.T, weights.T, strict=True):
             total = filled[source] * weight[:, None] + total
         return total
@@ -193,16 +172,13 @@ class Forecast(Record):
         """Where too much of the past is missing for a forecast."""
         doubt = ZERO
         for kind, term in enumerate(terms):  # whole numbers, so exact in any order
-            missing = past.isnan(term).astype(np.float32)[np.maximum(self.members, 0)]
+            missing = np.isnan(term).astype(np.float32)[np.maximum(self.members, 0)]
             doubt = self.doubts[:, :, kind].swapaxes(1, 2) @ missing + doubt
-        return (self._by_sensor(doubt) > np.float32(MAX_DOUBT)) | (past.ages < np.int32(RECENT))
+        return (by_feature(self.members, doubt) > np.float32(MAX_DOUBT)) | (past.ages < np.int32(RECENT))
 
     def views(self, past: Past, standardised: Any) -> tuple[Any, Any]:
         """The surprises, in usual errors, and the movements."""
         readings, usable = tamed(past, standardised, self.trusted)
         terms = forecast_terms(past, usable)
         surprises = (readings - self.expected(past, terms)) * self.reach[:, None]
-        return past.where(self.doubtful(past, terms), NAN, surprises), movement(past, usable)
-
-    def _by_sensor(self, blocks: Any) -> Any:
-        return blocks.reshape(self.members.size, -1)[np.argsort(self.members, axis=None)[-self.sensors :]]
+        return where(self.doubtful(past, terms), NAN, surprises), movement(past, usable)

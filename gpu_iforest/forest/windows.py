@@ -5,11 +5,12 @@ So a sensor's columns are its reading, its mean, and how far it moves in 1, 2, 4
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap
+from gpu_iforest.forest.record import Within
 
 SHORTEST, LONGEST = 4, 1 << 16
 LARGEST = 1e300  # readings are clipped to this, so that no sum overflows
@@ -23,13 +24,8 @@ class Windows(ColumnMap):
     The first `length - 1` rows have only their own readings: their other columns are NaN.
     """
 
-    sensors: int
-    length: int
-
-    def __post_init__(self) -> None:
-        for name, least, most in (("sensors", 1, MAX_INPUTS), ("length", SHORTEST, LONGEST)):
-            self.require_kind(name, int)
-            self.require_within(name, least, most)
+    sensors: Annotated[int, Within(1, MAX_INPUTS)]
+    length: Annotated[int, Within(SHORTEST, LONGEST)]
 
     @property
     def features(self) -> int:

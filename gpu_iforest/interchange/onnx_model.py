@@ -1,7 +1,9 @@
 """A model as an ONNX graph of standard operators. Import this only through `interchange.to_onnx`."""
 
 import json
-from functools import reduce
+from functools import partial, reduce
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,13 +13,12 @@ from gpu_iforest import __version__
 from gpu_iforest.detectors import Detector
 from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import LEAF_ONE, Forest, Trees
-from gpu_iforest.forest.score import EXP_SERIES, LN2
-from gpu_iforest.forest.temporal import TemporalForest
+from gpu_iforest.forest import Forest, Relations, Trees
+from gpu_iforest.forest.relations import by_feature
+from gpu_iforest.forest.scaling import bounded, flushed
 from gpu_iforest.forest.trees import MAX_LEAF
-from gpu_iforest.interchange.graph import Graph, element_type
-from gpu_iforest.interchange.onnx_past import GraphPast, Tensor
-from gpu_iforest.interchange.onnx_rows import prepared, standardised
+from gpu_iforest.forest.views import Past
+from gpu_iforest.interchange.graph import Graph, Tensor
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
 from gpu_iforest.tables.conditions import Condition
@@ -29,26 +30,19 @@ MAX_NODES = 1 << 22  # of the trees; an ONNX file holds at most 2 GiB
 
 
 def exported(detector: Detector, names: list[str] | None, schema: Schema, dtype: str) -> onnx.ModelProto:
-    g, forest = Graph(), detector.forest
-    readings = _blanked(g, schema, np.dtype(dtype).type)
-    paths, empty = _paths(g, forest, readings)
+    g, title = Graph(), f"{detector.settings.method} isolation forest"
+    given = Tensor(g, "readings", dtype)
+    readings = _blanked(given, schema)
     if isinstance(detector, TemporalDetector):
-        exponent = _pooled(g, detector.temporal, readings, g.Where(empty, np.nan, paths))
+        walks = [partial(_results, forest) for forest in detector.temporal.forests]
+        scores = detector.temporal.results(_OneRun(readings), readings, walks, "score")
     else:
-        exponent = g.Div(paths, forest.normaliser)
-    scores = g.Where(empty, np.nan, _half_power(g, exponent), result="anomaly_score")
-    alerts = g.Greater(scores, detector.threshold, result="is_anomaly")
-
-    described = helper.make_tensor_value_info
-    inputs = [described("readings", element_type(dtype), ["rows", forest.features])]
-    outputs = [
-        described(scores, element_type(np.float64), ["rows"]),
-        described(alerts, element_type(bool), ["rows"]),
-    ]
+        scores = _results(detector.forest, readings, "score")
+    inputs = [given.described(["rows", detector.forest.features])]
+    results = {"anomaly_score": scores, "is_anomaly": scores > detector.threshold}
+    outputs = [g.Identity(each, result=name).described(["rows"]) for name, each in results.items()]
     model = helper.make_model(
-        helper.make_graph(
-            g.nodes, f"{detector.settings.method} isolation forest", inputs, outputs, g.constants
-        ),
+        helper.make_graph(g.nodes, title, inputs, outputs, list(g.constants.values())),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
         ir_version=IR_VERSION,
         producer_name="gpu_iforest",
@@ -58,58 +52,78 @@ def exported(detector: Detector, names: list[str] | None, schema: Schema, dtype:
     return model
 
 
-def _blanked(g: Graph, schema: Schema, number: type[np.floating]) -> str:
+def _blanked(readings: Any, schema: Schema) -> Any:
     """The input, with NaN for the model's codes for missing and in rows whose sensors fail its --where."""
-    readings, gap = "readings", number("nan")
+    number = readings.dtype.type
     for code in NumberFormat(missing=schema.missing).sentinels:
-        readings = g.Where(g.Equal(readings, number(code)), gap, readings)
+        readings = np.where(readings == number(code), np.nan, readings)
     for each in map(Condition.of, schema.where):
         if name := Names(schema.sensors).get(each.column):
-            values, cut = (
-                g.Gather(readings, [schema.sensors.index(name)], axis=1),
-                number(TRUTHS.get(fold(each.value), each.number)),
-            )
-            tests = zip((g.Less, g.Equal, g.Greater), (-np.inf, cut, np.inf), strict=True)
-            met = [
-                test(values, cut)
-                for test, reading in tests
-                if each.met_by_readings(np.array([reading], number))
-            ]
-            readings = g.Where(reduce(g.Or, met), readings, gap)
+            values = readings[:, [schema.sensors.index(name)]]
+            cut = number(TRUTHS.get(fold(each.value), each.number))
+            sides = each.met_by_readings(np.array([-np.inf, cut, np.inf], number))
+            met = [test(values, cut) for test in compress((np.less, np.equal, np.greater), sides)]
+            readings = np.where(reduce(np.bitwise_or, met), readings, np.nan)
     return readings
 
 
-def _paths(g: Graph, forest: Forest, readings: str) -> tuple[str, str]:
-    """Each row's mean path, and whether it is empty."""
-    columns, empty, divisors = prepared(g, forest, readings)
-    paths = g.Div(_leaf_sums(g, forest.trees, columns), float(len(forest.trees) * LEAF_ONE))
-    return paths if divisors is None else g.Div(paths, divisors), empty
+class _OneRun(Past):
+    def __init__(self, readings: Tensor) -> None:
+        super().__init__(readings.graph.Range(0, readings.graph.Shape(readings)[0], 1, dtype=np.int64))
+
+    def earlier(self, values: Tensor, lag: int, otherwise: Any) -> Any:
+        padded = values.graph.Pad(values, [lag, 0], values.dtype.type(otherwise), [-1])
+        return values.graph.Slice(padded, [0], [-lag], [-1])
 
 
-def _pooled(g: Graph, forest: TemporalForest, readings: str, level: str) -> str:
-    """`Pooling.paths` for consecutive rows, given the level forest's."""
-    past, signs = GraphPast(g, readings), [level]
-    values = Tensor(g, g.Transpose(standardised(g, forest.level.scaling, readings)), np.float32)
-    views = forest.forecast.views(past, values)
-    for each, view in zip(forest.forests[1:], views, strict=True):
-        paths, empty = _paths(g, each, g.Transpose(view.name))
-        signs.append(g.Where(empty, np.nan, paths))
-    every = [Tensor(g, sign, np.float64) for sign in signs] + forest.charts.signs(past, *views)
-    return forest.pooling.paths(past, every).name
+def _results(forest: Forest, readings: Tensor, output: str) -> Any:
+    g = readings.graph
+
+    def fill(relations: Relations, rows: Any) -> Any:
+        return g.changed_if(np.isnan(rows).any((0, 1)), rows, partial(_filled, relations))
+
+    values, divisors = forest.prepare(readings, fill)
+    columns: Any = values if forest.normals is None else values @ forest.normals.dense(forest.features).T
+    return forest.results(_leaf_sums(forest.trees, columns), divisors, output)
 
 
-def _half_power(g: Graph, exponent: str) -> str:
-    """`forest.score.half_power`. Pow rounds differently, which would move rows tied at the threshold."""
-    whole = g.Round(exponent)
-    x = g.Mul(g.Sub(whole, exponent), LN2)
-    total = g.Add(g.Mul(x, EXP_SERIES[0]), EXP_SERIES[1])
-    for coefficient in EXP_SERIES[2:]:
-        total = g.Add(g.Mul(total, x), coefficient)
-    powers = np.ldexp(1.0, -np.arange(MAX_LEAF // LEAF_ONE + 2))
-    return g.Mul(total, g.Gather(powers, g.cast(whole, np.int64)))
+def _filled(relations: Relations, rows: Any) -> Any:
+    """`Relations.filled`, with one system for each block of a row that has a gap.
+
+    Every system has the block's full size. A known reading's equation is x = 0, which changes no other.
+    """
+    g, size = rows.graph, relations.members.shape[1]
+    blocks = g.Transpose(relations.by_block(rows), perm=[1, 0, 2])
+    flat = g.Flatten(blocks, axis=1)
+    systems = g.NonZero(np.isnan(flat).any(0), dtype=np.int64)[0]
+    block, readings = systems / g.Shape(rows, end=1, dtype=np.int64), flat[:, systems]
+    gaps, precision = np.isnan(readings), g.Gather(relations.precision.transpose(1, 2, 0), block, axis=2)
+    known, right = np.where(gaps, 0, readings).astype(np.float64), g.Gather(relations.target.T, block, axis=1)
+    for member in range(size):
+        right -= precision[member] * known[member]
+    matrix = np.where(gaps[:, None] & gaps, precision, np.eye(size)[:, :, None])
+    found = np.where(gaps, _solved(matrix, np.where(gaps, right, 0), size), readings)
+    flat = g.ScatterElements(flat, g.Expand(systems, g.Shape(gaps)), found, axis=1)
+    return by_feature(relations.members.T, g.Reshape(flat, g.Shape(blocks))).T
 
 
-def _leaf_sums(g: Graph, trees: Trees, columns: str) -> str:
+def _solved(matrix: Any, right: Any, size: int) -> Any:
+    """As the solver of `Relations`, with bounded float32 results. A graph can't work in place."""
+    rows, rights = [matrix[0]], [right[:1]]
+    for pivot in range(1, size):
+        top = matrix[0, 1:]
+        factor = top / matrix[0, 0]
+        matrix, right = matrix[1:, 1:] - factor[:, None] * top, right[1:] - factor * rights[-1]
+        rows.append(np.concatenate([rows[0][:pivot], matrix[0]]))  # Any numbers will do below the diagonal.
+        rights.append(right[:1])
+    upper, right, solution = np.concatenate(rows), np.concatenate(rights), [right / matrix[0]]
+    for pivot in range(size - 1, 0, -1):
+        right = right[:pivot] - upper[pivot : pivot * size : size] * solution[0]
+        solution.insert(0, right[-1:] / upper[(pivot - 1) * (size + 1)])
+    return flushed(bounded(np.concatenate(solution)).astype(np.float32))
+
+
+def _leaf_sums(trees: Trees, columns: Tensor) -> Any:
     """(rows,) float64. The operator adds in float32, so a leaf is split into digits whose sums are exact."""
     reached, branches = _live_nodes(trees)
     tree, node = np.nonzero(reached)
@@ -142,8 +156,10 @@ def _leaf_sums(g: Graph, trees: Trees, columns: str) -> str:
         "target_weights": ((values[:, None] >> shifts) % (1 << bits)).ravel().astype(float),
     }
     listed = {name: array.tolist() for name, array in attributes.items()}
-    digits = g.TreeEnsembleRegressor(columns, domain="ai.onnx.ml", n_targets=len(shifts), **listed)
-    return g.ReduceSum(g.Mul(g.cast(digits, np.float64), np.ldexp(1.0, shifts)), [1], keepdims=0)
+    digits = columns.graph.TreeEnsembleRegressor(
+        columns, domain="ai.onnx.ml", n_targets=len(shifts), **listed
+    )
+    return (digits * np.ldexp(1.0, shifts)).sum(axis=1)
 
 
 def _live_nodes(trees: Trees) -> tuple[np.ndarray, np.ndarray]:
