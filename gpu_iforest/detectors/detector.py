@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.context import Context
 from gpu_iforest.forest import Forest, Limits, Record
+from gpu_iforest.forest.views import overlapping
 
+FLOATS = (np.float32, np.float64)
 Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
 
 
@@ -106,7 +108,7 @@ class Detector(Record):
         """(features,) float64: what hides a reading. NaN where gaps are filled well, else the median."""
         return self.usual[1] if self.forest.relations is None else np.full(self.features, np.nan)
 
-    def with_threshold(self, threshold: float) -> "Detector":
+    def with_threshold(self, threshold: float) -> Self:
         """The same detector alerting above `threshold`, its shares read off the reference's scores."""
         if threshold == self.threshold:
             return self
@@ -130,7 +132,17 @@ class Detector(Record):
         row numbers `starts`.
         """
         self.require_rows(rows)
-        return score_any_rows(self.forest, rows, output, backend, threads)
+        starts, floats = None if starts is None else np.asarray(starts, np.int64), rows.dtype in FLOATS
+        if backends.on_device(rows) or (floats and isinstance(rows, np.ndarray)):
+            return self.of_floats(rows if floats else rows.astype(float), output, backend, threads, starts)
+        if is_sparse(rows) and self.splits_readings and self.forest.normals is None:
+            return _of_sparse(self.forest, rows, output, backend, threads)
+        how = output, backends.choose(backend, self.forest, rows.shape[0]), threads
+        return in_chunks(lambda chunk, at: self.of_floats(chunk, *how, at), rows, self.history, starts)
+
+    def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
+        """`evaluate`, for a NumPy or CuPy array of floats. A kind that scores in another way has its own."""
+        return backends.score_rows(self.forest, rows, output, backend, threads)
 
     def standalone(self, rows: Any, at: Any = None, starts: Any = None) -> Any:
         """The rows at the sorted row numbers `at` (None is all), each holding what it needs of its past."""
@@ -158,27 +170,28 @@ class Detector(Record):
             raise InputError(f"the model takes rows of {self.features} features; got shape {rows.shape}")
 
 
-def score_any_rows(forest: Forest, rows: Any, output: Output, backend: str, threads: int | None) -> Any:
-    """Score rows, converting a bounded number at a time where the backends can't take them as they are."""
-    floats = rows.dtype in (np.float32, np.float64)
-    if backends.on_device(rows):
-        return backends.score_rows(
-            forest, rows if floats else rows.astype(np.float64), output, backend, threads
-        )
-    if floats and isinstance(rows, np.ndarray):
-        return backends.score_rows(forest, rows, output, backend, threads)
+def in_chunks(score: Callable[[Any, Any], Any], rows: Any, history: int = 0, starts: Any = None) -> Any:
+    """`score(floats, starts)` for any rows, converting a bounded number at a time, with their `history`."""
+    count, step = rows.shape[0], max(1, 8 * history, CHUNK_CELLS // rows.shape[1])
+    for start in range(0, max(count, 1), step):
+        span, within = overlapping(start, step, history, starts)
+        chunk = dense(rows[span])
+        found = score(chunk if chunk.dtype in FLOATS else chunk.astype(float), within)
+        if not start:
+            results = np.empty((count, *found.shape[1:]))
+        results[start : start + step] = found[start - span.start :]
+    return results
 
-    count, used = rows.shape[0], None
-    if forest.normals is None and is_sparse(rows):
-        used, forest = forest.narrowed
-        empty, rows = empty_rows(rows), rows[:, used]
-    backend = backends.choose(backend, forest, count)
-    results = np.empty((count, len(forest.trees)) if output == "trees" else count)
-    step = max(1, CHUNK_CELLS // forest.features)
-    for start in range(0, count, step):
-        at = slice(start, start + step)
-        chunk = dense(rows[at]).astype(rows.dtype if floats else np.float64, copy=False)
-        if used is not None:
-            chunk[:, -1] = np.where(empty[at], np.nan, 0)
-        results[at] = backends.score_rows(forest, chunk, output, backend, threads)
+
+def _of_sparse(forest: Forest, rows: Any, output: Output, backend: str, threads: int | None) -> np.ndarray:
+    """An axis-parallel forest's results, for which only the features that it tests are made dense."""
+    used, narrow = forest.narrowed
+    backend = backends.choose(backend, narrow, rows.shape[0])
+
+    def score(chunk: np.ndarray, _: Any) -> np.ndarray:
+        chunk[:, -1] = 0  # The row may have readings that are not tested.
+        return backends.score_rows(narrow, chunk, output, backend, threads)
+
+    results = in_chunks(score, rows[:, used])
+    results[empty_rows(rows)] = np.nan
     return results

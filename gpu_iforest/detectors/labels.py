@@ -1,16 +1,16 @@
 """Labelled rows: checking them, and what they do to a grown forest's leaves and to its threshold."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, spaced
-from gpu_iforest.detectors.threshold import Score
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
-from gpu_iforest.growing.sampling import Labelled, Subsamples
+from gpu_iforest.growing.sampling import Labelled, rows_at
 
 ANOMALY, UNKNOWN, NORMAL = -1, 0, 1
 MEANING = "-1 for a known anomaly, 1 for a known normal row and 0 for unknown"
@@ -54,14 +54,14 @@ def labelled_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = No
         index = spaced(index if weights is None else index[weights[index] > 0], KNOWN_ROWS)
         if not len(index):
             return np.empty((0, rows.shape[1]))
-        found = dense(Subsamples.of(rows, index[None]).rows)
+        found = dense(rows_at(rows, index))
         return found[~empty_rows(found)]
 
     labelled = Labelled(marked(NORMAL), marked(ANOMALY))
     return labelled if len(labelled.normal) + len(labelled.anomalies) else None
 
 
-def revalued(forest: Forest, pool: Any, labelled: Labelled, per_tree: Score) -> Forest:
+def revalued(forest: Forest, pool: Any, labelled: Labelled, score: Callable[..., np.ndarray]) -> Forest:
     """Shorten leaves as far as known anomalies crowd them, and lengthen those of known normal rows."""
     trees = forest.trees
     numbers = np.tile(np.arange(1 << trees.depth, dtype=np.uint32), (len(trees), 1))
@@ -71,7 +71,7 @@ def revalued(forest: Forest, pool: Any, labelled: Labelled, per_tree: Score) -> 
     def shares(rows: np.ndarray) -> np.ndarray:
         counts, step = np.zeros(numbers.shape), max(1, CHUNK_CELLS // len(trees))
         for start in range(0, len(rows), step):
-            leaf = (per_tree(numbered, rows[start : start + step]) * LEAF_ONE).astype(np.intp)
+            leaf = (score(numbered, rows[start : start + step], "trees") * LEAF_ONE).astype(np.intp)
             np.add.at(counts, (np.arange(len(trees)), leaf), 1)
         return counts / max(len(rows), 1)
 

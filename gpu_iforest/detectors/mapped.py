@@ -3,19 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from gpu_iforest import backends
-from gpu_iforest.arrays import CHUNK_CELLS, dense, is_sparse
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors.detector import Detector
-from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.threshold import calibration
+from gpu_iforest.detectors.fitting import UNSET, Fit
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
-from gpu_iforest.forest.maps import LEAST_ROWS, MAX_INPUTS, ColumnMap, chunks_of
-from gpu_iforest.growing.sampling import Subsamples
-from gpu_iforest.growing.statistics import Statistics
+from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,57 +35,28 @@ class MappedDetector(Detector):
     def history(self) -> int:
         return self.column_map.history
 
-    def evaluate(
-        self,
-        rows: Any,
-        output: Output = "score",
-        backend: str = "auto",
-        threads: int | None = None,
-        starts: Any = None,
-    ) -> Any:
-        self.require_rows(rows)
-        count, resident = rows.shape[0], backends.on_device(rows)
-        backend = backends.choose(backend, self.forest, count * self.effort, resident)
-
-        def score(floats: Any, starts: Any = None) -> Any:
-            chosen = "numpy" if output == "trees" else backends.choose(backend, self.forest, 0, resident)
-            found = backends.score_mapped(
-                self.forest, self.column_map, output, chosen, threads, floats, starts
-            )
-            return score(floats, starts) if found is None else found
-
-        if rows.dtype in (np.float32, np.float64) and not is_sparse(rows):
-            return score(rows, starts)
-        if resident:
-            return score(rows.astype(np.float64), starts)
-        results = np.empty((count, len(self.forest.trees)) if output == "trees" else count)
-        step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
-        for past, start, stop in chunks_of(count, step, self.history, starts):
-            results[start:stop] = score(dense(rows[past:stop]).astype(np.float64))[start - past :]
-        return results
+    def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
+        backend = backends.choose(backend, self.forest, len(rows) * self.effort, backends.on_device(rows))
+        return backends.score_mapped(self.forest, self.column_map, output, backend, threads, rows, starts)
 
 
 @dataclass
 class MappedFit(Fit):
-    """Draws a column map from the training rows, then grows trees on its columns."""
+    """Draws a column map from the training rows. `grow` then grows trees on its columns."""
 
     column_map: Any = None
     detector_type: ClassVar[type[MappedDetector]]
 
-    def draw_map(self, sample: Subsamples, stats: Statistics) -> ColumnMap:
-        raise NotImplementedError
-
-    def run(self) -> Detector:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if (features := self.rows.shape[1]) > MAX_INPUTS:
             raise InputError(
                 f"the {self.settings.method} forest takes at most {MAX_INPUTS:,} features; got {features:,}"
             )
-        sample = self.draw(self.settings.n_estimators)
-        stats = self.statistics(sample)
-        self.column_map = self.draw_map(sample, stats)
-        return self.calibrated(self.grown(sample, stats), sample, stats, column_map=self.column_map)
+        self.column_map = self.column_map or self.draw_map()
 
-    def score(self, forest: Forest, rows: Any, output: Output = "score") -> np.ndarray:
-        unset = calibration(np.zeros(1), 0.0), np.zeros((3, self.rows.shape[1]))  # scoring needs neither
-        draft = self.detector_type(self.settings, forest, *unset, self.column_map)
-        return dense(draft.evaluate(rows, output, self.backend, self.threads))
+    def draw_map(self) -> ColumnMap:
+        raise NotImplementedError
+
+    def draft(self, forest: Forest) -> Detector:
+        return self.detector_type(self.settings, forest, UNSET, self.stats.usual, self.column_map)

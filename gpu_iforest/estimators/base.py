@@ -1,5 +1,6 @@
 """What the estimators share."""
 
+import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,46 +9,53 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, OutlierMixin
+from sklearn.base import OutlierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from gpu_iforest import backends, detectors, interchange
 from gpu_iforest.arrays import dense, empty_rows
-from gpu_iforest.detectors import METHODS, Detector, Model, Settings
-from gpu_iforest.errors import InputError, ModelFileError
+from gpu_iforest.detectors import METHODS, Detector, Model, Reference, Settings
+from gpu_iforest.detectors.mapped import MappedDetector
+from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy, tensors
-from gpu_iforest.estimators.coding import adopt_columns, coding, credited, feature_names, model_of
-from gpu_iforest.estimators.frames import as_frame, clocks_of, oldest_first
-from gpu_iforest.estimators.inputs import as_row, as_rows, as_weights, unchanged_on_error
+from gpu_iforest.estimators.frames import as_frame, oldest_first
+from gpu_iforest.estimators.inputs import Reader, as_weights
 from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.review import importance, ranges, shares, tracing
 
 SHARED = ("n_estimators", "max_samples", "contamination", "bootstrap")
 
 
-class BaseDetector(OutlierMixin, BaseEstimator):
-    """scikit-learn's signs, for a forest or an ensemble. It has `_evaluate`, `_explained` and `offset_`."""
+class BaseDetector(OutlierMixin, Reader):
+    """scikit-learn's signs, for a forest or an ensemble. It has `_evaluate`, `_shares` and `offset_`."""
 
     def anomaly_score(self, X: Any) -> Any:
         """(rows,) float64 from 0 to 1; higher is odder. NaN for a row with every value missing."""
+        self._require_fitted()
         return self._evaluate(X, "score")
 
     def score_samples(self, X: Any) -> Any:
         """Minus `anomaly_score`, as in scikit-learn: lower is odder."""
-        return self._evaluate(X, "score", partial(_margins, 0.0))
+        return self._from_scores(X, lambda scores: 0.0 - scores)
 
     def decision_function(self, X: Any) -> Any:
         """`score_samples` less `offset_`: negative for an alert."""
-        return self._evaluate(X, "score", partial(_margins, self.threshold_))
+        return self._from_scores(X, lambda scores: self.threshold_ - scores)
 
     def predict(self, X: Any) -> Any:
         """-1 for an alert, and 1 otherwise."""
-        return self._evaluate(X, "score", partial(_labels, self.threshold_))
+        return self._from_scores(X, lambda scores: 1 - 2 * (scores > self.threshold_))
+
+    def _from_scores(self, X: Any, compute: Callable[[Any], Any]) -> Any:
+        scores = self.anomaly_score(X)
+        with tensors.reading(scores, scores):  # on their device
+            return compute(scores)
 
     def explain(self, X: Any) -> Any:
         """(rows, features) float64: each feature's share in a row's score. A row sums to 1."""
-        return self._explained(X, by_view=False)
+        self._require_fitted()
+        return self._states.credited(self._shares(X))
 
     @property
     def threshold_(self) -> float:
@@ -98,34 +106,56 @@ class BaseForest(BaseDetector):
         """
         return self._learn(X, sample_weight)
 
-    def _learn(self, X: Any, sample_weight: Any, **how: Any) -> Self:
-        with unchanged_on_error(self):
-            settings, rows = self._settings(), as_rows(self, X, reset=not self._continues())
+    def _learn(self, X: Any, sample_weight: Any = None, labels: Any = None) -> Self:
+        with self._unchanged_on_error():
+            settings, rows = self._settings(), self._rows(X, reset=not self._continues())
             backends.require(self.backend)
-            how |= {"names": feature_names(self), "backend": self.backend, "threads": self._threads()}
-            pace = None
-            if METHODS[self.method].consecutive and (clocks := clocks_of(self, X)):
-                from gpu_iforest.estimators.timed import in_time
-
-                rows, pace = in_time(METHODS[self.method], rows, clocks, how)
+            how: dict[str, Any] = {"names": self._names, "backend": self.backend, "threads": self._threads()}
             with tensors.reading(X, rows):
-                detector = self._fit(rows, settings, weights=as_weights(sample_weight, rows.shape[0]), **how)
-            return self._adopt(model_of(self, detector, pace))
+                how.update(weights=as_weights(sample_weight, rows.shape[0]), labels=tensors.on_host(labels))
+                return self._adopt(self._fit(X, rows, settings, how))
+
+    def _continues(self) -> bool:
+        """Whether `fit` adds to what is already fitted."""
+        return False
+
+    def _fit(self, X: Any, rows: Any, settings: Settings, how: dict[str, Any]) -> Model:
+        """Fit to the `rows` of X. `how` has fields of `Fit`."""
+        return self._model(detectors.fit(rows, settings, **how))
+
+    def _model(self, detector: Detector, pace: np.ndarray | None = None) -> Model:
+        return Model({"": detector}, self._names, None, self._reading, [Reference(pace)])
+
+    def _adopt(self, model: Model) -> Self:
+        self.model_, self.max_samples_ = model, model.detector.forest.samples
+        self.threshold_ = model.detector.threshold
+        self._adopt_columns(model.names, model.features, model.reading)
+        return self
 
     def path_length(self, X: Any, per_tree: bool = False) -> Any:
         """(rows,) mean path lengths, envelope included; or with `per_tree`, (rows, trees) without it."""
         return self._evaluate(X, "trees" if per_tree else "path")
 
-    def _explained(self, X: Any, by_view: bool) -> Any:
+    def _evaluate(self, X: Any, output: backends.Output) -> Any:
+        detector, how = self.detector_, (output, self.backend, self._threads())
+        if not lazy.is_lazy(X):
+            return self._over_rows(X, lambda rows, starts: detector.evaluate(rows, *how, starts))
+        if METHODS[self.method].consecutive:
+            raise InputError(
+                "a row's past would break at the edges of a Dask collection's parts: compute() it first"
+            )
+        score = partial(copy.copy(self)._evaluate, output=output)  # A later fit leaves the copy alone.
+        none = np.empty((0, detector.tree_count) if output == "trees" else 0)
+        return lazy.lazily(score, none, self._checked_lazy(X))
+
+    def _shares(self, X: Any, by_view: bool = False) -> Any:
         how = self.backend, self._threads(), by_view
-        return self._over_rows(
-            X, lambda rows, starts: credited(self, shares.explain(self.detector_, rows, *how, starts))
-        )
+        return self._over_rows(X, lambda rows, starts: shares.explain(self.detector_, rows, *how, starts))
 
     def _over_rows(self, X: Any, compute: Callable[[Any, Any], Any]) -> Any:
         """`compute(rows, starts)` for X. If it has a clock, its order and gaps count as in a job."""
-        detector, schema = self.detector_, coding(self)
-        clocks = clocks_of(self, X) if detector.history or schema else []
+        detector, schema = self.detector_, self._coding
+        clocks = self._clocks(X) if detector.history or schema else []
         plain = len(clocks) == 1 and clocks[0].dtype.kind in "Mm" and clocks[0].size
         stops = schema and schema.where
         if (clocks and (schema or not plain)) or (stops and as_frame(X) is not None):
@@ -133,22 +163,31 @@ class BaseForest(BaseDetector):
 
             return over_series(self, X, compute)  # It must be read as a file is.
         if not clocks:
-            rows = as_rows(self, X, reset=False)
+            rows = self._rows(X)
             with tensors.reading(X, rows):
                 return compute(rows, _restarts(rows) if stops and detector.history else None)
-        rows, (order, ticks) = as_rows(self, X, reset=False), oldest_first(clocks[0])
+        rows, (order, ticks) = self._rows(X), oldest_first(clocks[0])
         pace = self.model_.references[0].pace if detector.views else None
         starts = gaps(steps_of(ticks), None if pace is None else Pace(*pace))[1:].nonzero()[0] + 1
         return compute(rows if order.step > 0 else dense(rows)[order], starts if len(starts) else None)[order]
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`; by default, the tree of its shortest path."""
-        return tracing.trace(self.detector_, as_row(self, x), tree, self.model_.names)
+        self._require_fitted()
+        return self._traced(self._row(x), tree)
+
+    def _traced(self, rows: Any, tree: int | None) -> tracing.Trace:
+        """The last row's trace. Where the forest has a map, the splits test its columns."""
+        detector, names, last = self.detector_, self.model_.names, np.array([rows.shape[0] - 1])
+        if not isinstance(detector, MappedDetector):
+            return tracing.trace(detector, dense(rows[last])[0], tree, names)
+        names = detector.column_map.names(tracing.feature_names(names, detector.features))
+        return tracing.trace(detector, detector.column_map.of(rows, last)[0], tree, names)
 
     @property
     def feature_importances_(self) -> np.ndarray:
         """(features,) float64, summing to 1: how much each feature does to isolate the training rows."""
-        return credited(self, importance.importances(self.detector_))
+        return self._states.credited(importance.importances(self.detector_))
 
     @property
     def limits_(self) -> dict[Any, dict[str, Any]]:
@@ -186,18 +225,10 @@ class BaseForest(BaseDetector):
         detector = self.detector_.with_threshold(self.threshold_)
         return replace(self.model_, detectors={"": detector})
 
-    def _continues(self) -> bool:
-        """Whether `fit` adds to what is already fitted."""
-        return False
-
-    def _fit(self, rows: Any, settings: Settings, **how: Any) -> Detector:
-        return detectors.fit(rows, settings, **how)
-
     def _settings(self) -> Settings:
-        seed = seed_from(self.random_state)
         options = {name: getattr(self, name) for name in METHODS[self.method].options}
         shared = {name: getattr(self, name) for name in SHARED}
-        return Settings(self.method, random_state=seed, options=options, **shared)
+        return Settings(self.method, random_state=seed_from(self.random_state), options=options, **shared)
 
     def _threads(self) -> int | None:
         jobs = self.n_jobs
@@ -206,24 +237,6 @@ class BaseForest(BaseDetector):
         if not isinstance(jobs, Integral) or jobs == 0:
             raise InputError(f"n_jobs must be None or a whole number other than 0; got {jobs!r}")
         return int(jobs) if jobs > 0 else max(1, backends.cores() + 1 + int(jobs))
-
-    def _evaluate(self, X: Any, output: backends.Output, finish: Callable[[Any], Any] | None = None) -> Any:
-        """`finish` turns the results into what the caller returns, on their device or Dask worker."""
-        detector = self.detector_
-        if lazy.is_lazy(X):
-            return lazy.lazily(self, X, output, finish)
-        results = self._over_rows(
-            X, lambda rows, starts: detector.evaluate(rows, output, self.backend, self._threads(), starts)
-        )
-        with tensors.reading(results, results):  # on their device; X has been read
-            return results if finish is None else finish(results)
-
-    def _adopt(self, model: Model) -> Self:
-        self.model_ = model
-        adopt_columns(self, model.names, model.features, model.reading)
-        self.max_samples_ = model.detector.forest.samples
-        self.threshold_ = model.detector.threshold
-        return self
 
 
 def seed_from(random_state: Any) -> Any:
@@ -241,22 +254,8 @@ def _restarts(rows: Any) -> np.ndarray | None:
     return found if len(found := np.flatnonzero(stopped[:-1] > stopped[1:]) + 1) else None
 
 
-def _margins(threshold: float, scores: Any) -> Any:
-    if len(scores) == 1:  # NumPy is four times slower in place for a lone value
-        return threshold - scores
-    scores *= -1
-    scores += threshold
-    return scores
-
-
-def _labels(threshold: float, scores: Any) -> Any:
-    return 1 - 2 * (scores > threshold)
-
-
 def estimator_for(model: Model, backend: str = "auto") -> BaseForest:
     """The fitted estimator that wraps a model of one detector."""
     settings = model.detector.settings
-    if settings.method not in BaseForest.classes:
-        raise ModelFileError(f"the {settings.method} forest needs a newer release: upgrade gpu_iforest")
     shared = {name: getattr(settings, name) for name in (*SHARED, "random_state")}
     return BaseForest.classes[settings.method](**shared, **settings.options, backend=backend)._adopt(model)

@@ -1,13 +1,15 @@
 """pandas, polars and Arrow tables as rows of floats, converted only as they are asked for."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import narwhals as nw
 import numpy as np
+import sklearn
 
 from gpu_iforest.arrays import CHUNK_CELLS, runs_backwards
 from gpu_iforest.errors import InputError
@@ -16,6 +18,10 @@ from gpu_iforest.features.states import States
 TIMES = (nw.Datetime, nw.Date)
 CATEGORICAL = (nw.Categorical, nw.Enum)
 UNTYPED = (nw.Object, nw.Unknown, *CATEGORICAL)  # these may hold numbers: only converting tells
+NO_STATES, NONE_LEFT_OUT = States((), {}), MappingProxyType[str, str]({})
+_READS_ANY_FRAME = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 9)
+
+is_pandas = nw.dependencies.is_pandas_dataframe
 
 
 @dataclass(frozen=True)
@@ -45,49 +51,40 @@ def as_frame(X: Any) -> nw.DataFrame | None:
     if nw.dependencies.is_polars_lazyframe(X):
         raise InputError("a LazyFrame has no rows yet: call collect() on it")
     frame = nw.from_native(X, eager_only=True, pass_through=True)
-    if not isinstance(frame, nw.DataFrame):
-        return None
-    if frame.implementation.is_pandas_like():
-        return frame
-    # A pandas frame takes its index along into Arrow and Parquet, as a column. One of times is the clock.
-    index = [name for name in frame.columns if name.startswith("__index_level_")]
-    labels = [name for name in index if not isinstance(frame[name].dtype, TIMES)]
-    return frame.drop(labels) if labels else frame
+    return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def not_sensors(estimator: Any, frame: nw.DataFrame) -> list[str]:
-    """A frame's columns of times, and those that a loaded model's own reference had beside its sensors."""
-    left_out, names = getattr(estimator, "_left_out", ()), getattr(estimator, "feature_names_in_", ())
-    return [
+def sensors_of(frame: nw.DataFrame, left_out: Mapping[str, str]) -> nw.DataFrame:
+    """Without its times, the columns that are `left_out`, or an index that pandas took along into Arrow."""
+    others = [
         name
         for name, kind in frame.schema.items()
-        if isinstance(kind, TIMES) or (name in left_out and name not in names)
+        if isinstance(kind, TIMES) or name in left_out or str(name).startswith("__index_level_")
     ]
+    return frame.drop(others) if others else frame
 
 
-def has_only_sensors(estimator: Any, X: Any) -> bool:
-    """Whether X is a pandas frame of just the columns that the estimator was fitted on."""
-    names = getattr(estimator, "feature_names_in_", None)
-    return nw.dependencies.is_pandas_dataframe(X) and names is not None and list(X.columns) == list(names)
+def with_readable_names(frame: nw.DataFrame) -> Any:
+    """Before 1.9, scikit-learn finds a table's names through `__dataframe__`, which polars 2 lacks."""
+    if frame.implementation.is_pandas() or _READS_ANY_FRAME:
+        return frame.to_native()
+    outline = SimpleNamespace(column_names=lambda: frame.columns)
+    return SimpleNamespace(shape=frame.shape, __dataframe__=lambda: outline)
 
 
-def clocks_of(estimator: Any, X: Any) -> list[np.ndarray]:
-    """The times in each level of a frame's index, and each of its columns, that holds some.
+def index_clocks(X: Any, left_out: Mapping[str, str]) -> Iterator[np.ndarray]:
+    """A pandas index's times: datetime64 or timedelta64, unless a loaded model knows a level as its time."""
+    for level in map(X.index.get_level_values, range(X.index.nlevels)):
+        level = level.to_timestamp() if hasattr(level, "to_timestamp") else level
+        if (typed := level.dtype.kind in "Mm") or left_out.get(level.name) == "time":
+            yield level.to_numpy(f"{level.dtype.kind}8[us]" if typed else None)
 
-    They are datetime64 or timedelta64, unless a loaded model knows the column as its time.
-    """
-    found, left_out = [], getattr(estimator, "_left_out", {})
-    if nw.dependencies.is_pandas_dataframe(X):
-        for level in map(X.index.get_level_values, range(X.index.nlevels)):
-            level = level.to_timestamp() if hasattr(level, "to_timestamp") else level
-            if (typed := level.dtype.kind in "Mm") or left_out.get(level.name) == "time":
-                found.append(level.to_numpy(f"{level.dtype.kind}8[us]" if typed else None))
-    if type(X) is np.ndarray or has_only_sensors(estimator, X) or (frame := as_frame(X)) is None:
-        return found
-    columns = (frame[name] for name in not_sensors(estimator, frame) if left_out.get(name, "time") == "time")
-    return found + [
-        (each.cast(nw.Datetime()) if each.dtype == nw.Date else each).to_numpy() for each in columns
-    ]
+
+def column_clocks(frame: nw.DataFrame, left_out: Mapping[str, str]) -> Iterator[np.ndarray]:
+    """The same for any frame's columns."""
+    for name, kind in frame.schema.items():
+        if left_out.get(name, "time" if isinstance(kind, TIMES) else None) == "time":
+            yield (frame[name].cast(nw.Datetime()) if kind == nw.Date else frame[name]).to_numpy()
 
 
 def oldest_first(times: np.ndarray) -> tuple[slice, np.ndarray]:
@@ -111,7 +108,7 @@ def factorized(column: nw.Series) -> tuple[np.ndarray, list[Any]]:
     return codes(selectable(column.to_frame().to_arrow().column(0)))
 
 
-def frame_rows(frame: nw.DataFrame, states: States | None = None) -> Rows | np.ndarray:
+def frame_rows(frame: nw.DataFrame, states: States) -> Rows | np.ndarray:
     """Float rows in which nulls are NaN: an array if the frame is small."""
     dtype, shape = float_type(frame, states), (len(frame), states.width if states else frame.shape[1])
     convert = partial(_matrix, dtype=dtype, states=states)
@@ -119,23 +116,21 @@ def frame_rows(frame: nw.DataFrame, states: States | None = None) -> Rows | np.n
     return Rows(shape, dtype, partial(_read, frame, convert)) if large else convert(frame)
 
 
-def float_type(frame: nw.DataFrame, states: States | None = None) -> np.dtype:
+def float_type(frame: nw.DataFrame, states: States) -> np.dtype:
     """The float that holds every column. Text, dates and the like are refused, unless they are `states`."""
     schema = dict(frame.schema)
     if frame.implementation.is_pandas():  # narwhals takes a column of None for text
         schema |= {name: nw.Object() for name, kind in frame.to_native().dtypes.items() if kind == "object"}
-    schema |= {frame.columns[place]: nw.Float32() for place in (states.known if states else ())}
+    schema |= {frame.columns[place]: nw.Float32() for place in states.known}
     wrong = [
         f"{name!r} ({kind.base_type().__name__})"
         for name, kind in schema.items()
         if not (kind.is_numeric() or isinstance(kind, (nw.Boolean, *UNTYPED)))
     ]
     if wrong:
-        more = f" and {len(wrong) - 5} more" if len(wrong) > 5 else ""
-        raise _not_numbers(", ".join(wrong[:5]) + more)
-    return np.dtype(
-        np.float32 if all(isinstance(kind, nw.Float32) for kind in schema.values()) else np.float64
-    )
+        raise _not_numbers(", ".join(wrong[:5]) + (f" and {len(wrong) - 5} more" if wrong[5:] else ""))
+    single = all(isinstance(kind, nw.Float32) for kind in schema.values())
+    return np.dtype(np.float32 if single else np.float64)
 
 
 def _not_numbers(columns: str) -> InputError:
@@ -156,7 +151,7 @@ def _read(frame: nw.DataFrame, convert: Callable[[nw.DataFrame], np.ndarray], at
     return np.concatenate(parts)
 
 
-def _matrix(frame: nw.DataFrame, dtype: np.dtype, states: States | None) -> np.ndarray:
+def _matrix(frame: nw.DataFrame, dtype: np.dtype, states: States) -> np.ndarray:
     """A view where pandas holds one block of floats. Otherwise a column-major copy, the quickest to make."""
     if frame.implementation.is_pandas() and not states:
         native = frame.to_native()
@@ -164,7 +159,7 @@ def _matrix(frame: nw.DataFrame, dtype: np.dtype, states: States | None) -> np.n
             return native.to_numpy(dtype)
     matrix = np.empty(frame.shape, dtype, order="F")
     for place, column in enumerate(frame.iter_columns()):
-        if states and place in states.known:
+        if place in states.known:
             indices, values = factorized(column)
             matrix[:, place] = states.numbers(place, values)[indices]
             continue
@@ -172,7 +167,7 @@ def _matrix(frame: nw.DataFrame, dtype: np.dtype, states: States | None) -> np.n
             matrix[:, place] = _values(column, dtype)
         except (TypeError, ValueError):
             raise _not_numbers(repr(column.name)) from None
-    return states.widened(matrix) if states else matrix
+    return states.widened(matrix)
 
 
 def _values(column: nw.Series, dtype: np.dtype) -> np.ndarray:

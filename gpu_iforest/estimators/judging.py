@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.arrays import dense, is_sparse
-from gpu_iforest.backends import on_device
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.base import BaseForest
 from gpu_iforest.estimators.frames import as_frame
-from gpu_iforest.estimators.inputs import as_rows
+from gpu_iforest.estimators.inputs import Reader
 from gpu_iforest.estimators.loading import load
-from gpu_iforest.estimators.oblique import RobustIsolationForest
+from gpu_iforest.estimators.tensors import on_host
 from gpu_iforest.review.metrics import Evaluation, Goals, measure
 from gpu_iforest.review.stability import DEFAULT_METHODS, Comparison, Trials, compare_rows
 from gpu_iforest.tables.columns.labels import read_labels
@@ -46,9 +45,8 @@ def evaluate(
             f"or convert scikit-learn's forest with from_sklearn; got {type(model).__name__}"
         )
     X, labels, column = _parted(X, labels)
-    known = read_labels(
-        _on_host(labels), X.shape[0] if hasattr(X, "shape") else len(X), anomaly_label, normal_label
-    )
+    count = X.shape[0] if hasattr(X, "shape") else len(X)
+    known = read_labels(labels, count, anomaly_label, normal_label)
     names, frame = list(getattr(model, "feature_names_in_", ())), as_frame(X)
     if column in names:
         raise InputError(f"the model was fitted with the label {column!r} as a feature: fit it again without")
@@ -58,8 +56,7 @@ def evaluate(
         return backtest(model, X, known, goals)
     if names and frame is not None and {*names} <= {*frame.columns}:
         X = frame[names].to_native()
-    scores = model.anomaly_score(X)
-    scores = np.asarray(dense(scores) if on_device(scores) else scores)
+    scores = np.asarray(on_host(model.anomaly_score(X)))
     return measure(scores, scores > model.threshold_, known, float(model.threshold_), goals)
 
 
@@ -85,16 +82,9 @@ def compare(
     sizes = [max_samples] if np.ndim(max_samples) == 0 else list(max_samples)
     trials = Trials(methods, sizes, n_estimators, runs, k, random_state, backend)
     X, labels, _ = _parted(X, labels)
-    rows = as_rows(reader := RobustIsolationForest(), X, reset=True)
-    known = (
-        None if labels is None else read_labels(_on_host(labels), rows.shape[0], anomaly_label, normal_label)
-    )
-    names = getattr(reader, "feature_names_in_", None)
-    return compare_rows(rows if is_sparse(rows) else dense(rows), known, trials, names)
-
-
-def _on_host(labels: Any) -> Any:
-    return labels.get() if on_device(labels) else labels
+    rows = (reader := Reader())._rows(X, reset=True)
+    known = None if labels is None else read_labels(labels, rows.shape[0], anomaly_label, normal_label)
+    return compare_rows(rows if is_sparse(rows) else dense(rows), known, trials, reader._names)
 
 
 def _parted(X: Any, labels: Any) -> tuple[Any, Any, Any]:
@@ -105,6 +95,6 @@ def _parted(X: Any, labels: Any) -> tuple[Any, Any, Any]:
         raise InputError(f"labels names the column {labels!r}, which X does not have")
     column = labels if isinstance(labels, str) else getattr(labels, "name", None)
     if frame is None or column not in columns:
-        return X, labels, column
+        return X, on_host(labels), column
     labels = frame.get_column(column).to_native() if isinstance(labels, str) else labels
-    return frame.drop([column]).to_native(), labels, column
+    return frame.drop([column]).to_native(), on_host(labels), column

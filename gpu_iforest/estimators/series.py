@@ -1,22 +1,21 @@
-"""The forests for a time series, which judge each row with the rows before it in the same X."""
+"""The forests for rows in time order, which judge each with the rows before it, or learn from those."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
-from gpu_iforest.backends import Output
-from gpu_iforest.detectors import METHODS, Detector, Settings
+from gpu_iforest import backends, detectors
+from gpu_iforest.detectors import METHODS, Model, Settings
+from gpu_iforest.detectors.kinds.streaming import WINDOW, Stream, StreamingDetector
 from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS
 from gpu_iforest.errors import DataWarning, InputError, TooShortError
-from gpu_iforest.estimators import lazy
+from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.estimators.inputs import as_rows, on_host
-from gpu_iforest.estimators.mapped import MappedForest
 from gpu_iforest.forest.temporal import VIEWS
 from gpu_iforest.forest.views import RECENT
+from gpu_iforest.review.tracing import Trace
 
 FEWEST_ROWS = ENOUGH_ROWS + RECENT  # With fewer, `--method auto` takes the robust forest too.
 
@@ -26,26 +25,23 @@ class SeriesForest(BaseForest):
 
     def fit(self, X: Any, y: Any = None) -> Self:  # type: ignore[override]
         """Grow the trees on X, (rows, features) oldest first, and fix the alert threshold. `y` is ignored."""
-        return self._learn(X, None)
+        return self._learn(X)
 
-    def _fit(self, rows: Any, settings: Settings, **how: Any) -> Detector:
+    def _fit(self, X: Any, rows: Any, settings: Settings, how: dict[str, Any]) -> Model:
         METHODS[self.method].sampled_map(settings, rows.shape[1])  # refuses a bad option
-        reason = f"a dependable threshold in time needs {FEWEST_ROWS} rows"
+        pace, reason = None, f"a dependable threshold in time needs {FEWEST_ROWS} rows"
+        if clocks := self._clocks(X):
+            from gpu_iforest.estimators.timed import in_time
+
+            rows, pace = in_time(rows, clocks, how, stretched=self.method == "temporal")
         if rows.shape[0] >= FEWEST_ROWS:
             try:
-                return super()._fit(rows, settings, **how)
+                return self._model(detectors.fit(rows, settings, **how), pace)
             except TooShortError as error:
                 reason = str(error)
         warnings.warn(f"each row will be judged alone, as {reason}", DataWarning, stacklevel=4)
         how.pop("stretches", None)
-        return super()._fit(rows, replace(settings, method="robust", options={}), **how)
-
-    def _evaluate(self, X: Any, output: Output, finish: Callable[[Any], Any] | None = None) -> Any:
-        if lazy.is_lazy(X):
-            raise InputError(
-                "a row's past would break at the edges of a Dask collection's parts: compute() it first"
-            )
-        return super()._evaluate(X, output, finish)
+        return self._model(detectors.fit(rows, replace(settings, method="robust", options={}), **how), pace)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -90,16 +86,16 @@ class TemporalIsolationForest(SeriesForest):
 
         `labels` is -1 for a known anomaly, 1 for a known normal row and 0 for unknown. `y` is ignored.
         """
-        return self._learn(X, None, labels=None if labels is None else on_host(labels))
+        return self._learn(X, labels=labels)
 
     def explain_views(self, X: Any) -> dict[str, Any]:
         """`explain`, parted among "level", "surprise" and "movement": (rows, features) for each."""
-        found = self._explained(X, by_view=True)
+        found = self._states.credited(self._shares(X, by_view=True))
         return {view: found[:, at] for at, view in enumerate(self.detector_.views or VIEWS[:1])}
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class WindowIsolationForest(SeriesForest, MappedForest):
+class WindowIsolationForest(SeriesForest):
     """For a time series: each row is judged with the rows before it in the same X, so order matters.
 
     It finds a stuck sensor or a changed vibration, whose single readings look normal. With under 308 rows
@@ -129,8 +125,102 @@ class WindowIsolationForest(SeriesForest, MappedForest):
     method = "window"
     window: int = 32
 
-    def _columns(self, x: Any) -> np.ndarray:
-        if np.ndim(x) != 2:
+    def trace(self, x: Any, tree: int | None = None) -> Trace:
+        """The splits that the last of the rows `x` passes in `tree`, which test the window's columns."""
+        if self.detector_.history and np.ndim(x) != 2:
             raise InputError("a window forest traces the last of the rows given: pass X[: i + 1] for row i")
-        rows = as_rows(self, x, reset=False)
-        return self._map.of(rows, [rows.shape[0] - 1])[0]
+        return self._traced(self._rows(x) if np.ndim(x) == 2 else self._row(x), tree)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class StreamingIsolationForest(BaseForest):
+    """A robust forest whose trees, scaling and threshold follow the latest rows.
+
+    Each third of a window, `partial_fit` replaces the older half of the trees. A lasting change
+    becomes normal within a window, and a fault shorter than a sixth of one is not learnt. `fit`
+    starts afresh from a reference. A pickle or a model file holds up to a third of a window of rows.
+
+    Parameters
+    ----------
+    window : int, default=4500
+        The rows after which the past is forgotten. A third of it should span a whole cycle of normal work.
+    n_estimators : int, default=50
+        The number of trees. Started by `partial_fit`, it has half until two thirds of a window have passed.
+    max_samples, contamination, bootstrap, n_jobs, random_state, backend
+        As in `RobustIsolationForest`.
+
+    References
+    ----------
+    Ding and Fei, "An Anomaly Detection Approach Based on Isolation Forest Algorithm for Streaming Data
+    using Sliding Window", IFAC Proceedings Volumes, 2013, also regrows a forest on the latest rows.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpu_iforest import StreamingIsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(2000, 2))
+    >>> model = StreamingIsolationForest(window=1500, random_state=0).partial_fit(X)
+    >>> model.predict([[0, 0], [20, 20]])
+    array([ 1, -1])
+    >>> model.partial_fit(X + 20).predict([[0, 0], [20, 20]])  # a lasting shift becomes normal
+    array([-1,  1])
+    """
+
+    method = "streaming"
+    window: int = WINDOW
+    n_estimators: int = 50
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from the next rows of the stream. `y` is ignored."""
+        stream, rows = self._next(X)
+        with tensors.reading(X, rows):
+            stream.learn(rows, self.backend, self._threads())
+        self._follow(stream.current(self.backend, self._threads()))
+        return self
+
+    def score_and_learn(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Judge each row by the rows before it, then learn from it. The batch size changes nothing.
+
+        Returns NumPy arrays of (rows,) anomaly scores and boolean alerts. Without an earlier `fit`,
+        the first 512 rows (or third of a window) only teach: they score NaN and are no alerts.
+        """
+        stream, rows = self._next(X)
+        with tensors.reading(X, rows):
+            results = stream.score_and_learn(rows, self.backend, self._threads())
+        if stream.detector is not None:
+            self._follow(stream.detector)
+        return results
+
+    def _next(self, X: Any) -> tuple[Stream, Any]:
+        """The stream, started or resumed if need be, and the rows of X."""
+        stream, fitted = getattr(self, "_stream", None), hasattr(self, "model_")
+        rows = self._rows(X, reset=stream is None and not fitted)
+        if stream is None and fitted:
+            if self.detector_.context:
+                raise InputError("a model with context can't go on learning; fit it again on the new rows")
+            stream = Stream.resumed(cast(StreamingDetector, self.detector_), self._names)
+        elif stream is None:
+            backends.require(self.backend)
+            stream = Stream(self._settings(), rows.shape[1], self._names)
+        if stream.detector is not None:
+            stream.detector = stream.detector.with_threshold(self.threshold_)
+        self._stream: Stream | None = stream
+        return stream, rows
+
+    def _follow(self, detector: StreamingDetector) -> None:
+        """Score with `detector` from now on."""
+        if not hasattr(self, "model_"):
+            super()._adopt(self._model(detector))
+        elif self.detector_ is not detector:
+            super()._adopt(replace(self.model_, detectors={"": detector}))
+
+    def _adopt(self, model: Model) -> Self:
+        self._stream = None
+        return super()._adopt(model)
+
+    def _current_model(self) -> Model:
+        if (stream := getattr(self, "_stream", None)) is None:
+            return super()._current_model()
+        if stream.detector is None:
+            self._follow(stream.current())
+        return replace(self.model_, detectors={"": stream.state().with_threshold(self.threshold_)})

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device, unusable
 from gpu_iforest.errors import BackendError, InputError
 
@@ -34,6 +35,11 @@ def shared(X: Any) -> Any:
     if memory not in CUDA_MEMORY:
         raise InputError("the rows are on a device other than an NVIDIA GPU: move them to the CPU")
     return _cupy().from_dlpack(X)  # makes CuPy's stream wait for the work that fills X
+
+
+def on_host(values: Any) -> Any:
+    values = shared(values)
+    return dense(values) if on_device(values) else values
 
 
 def _cupy() -> ModuleType:

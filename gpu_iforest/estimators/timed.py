@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.arrays import dense, is_sparse
+from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device
 from gpu_iforest.detectors import METHODS, Model
-from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.labels import as_labels
-from gpu_iforest.estimators.frames import clocks_of, oldest_first
+from gpu_iforest.estimators.frames import oldest_first
+from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.frames import as_table
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import Pace, gaps
+from gpu_iforest.pipeline.pace import gaps
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Readings
 from gpu_iforest.pipeline.scorer import Scorer, schema_of
@@ -29,7 +29,7 @@ from gpu_iforest.tables.names import Names
 from gpu_iforest.tasks.fit.stretches import StretchSample
 
 
-def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
+def prepared(rows: Any, schema: Schema, context: Context | None) -> Any:
     """Consecutive rows with no clock, as a loaded model's forest takes them."""
     failed: Any = False
     if (codes := NumberFormat(missing=schema.missing).sentinels) or schema.where:
@@ -41,20 +41,23 @@ def prepared(estimator: Any, schema: Schema, rows: Any) -> Any:
             if (name := Names(schema.sensors).get(each.column)) and name not in schema.states:
                 failed |= ~each.met_by_readings(rows[:, schema.sensors.index(name)])
                 rows[failed] = np.nan
-    if not (schema.steps or schema.context) or on_device(rows) or is_sparse(rows):
+    if not (schema.steps or schema.context):
         return rows
     rows = np.asarray(dense(rows), np.result_type(rows.dtype, np.float32))
     if schema.clock_place is not None and rows.shape[1] < len(schema.features):
         rows = np.insert(rows, schema.clock_place, np.nan, axis=1)
-    contexts = {0: estimator.detector_.context} if schema.context else None
     readings = replace(Readings.of_array(rows), failed=np.zeros(len(rows), bool) | failed)
-    return Preparer(schema.stepped_features, contexts=contexts).prepare(readings).features
+    return (
+        Preparer(schema.stepped_features, contexts={0: context} if context else None)
+        .prepare(readings)
+        .features
+    )
 
 
 def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
     """A condition of the model's --where is passed over if the frame lacks its column."""
     model: Model = estimator._current_model()
-    schema, timed = schema_of(model), bool(clocks_of(estimator, X))
+    schema, timed = schema_of(model), bool(estimator._clocks(X))
     table = as_table(X, tuple(schema.left_out))[0]
     where = tuple(text for text in schema.where if Names(table.column_names).get(Condition.of(text).column))
     settle = schema.settle if where and timed else None
@@ -76,9 +79,7 @@ def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.
     return compute(np.empty((0, estimator.detector_.features)), None) if found is None else found
 
 
-def in_time(
-    kind: type[Fit], rows: Any, clocks: list[np.ndarray], how: dict[str, Any]
-) -> tuple[Any, Pace | None]:
+def in_time(rows: Any, clocks: list[np.ndarray], how: dict[str, Any], stretched: bool) -> tuple[Any, Any]:
     """For a fit: a frame's `rows` oldest first, and their pace. `how` gets any breaks in time."""
     order, ticks = oldest_first(next((each for each in clocks if each[0] != each[-1]), clocks[0]))
     rows, width, labels = dense(rows)[order], rows.shape[1], np.zeros(len(ticks), np.int8)
@@ -89,8 +90,8 @@ def in_time(
     sample.add(block, rows, labels)
     stretches, pace, *_ = sample.of(0)
     if pace and len(starts := np.flatnonzero(gaps(block.steps[1:], pace)) + 1):
-        how |= {"stretches": stretches} if kind.stretch_rows(width) else {"starts": starts}
-    return rows, pace
+        how |= {"stretches": stretches} if stretched else {"starts": starts}
+    return rows, pace and np.array(pace)
 
 
 def backtest(estimator: Any, X: Any, labels: Labels, goals: Goals) -> Evaluation:

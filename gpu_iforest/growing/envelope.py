@@ -24,7 +24,6 @@ def thorough_rows(features: int) -> int:
 
 def fit_envelope(space: Space, limits: Limits) -> Envelope:
     """The readings' fences are those of `limits`. The residuals get theirs by the same rule."""
-    space, normal = space.parted()
     relations, most = space.relations, thorough_rows(limits.features)
     precision = relations.precision
     weights = (precision / np.einsum("bii->bi", precision)[..., None]).astype(np.float32)
@@ -62,8 +61,7 @@ def fit_envelope(space: Space, limits: Limits) -> Envelope:
     found |= {"low": (low, -np.inf), "high": (high, np.inf)}
     with np.errstate(over="ignore"):
         ranges = {name: np.where(ignored, off, on).astype(np.float32) for name, (on, off) in found.items()}
-        envelope = Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
-    return _widened_for(envelope, normal)
+        return Envelope(weights, **ranges, void=void.astype(np.float32), weight=WEIGHT, breach=BREACH)
 
 
 def _ranges(ordered: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
@@ -87,10 +85,8 @@ def standardised_fences(limits: Limits, scaling: Scaling) -> tuple[np.ndarray, .
     return np.fmax(low, -np.inf), np.fmin(high, np.inf), void
 
 
-def _widened_for(envelope: Envelope, normal: Space) -> Envelope:
+def widened_for(envelope: Envelope, normal: Space) -> Envelope:
     """The envelope, widened along each axis on which a known `normal` row is far out."""
-    if not len(normal.filled):
-        return envelope
     along = np.stack([normal.gapped, residuals(envelope.weights, normal.relations, normal.filled)])
     lowest, highest = np.fmin.reduce(along, axis=1), np.fmax.reduce(along, axis=1)
     width = 1 / np.where(envelope.reach > 0, envelope.reach, np.float32(np.nan))  # NaN: an ignored axis

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ BATCH_CELLS = 1 << 23  # trees x samples x width grown at once
 class Level:
     """One level of a batch of trees. A node's number is tree * 2**level + its place in the level.
 
-    trees    the batch's tree numbers in the whole forest
+    first    the number of the batch's first tree in the whole forest
     picks    (trees, samples): the rows, as places in the pool
     node     (trees, samples): the node that each is in
     sizes    (nodes,): rows in each node
@@ -23,7 +24,7 @@ class Level:
     kept     whatever a rule keeps from one level of the batch to the next
     """
 
-    trees: range
+    first: int
     picks: np.ndarray
     node: np.ndarray
     sizes: np.ndarray
@@ -32,7 +33,7 @@ class Level:
 
     def tree_of(self, nodes: np.ndarray) -> np.ndarray:
         """The nodes' trees, as places in the batch."""
-        return nodes // (len(self.sizes) // len(self.trees))
+        return nodes // (len(self.sizes) // len(self.picks))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Split:
 class Rule:
     """How a kind of forest splits.
 
-    choose    gives each level's columns
+    choose    gives each level's columns, from the pool of rows
     width     cells of working memory that `choose` needs for a row
     draws     a cut is the mean of this many uniform draws between its node's extremes
     density   the share of a step's worth that comes from how much it narrows the node, rather than
@@ -63,7 +64,7 @@ class Rule:
     cut_map   takes cuts and their columns to the scale that scoring sees, if values are on another
     """
 
-    choose: Callable[[Level, np.random.Generator], Split]
+    choose: Callable[[Any, Level, np.random.Generator], Split]
     width: int = 1
     draws: int = 1
     density: float = 0.0
@@ -78,18 +79,17 @@ def extremes(node: np.ndarray, values: np.ndarray, nodes: int) -> tuple[np.ndarr
     return low, high
 
 
-def grow(rule: Rule, picks: np.ndarray, rng: np.random.Generator) -> tuple[Trees, Normals | None]:
-    """Grow a tree on each row of `picks`."""
+def grow(rule: Rule, pool: Any, picks: np.ndarray, rng: np.random.Generator) -> tuple[Trees, Normals | None]:
+    """Grow a tree on each row of `picks`, which are places in the `pool`."""
     trees, samples = picks.shape
     step = max(1, BATCH_CELLS // (samples * max(rule.width, 8)))
-    batches = [range(start, min(start + step, trees)) for start in range(0, trees, step)]
     normals: list[Normals] = []
-    grown = [_grow_batch(rule, batch, picks[batch.start : batch.stop], rng, normals) for batch in batches]
+    grown = [_grow_batch(rule, pool, at, picks[at : at + step], rng, normals) for at in range(0, trees, step)]
     return Trees.joined(grown), Normals.joined(normals) if normals else None
 
 
 def _grow_batch(
-    rule: Rule, batch: range, picks: np.ndarray, rng: np.random.Generator, normals: list[Normals]
+    rule: Rule, pool: Any, first: int, picks: np.ndarray, rng: np.random.Generator, normals: list[Normals]
 ) -> Trees:
     """Adds the batch's normals to the forest's `normals`."""
     trees, samples = picks.shape
@@ -101,7 +101,7 @@ def _grow_batch(
     sizes, stalled, lengths = np.full(trees, samples), np.zeros(trees, bool), np.zeros(trees)
     kept: dict[str, np.ndarray] = {}
     for level in range(depth):
-        split = rule.choose(Level(batch, picks, node, sizes, stalled, kept), rng)
+        split = rule.choose(pool, Level(first, picks, node, sizes, stalled, kept), rng)
         live, cut, place = _draw_cuts(node, split, len(sizes), rule.draws, rng)
         node, left_by_lot = _descend(node, split.values, live, cut, len(sizes), rng)
         sizes = np.bincount(node.ravel(), minlength=2 * len(sizes))

@@ -41,16 +41,14 @@ class Labelled:
 class Subsamples:
     """The rows that a forest is grown on.
 
-    rows      (pool, features), dense or CSR: every row that some tree took, in the input's order
-    index     (pool,): their row numbers in the input
-    picks     (trees, samples): each tree's rows, as places in the pool
-    labelled  rows that steer an oblique forest. The anomalies among them are not in the pool
+    rows   (pool, features), dense or CSR: every row that some tree took, in the input's order
+    index  (pool,): their row numbers in the input
+    picks  (trees, samples): each tree's rows, as places in the pool
     """
 
     rows: Any
     index: np.ndarray
     picks: np.ndarray
-    labelled: Labelled | None = None
 
     @staticmethod
     def of(rows: Any, drawn: np.ndarray) -> "Subsamples":
@@ -61,12 +59,12 @@ class Subsamples:
             taken = np.zeros(rows.shape[0], bool)
             taken[drawn] = True
             index, picks = np.flatnonzero(taken), (np.cumsum(taken) - 1)[drawn]
-        pool = (
-            rows.take(index, axis=0)
-            if isinstance(rows, np.ndarray) and rows.flags.c_contiguous
-            else rows[index]
-        )
-        pool = pool if is_sparse(pool) else dense(pool)
-        if pool.dtype not in (np.float32, np.float64):
-            pool = pool.astype(np.float64)
-        return Subsamples(pool, index, picks.reshape(drawn.shape))
+        return Subsamples(rows_at(rows, index), index, picks.reshape(drawn.shape))
+
+
+def rows_at(rows: Any, index: np.ndarray) -> Any:
+    """The rows at some ascending numbers, as floats on the host: dense, or CSR if they were."""
+    contiguous = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
+    found = rows.take(index, axis=0) if contiguous else rows[index]
+    found = found if is_sparse(found) else dense(found)
+    return found if found.dtype in (np.float32, np.float64) else found.astype(np.float64)

@@ -7,19 +7,18 @@ import numpy as np
 
 from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest import Envelope, Forest, Limits, Normals, Relations, Scaling
+from gpu_iforest.forest import Limits, Normals, Relations, Scaling
 from gpu_iforest.forest.limits import STEPS
 from gpu_iforest.forest.normals import snapped
 from gpu_iforest.forest.relations import MAX_BLOCK
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.trees import depth_for
 from gpu_iforest.growing.directions import picked
-from gpu_iforest.growing.grower import Level, Rule, Split, grow
+from gpu_iforest.growing.grower import Level, Split
 from gpu_iforest.growing.levels import flags
 from gpu_iforest.growing.relations import completed, fit_relations
-from gpu_iforest.growing.sampling import Labelled, Subsamples
+from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import Statistics
-from gpu_iforest.growing.steering import Steering
 
 MAX_FEATURES = 16_384
 NODE_ROWS = 64  # rows of a node that a normal is fitted to
@@ -33,16 +32,13 @@ CHUNK_CELLS = 1 << 17
 class Space:
     """The pool's rows as an oblique forest will see them, each (pool, features) float32.
 
-    gapped is standardised and bounded, and filled has no gaps either.
-    Each ends with the labelled rows, if any: `normal` known normal ones, then `anomalies` known anomalies.
+    gapped is standardised and bounded. filled has no gaps either, and is what the trees are grown on.
     """
 
     scaling: Scaling
     relations: Relations
     gapped: np.ndarray
     filled: np.ndarray
-    normal: int = 0
-    anomalies: int = 0
 
     @staticmethod
     def of(
@@ -64,7 +60,7 @@ class Space:
         for chunk in _chunks(gapped):
             raw = dense(sample.rows[chunk])
             gapped[chunk] = bounded(scaling.apply(raw))
-            if robust and (stats.has_sentinels or count > stats.limits.rows):
+            if robust:
                 gapped[chunk][stats.sentinels(raw)] = np.nan
         relations = fit_relations(gapped, block)
         filled = gapped
@@ -72,13 +68,12 @@ class Space:
             filled = completed(relations, gapped, np.random.default_rng(1))
         elif np.isnan(gapped).any():
             filled = np.concatenate([relations.filled(gapped[chunk]) for chunk in _chunks(gapped)])
-        space = Space(scaling, relations, gapped, filled)
-        return space if sample.labelled is None else space._with(sample.labelled)
+        return Space(scaling, relations, gapped, filled)
 
-    def _with(self, labelled: Labelled) -> "Space":
-        gapped = bounded(self.scaling.apply(np.vstack([labelled.normal, labelled.anomalies])))
-        rows = np.vstack([self.gapped, gapped]), np.vstack([self.filled, self.relations.filled(gapped)])
-        return Space(self.scaling, self.relations, *rows, len(labelled.normal), len(labelled.anomalies))
+    def holding(self, rows: np.ndarray) -> "Space":
+        """The same for some other readings, as they would be scored."""
+        gapped = bounded(self.scaling.apply(rows))
+        return replace(self, gapped=gapped, filled=self.relations.filled(gapped))
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -104,28 +99,9 @@ class Space:
         coarse = np.flatnonzero(steps > FINE)
         if not len(coarse):
             return self
-        filled, pool = self.filled.copy(), len(self.filled) - self.normal - self.anomalies
-        filled[:pool, coarse] += (rng.random((pool, len(coarse)), np.float32) - 0.5) * steps[coarse]
+        filled = self.filled.copy()
+        filled[:, coarse] += (rng.random((len(filled), len(coarse)), np.float32) - 0.5) * steps[coarse]
         return replace(self, filled=filled)
-
-    def parted(self) -> tuple["Space", "Space"]:
-        """The pool without its labelled rows, and the known normal rows alone."""
-        end = len(self.filled) - self.anomalies
-        pool, normal = (
-            Space(self.scaling, self.relations, self.gapped[at], self.filled[at])
-            for at in (slice(end - self.normal), slice(end - self.normal, end))
-        )
-        return pool, normal
-
-    def forest(
-        self, rule: Rule, picks: np.ndarray, rng: np.random.Generator, envelope: Envelope | None = None
-    ) -> Forest:
-        if self.normal or self.anomalies:
-            odd = len(self.rows) - self.anomalies
-            steering = Steering(self.filled, odd - self.normal, odd, self.split)
-            rule, picks = steering.steered(rule), steering.with_labelled(picks, rng)
-        trees, normals = grow(rule, picks, rng)
-        return Forest(self.scaling, trees, picks.shape[1], normals, self.relations, envelope)
 
     def split(self, level: Level, normals: Normals, columns: np.ndarray | None = None) -> Split:
         """Project each row on its tree's normal or, given each node's place in `normals`, on its node's."""
@@ -181,12 +157,12 @@ def _chunks(rows: np.ndarray) -> list[slice]:
 
 def _scaling(sample: Subsamples, stats: Statistics) -> Scaling:
     """The statistics' scaling, after a look through the whole pool for features that seemed constant."""
-    still = np.flatnonzero(stats.spread == 0)
-    spread = stats.spread.copy()
+    still, spread = np.flatnonzero(stats.spread == 0), stats.spread.copy()
+    low, high = stats.limits.trusted
     for start in range(0, len(still), 64):
         chunk = still[start : start + 64]
         raw = dense(sample.rows[:, chunk])
-        trusted = (raw >= stats.trusted[0, chunk]) & (raw <= stats.trusted[1, chunk])
+        trusted = (raw >= low[chunk]) & (raw <= high[chunk])
         with np.errstate(over="ignore", invalid="ignore"):
             spread[chunk] = np.abs(raw - stats.usual[1, chunk]).sum(axis=0, where=trusted) / len(raw)
         # A feature never read has no unit. Later readings must not swamp the others when a row is snapped.

@@ -22,13 +22,11 @@ class Statistics:
     usual    (3, features): the USUAL quantiles; NaN for a feature with no reading
     spread   (features,): mean distance from the median
     limits   its resolution, levels and margins
-    has_sentinels  whether any of the measured rows holds one
     """
 
     usual: np.ndarray
     spread: np.ndarray
     limits: Limits
-    has_sentinels: bool = True
 
     @staticmethod
     def of(rows: Any, levels: bool = False, sentinels: bool = True) -> "Statistics":
@@ -42,15 +40,13 @@ class Statistics:
         stored = np.arange(features) if isinstance(rows, np.ndarray) else np.unique(rows.indices)
         resolution, extremes = np.zeros(features), np.zeros((2, features))
         parts = [np.outer([1, 0, 0, 0, 0], np.setdiff1d(np.arange(features), stored, assume_unique=True))]
-        step, dropped = max(1, CHUNK_CELLS // count), 0
+        step = max(1, CHUNK_CELLS // count)
         for start in range(0, len(stored), step):
             chunk = stored[start : start + step]
             columns = np.array(dense(rows if len(chunk) == features else rows[:, chunk]).T, order="C")
-            if (endless := np.isinf(columns)).any():
-                columns[endless] = np.nan
+            columns[np.isinf(columns)] = np.nan
             ordered = np.sort(columns).astype(np.float64, copy=False)  # float32 sorts twice as fast
             counts = count - np.count_nonzero(np.isnan(ordered), axis=1)
-            dropped += endless.any() + counts.sum()
             with np.errstate(over="ignore", invalid="ignore"):
                 if sentinels:
                     trusted[:, chunk] = drop_sentinels(ordered, counts)
@@ -59,7 +55,6 @@ class Statistics:
                 spread[chunk] = distances.sum(axis=1, where=~np.isnan(ordered)) / np.maximum(counts, 1)
                 shown, each = separate_readings(columns, ordered, counts) if levels else (ordered, counts)
                 resolution[chunk], found = find_levels(shown, each, levels)
-            dropped -= counts.sum()
             read = counts >= min(FEWEST_READINGS, count)
             extremes[:, chunk] = np.where(read, ranked(ordered, np.stack([0 * counts, counts - 1])), np.nan)
             found[0] = chunk[found[0].astype(np.intp)]
@@ -69,16 +64,11 @@ class Statistics:
         limits = Limits(
             resolution, extremes, trusted, found[0].astype(np.int32), found[1:3], found[3:], count
         )
-        return Statistics(usual, spread, limits, bool(dropped))
-
-    @property
-    def trusted(self) -> np.ndarray:
-        """(2, features): a training reading outside these bounds is a sentinel."""
-        return self.limits.trusted
+        return Statistics(usual, spread, limits)
 
     def sentinels(self, rows: np.ndarray) -> np.ndarray:
         """(rows, features) bool."""
-        return (rows < self.trusted[0]) | (rows > self.trusted[1])
+        return (rows < self.limits.trusted[0]) | (rows > self.limits.trusted[1])
 
     def scaling(self) -> Scaling:
         """Centre on the median, and divide by the spread or, for a constant, by its magnitude."""

@@ -8,14 +8,15 @@ that score as high as they do, so over 0.1% of the training rows may be flagged.
 may be anomalies. In Python, `fit(X, labels=...)` takes -1 for an anomaly, 1 for normal and 0 for unknown.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from gpu_iforest.forest import Normals
+from gpu_iforest.forest import Normals, Trees
 from gpu_iforest.growing.directions import some_of, some_varying, to_integers, trimmed
-from gpu_iforest.growing.grower import Level, Rule, Split
+from gpu_iforest.growing.grower import Level, Rule, Split, grow
+from gpu_iforest.growing.sampling import Labelled
+from gpu_iforest.growing.space import Space
 
 LABELLED_A_TREE = 16  # the most known anomalies in a tree, and the most known normal rows
 OTHERS = 64  # rows of a node that its anomalies are set against
@@ -25,72 +26,69 @@ RIDGE = 0.3
 GAP_SHARE = 0.05  # of the anomalies' squared distance counts as variance, or a constant would have none
 
 
-@dataclass(frozen=True)
-class Steering:
-    """`rows` is the filled pool. Known normal rows start at `normal`, and known anomalies at `odd`.
+def grow_steered(
+    rule: Rule, space: Space, picks: np.ndarray, labelled: Labelled, rng: np.random.Generator
+) -> tuple[Trees, Normals | None]:
+    """As `grow`, with labelled rows in every tree, in the place of up to half of the others."""
+    pool, first_odd = len(space.filled), len(space.filled) + len(labelled.normal)
+    filled = np.vstack([space.filled, space.holding(np.vstack([labelled.normal, labelled.anomalies])).filled])
+    picks, room = rng.permuted(picks, axis=1), min(LABELLED_A_TREE, picks.shape[1] // 4)
+    for at, start, stop in ((0, first_odd, len(filled)), (room, pool, first_odd)):
+        count = min(room, stop - start)
+        picks[:, at : at + count] = [start + rng.choice(stop - start, count, False) for _ in picks]
 
-    `project` is `Space.split`.
-    """
+    def choose(space: Space, level: Level, rng: np.random.Generator) -> Split:
+        return _steered(space, level, level.picks >= first_odd, rule.choose(space, level, rng), rng)
 
-    rows: np.ndarray
-    normal: int
-    odd: int
-    project: Callable[[Level, Normals, np.ndarray | None], Split]
+    return grow(replace(rule, choose=choose), replace(space, filled=filled), picks, rng)
 
-    def with_labelled(self, picks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """`picks` with labelled rows in every tree, in the place of up to half of the others."""
-        picks, room = rng.permuted(picks, axis=1), min(LABELLED_A_TREE, picks.shape[1] // 4)
-        for at, start, stop in ((0, self.odd, len(self.rows)), (room, self.normal, self.odd)):
-            count = min(room, stop - start)
-            picks[:, at : at + count] = [start + rng.choice(stop - start, count, False) for _ in picks]
-        return picks
 
-    def steered(self, rule: Rule) -> Rule:
-        return replace(rule, choose=lambda level, rng: self._choose(rule.choose(level, rng), level, rng))
+def _steered(space: Space, level: Level, odd: np.ndarray, split: Split, rng: np.random.Generator) -> Split:
+    """A rule's `split`, changed at the nodes that hold both other rows and the picks marked `odd`."""
+    counts = np.bincount(level.node[odd], minlength=len(level.sizes))
+    pairs = counts * (level.sizes - counts)
+    leads = mixed = np.flatnonzero(pairs)
+    if split.normals is None or not len(mixed):
+        return split
+    if split.columns is None:
+        # A level's normal follows one node, picked in proportion to the pairs that it has yet to part.
+        leads = mixed[np.argsort(rng.exponential(size=len(mixed)) / pairs[mixed])]
+        places, first = np.unique(level.tree_of(leads), return_index=True)
+        leads = leads[first]
+    else:
+        places = split.columns[leads]
+    aimed = _normals(space, level, odd, leads, split.normals.weights.shape[1], rng)
+    which, useful = np.arange(len(split.normals)), np.flatnonzero(aimed.weights.any(axis=1))
+    which[places[useful]] = len(which) + useful
+    split = space.split(level, Normals.joined([split.normals, aimed]).taken(which), split.columns)
+    return replace(split, cuts=_cuts_between(level, split.values, odd, mixed, rng))
 
-    def _choose(self, split: Split, level: Level, rng: np.random.Generator) -> Split:
-        odd = level.picks >= self.odd
-        counts = np.bincount(level.node[odd], minlength=len(level.sizes))
-        pairs = counts * (level.sizes - counts)
-        leads = mixed = np.flatnonzero(pairs)
-        if split.normals is None or not len(mixed):
-            return split
-        if split.columns is None:
-            # A level's normal follows one node, picked in proportion to the pairs that it has yet to part.
-            leads = mixed[np.argsort(rng.exponential(size=len(mixed)) / pairs[mixed])]
-            places, first = np.unique(level.tree_of(leads), return_index=True)
-            leads = leads[first]
-        else:
-            places = split.columns[leads]
-        aimed = self._normals(level, leads, split.normals.weights.shape[1], rng)
-        which, useful = np.arange(len(split.normals)), np.flatnonzero(aimed.weights.any(axis=1))
-        which[places[useful]] = len(which) + useful
-        split = self.project(level, Normals.joined([split.normals, aimed]).taken(which), split.columns)
-        return replace(split, cuts=_cuts_between(level, split.values, odd, mixed, rng))
 
-    def _normals(self, level: Level, nodes: np.ndarray, width: int, rng: np.random.Generator) -> Normals:
-        """For each node, the discriminant of up to `width` terms that puts its anomalies furthest out."""
-        tree, each = level.tree_of(nodes), np.arange(len(nodes))
-        picks, inside = level.picks[tree], level.node[tree] == nodes[:, None]
-        rest, is_rest = _some_picks(picks, inside & (picks < self.odd), OTHERS, rng)
-        known, is_known = _some_picks(picks, inside & (picks >= self.odd), LABELLED_A_TREE, rng)
-        rows = self.rows.take(np.hstack([rest, known]), axis=0)
-        features, varies = some_varying(rows, int(np.clip(rows.shape[2] // 2, *OFFERED)), rng)
-        series = rows.swapaxes(1, 2)[each[:, None], features].astype(np.float64)
-        series -= series[..., :1].copy()  # the others' padding repeats their first row, so it is now zero
-        others, anomalies = np.split(series, [rest.shape[1]], axis=2)
-        series -= others.sum(axis=2, keepdims=True) / is_rest.sum(axis=1)[:, None, None]
-        series *= np.hstack([is_rest, is_known])[:, None]
+def _normals(
+    space: Space, level: Level, odd: np.ndarray, nodes: np.ndarray, width: int, rng: np.random.Generator
+) -> Normals:
+    """For each node, the discriminant of up to `width` terms that puts its anomalies furthest out."""
+    tree, each = level.tree_of(nodes), np.arange(len(nodes))
+    picks, inside = level.picks[tree], level.node[tree] == nodes[:, None]
+    rest, is_rest = _some_picks(picks, inside & ~odd[tree], OTHERS, rng)
+    known, is_known = _some_picks(picks, inside & odd[tree], LABELLED_A_TREE, rng)
+    rows = space.filled.take(np.hstack([rest, known]), axis=0)
+    features, varies = some_varying(rows, int(np.clip(rows.shape[2] // 2, *OFFERED)), rng)
+    series = rows.swapaxes(1, 2)[each[:, None], features].astype(np.float64)
+    series -= series[..., :1].copy()  # the others' padding repeats their first row, so it is now zero
+    others, anomalies = np.split(series, [rest.shape[1]], axis=2)
+    series -= others.sum(axis=2, keepdims=True) / is_rest.sum(axis=1)[:, None, None]
+    series *= np.hstack([is_rest, is_known])[:, None]
 
-        def per_row(part: np.ndarray, real: np.ndarray) -> np.ndarray:
-            return part / np.sqrt(real.sum(axis=1))[:, None, None]
+    def per_row(part: np.ndarray, real: np.ndarray) -> np.ndarray:
+        return part / np.sqrt(real.sum(axis=1))[:, None, None]
 
-        directions = _discriminants(per_row(others, is_rest), per_row(anomalies, is_known), width)
-        weights = to_integers(directions * varies[:, None], rng)
-        ahead = np.sign((weights @ anomalies)[..., None] - (weights @ others)[:, :, None])
-        # The power favours separating a few anomalies fully over separating all of them in part.
-        merit = ((ahead * is_rest[:, None, None]).sum(axis=3) ** 4 * is_known[:, None]).sum(axis=2)
-        return trimmed(features, weights[each, merit.argmax(axis=1)], min(width, max(TERMS)))
+    directions = _discriminants(per_row(others, is_rest), per_row(anomalies, is_known), width)
+    weights = to_integers(directions * varies[:, None], rng)
+    ahead = np.sign((weights @ anomalies)[..., None] - (weights @ others)[:, :, None])
+    # The power favours separating a few anomalies fully over separating all of them in part.
+    merit = ((ahead * is_rest[:, None, None]).sum(axis=3) ** 4 * is_known[:, None]).sum(axis=2)
+    return trimmed(features, weights[each, merit.argmax(axis=1)], min(width, max(TERMS)))
 
 
 def _some_picks(

@@ -5,7 +5,7 @@ The networks work in fixed point. A score weighs a row's path by its distance fr
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.maps import mapped
 from gpu_iforest.forest.networks import ONE, Layer, Networks, fed
-from gpu_iforest.growing.sampling import Subsamples
-from gpu_iforest.growing.statistics import Statistics
 
 MAX_NETWORKS = 4096
 UNITS = (32, 16, 8)  # of each layer
@@ -44,33 +42,34 @@ class DeepFit(MappedFit):
     options: ClassVar = {"n_networks": 50}
     detector_type = DeepDetector
 
-    def draw_map(self, sample: Subsamples, stats: Statistics) -> Networks:
+    def draw_map(self) -> Networks:
         networks = self.option("n_networks")
         require_count("n_networks", networks)
         if networks > MAX_NETWORKS:
             raise InputError(f"n_networks must be at most {MAX_NETWORKS:,}; got {networks:,}")
-        return draw_networks(sample, stats, self.rng, min(networks, self.settings.n_estimators))
+        return _networks(
+            self.sample.rows, self.stats.scaling(), self.rng, min(networks, self.settings.n_estimators)
+        )
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+    def grow(self) -> Forest:
         """The networks take the trees in turn. A tree's rows pass through its own network alone."""
         networks: Networks = self.column_map
-        picks, count = sample.picks, len(networks)
+        rows, picks, count = self.sample.rows, self.sample.picks, len(networks)
         outputs = np.empty((*picks.shape, networks.outputs))
         for network in range(min(count, len(picks))):
             own, through = picks[network::count], partial(networks, networks=slice(network, network + 1))
-            outputs[network::count] = mapped(through, sample.rows[own.ravel()]).reshape(*own.shape, -1)
-        places = np.arange(picks.size)
-        seen = Subsamples(outputs.reshape(picks.size, -1), places, places.reshape(picks.shape))
-        trees = grow_standard(seen, _unscaled(networks.outputs), self.rng).trees
+            outputs[network::count] = mapped(through, rows[own.ravel()]).reshape(*own.shape, -1)
+        seen, places = outputs.reshape(picks.size, -1), np.arange(picks.size).reshape(picks.shape)
+        trees = grow_standard(seen, places, _unscaled(networks.outputs), self.rng).trees
         first = np.arange(len(picks), dtype=np.int32) % count * networks.outputs
         trees = replace(trees, columns=first[:, None] + trees.node_columns())
         return Forest(_unscaled(networks.columns), trees, picks.shape[1])
 
 
-def draw_networks(sample: Subsamples, stats: Statistics, rng: np.random.Generator, count: int) -> Networks:
+def _networks(rows: Any, scaling: Scaling, rng: np.random.Generator, count: int) -> Networks:
     """Gaussian weights. Each unit is centred and scaled on training rows, so that none is dead or linear."""
-    scaling, layers = stats.scaling(), []
-    values = mapped(lambda rows: fed(scaling, rows).T, spaced(sample.rows, MEASURED_ROWS)).T
+    layers = []
+    values = mapped(lambda some: fed(scaling, some).T, spaced(rows, MEASURED_ROWS)).T
     for depth, (units, gain) in enumerate(zip(UNITS, GAINS, strict=True), 1):
         weights = np.clip(np.rint(32 * rng.standard_normal((count, units, values.shape[-2]))), -127, 127)
         sums = weights @ values

@@ -5,6 +5,7 @@ group of correlated features. That is too few for a spike in one of many unrelat
 per node, trees times samples times features may be at most 2**30.
 """
 
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -12,16 +13,14 @@ import numpy as np
 
 from gpu_iforest.arrays import dense, spaced
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.kinds.generalized import grow_nodewise
+from gpu_iforest.detectors.kinds.generalized import nodewise
 from gpu_iforest.detectors.settings import is_number, require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.forest.normals import NORMAL_L1
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split
-from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
-from gpu_iforest.growing.statistics import Statistics
 
 LEVEL_ROWS = 1024  # that an automatic level is chosen from
 COMPARED = 512  # features whose correlations stand for those of all
@@ -31,12 +30,12 @@ class ExtendedFit(Fit):
     options: ClassVar = {"extension_level": None, "normals": "level"}
     takes_labels = True
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+    def grow(self) -> Forest:
         extension_level, normals = self.option("extension_level"), self.option("normals")
         require_choice("normals", normals, ("level", "node"))
-        features = sample.rows.shape[1]
+        features = self.rows.shape[1]
         if isinstance(extension_level, str) and extension_level == "auto":
-            extension_level = auto_level(sample.rows)
+            extension_level = auto_level(self.sample.rows)
         whole = is_number(extension_level, Integral)
         if extension_level is not None and not (whole and 0 <= extension_level < features):
             raise InputError(
@@ -44,26 +43,20 @@ class ExtendedFit(Fit):
                 f"as the rows have {features} feature(s); got {extension_level!r}"
             )
         terms = min(features if extension_level is None else extension_level + 1, NORMAL_L1)
-        rule = grow_levelwise if normals == "level" else grow_nodewise
-        return rule(Space.of(sample, stats), sample.picks, self.rng, terms)
+        rule = Rule(partial(_levelwise, terms), features) if normals == "level" else nodewise(self, terms)
+        return self.oblique(rule, Space.of(self.sample, self.stats))
 
 
-def grow_levelwise(space: Space, picks: np.ndarray, rng: np.random.Generator, terms: int) -> Forest:
+def _levelwise(terms: int, space: Space, level: Level, rng: np.random.Generator) -> Split:
     """The nodes of a level share a normal, which is Gaussian over `terms` features that vary."""
-    features = space.rows.shape[1]
+    directions = rng.standard_normal((len(level.picks), terms))
     # Where every feature is in every normal and none is mostly one value, there is nothing to choose.
-    plain = terms == features and bool(((space.filled[:256] != 0).mean(axis=0) > 0.9).all())
-
-    def choose(level: Level, rng: np.random.Generator) -> Split:
-        directions = rng.standard_normal((len(level.trees), terms))
-        if plain:
-            chosen = np.tile(np.arange(terms, dtype=np.int32), (len(directions), 1))
-        else:
-            chosen, varies = some_varying(space.node_rows(level, rng)[0], terms, rng)
-            directions *= varies
-        return space.split(level, Normals(chosen, to_integers(directions, rng)))
-
-    return space.forest(Rule(choose, features), picks, rng)
+    if terms == space.filled.shape[1] and ((space.filled[:256] != 0).mean(axis=0) > 0.9).all():
+        chosen = np.tile(np.arange(terms, dtype=np.int32), (len(directions), 1))
+    else:
+        chosen, varies = some_varying(space.node_rows(level, rng)[0], terms, rng)
+        directions *= varies
+    return space.split(level, Normals(chosen, to_integers(directions, rng)))
 
 
 def auto_level(rows: Any) -> int:

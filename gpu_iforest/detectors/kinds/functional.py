@@ -21,7 +21,6 @@ from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.atoms import GRID, MAX_WEIGHT, Atoms
 from gpu_iforest.forest.maps import mapped
 from gpu_iforest.growing.levels import MARGIN
-from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.statistics import USUAL, Statistics
 
 ATOMS = 256
@@ -43,19 +42,32 @@ class FunctionalFit(MappedFit):
     options: ClassVar = {"dictionary": "fourier", "alpha": 0.5}
     detector_type = FunctionalDetector
 
-    def draw_map(self, sample: Subsamples, stats: Statistics) -> Atoms:
+    def draw_map(self) -> Atoms:
         dictionary, alpha = self.option("dictionary"), self.option("alpha")
         require_choice("dictionary", dictionary, DICTIONARIES)
         if not (isinstance(alpha, Real) and 0 <= float(alpha) <= 1):
             raise InputError(
                 f"alpha must lie from 0, for slopes alone, to 1, for values alone; got {alpha!r}"
             )
-        return draw_atoms(sample, stats, self.rng, dictionary, float(alpha))
+        # All points share one origin and unit, so a curve keeps its shape; only a stray point has its own.
+        stats = self.stats
+        middle, moving = np.nan_to_num(stats.usual[1]), stats.spread[stats.spread > 0]
+        typical = np.quantile(moving, 0.5, method="lower") if len(moving) else 1 / stats.scaling().scale
+        unit = np.clip(np.maximum(stats.spread / WIDEST, typical), 1e-307, 1e305)
+        center = np.clip(
+            np.quantile(middle, 0.5, method="lower"), middle - FURTHEST * unit, middle + FURTHEST * unit
+        )
+        atoms = DICTIONARIES[dictionary](ATOMS, len(middle), self.rng)
+        peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
+        weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
+        draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, float(alpha), np.ones(2))
+        sizes = np.quantile(mapped(draft, spaced(self.sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
+        return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
-        projections = mapped(self.column_map, sample.rows)
+    def grow(self) -> Forest:
+        projections = mapped(self.column_map, self.sample.rows)
         scaling = Statistics.of(spaced(projections, MEASURED_ROWS)).scaling()
-        return grow_standard(replace(sample, rows=projections), scaling, self.rng)
+        return grow_standard(projections, self.sample.picks, scaling, self.rng)
 
 
 def _fourier(count: int, points: int, rng: np.random.Generator) -> np.ndarray:
@@ -77,21 +89,3 @@ def _brownian(count: int, points: int, rng: np.random.Generator) -> np.ndarray:
 
 
 DICTIONARIES = {"fourier": _fourier, "wavelet": _wavelet, "brownian": _brownian}
-
-
-def draw_atoms(
-    sample: Subsamples, stats: Statistics, rng: np.random.Generator, dictionary: str, alpha: float
-) -> Atoms:
-    """All points share one origin and unit, so a curve keeps its shape; only a stray point has its own."""
-    middle, moving = np.nan_to_num(stats.usual[1]), stats.spread[stats.spread > 0]
-    typical = np.quantile(moving, 0.5, method="lower") if len(moving) else 1 / stats.scaling().scale
-    unit = np.clip(np.maximum(stats.spread / WIDEST, typical), 1e-307, 1e305)
-    center = np.clip(
-        np.quantile(middle, 0.5, method="lower"), middle - FURTHEST * unit, middle + FURTHEST * unit
-    )
-    atoms = DICTIONARIES[dictionary](ATOMS, len(middle), rng)
-    peaks = np.maximum(np.abs(atoms).max(axis=1, keepdims=True), 1e-300)
-    weights = np.rint(atoms / peaks * MAX_WEIGHT).astype(np.int16)
-    draft = Atoms(Scaling(np.nan_to_num(center), 1 / unit), weights, alpha, np.ones(2))
-    sizes = np.quantile(mapped(draft, spaced(sample.rows, MEASURED_ROWS))[:, -2:], USUAL[-1], axis=0)
-    return replace(draft, usual_sizes=np.where(sizes >= 1, sizes * (1 + MARGIN), GRID))

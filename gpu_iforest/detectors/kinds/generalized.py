@@ -16,9 +16,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split
-from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
-from gpu_iforest.growing.statistics import Statistics
 
 RANDOM, TOP, ANY = 0, 3, 1 << 16  # how many of a node's components, largest first, a tree draws from
 DIRECTIONS = {"any": (ANY,), "top": (TOP,), "random": (RANDOM,), "mixed": (TOP, ANY, RANDOM)}
@@ -31,26 +29,24 @@ class GeneralizedFit(Fit):
     options: ClassVar = {"directions": "any"}
     takes_labels = True
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
+    def grow(self) -> Forest:
         require_choice("directions", directions := self.option("directions"), DIRECTIONS)
-        terms = min(sample.rows.shape[1], COMPONENT_TERMS)
-        return grow_nodewise(Space.of(sample, stats), sample.picks, self.rng, terms, DIRECTIONS[directions])
+        rule = nodewise(self, min(self.rows.shape[1], COMPONENT_TERMS), DIRECTIONS[directions])
+        return self.oblique(rule, Space.of(self.sample, self.stats))
 
 
-def grow_nodewise(
-    space: Space, picks: np.ndarray, rng: np.random.Generator, terms: int, ranks: Sequence[int] = (RANDOM,)
-) -> Forest:
+def nodewise(fit: Fit, terms: int, ranks: Sequence[int] = (RANDOM,)) -> Rule:
     """Each normal is over `terms` features that vary in its node. The trees take `ranks` in turn."""
-    features = space.rows.shape[1]
+    features, picks = fit.rows.shape[1], fit.sample.picks
     if picks.size * features > MAX_CELLS:
         raise InputError(
             f"with a normal per node, trees x samples x features may be at most {MAX_CELLS:,}, and it is "
             f"{picks.size * features:,}: lower max_samples or n_estimators"
         )
 
-    def choose(level: Level, rng: np.random.Generator) -> Split:
+    def choose(space: Space, level: Level, rng: np.random.Generator) -> Split:
         nodes = np.flatnonzero(level.sizes > 1)
-        rank = np.take(ranks, level.tree_of(nodes) + level.trees.start, mode="wrap")
+        rank = np.take(ranks, level.tree_of(nodes) + level.first, mode="wrap")
         # The last normal is empty, and serves the nodes that have nothing to split.
         chosen, directions = np.zeros((len(nodes) + 1, terms), np.int32), np.zeros((len(nodes) + 1, terms))
         for group, picked, real in _alike_in_size(level, nodes):
@@ -64,7 +60,7 @@ def grow_nodewise(
         columns[nodes] = np.arange(len(nodes))
         return space.split(level, Normals(chosen, to_integers(directions, rng)), columns)
 
-    return space.forest(Rule(choose, 2 * features), picks, rng)
+    return Rule(choose, 2 * features)
 
 
 def _alike_in_size(level: Level, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

@@ -3,20 +3,17 @@
 Anomalies are few and lie off to one side, so they skew the projections that would isolate them.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.forest import Forest, Normals
+from gpu_iforest.forest import Envelope, Forest
 from gpu_iforest.forest.relations import MAX_BLOCK
 from gpu_iforest.growing.directions import picked, some_of, to_integers, trimmed
-from gpu_iforest.growing.envelope import fit_envelope, thorough_rows
+from gpu_iforest.growing.envelope import fit_envelope, thorough_rows, widened_for
 from gpu_iforest.growing.grower import Level, Rule, Split
-from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
-from gpu_iforest.growing.statistics import Statistics
 
 CANDIDATES = 8
 OFFERED = 16  # features that a level's candidates are made from
@@ -33,26 +30,21 @@ class RobustFit(Fit):
     measured_rows = staticmethod(thorough_rows)
     block = MAX_BLOCK  # the most sensors that are related to one another
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
-        exact = Space.of(sample, stats, robust=True, block=self.block)
-        space = exact.dithered(stats.limits, self.rng)
+    def grow(self) -> Forest:
+        space = Space.of(self.sample, self.stats, robust=True, block=self.block)
+        rule = Rule(_most_skewed, self.rows.shape[1], DRAWS, DENSITY)
+        return self.oblique(rule, space.dithered(self.stats.limits, self.rng), self.envelope(space))
 
-        def choose(level: Level, rng: np.random.Generator) -> Split:
-            return space.split(level, guided_normals(*space.node_rows(level, rng), rng))
-
-        rule = Rule(choose, sample.rows.shape[1], DRAWS, DENSITY)
-        return space.forest(rule, sample.picks, self.rng, fit_envelope(exact, stats.limits))
-
-    def around(self, forest: Forest) -> Forest:
-        """Another `forest`'s trees, within an envelope of these rows."""
-        sample = replace(self.draw(self.settings.n_estimators), labelled=self.labelled)
-        stats = self.statistics(sample)
-        space = Space.of(sample, stats, robust=True, block=self.block, scaling=forest.scaling)
-        return replace(forest, relations=space.relations, envelope=fit_envelope(space, stats.limits))
+    def envelope(self, space: Space) -> Envelope:
+        envelope = fit_envelope(space, self.stats.limits)
+        if self.labelled is None or not len(self.labelled.normal):
+            return envelope
+        return widened_for(envelope, space.holding(self.labelled.normal))
 
 
-def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator) -> Normals:
-    """A normal for each tree, from `Space.node_rows`."""
+def _most_skewed(space: Space, level: Level, rng: np.random.Generator) -> Split:
+    """A normal for each tree, from the rows of one of its nodes."""
+    rows, real = space.node_rows(level, rng)
     tree, count = np.arange(len(rows)), real.sum(axis=1)
     extent = np.subtract(rows.max(axis=1), rows.min(axis=1), dtype=np.float64)
     features, varies = some_of(extent > 0, OFFERED, rng)
@@ -75,7 +67,7 @@ def guided_normals(rows: np.ndarray, real: np.ndarray, rng: np.random.Generator)
     along = centered(weights.astype(np.float64) @ series, slice(None))
     squares, cubes = np.einsum("tcr,tcr->tc", along, along), np.einsum("tcr,tcr->tc", along * along, along)
     skew = np.abs(cubes) / np.maximum(squares**1.5, 1e-300)
-    return trimmed(features, weights[tree, skew.argmax(axis=1)], RESIDUAL_TERMS)
+    return space.split(level, trimmed(features, weights[tree, skew.argmax(axis=1)], RESIDUAL_TERMS))
 
 
 def _sparse(varies: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,31 +1,36 @@
 """The standard forest of Liu, Ting and Zhou: each node tests one feature that varies in it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Detector
+from gpu_iforest.arrays import CHUNK_CELLS
+from gpu_iforest.detectors.detector import Calibration
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.settings import Settings, share_or_count
+from gpu_iforest.detectors.settings import share_or_count
+from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling, Trees
 from gpu_iforest.growing.grower import Level, Rule, Split, extremes, grow
 from gpu_iforest.growing.sampling import Subsamples
-from gpu_iforest.growing.statistics import Statistics
 
 TEXTBOOK_THRESHOLD = 0.5
+PREVIEW_ROWS = 256  # scored beside it, to show what it flags
 GUESSES = 4  # random features tried for a node, before searching all for one that varies
-CHUNK_CELLS = 1 << 22
 
 
 class StandardFit(Fit):
     options: ClassVar = {"max_features": 1.0}
 
-    def grow(self, sample: Subsamples, stats: Statistics) -> Forest:
-        return grow_standard(sample, stats.scaling(), self.rng, self.tree_features(len(sample.picks)))
+    def grow(self) -> Forest:
+        return grow_standard(
+            self.sample.rows, self.sample.picks, self.stats.scaling(), self.rng, self.allowed
+        )
 
-    def tree_features(self, trees: int) -> np.ndarray | None:
+    @cached_property
+    def allowed(self) -> np.ndarray | None:
         """(trees, count): the features that each tree may use. None where all may use all."""
         features = self.rows.shape[1]
         count = max(1, share_or_count("max_features", self.option("max_features"), features))
@@ -33,31 +38,40 @@ class StandardFit(Fit):
             raise InputError(f"max_features is {count}, but there are only {features} features")
         if count == features:
             return None
-        return np.stack([self.rng.choice(features, count, replace=False) for _ in range(trees)])
+        return np.stack([self.rng.choice(features, count, replace=False) for _ in self.sample.picks])
 
 
-def fit_standard(
-    rows: Any, settings: Settings, earlier: Forest | None = None, **how: Any
-) -> tuple[Detector, list[np.ndarray], list[np.ndarray | None]]:
-    """Fit as scikit-learn does: with its threshold, and growing `earlier` to `settings.n_estimators` trees.
+@dataclass
+class TextbookFit(StandardFit):
+    """As scikit-learn fits: with its threshold, and adding to the `skip` trees of any `earlier` forest."""
 
-    Returns the detector and, for each new tree, its row numbers and its features (None is all).
-    """
-    kept = 0 if earlier is None else len(earlier.trees)
-    run = StandardFit(rows, settings, threshold=TEXTBOOK_THRESHOLD, skip=kept, **how)
-    added = settings.n_estimators - kept
-    sample = run.draw(max(added, 1))
-    stats = run.statistics(sample)
-    allowed = run.tree_features(len(sample.picks))
-    forest = grow_standard(sample, stats.scaling() if earlier is None else earlier.scaling, run.rng, allowed)
-    if earlier is not None:
-        forest = replace(forest, trees=Trees.joined([earlier.trees, forest.trees])) if added else earlier
-    features = [None] * added if allowed is None else list(allowed[:added])
-    return run.calibrated(forest, sample, stats), list(sample.index[sample.picks[:added]]), features
+    earlier: Forest | None = None
+
+    aims_threshold = False
+
+    @cached_property
+    def sample(self) -> Subsamples:
+        return self.draw(max(self.settings.n_estimators - self.skip, 1))
+
+    def grow(self) -> Forest:
+        if (earlier := self.earlier) is None:
+            return super().grow()
+        if self.settings.n_estimators == self.skip:
+            return earlier
+        added = grow_standard(self.sample.rows, self.sample.picks, earlier.scaling, self.rng, self.allowed)
+        return replace(added, trees=Trees.joined([earlier.trees, added.trees]))
+
+    def automatic(self, forest: Forest) -> Calibration:
+        preview = self.sample.rows[self.sample.picks[:, -3:].ravel()[:PREVIEW_ROWS]]
+        return calibration(self.score(forest, preview), TEXTBOOK_THRESHOLD)
 
 
 def grow_standard(
-    sample: Subsamples, scaling: Scaling, rng: np.random.Generator, allowed: np.ndarray | None = None
+    rows: Any,
+    picks: np.ndarray,
+    scaling: Scaling,
+    rng: np.random.Generator,
+    allowed: np.ndarray | None = None,
 ) -> Forest:
     """`allowed` is (trees, count): the features that each tree may use. None is all of them.
 
@@ -69,13 +83,13 @@ def grow_standard(
             scaled = (cuts - scaling.center[features]) * scaling.scale[features]
             return np.nan_to_num(scaled.astype(np.float32))
 
-    rule = Rule(lambda level, rng: _choose(sample.rows, allowed, level, rng), cut_map=standardised)
-    return Forest(scaling, grow(rule, sample.picks, rng)[0], sample.picks.shape[1])
+    rule = Rule(partial(_choose, allowed), cut_map=standardised)
+    return Forest(scaling, grow(rule, rows, picks, rng)[0], picks.shape[1])
 
 
-def _choose(rows: Any, allowed: np.ndarray | None, level: Level, rng: np.random.Generator) -> Split:
+def _choose(allowed: np.ndarray | None, rows: Any, level: Level, rng: np.random.Generator) -> Split:
     nodes, node, picks = len(level.sizes), level.node.ravel(), level.picks.ravel()
-    tree = level.trees.start + np.arange(nodes) // (nodes // len(level.trees))
+    tree = level.first + level.tree_of(np.arange(nodes))
     columns, values = np.zeros(nodes, np.intp), np.zeros(len(node))
     undecided = (level.sizes > 1) & ~level.stalled
     for attempt in range(GUESSES + 1):

@@ -20,7 +20,7 @@ import numpy as np
 from gpu_iforest.arrays import dense, empty_rows
 from gpu_iforest.backends import Output, on_device
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import Calibration, Detector
+from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
@@ -70,15 +70,8 @@ class StreamingDetector(Detector):
     def forests(self) -> list[Forest]:
         return [each.forest for each in self.generations]
 
-    def evaluate(
-        self,
-        rows: Any,
-        output: Output = "score",
-        backend: str = "auto",
-        threads: int | None = None,
-        starts: Any = None,
-    ) -> Any:
-        parts = [each.evaluate(rows, output, backend, threads) for each in self.generations]
+    def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
+        parts = [each.of_floats(rows, output, backend, threads, None) for each in self.generations]
         if output == "trees":
             return (import_module("cupy") if on_device(rows) else np).concatenate(parts, axis=1)
         return _mean(parts)
@@ -130,15 +123,12 @@ def _generation(rows: Any, settings: Settings, number: int, **how: Any) -> Detec
 
 def _joined(settings: Settings, generations: list[Detector], grown: int, settled: bool) -> StreamingDetector:
     generations = generations[-min(GENERATIONS, settings.n_estimators) :]
-    newest, each = generations[-1], [generation.calibration for generation in generations]
-    means = {
-        name: _mean([getattr(one, name) for one in each])
-        for name in ("threshold", "expected", "flagged", "scores")
-    }
+    newest, names = generations[-1], ("threshold", "expected", "flagged", "scores")
+    means = {name: _mean([getattr(each.calibration, name) for each in generations]) for name in names}
     return StreamingDetector(
         settings,
         newest.forest,
-        Calibration(rows=newest.calibration.rows, **means),
+        replace(newest.calibration, **means),
         newest.usual,
         limits=newest.limits,
         generations=generations,
@@ -156,9 +146,7 @@ class StreamingFit(Fit):
         """Start from a reference: every generation is grown on all of it."""
         settings = _complete(self.settings)
         check_limits(settings, self.rows.shape[1])
-        how: dict[str, Any] = {
-            name: getattr(self, name) for name in ("weights", "names", "backend", "threads")
-        }
+        how = {name: getattr(self, name) for name in ("weights", "names", "backend", "threads")}
         numbers = range(min(GENERATIONS, settings.n_estimators))
         generations = [_generation(self.rows, settings, number, **how) for number in numbers]
         detector = _joined(settings, generations, len(generations), settled=True)
@@ -166,8 +154,8 @@ class StreamingFit(Fit):
         if share == "auto" and not (few and all(each.calibration.flagged for each in generations)):
             return detector
         scores = dense(detector.evaluate(self.rows, "score", self.backend, self.threads))
-        if share != "auto":
-            return replace(detector, calibration=thresholds.at_share(scores, float(share)))
+        if not isinstance(share, str):
+            return replace(detector, calibration=thresholds.at_share(scores, share))
         # Each generation flags its own oddest row, and their mean would flag none.
         threshold = thresholds.alerting_on_oddest(detector.threshold, scores)
         return replace(detector, calibration=replace(detector.calibration, threshold=threshold))
@@ -198,8 +186,7 @@ class Stream:
     @staticmethod
     def resumed(detector: StreamingDetector, names: Sequence[str] | None = None) -> "Stream":
         stream = Stream(detector.settings, detector.features, names)
-        stream.detector = replace(detector, held=np.empty((0, detector.features)))
-        stream._parts, stream._count = [detector.held], len(detector.held)
+        stream.detector, stream._parts, stream._count = detector, [detector.held], len(detector.held)
         return stream
 
     @property
@@ -233,14 +220,13 @@ class Stream:
 
     def current(self, backend: str = "auto", threads: int | None = None) -> StreamingDetector:
         """The detector to score with. In the warm-up it is a draft, which leaves no trace on what follows."""
-        if self.detector is None or (
-            not self.ready and self._count >= GROWTH * self.detector.calibration.rows
-        ):
+        last = self.detector
+        if last is None or (not self.ready and self._count >= GROWTH * last.calibration.rows):
             if not self._count:
                 raise InputError("no row to fit to: every one has only missing values")
             draft = _generation(self._held(), self.settings, 0, backend=backend, threads=threads, quiet=True)
-            self.detector = _joined(self.settings, [draft], 0, settled=False)
-        return self.detector
+            self.detector = last = _joined(self.settings, [draft], 0, settled=False)
+        return last
 
     def state(self) -> StreamingDetector:
         """All that `resumed` needs."""

@@ -1,6 +1,7 @@
 """The temporal forest: a small robust forest on each of a row's level, surprise and recent movement.
 
-`forest/views.py` and `forest/temporal.py` define its score, and `detectors/pooling.py` fits it.
+`forest/views.py` and `forest/temporal.py` define its score. Its limits come from periods that the forests
+judging them did not see.
 """
 
 from dataclasses import dataclass, replace
@@ -10,26 +11,33 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest import backends
-from gpu_iforest.arrays import CHUNK_CELLS, dense, spaced
+from gpu_iforest.arrays import dense, spaced
 from gpu_iforest.backends import Output
-from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import Calibration, Detector, Probe, score_any_rows
+from gpu_iforest.detectors.detector import Calibration, Detector, Probe, in_chunks
 from gpu_iforest.detectors.kinds.robust import RobustFit
-from gpu_iforest.detectors.labels import ANOMALY
-from gpu_iforest.detectors.pooling import Stretches, grow_temporal
+from gpu_iforest.detectors.labels import labelled_rows
+from gpu_iforest.detectors.pooling import Stretches, fenced, fit_pooling
 from gpu_iforest.detectors.settings import Settings
+from gpu_iforest.detectors.threshold import at_share, calibration, longest_path
 from gpu_iforest.errors import InputError, TooShortError
-from gpu_iforest.forest import Forest
+from gpu_iforest.forest import Forest, Limits
+from gpu_iforest.forest.limits import STEPS
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import MAX_SENSORS, THRESHOLD, VIEWS, Charts, Pooling, TemporalForest
-from gpu_iforest.forest.views import HISTORY, RECENT, Forecast, Past, ages_of, overlapping
-from gpu_iforest.growing.sampling import Labelled, Subsamples
-from gpu_iforest.growing.statistics import Statistics
+from gpu_iforest.forest.views import HISTORY, RECENT, Forecast, Past, ages_of
+from gpu_iforest.growing.envelope import BREACH
+from gpu_iforest.growing.forecasting import Series, as_if_whole, without_scarce
+from gpu_iforest.growing.sampling import Subsamples
+from gpu_iforest.growing.space import Space
 
 FEWEST_ROWS, ENOUGH_ROWS = 64, 300  # that have a past: to fit at all, and for a threshold worth having
 STRETCHES = 32  # of a long reference, evenly spread
 GROUP = 8  # trees that a GPU walks together
 ALERTING_ROWS = 0.003  # of steady readings, in under one event in 1,000 rows
+PERIODS = 4
+AMPLE_ROWS = 4096  # with so many, half are enough to fit to, so alternate periods are left out together
+SAME_TREES = 1024  # With so many rows, trees hardly favour their own: only the envelope must be fitted again.
+COMMON_ROWS = 512  # that show how much longer one forest's paths are than another's
 
 # Explanations weigh each view in squared standard deviations.
 NOISE, MOST = 4, 144  # a surprise or a movement counts above the first, and up to the second
@@ -79,32 +87,16 @@ class TemporalDetector(Detector):
     def tree_count(self) -> int:
         return sum(len(forest.trees) for forest in self.temporal.forests)
 
-    def evaluate(
-        self,
-        rows: Any,
-        output: Output = "score",
-        backend: str = "auto",
-        threads: int | None = None,
-        starts: Any = None,
-    ) -> Any:
-        self.require_rows(rows)
-        starts = None if starts is None else np.asarray(starts, np.int64)
-        if output != "trees" and (backends.on_device(rows) or isinstance(rows, np.ndarray)):
-            floats = rows if rows.dtype in (np.float32, np.float64) else rows.astype(np.float64)
-            return backends.score_series(self.temporal, floats, starts, output, backend, threads)
-        count, step = rows.shape[0], max(16 * HISTORY, CHUNK_CELLS // max(self.features, self.tree_count))
-        results = np.empty((count, self.tree_count) if output == "trees" else count)
-        for start in range(0, count, step):
-            span, within = overlapping(start, step, HISTORY, starts)
-            chunk = np.asarray(dense(rows[span]))
-            if output == "trees":
-                views = self.temporal.views(Past(ages_of(len(chunk), within)), chunk)
-                pairs = zip(self.temporal.forests, (chunk, views[0].T, views[1].T), strict=True)
-                found = np.hstack([score_any_rows(*pair, output, backend, threads) for pair in pairs])
-            else:
-                found = self.evaluate(chunk, output, backend, threads, within)
-            results[start : start + step] = found[start - span.start :]
-        return backends.placed_like(rows, results)
+    def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
+        if output != "trees":
+            return backends.score_series(self.temporal, rows, starts, output, backend, threads)
+
+        def per_tree(chunk: np.ndarray, within: Any) -> np.ndarray:
+            surprises, movements = self.temporal.views(Past(ages_of(len(chunk), within)), chunk)
+            pairs = zip(self.temporal.forests, (chunk, surprises.T, movements.T), strict=True)
+            return np.hstack([backends.score_rows(*pair, output, backend, threads) for pair in pairs])
+
+        return backends.placed_like(rows, in_chunks(per_tree, rows, HISTORY, starts))
 
     @cached_property
     def alone(self) -> Detector:
@@ -150,8 +142,12 @@ class TemporalDetector(Detector):
 class LevelFit(RobustFit):
     """For rows whose sentinels are already gaps, and which need no fences between levels."""
 
-    def statistics(self, sample: Subsamples) -> Statistics:
-        return Statistics.of(spaced(sample.rows, self.measured_rows(sample.rows.shape[1])), sentinels=False)
+    finds_levels = finds_sentinels = False
+
+    def around(self, forest: Forest) -> Forest:
+        """Another `forest`'s trees, within an envelope of these rows."""
+        space = Space.of(self.sample, self.stats, robust=True, block=self.block, scaling=forest.scaling)
+        return replace(forest, relations=space.relations, envelope=self.envelope(space))
 
 
 class ViewFit(LevelFit):
@@ -170,50 +166,105 @@ class TemporalFit(RobustFit):
     def run(self) -> Detector:
         if (sensors := self.rows.shape[1]) > MAX_SENSORS:
             raise InputError(f"the temporal forest takes at most {MAX_SENSORS:,} sensors; got {sensors:,}")
-        settings = self.settings
-        # The limits are measured on as many rows as a robust forest's, though the level has fewer trees.
-        sample = self.draw(max(settings.n_estimators, len(VIEWS)))
-        stats, trees = self.statistics(sample), max(1, settings.n_estimators // len(VIEWS))
-        trees -= trees % GROUP if trees > GROUP else 0
-        level = self.grown(replace(sample, picks=sample.picks[2 * trees :]), stats)
-        limits = self.limits(sample, stats)
-        stretches = self._checked_stretches(stats)
-        self.warn_of_oddities(level, sample, stats)
-
-        def grow(view: int, rows: np.ndarray, labelled: Labelled | None, like: Forest | None) -> Forest:
-            if np.isnan(rows).all():  # a view that gaps hide throughout
-                rows = np.zeros_like(rows[:1])
-            small = replace(settings, n_estimators=trees, max_samples=min(self.samples, len(rows)))
-            how: dict[str, Any] = {"backend": self.backend, "threads": self.threads, "rng": self.rng}
-            fit = (ViewFit if view else LevelFit)(rows, small, labelled=labelled, **how)
-            return fit.forest() if like is None else fit.around(like)
-
-        def paths(forest: Forest, rows: np.ndarray) -> np.ndarray:
-            return thresholds.with_gaps_drawn(partial(self.score, output="path"), forest, rows)
-
-        forest, signs = grow_temporal(stretches, level, limits, self.labelled, grow, paths, self.rng)
-        usable, normaliser = stretches.with_past, forest.level.normaliser
-        alone = half_power(np.append(signs[0][usable], forest.pooling.limits[2]) / normaliser)
-        unseen = half_power(forest.pooling.paths(stretches.past, signs))[usable]
+        level, limits, stretches = self.grow(), self.limits(), self._checked_stretches()
+        self.warn_of_oddities(level)
+        (level, *others), forecast, charts, signs = self._in_time(level, limits, stretches)
+        past, usable = stretches.past, stretches.with_past
+        pooling = fit_pooling(past, signs, usable)
+        # Whatever the level's limit, a row outside a fence must pass it.
+        level = fenced(level, limits, max(BREACH, float(2 * longest_path(level) / pooling.limits[2])))
+        scores = half_power(np.append(signs[0][usable], pooling.limits[2]) / level.normaliser)
+        alone = calibration(scores[:-1], scores[-1])
+        pooled = calibration(half_power(pooling.paths(past, signs))[usable], THRESHOLD, ALERTING_ROWS)
         detector = TemporalDetector(
-            settings,
-            forest.level,
-            thresholds.calibration(unseen, THRESHOLD, ALERTING_ROWS),
-            stats.usual,
-            forest.forests[1:],
-            forest.forecast,
-            forest.charts,
-            forest.pooling,
-            thresholds.calibration(alone[:-1], alone[-1]),
+            self.settings,
+            level,
+            pooled,
+            self.stats.usual,
+            others,
+            forecast,
+            charts,
+            pooling,
+            alone,
             limits=limits,
         )
-        if not isinstance(share := settings.contamination, str):
-            return replace(
-                detector, calibration=thresholds.at_share(self._own_scores(detector), float(share))
-            )
-        return detector if self.threshold is None else detector.with_threshold(self.threshold)
+        if isinstance(share := self.settings.contamination, str):
+            return detector
+        rows, starts, labels = self.stretches or (self.rows, None, self.labels)
+        scores = dense(detector.evaluate(rows, "score", self.backend, self.threads, starts))
+        return replace(detector, calibration=at_share(scores, share, labels))
 
-    def _checked_stretches(self, stats: Statistics) -> Stretches:
+    @property
+    def view_trees(self) -> int:
+        """The trees of the surprise's forest, and of the movement's. The level has the rest."""
+        trees = max(1, self.settings.n_estimators // len(VIEWS))
+        return trees - trees % GROUP if trees > GROUP else trees
+
+    @cached_property
+    def sample(self) -> Subsamples:
+        """The limits are measured on as many rows as a robust forest's, though the level has fewer trees."""
+        sample = self.draw(max(self.settings.n_estimators, len(VIEWS)))
+        return replace(sample, picks=sample.picks[2 * self.view_trees :])
+
+    def _small(self, kind: type[LevelFit], rows: Any, labelled: Any, like: Forest | None) -> Forest:
+        """A small robust forest, with the trees of `like` if that is given."""
+        if np.isnan(rows).all():  # a view that gaps hide throughout
+            rows = np.zeros_like(rows[:1])
+        small = replace(self.settings, n_estimators=self.view_trees, max_samples=min(self.samples, len(rows)))
+        fit = kind(rows, small, labelled=labelled, backend=self.backend, threads=self.threads, rng=self.rng)
+        return fit.grow() if like is None else fit.around(like)
+
+    def _in_time(
+        self, level: Forest, limits: Limits, stretches: Stretches
+    ) -> tuple[list[Forest], Forecast, Charts, list[np.ndarray]]:
+        """Each view's forest, the forecast, the charts, and the signs of the `stretches`.
+
+        A row's signs are from a forecast and from stand-in forests that had not seen its period.
+        """
+        past, grown, rows = stretches.past, stretches.with_past, stretches.healthy
+        with np.errstate(over="ignore"):  # in a last digit of 1e308
+            series = Series(past, rows, level.scaling, limits)
+        count = np.count_nonzero(grown)
+        folds = PERIODS if count < AMPLE_ROWS else 2
+        periods = (np.cumsum(grown) - grown) * PERIODS // count % folds
+        products = np.stack([series.products(np.flatnonzero(grown & (periods == at))) for at in range(folds)])
+
+        def grown_on(view: int, forecast: Forecast, values: np.ndarray, like: Forest | None) -> Forest:
+            """A forest of surprises or movements, blurred by what a last digit can do to them."""
+            blur = STEPS * (series.step * forecast.reach if view == 1 else series.move / np.sqrt(RECENT))
+            values = values + (self.rng.random(values.shape, np.float32) - 0.5) * blur.astype(np.float32)
+            if stretches.labels is None:
+                return self._small(ViewFit, values, None, like)
+            every = forecast.views(past, level.scaling.by_sensor(stretches.rows))[view - 1]
+            return self._small(ViewFit, values, labelled_rows(every.T, stretches.labels), like)
+
+        forecast, surprises = series.forecast(products.sum(axis=0), grown)
+        views = [rows, surprises.T, series.movements.T]
+        forests = [fenced(level, limits), *(grown_on(at, forecast, views[at][grown], None) for at in (1, 2))]
+        common = spaced(np.flatnonzero(grown), COMMON_ROWS)
+        paths = partial(self.score_as_whole, output="path")
+        finals = [paths(forest, view[common]) for forest, view in zip(forests, views, strict=True)]
+        unseen, signs = np.full_like(series.movements, np.nan), np.full((3, len(rows)), np.nan)
+        kept = forests if count >= SAME_TREES else [None] * len(forests)
+        for period in range(folds):
+            others = periods != period
+            out, seen, both = grown & ~others, grown & others, others[common]
+            draft, surprises = series.forecast(products[np.arange(folds) != period].sum(axis=0), seen)
+            views[1] = surprises.T
+            np.copyto(unseen, surprises, where=out)
+            stand_ins = [fenced(self._small(LevelFit, rows[others], self.labelled, kept[0]), limits)]
+            stand_ins += [grown_on(at, draft, views[at][seen], kept[at]) for at in (1, 2)]
+            for sign, forest, view, final in zip(signs, stand_ins, views, finals, strict=True):
+                # By chance, one small forest's paths are all a little longer than another's.
+                own, found = np.split(paths(forest, np.vstack([view[common[both]], view[out]])), [both.sum()])
+                sign[out] = found * (np.nansum(final[both]) + 1) / (np.nansum(own) + 1)
+        signs[[np.isnan(view).all() for view in views]] = np.nan
+        forecast = replace(forecast, reach=forecast.reach * ~np.isnan(without_scarce(unseen)).all(axis=1))
+        whole = as_if_whole(unseen, grown), as_if_whole(series.movements, grown)
+        charts = series.charts(forecast, *whole, grown)
+        return forests, forecast, charts, [*signs, *charts.signs(past, *whole)]
+
+    def _checked_stretches(self) -> Stretches:
         """With gaps for sentinels."""
         count, sensors = self.rows.shape
         if (stretches := self.stretches) is None:
@@ -224,18 +275,14 @@ class TemporalFit(RobustFit):
                 at = (firsts[:, None] + np.arange(length)).ravel()
             labels = None if self.labels is None else self.labels[at]
             stretches = Stretches(np.asarray(dense(self.rows[at]), np.float64), starts, labels)
-        stretches = stretches._replace(rows=np.where(stats.sentinels(stretches.rows), np.nan, stretches.rows))
+        sentinels = self.stats.sentinels(stretches.rows)
+        stretches = stretches._replace(rows=np.where(sentinels, np.nan, stretches.rows))
         if (usable := np.count_nonzero(stretches.with_past)) < FEWEST_ROWS:
             raise TooShortError(
                 f"the temporal forest needs {FEWEST_ROWS} rows that each follow {RECENT} others without a "
                 f"gap in time, and there are {usable:,} samples like that: use the robust forest"
             )
         return stretches
-
-    def _own_scores(self, detector: Detector) -> np.ndarray:
-        rows, starts, labels = self.stretches or (self.rows, None, self.labels)
-        scores = dense(detector.evaluate(rows, "score", self.backend, self.threads, starts))
-        return scores if labels is None else scores[labels != ANOMALY]
 
     @classmethod
     def stretch_rows(cls, features: int) -> int:

@@ -56,7 +56,7 @@ class WindowFit(Fit):
         windows = self.sampled_map(self.settings, sensors)
         step = -(-count * windows.columns // SAMPLE_CELLS)
         sample = windows.of(self.rows, np.arange(0, count, step), self.starts)
-        how = {name: getattr(self, name) for name in ("names", "threshold", "backend", "threads")}
+        how = {name: getattr(self, name) for name in ("names", "backend", "threads")}
         return self.fit_sample(sample, self.settings, sensors, count, **how)
 
     @classmethod
