@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_iforest.forest import LEAF_ONE, Envelope, Forest, Normals, Relations, Scaling, Trees
-from gpu_iforest.forest.relations import MAX_BLOCK
+from gpu_iforest.forest.oblique import MAX_BLOCK
 from gpu_iforest.forest.temporal import Charts, Pooling, TemporalForest
 from gpu_iforest.forest.trees import to_cuts
 from gpu_iforest.forest.views import MAX_DOUBT, TERMS, Forecast

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpu_iforest.arrays import empty_rows
 from gpu_iforest.forest import LEAF_ONE, Forest, Limits
-from gpu_iforest.forest.envelope import MAX_FACTOR
 from gpu_iforest.forest.limits import GROSS
+from gpu_iforest.forest.oblique import MAX_FACTOR
 from gpu_iforest.forest.temporal import GRID, SHORTEST_PATH, Pooling
 from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.forest.views import LARGEST, RECENT, Past, ages_of

@@ -51,7 +51,7 @@ class Atoms(ColumnMap):
             for atoms, share in ((values, self.alpha), (np.diff(values), 1 - self.alpha))
         ]
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, starts: Any = None) -> np.ndarray:
         count = len(self.weights)
         values = np.rint(bridged(standardised(self.scaling, LIMIT, rows)) * GRID)
         columns = np.zeros((self.columns, len(rows)))

@@ -7,10 +7,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.forest.envelope import Envelope
-from gpu_iforest.forest.normals import Normals, snapped
+from gpu_iforest.forest.oblique import Envelope, Normals, Relations, snapped
 from gpu_iforest.forest.record import Caching, Record, Within
-from gpu_iforest.forest.relations import Relations
 from gpu_iforest.forest.scaling import Scaling, bounded
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.trees import LEAF_ONE, MAX_SLOTS, Trees, expected_depth, to_fixed

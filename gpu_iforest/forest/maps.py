@@ -6,7 +6,6 @@ whole numbers, so it is exact in any order, and the rest are single operations t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ import numpy as np
 from gpu_iforest.arrays import dense
 from gpu_iforest.forest.record import Record
 from gpu_iforest.forest.scaling import Scaling
+from gpu_iforest.forest.views import overlapping
 
 LEAST_ROWS = 16
 CHUNK_CELLS = 1 << 17  # of the readings mapped at once for a fit or an explanation
 MAX_INPUTS = 1 << 16
-Mapper = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +37,8 @@ class ColumnMap(Record):
         """How many rows before its own a row's columns depend on."""
         return 0
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """The columns of float64 rows. A row with no reading becomes all NaN."""
+    def __call__(self, rows: np.ndarray, starts: Any = None) -> np.ndarray:
+        """The columns of float64 rows, whose past begins afresh at `starts`. An empty row becomes all NaN."""
         raise NotImplementedError
 
     def of(self, rows: Any, at: Any = None, starts: Any = None) -> np.ndarray:
@@ -47,11 +46,11 @@ class ColumnMap(Record):
         at = np.arange(rows.shape[0]) if at is None else np.asarray(at)
         columns = np.empty((len(at), self.columns), order="F")
         step = max(LEAST_ROWS, 4 * self.history, CHUNK_CELLS // self.features)
-        for past, start, stop in chunks_of(rows.shape[0], step, self.history, starts):
-            places = slice(*at.searchsorted([start, stop]))
+        for start in range(0, rows.shape[0], step):
+            places = slice(*at.searchsorted([start, start + step]))
             if len(wanted := at[places]):
-                first = max(past, wanted[0] - self.history)
-                found = _mapped_chunk(self, rows[first : wanted[-1] + 1])[wanted[0] - first :]
+                span, within = overlapping(wanted[0], wanted[-1] + 1 - wanted[0], self.history, starts)
+                found = _mapped_chunk(self, rows[span], within)[wanted[0] - span.start :]
                 columns[places] = found if len(found) == len(wanted) else found[wanted - wanted[0]]
         return columns
 
@@ -75,22 +74,12 @@ def squared_shares(weights: np.ndarray) -> np.ndarray:
     return squares / np.maximum(squares.sum(axis=-1, keepdims=True), 1)
 
 
-def chunks_of(count: int, step: int, history: int, starts: Any) -> list[tuple[int, int, int]]:
-    """For each chunk of at most `step` rows: the first row of its past, its own first row, and its end."""
-    edges = [0, *(starts if history and starts is not None else ()), count]
-    return [
-        (max(first, start - history), start, min(start + step, end))
-        for first, end in pairwise(map(int, edges))
-        for start in range(first, end, step)
-    ]
-
-
-def _mapped_chunk(mapper: Mapper, rows: Any) -> np.ndarray:
+def _mapped_chunk(mapper: Callable[..., Any], rows: Any, *starts: Any) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        return mapper(dense(rows).astype(np.float64))
+        return mapper(dense(rows).astype(np.float64), *starts)
 
 
-def mapped(mapper: Mapper, rows: Any) -> np.ndarray:
+def mapped(mapper: Callable[[Any], Any], rows: Any) -> np.ndarray:
     """All the columns of host rows that need no history."""
     step = max(LEAST_ROWS, CHUNK_CELLS // rows.shape[1])
     return np.concatenate(

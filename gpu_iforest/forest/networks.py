@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Networks(ColumnMap):
     def columns(self) -> int:
         return len(self) * self.outputs
 
-    def __call__(self, rows: np.ndarray, networks: slice = slice(None)) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, starts: Any = None, networks: slice = slice(None)) -> np.ndarray:
         values = fed(self.scaling, rows)
         for layer in self.layers:
             values = layer(values, networks)

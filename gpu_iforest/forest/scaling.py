@@ -20,6 +20,11 @@ def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
     return found
 
 
+def filled(values: Any) -> Any:
+    """With 0 for NaN."""
+    return where(np.isnan(values), 0, values)
+
+
 def flushed(values: np.ndarray) -> np.ndarray:
     """Float32 values with subnormals and -0.0 made 0.0, so that a GPU's flushing changes nothing."""
     return where(np.abs(values) < np.finfo(np.float32).tiny, 0, values)

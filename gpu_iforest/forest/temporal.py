@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_iforest.forest.forest import Forest
 from gpu_iforest.forest.record import Array, Caching, Record, Within
-from gpu_iforest.forest.scaling import where
+from gpu_iforest.forest.scaling import filled, where
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.views import BOUNDED, CHART, LONG_CHART, RECENT, ZERO, Forecast, Past
 
@@ -34,7 +34,7 @@ SHORTEST_PATH = 2.0**-40
 THRESHOLD = float(half_power(np.float64(0.5)))  # the score of evidence 1: a rule at its limit
 
 
-def scatter_terms(past: Past, surprises: Any) -> Any:
+def scatter_terms(surprises: Any) -> Any:
     """Each surprise's part in the scatter, from 0 to GRID. NaN stays NaN."""
     squares = surprises * surprises
     return np.rint(squares / (squares + SOFTNESS) * GRID)
@@ -42,7 +42,7 @@ def scatter_terms(past: Past, surprises: Any) -> Any:
 
 def chart_sums(past: Past, values: Any) -> list[Any]:
     """The sums of the last CHART and LONG_CHART standardised `values`, times GRID. A gap counts as 0."""
-    short = long = _window_sums(past, np.rint(np.clip(past.filled(values), -CHART_CLIP, CHART_CLIP) * GRID))
+    short = long = _window_sums(past, np.rint(np.clip(filled(values), -CHART_CLIP, CHART_CLIP) * GRID))
     for lag in range(CHART, LONG_CHART, CHART):
         long = long + past.earlier(short, lag, ZERO)
     return [short, long]
@@ -73,10 +73,6 @@ class Charts(Record):
         self.require(len(self.scatter) <= MAX_SENSORS, f"there are at most {MAX_SENSORS:,} sensors")
         self.require(np.array_equal(self.scatter, np.rint(self.scatter)), "scatter is whole numbers")
 
-    def scatters(self, past: Past, surprises: Any) -> Any:
-        """(sensors, rows): each sensor's part in the scatter, above its usual part."""
-        return past.filled(scatter_terms(past, surprises) - self.scatter[:, None])
-
     def standardised(self, movements: Any) -> Any:
         return (movements - self.middle[:, None]) * self.reach[0, :, None]
 
@@ -92,7 +88,8 @@ class Charts(Record):
     def signs(self, past: Past, surprises: Any, movements: Any) -> list[Any]:
         """The scatter and the chart: (rows,) float64 each."""
         chart = np.maximum(*self.deviations(past, surprises, movements)).max(axis=0)
-        return [sign.astype(np.float64) for sign in (self.scatters(past, surprises).sum(axis=0), chart)]
+        scatter = filled(scatter_terms(surprises) - self.scatter[:, None]).sum(axis=0)
+        return [scatter.astype(np.float64), chart.astype(np.float64)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,24 +105,21 @@ class Pooling(Record):
     unit: Annotated[np.ndarray, Array(np.float64, len(SIGNS)), BOUNDED]
     limits: Annotated[np.ndarray, Array(np.float64, len(RULES)), Within(SHORTEST_PATH, BOUNDED.high)]
 
-    def counted(self, past: Past, signs: list[Any]) -> list[Any]:
-        """Each sign as it counts. One that can't be read is taken as usual."""
-        return [past.filled((sign - self.usual[at]) * self.unit[at]) for at, sign in enumerate(signs)]
-
     def rules(self, past: Past, signs: list[Any]) -> list[Any]:
-        """Each rule's reading over its limit: (rows,) float64 each."""
-        level, surprise, moving, scatter, chart = self.counted(past, signs)
+        """Each rule's reading over its limit: (rows,) float64 each. A sign that can't be read is usual."""
+        counted = (filled((sign - self.usual[at]) * self.unit[at]) for at, sign in enumerate(signs))
+        level, surprise, moving, scatter, chart = counted
         now = level + surprise + moving + scatter
         pooled = now * POOLING[0]
         for lag in range(1, RECENT):
             pooled = pooled + past.earlier(now, lag, 0.0) * POOLING[lag]
         lasting, sudden, shortest, surprising = self.limits
-        beyond = shortest / (past.filled(signs[0]) + SHORTEST_PATH)
+        beyond = shortest / (filled(signs[0]) + SHORTEST_PATH)
         pooled = pooled + chart / (np.abs(chart) / CHART_MOST + 1.0)
         return [pooled / lasting, now / sudden, beyond, surprise / surprising]
 
-    def evidence(self, past: Past, signs: list[Any]) -> Any:
-        """(rows,) float64: above 1 for an alert."""
+    def paths(self, past: Past, signs: list[Any]) -> Any:
+        """(rows,) float64, from 2 down to 0: a score is `half_power` of this, unless the row is empty."""
         lasting, sudden, level, surprise = self.rules(past, signs)
         young = past.ages < np.int32(RECENT)  # such a row has only its level to go by
         lasting = where(young, -np.inf, lasting)
@@ -133,11 +127,7 @@ class Pooling(Record):
         alone = where(alone > 1.0, np.sqrt(np.sqrt(np.abs(alone))), alone * STEEPNESS - (STEEPNESS - 1))
         evidence = where(np.isnan(signs[0]), 0.0, np.maximum(lasting, alone))
         held = (_window_sums(past, (evidence > 1.0).astype(np.float32)) > ZERO) & (lasting > DEADBAND)
-        return where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)
-
-    def paths(self, past: Past, signs: list[Any]) -> Any:
-        """(rows,) float64, from 2 down to 0: a score is `half_power` of this, unless the row is empty."""
-        evidence = self.evidence(past, signs)
+        evidence = where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)  # above 1 for an alert
         return 1.0 - evidence / (np.abs(evidence) + 1.0)
 
 

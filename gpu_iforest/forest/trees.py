@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -106,19 +106,13 @@ class Trees(Record):
         return splits if self.missing_left is None else splits | ~self.missing_left
 
     def deepened(self, depth: int) -> "Trees":
-        """The same trees padded to a greater depth. Only for trees with a column per node."""
-        step = 1 << (depth - self.depth)
-
-        def nodes(array: np.ndarray | None, fill: float) -> np.ndarray | None:
-            extra = ((0, 0), (0, (1 << depth) - (1 << self.depth)))
-            return None if array is None else np.pad(array, extra, constant_values=fill)
-
-        def leaves(array: np.ndarray) -> np.ndarray:
-            return np.pad(array[..., None], ((0, 0), (0, 0), (0, step - 1))).reshape(len(self), -1)
-
-        cuts = np.asarray(nodes(self.cuts, np.inf))
-        columns, missing_left = nodes(self.columns, 0), nodes(self.missing_left, True)
-        return Trees(cuts, leaves(self.leaves), leaves(self.sizes), columns, missing_left)
+        """The same axis-parallel trees, padded to a greater depth."""
+        extra = (0, 0), (0, (1 << depth) - (1 << self.depth))
+        leftmost = np.arange(1 << (depth - self.depth)) == 0  # of the leaves below each old one
+        nodes: Any = (self.cuts, np.inf), (self.columns, 0), (self.missing_left, True)
+        cuts, columns, missing_left = (np.pad(each, extra, constant_values=fill) for each, fill in nodes)
+        leaves, sizes = np.kron(self.leaves, leftmost), np.kron(self.sizes, leftmost)
+        return Trees(cuts, leaves, sizes, columns, missing_left)
 
     @staticmethod
     def joined(parts: Sequence["Trees"]) -> "Trees":

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from gpu_iforest.forest.oblique import by_feature
 from gpu_iforest.forest.record import Array, Record, Within
-from gpu_iforest.forest.relations import by_feature
-from gpu_iforest.forest.scaling import where
+from gpu_iforest.forest.scaling import filled, where
 
 RECENT = 8  # the rows that a forecast and a movement look back on
 QUORUM = 6  # with fewer of those read, they have no mean
@@ -31,8 +31,6 @@ BOUNDED = Within(-float(LARGEST), float(LARGEST))
 class Past:
     """Looking back along rows in time order. `ages` counts the rows of its own run before each row."""
 
-    where = staticmethod(where)
-
     def __init__(self, ages: Any) -> None:
         self.ages = ages
 
@@ -42,10 +40,6 @@ class Past:
         shifted[..., lag:] = values[..., :-lag]
         np.copyto(shifted, otherwise, where=self.ages < lag)
         return shifted
-
-    def filled(self, values: Any) -> Any:
-        """With 0 for NaN."""
-        return where(np.isnan(values), 0, values)
 
 
 def ages_of(count: int, starts: np.ndarray | None = None) -> np.ndarray:
@@ -69,7 +63,7 @@ def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) 
 
 def recent_mean(past: Past, values: Any) -> Any:
     """The mean of the values read in the RECENT rows that end with each row."""
-    total, count = past.filled(values), (~np.isnan(values)).astype(np.float32)
+    total, count = filled(values), (~np.isnan(values)).astype(np.float32)
     for lag in (1, 2, 4):
         total, count = total + past.earlier(total, lag, ZERO), count + past.earlier(count, lag, ZERO)
     return total / where(count < np.float32(QUORUM), NAN, count)
@@ -157,15 +151,15 @@ class Forecast(Record):
         found.weights[listed], found.doubts[listed] = weights[used], doubts[used]
         return found
 
-    def expected(self, past: Past, terms: list[Any]) -> Any:
+    def expected(self, terms: list[Any]) -> Any:
         """Each reading's forecast, from its block's `forecast_terms`."""
         member, kind = np.divmod(self.used.places, TERMS)
         sensor = self.members[np.arange(len(member))[:, None, None], member]
         parts = kind * self.sensors + sensor, self.used.weights, self.offset
         sources, weights, total = (by_feature(self.members, each) for each in parts)
-        filled = past.filled(np.concatenate(terms))
+        known = filled(np.concatenate(terms))
         for source, weight in zip(sources.T, weights.T, strict=True):
-            total = filled[source] * weight[:, None] + total
+            total = known[source] * weight[:, None] + total
         return total
 
     def doubtful(self, past: Past, terms: list[Any]) -> Any:
@@ -180,5 +174,5 @@ class Forecast(Record):
         """The surprises, in usual errors, and the movements."""
         readings, usable = tamed(past, standardised, self.trusted)
         terms = forecast_terms(past, usable)
-        surprises = (readings - self.expected(past, terms)) * self.reach[:, None]
+        surprises = (readings - self.expected(terms)) * self.reach[:, None]
         return where(self.doubtful(past, terms), NAN, surprises), movement(past, usable)

@@ -21,7 +21,7 @@ PRESENT = 0.5  # with less than this share of its readings, a window's columns a
 class Windows(ColumnMap):
     """Each row ends a window of `length` rows. Columns go by kind, and within a kind by sensor.
 
-    The first `length - 1` rows have only their own readings: their other columns are NaN.
+    The first `length - 1` rows of a run have only their own readings: their other columns are NaN.
     """
 
     sensors: Annotated[int, Within(1, MAX_INPUTS)]
@@ -43,7 +43,7 @@ class Windows(ColumnMap):
     def history(self) -> int:
         return self.length - 1
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, starts: Any = None) -> np.ndarray:
         kinds = np.full((2 + len(self.lags), self.sensors, len(rows)), np.nan)
         kinds[0] = rows.T
         if len(rows) >= self.length:
@@ -52,6 +52,9 @@ class Windows(ColumnMap):
             for kind, lag in enumerate(self.lags, 2):
                 moves = _means(np.abs(series[:, lag:] - series[:, :-lag]), self.length - lag)
                 whole[kind] = np.sqrt(moves)  # the root widens the gap between stuck and quiet
+        if starts is not None:
+            for start in starts:
+                kinds[1:, :, start : start + self.history] = np.nan
         if (empty := np.isnan(kinds[0]).all(axis=0)).any():
             kinds = np.where(empty, np.nan, kinds)
         return kinds.reshape(self.columns, len(rows)).T

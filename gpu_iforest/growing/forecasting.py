@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from gpu_iforest.forest import Limits, Scaling
+from gpu_iforest.forest.scaling import where
 from gpu_iforest.forest.temporal import GRID, Charts, chart_sums, scatter_terms
 from gpu_iforest.forest.views import (
     CHART,
@@ -173,10 +174,10 @@ class Series:
 
         weights, offset = (np.clip(each, -LARGEST, LARGEST).astype(np.float32) for each in (weights, offset))
         draft = Forecast(self.trusted, self.members, weights, 0 * weights, offset, 0 * self.trusted[0])
-        errors = self.readings - draft.expected(self.past, self.terms)
+        errors = self.readings - draft.expected(self.terms)
         own_past = ~np.isnan(self.terms[1])
         own_past = seen & (own_past | ~own_past.any(axis=1, keepdims=True))
-        error = moments(Past.where(~own_past, NAN, errors), np.maximum(self.step / 2, LEAST_SPREAD))[1]
+        error = moments(where(~own_past, NAN, errors), np.maximum(self.step / 2, LEAST_SPREAD))[1]
         shifts = weights * np.hypot(mean, spread)[..., :TERMS, None] / error[members][:, None, None]
         doubts = np.minimum(np.rint((shifts / DOUBT) ** 2 * MAX_DOUBT), MAX_DOUBT + 1)
         fitted = replace(draft, doubts=doubts.astype(np.float32), reach=(1 / error).astype(np.float32))
@@ -198,5 +199,5 @@ class Series:
         digits = DIGIT * np.vstack([LENGTHS * self.step * forecast.reach, LENGTHS * self.move / spread])
         spreads = np.maximum(sizes, np.maximum(NOISE_SUMS, digits)) * GRID
         reach = np.vstack([~np.isnan(movements).all(axis=1) / spread, 1 / spreads])
-        scatter = np.rint(moments(scatter_terms(self.past, fitted(surprises)))[0])
+        scatter = np.rint(moments(scatter_terms(fitted(surprises)))[0])
         return Charts(*(each.astype(np.float32) for each in (scatter, middle, reach)))

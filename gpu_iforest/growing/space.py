@@ -9,8 +9,7 @@ from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Limits, Normals, Relations, Scaling
 from gpu_iforest.forest.limits import STEPS
-from gpu_iforest.forest.normals import snapped
-from gpu_iforest.forest.relations import MAX_BLOCK
+from gpu_iforest.forest.oblique import MAX_BLOCK, snapped
 from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.trees import depth_for
 from gpu_iforest.growing.directions import picked

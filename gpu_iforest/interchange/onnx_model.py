@@ -14,7 +14,7 @@ from gpu_iforest.detectors import Detector
 from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Relations, Trees
-from gpu_iforest.forest.relations import by_feature
+from gpu_iforest.forest.oblique import by_feature
 from gpu_iforest.forest.scaling import bounded, flushed
 from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.forest.views import Past

@@ -15,7 +15,7 @@ from gpu_iforest.backends.cpu.packing import CACHE_LINE, Packed
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import I64, jit, llvm_type
 from gpu_iforest.forest import views
-from gpu_iforest.forest.relations import MAX_BLOCK
+from gpu_iforest.forest.oblique import MAX_BLOCK
 
 BATCH = 128  # rows, in whole tiles, that `nodewise` takes down a tree while its normals are in the cache
 BEFORE = 16  # rows that `temporal` keeps from the tile before: at least RECENT + 1, and a whole cache line

@@ -30,7 +30,7 @@ from gpu_iforest.backends.cpu.vectors import (
     store,
 )
 from gpu_iforest.backends.cpu.walk import WIDE, advance, finish, oblique_step, walks
-from gpu_iforest.forest.normals import NORMAL_L1
+from gpu_iforest.forest.oblique import NORMAL_L1
 from gpu_iforest.forest.scaling import MAX_VALUE
 
 GRAINS = 32_000  # in a row's largest value

@@ -22,6 +22,7 @@ from gpu_iforest.detectors.threshold import at_share, calibration, longest_path
 from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest import Forest, Limits
 from gpu_iforest.forest.limits import STEPS
+from gpu_iforest.forest.scaling import filled
 from gpu_iforest.forest.score import half_power
 from gpu_iforest.forest.temporal import MAX_SENSORS, THRESHOLD, VIEWS, Charts, Pooling, TemporalForest
 from gpu_iforest.forest.views import HISTORY, RECENT, Forecast, Past, ages_of
@@ -116,10 +117,10 @@ class TemporalDetector(Detector):
             surprises = np.where(wild.T, surprises, others)
         charts = [np.square(chart[:, at]) for chart in self.charts.deviations(past, surprises, movements)]
         # A surprise counts in full on its own row, and fades over the rows that pool it.
-        faded = squares = np.minimum(np.square(past.filled(surprises)), MOST)
+        faded = squares = np.minimum(np.square(filled(surprises)), MOST)
         for lag in range(1, RECENT):
             faded = np.maximum(faded, past.earlier(squares, lag, 0) * np.float32(1 - lag / RECENT))
-        moved = past.filled(self.charts.standardised(movements))[:, at]
+        moved = filled(self.charts.standardised(movements))[:, at]
         odd = np.maximum(charts, [faded[:, at], np.minimum(np.square(moved, dtype=np.float64), MOST)])
         odd = np.maximum(odd - NOISE, 0) * (past.ages[at] >= RECENT)
         return np.hstack([rows[at], *odd.swapaxes(1, 2)])
