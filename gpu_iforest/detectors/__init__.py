@@ -7,8 +7,7 @@ Model({"": detector}, names).save(path)
 
 from gpu_iforest.detectors.detector import Calibration, Detector
 from gpu_iforest.detectors.ensemble import SavedEnsemble
-from gpu_iforest.detectors.model import Model
-from gpu_iforest.detectors.reference import Reference
+from gpu_iforest.detectors.model import Model, Reference
 from gpu_iforest.detectors.registry import METHODS, fit, kind_of
 from gpu_iforest.detectors.settings import Settings
 

@@ -1,7 +1,8 @@
 """A fitted forest with its threshold: what estimators and jobs both wrap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from types import GenericAlias, UnionType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,6 +18,22 @@ from gpu_iforest.forest.views import overlapping
 
 FLOATS = (np.float32, np.float64)
 Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
+
+
+def require_kinds(record: Record) -> None:
+    """Check that each field, and each item of a list or a dict, is of the kind that its annotation says."""
+    for each in fields(record):
+        if not _is_a(getattr(record, each.name), each.type):
+            record.require(False, f"{each.name} is of the wrong kind")
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if isinstance(kind, UnionType):
+        return any(_is_a(value, one) for one in kind.__args__)
+    if isinstance(kind, GenericAlias):
+        items = value.values() if isinstance(value, dict) else value
+        return _is_a(value, kind.__origin__) and all(_is_a(item, kind.__args__[-1]) for item in items)
+    return kind is Any or isinstance(value, kind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +55,11 @@ class Calibration(Record):
     run: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("threshold", "expected", "flagged"):
-            self.require_kind(name, float)
-            self.require_within(name, 0, 1)
-        self.require_kind("rows", int)
-        self.require_kind("run", int)
+        require_kinds(self)
         self.require_within("rows", 0, 1 << 62)
         self.require(self.require_array("scores", np.float64, None) != (0,), "there must be a score")
-        self.require_within("scores", 0, 1)
+        for name in ("threshold", "expected", "flagged", "scores"):
+            self.require_within(name, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +79,12 @@ class Detector(Record):
     context: Context | None = field(default=None, kw_only=True)
 
     splits_readings: ClassVar[bool] = True  # False where the trees split columns made from the readings
-    views: ClassVar[tuple[str, ...]] = ()  # the ways of looking at a sensor that `view_shares` tells apart
+    views: ClassVar[tuple[str, ...]] = ()  # the ways of looking at a sensor that `shares` tells apart, if any
 
     def __post_init__(self) -> None:
-        self.require_kind("settings", Settings)
-        self.require_kind("forest", Forest)
-        self.require_kind("calibration", Calibration)
+        require_kinds(self)
         self.require_array("usual", np.float64, 3, self.features)
-        self.require_kind("limits", Limits | None)
         self.require(self.limits is None or self.limits.features == self.features, "each feature has limits")
-        self.require_kind("context", Context | None)
         self.require(not self.context or self.context.features == self.features, "its context is as wide")
 
     @property
@@ -158,12 +168,8 @@ class Detector(Record):
         return self.alone.features
 
     def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
-        """(rows, features): each feature's share in the scores of some `standalone` rows."""
-        return probe(self, standalone)
-
-    def view_shares(self, standalone: Any, probe: Probe) -> np.ndarray:
-        """(rows, views, features): the same, parted among the `views`, or as one where there are none."""
-        return self.shares(standalone, probe)[:, None]
+        """(rows, views, features): the shares in some `standalone` rows' scores, parted among the `views`."""
+        return probe(self, standalone)[:, None]
 
     def require_rows(self, rows: Any) -> None:
         if rows.ndim != 2 or rows.shape[1] != self.features:

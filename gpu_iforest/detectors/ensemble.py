@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Calibration
+from gpu_iforest.detectors.detector import Calibration, require_kinds
 from gpu_iforest.detectors.model import Model
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.forest import Record
@@ -82,10 +82,9 @@ class Blend(Record):
     usual: np.ndarray
 
     def __post_init__(self) -> None:
-        self.require_kind("settings", Settings)
+        require_kinds(self)
         self.require(self.settings.options.get("combine") in COMBINE, "its way to combine is unknown")
-        self.require(self.ranks and all(isinstance(each, Ranks) for each in self.ranks), "it needs ranks")
-        self.require_kind("calibration", Calibration)
+        self.require(self.ranks, "it needs ranks")
         self.require_array("usual", np.float64, 3, None)
 
 
@@ -99,10 +98,8 @@ class SavedEnsemble(Record):
     reading: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.require_kind("blend", Blend)
-        self.require_kind("reading", dict)
-        self.require_kind("names", list | None)
+        require_kinds(self)
         features = self.blend.usual.shape[1]
-        alike = [isinstance(each, Model) and each.features == features for each in self.members]
+        alike = [each.features == features for each in self.members]
         self.require(all(alike) and len(alike) == len(self.blend.ranks), "it needs a forest for each rank")
         self.require(self.names is None or len(self.names) == features, "each feature must have a name")

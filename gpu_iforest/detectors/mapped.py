@@ -19,11 +19,9 @@ class MappedDetector(Detector):
     column_map: ColumnMap
 
     splits_readings = False
-    map_kind: ClassVar[type[ColumnMap]]
     effort: ClassVar[int] = 2  # the work of a row, in rows of the forest alone
 
     def __post_init__(self) -> None:
-        self.require_kind("column_map", self.map_kind)
         super().__post_init__()
         self.require(self.forest.features == self.column_map.columns, "the forest must fit the map's columns")
 

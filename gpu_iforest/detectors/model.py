@@ -1,4 +1,4 @@
-"""What a model file holds: detectors, and how to read rows for them."""
+"""What a model file holds: detectors, what their fits saw of the reference, and how to read rows."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -6,11 +6,62 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Detector
-from gpu_iforest.detectors.reference import Reference, migrated
+from gpu_iforest.detectors.detector import Detector, require_kinds
 from gpu_iforest.detectors.registry import METHODS
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.forest import Record, file
+
+CHARTS = 8  # as `health/charts.py` lists them
+_LONGEST = 1 << 61
+
+
+@dataclass(frozen=True, eq=False)
+class Reference(Record):
+    """What a fit saw of one machine's healthy period, beyond what its forest holds.
+
+    Times are microseconds. What is not known, as for a forest that was fitted on an array, is None.
+
+    pace      (3,) int64: the shortest, longest and mean step of a `Pace`
+    period    (2,) int64: the first and last time, if they are dates
+    skipped   (periods, 2) int64: the start and end of each part of it that --skip-periods left out
+    outage    the longest time without a row that recurs
+    stop      the same, without a row that meets --where
+    spells    (2, features) float64: the most rows on end that a sensor may be missing, and frozen
+    records   (3, CHARTS, features) float32: each chart's furthest below 0 and above it, and its spread
+    movement  (features,) float32: the middle of the chart of movement
+    """
+
+    pace: np.ndarray | None = None
+    period: np.ndarray | None = None
+    skipped: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    outage: int | None = None
+    stop: int | None = None
+    spells: np.ndarray | None = None
+    records: np.ndarray | None = None
+    movement: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        require_kinds(self)
+        self.require_array("skipped", np.int64, None, 2)
+        for name, dtype, shape, low, high in (
+            ("pace", np.int64, (3,), 0, _LONGEST >> 8),
+            ("period", np.int64, (2,), -_LONGEST, _LONGEST),
+            ("spells", np.float64, (2, None), 0, np.inf),
+            ("records", np.float32, (3, CHARTS, None), 0, np.inf),
+            ("movement", np.float32, (None,), 0, np.inf),
+        ):
+            if getattr(self, name) is not None:
+                self.require_array(name, dtype, *shape)
+                self.require_within(name, low, high)
+        for name in ("outage", "stop"):
+            if getattr(self, name) is not None:
+                self.require_within(name, 0, _LONGEST)
+        self.require(self.pace is None or self.pace[2] > 0, "its clock must advance")
+        self.require((self.records is None) == (self.movement is None), "its charts must be whole")
+
+    def fits(self, features: int) -> bool:
+        arrays = self.spells, self.records, self.movement
+        return all(each is None or each.shape[-1] == features for each in arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +84,8 @@ class Model(Record):
     limits: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.require_kind("detectors", dict)
-        self.require_kind("names", list | None)
-        self.require_kind("by", str | None)
-        self.require_kind("reading", dict)
+        require_kinds(self)
         detectors = self.detectors.values()
-        self.require(all(isinstance(detector, Detector) for detector in detectors), "it must hold detectors")
         self.require(
             len({detector.features for detector in detectors}) == 1, "detectors must be of one width"
         )
@@ -47,14 +94,9 @@ class Model(Record):
             self._check_settings(detector)
         kinds = {(type(each), each.settings.method) for each in detectors}
         self.require(len(kinds) == 1, "detectors must be of one kind")
-        if self.names is not None:
-            named = len(self.names) == self.features and all(isinstance(name, str) for name in self.names)
-            self.require(named, "each feature must have a name")
-        if isinstance(self.references, list) and not self.references:
-            object.__setattr__(self, "references", migrated(self.reading, len(detectors)))
-        for name, kind in (("references", Reference), ("limits", str)):
-            self.require_kind(name, list)
-            self.require(all(isinstance(each, kind) for each in getattr(self, name)), f"{name} are wrong")
+        self.require(self.names is None or len(self.names) == self.features, "each feature must have a name")
+        if not self.references:
+            object.__setattr__(self, "references", _migrated(self.reading, len(detectors)))
         fitting = [each for each in self.references if each.fits(self.features)]
         self.require(len(fitting) == len(self.references) == len(detectors), "each detector has a reference")
 
@@ -99,3 +141,33 @@ class Model(Record):
         if not isinstance(record, Model):
             raise ModelFileError(f"can't load {path}: it holds no model, or an ensemble, which is for Python")
         return record
+
+
+def _migrated(reading: dict[str, Any], groups: int) -> list[Reference]:
+    """Each group's record, from the lists that earlier models hold in `Model.reading`."""
+    try:
+        return [_migrated_group(reading, group) for group in range(groups)]
+    except (TypeError, ValueError, LookupError, OverflowError):
+        raise ModelFileError("the model's record of its reference is damaged; fit it again") from None
+
+
+def _migrated_group(reading: dict[str, Any], group: int) -> Reference:
+    pace, rhythm, lively, silence, present = (
+        reading[key][group] if reading.get(key) else None
+        for key in ("pace", "rhythm", "lively", "silence", "present")
+    )
+    known: dict[str, Any] = {}
+    if rhythm:  # the mean step and the longest hole, in seconds
+        step, known["outage"] = (round(seconds * 1e6) for seconds in rhythm[:2])
+        known["pace"] = np.array([*(pace or (0, 2 * step)), max(step, 1)], np.int64)
+    if pace:
+        known["pace"] = np.array(
+            [*pace, max(min(round(pace[1] / 1.5), step if rhythm else pace[1]), 1)], np.int64
+        )
+    if lively is not None:
+        allowed = 5 * np.array(silence, float)
+        always = np.array(present, float) > 0.95
+        known["spells"] = np.where(lively, allowed, [np.where(always, allowed, np.inf), allowed + np.inf])
+    if period := reading.get("period"):
+        known["period"] = np.array([each.replace(" ", "T") for each in period], "M8[us]").view(np.int64)
+    return Reference(**known)

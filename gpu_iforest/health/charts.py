@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from gpu_iforest.detectors import Detector, Reference
-from gpu_iforest.detectors.reference import CHARTS
+from gpu_iforest.detectors.model import CHARTS
 from gpu_iforest.forest import Relations
 from gpu_iforest.forest.limits import ROUNDING, Bounds
 from gpu_iforest.pipeline.pace import YEAR

@@ -46,7 +46,7 @@ def explain(
     `by_view` gives (rows, views, features), for the detector's `views`. `starts` are as for its `evaluate`.
     """
     detector.require_rows(rows)
-    views = [len(detector.views)] if by_view else []  # An ensemble has none.
+    views = [len(detector.views) or 1] if by_view else []  # An ensemble has none.
     shares = np.empty((rows.shape[0], *views, detector.features))
     step = max(1, 4 * detector.history, CHUNK_CELLS // detector.features)
     for start in range(0, rows.shape[0], step):
@@ -65,8 +65,8 @@ def explain_standalone(
     by_view: bool = False,
 ) -> np.ndarray:
     """The same for rows from `Detector.standalone`, which need not be consecutive."""
-    shares = detector.view_shares if by_view else detector.shares
-    return shares(rows, lambda alone, some: _Probe(alone, backend, threads).shares(some))
+    parts = detector.shares(rows, lambda alone, some: _Probe(alone, backend, threads).shares(some))
+    return parts if by_view else parts.sum(axis=1)
 
 
 def leaders(shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -27,7 +27,8 @@ MEASURED_ROWS = 256
 
 @dataclass(frozen=True, eq=False)
 class DeepDetector(MappedDetector):
-    map_kind = Networks
+    column_map: Networks
+
     effort = 10
 
     def __post_init__(self) -> None:

@@ -31,7 +31,7 @@ CYCLES = 10  # the most that a Fourier atom has along a curve
 
 @dataclass(frozen=True, eq=False)
 class FunctionalDetector(MappedDetector):
-    map_kind = Atoms
+    column_map: Atoms
 
     def __post_init__(self) -> None:
         super().__post_init__()

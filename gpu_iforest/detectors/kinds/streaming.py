@@ -57,14 +57,11 @@ class StreamingDetector(Detector):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("window" in self.settings.options, "it must have a window")
-        self.require_kind("generations", list)
         alike = [type(each) is Detector and each.features == self.features for each in self.generations]
         self.require(0 < len(alike) <= GENERATIONS and all(alike), "its generations must be of one width")
         count, _ = self.require_array("held", np.float64, None, self.features)
         self.require(count < block_rows(self.settings), "it holds more rows than its window allows")
-        self.require_kind("grown", int)
         self.require_within("grown", 0, 1 << 62)
-        self.require_kind("settled", bool)
 
     @property
     def forests(self) -> list[Forest]:

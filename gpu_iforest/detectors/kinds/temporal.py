@@ -63,11 +63,8 @@ class TemporalDetector(Detector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kinds = {"forecast": Forecast, "charts": Charts, "pooling": Pooling, "level": Calibration}
-        for name, kind in (kinds | {"others": list}).items():
-            self.require_kind(name, kind)
         forests = self.temporal.forests
-        oblique = all(isinstance(forest, Forest) and forest.normals is not None for forest in forests)
+        oblique = all(forest.normals is not None for forest in forests)
         self.require(oblique and len(forests) == len(VIEWS), "each view has an oblique forest")
         widths = {self.forecast.sensors, len(self.charts.middle), *(forest.features for forest in forests)}
         self.require(len(widths) == 1, "its parts must be of one width")
@@ -125,7 +122,7 @@ class TemporalDetector(Detector):
         odd = np.maximum(odd - NOISE, 0) * (past.ages[at] >= RECENT)
         return np.hstack([rows[at], *odd.swapaxes(1, 2)])
 
-    def view_shares(self, standalone: Any, probe: Probe) -> np.ndarray:
+    def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
         readings, *odd = np.split(standalone, len(VIEWS), axis=1)
         paths = np.nan_to_num(self.alone.evaluate(readings, "path"), nan=np.inf)
         sign = np.maximum((paths - self.pooling.usual[0]) * self.pooling.unit[0], 0)
@@ -135,9 +132,6 @@ class TemporalDetector(Detector):
         level[some] = probe(self.alone, readings[some]) * weight[some, None]
         effects = np.stack([level, *odd], axis=1)
         return effects / effects.sum(axis=(1, 2), keepdims=True)
-
-    def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
-        return self.view_shares(standalone, probe).sum(axis=1)
 
 
 class LevelFit(RobustFit):

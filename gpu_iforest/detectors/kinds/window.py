@@ -29,8 +29,6 @@ class WindowDetector(MappedDetector):
     column_map: Windows
     usual_columns: np.ndarray
 
-    map_kind = Windows
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_array("usual_columns", np.float64, 3, self.forest.features)
@@ -43,7 +41,7 @@ class WindowDetector(MappedDetector):
         return self.column_map.of(rows, at, starts)
 
     def shares(self, standalone: Any, probe: Probe) -> np.ndarray:
-        return self.column_map.credited(probe(self.alone, standalone))
+        return self.column_map.credited(probe(self.alone, standalone))[:, None]
 
 
 class WindowFit(Fit):

@@ -174,6 +174,12 @@ def test_too_few_rows_are_judged_alone_with_a_warning(forest):
     assert model.feature_importances_.sum() == pytest.approx(1) and model.trace(x[:1])
 
 
+def test_rows_that_are_judged_alone_are_explained_by_their_level():
+    with pytest.warns(DataWarning, match="judged alone"):
+        model = TemporalIsolationForest(n_estimators=5, random_state=0).fit(x := readings(50))
+    np.testing.assert_equal(model.explain_views(x), {"level": model.explain(x)})
+
+
 def flagged(model, x):
     return np.mean(model.predict(x) == -1)
 
