@@ -59,8 +59,10 @@ class Fit:
 
     options: ClassVar[dict[str, Any]] = {}  # the kind's own, with their defaults
     detector_type: ClassVar[type[Detector]] = Detector
+    remark: ClassVar[str] = ""  # for a job's summary, which fills in the `history` and the options
     takes_labels: ClassVar[bool] = False
     consecutive: ClassVar[bool] = False  # whether the training rows must follow one another in time
+    takes_stretches: ClassVar[bool] = False  # whether a sample must come with `stretches` of such rows
     finds_levels: ClassVar[bool] = False  # whether each sensor's operating levels get limits of their own
     finds_sentinels: ClassVar[bool] = True
     aims_threshold: ClassVar[bool] = True  # whether "auto" sets the threshold from the rows
@@ -109,21 +111,11 @@ class Fit:
         return None
 
     @classmethod
-    def stretch_rows(cls, features: int) -> int:
-        """How many rows it also needs as `stretches` of consecutive rows; 0 for none."""
-        return 0
-
-    @classmethod
     def fit_sample(
         cls, sample: np.ndarray, settings: Settings, features: int, seen: int, **how: Any
     ) -> Detector:
         """Fit to an even, ordered `sample` of `seen` rows of `features` readings."""
         return cls(sample, settings, **how).run()
-
-    @classmethod
-    def describe(cls, settings: Settings) -> list[str]:
-        """What a job's summary should say of the kind's options."""
-        return []
 
     @classmethod
     def enough_rows(cls, detector: Detector) -> tuple[int, str]:

@@ -14,6 +14,7 @@ from gpu_iforest.forest.trees import MAX_LEAF
 from gpu_iforest.forest.views import LARGEST, RECENT, Past, ages_of
 from gpu_iforest.growing.envelope import standardised_fences
 
+STRETCHES = 32  # of a long reference, evenly spread
 MARGINS = 0.95 * GROSS  # just inside the gross limits, which leave no room between exact set points
 HIGH = 0.98  # a sign counts as 0 at its median, and as 1 at this quantile
 LEAST_UNITS = (0.5, 0.5, 0.5, float(GRID) / 10, 0.5)  # so that a sign that never varied is not touchy
@@ -49,6 +50,11 @@ class Stretches(NamedTuple):
     def with_past(self) -> np.ndarray:
         """Which healthy rows have a reading, and enough rows before them to be judged in time."""
         return (self.past.ages >= RECENT) & ~empty_rows(self.healthy)
+
+
+def stretch_rows(features: int) -> int:
+    """The most rows that a reference's stretches hold together."""
+    return int(np.clip((1 << 21) // features, 1 << 12, 1 << 14)) // STRETCHES * STRETCHES
 
 
 def fenced(forest: Forest, limits: Limits, breach: float = 1.0) -> Forest:

@@ -28,12 +28,13 @@ class SeriesForest(BaseForest):
         return self._learn(X)
 
     def _fit(self, X: Any, rows: Any, settings: Settings, how: dict[str, Any]) -> Model:
-        METHODS[self.method].sampled_map(settings, rows.shape[1])  # refuses a bad option
+        kind = METHODS[self.method]
+        kind.sampled_map(settings, rows.shape[1])  # refuses a bad option
         pace, reason = None, f"a dependable threshold in time needs {FEWEST_ROWS} rows"
         if clocks := self._clocks(X):
             from gpu_iforest.estimators.timed import in_time
 
-            rows, pace = in_time(rows, clocks, how, stretched=self.method == "temporal")
+            rows, pace = in_time(rows, clocks, how, stretched=kind.takes_stretches)
         if rows.shape[0] >= FEWEST_ROWS:
             try:
                 return self._model(detectors.fit(rows, settings, **how), pace)

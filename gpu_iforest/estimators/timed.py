@@ -8,8 +8,9 @@ import numpy as np
 
 from gpu_iforest.arrays import dense
 from gpu_iforest.backends import on_device
-from gpu_iforest.detectors import METHODS, Model
+from gpu_iforest.detectors import Model
 from gpu_iforest.detectors.labels import as_labels
+from gpu_iforest.detectors.pooling import stretch_rows
 from gpu_iforest.estimators.frames import oldest_first
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import Steps
@@ -86,7 +87,7 @@ def in_time(rows: Any, clocks: list[np.ndarray], how: dict[str, Any], stretched:
     if how.get("labels") is not None:
         how["labels"] = labels = as_labels(how["labels"], len(rows))[order]
     block = Preparer(Steps()).prepare(replace(Readings.of_array(rows[:, :1]), ticks=ticks))
-    sample = StretchSample(width, METHODS["temporal"].stretch_rows(width), needed=True)
+    sample = StretchSample(width, stretch_rows(width), needed=True)
     sample.add(block, rows, labels)
     stretches, pace, *_ = sample.of(0)
     if pace and len(starts := np.flatnonzero(gaps(block.steps[1:], pace)) + 1):

@@ -138,6 +138,7 @@ def _joined(settings: Settings, generations: list[Detector], grown: int, settled
 class StreamingFit(Fit):
     options: ClassVar = {"window": WINDOW}
     detector_type = StreamingDetector
+    remark = "It judges each row alone, and under `stream` forgets a row after {window:,} more (--window)."
 
     def run(self) -> StreamingDetector:
         """Start from a reference: every generation is grown on all of it."""
@@ -160,13 +161,6 @@ class StreamingFit(Fit):
     @classmethod
     def sampled_map(cls, settings: Settings, features: int) -> None:
         check_limits(settings, features)
-
-    @classmethod
-    def describe(cls, settings: Settings) -> list[str]:
-        window = settings.options["window"]
-        return [
-            f"It judges each row alone, and under `stream` forgets a row after {window:,} more (--window)."
-        ]
 
 
 class Stream:

@@ -16,8 +16,7 @@ from gpu_iforest.backends import Output
 from gpu_iforest.detectors.detector import Calibration, Detector, Probe, in_chunks
 from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.labels import labelled_rows
-from gpu_iforest.detectors.pooling import Stretches, fenced, fit_pooling
-from gpu_iforest.detectors.settings import Settings
+from gpu_iforest.detectors.pooling import STRETCHES, Stretches, fenced, fit_pooling, stretch_rows
 from gpu_iforest.detectors.threshold import at_share, calibration, longest_path
 from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest import Forest, Limits
@@ -32,7 +31,6 @@ from gpu_iforest.growing.sampling import Subsamples
 from gpu_iforest.growing.space import Space
 
 FEWEST_ROWS, ENOUGH_ROWS = 64, 300  # that have a past: to fit at all, and for a threshold worth having
-STRETCHES = 32  # of a long reference, evenly spread
 GROUP = 8  # trees that a GPU walks together
 ALERTING_ROWS = 0.003  # of steady readings, in under one event in 1,000 rows
 PERIODS = 4
@@ -60,6 +58,8 @@ class TemporalDetector(Detector):
     level: Calibration
 
     views = VIEWS
+    history = HISTORY
+    warm_up = RECENT
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,14 +72,6 @@ class TemporalDetector(Detector):
     @cached_property
     def temporal(self) -> TemporalForest:
         return TemporalForest([self.forest, *self.others], self.forecast, self.charts, self.pooling)
-
-    @property
-    def history(self) -> int:
-        return HISTORY
-
-    @property
-    def warm_up(self) -> int:
-        return RECENT
 
     @property
     def tree_count(self) -> int:
@@ -156,7 +148,8 @@ class TemporalFit(RobustFit):
     stretches: Stretches | None = None
 
     detector_type = TemporalDetector
-    consecutive = True
+    consecutive = takes_stretches = True
+    remark = "It judges each row with up to {history} before it."
 
     def run(self) -> Detector:
         if (sensors := self.rows.shape[1]) > MAX_SENSORS:
@@ -264,7 +257,7 @@ class TemporalFit(RobustFit):
         count, sensors = self.rows.shape
         if (stretches := self.stretches) is None:
             at, starts = np.arange(count), None
-            if count > (most := self.stretch_rows(sensors)):
+            if count > (most := stretch_rows(sensors)):
                 starts = np.arange(0, most, length := most // STRETCHES)
                 firsts = np.linspace(0, count - length, STRETCHES).astype(np.intp)
                 at = (firsts[:, None] + np.arange(length)).ravel()
@@ -278,11 +271,3 @@ class TemporalFit(RobustFit):
                 f"gap in time, and there are {usable:,} samples like that: use the robust forest"
             )
         return stretches
-
-    @classmethod
-    def stretch_rows(cls, features: int) -> int:
-        return int(np.clip((1 << 21) // features, 1 << 12, 1 << 14)) // STRETCHES * STRETCHES
-
-    @classmethod
-    def describe(cls, settings: Settings) -> list[str]:
-        return [f"It judges each row with up to {HISTORY} before it."]

@@ -48,6 +48,7 @@ class WindowFit(Fit):
     options: ClassVar = {"window": 32}
     detector_type = WindowDetector
     consecutive = True
+    remark = "It judges each row with the {history:,} before it (--window)."
 
     def run(self) -> Detector:
         count, sensors = self.rows.shape
@@ -90,10 +91,6 @@ class WindowFit(Fit):
         return WindowDetector(
             settings, inner.forest, inner.calibration, usual, windows, inner.usual, limits=limits
         )
-
-    @classmethod
-    def describe(cls, settings: Settings) -> list[str]:
-        return [f"It judges each row with the {cls.sampled_map(settings, 1).history:,} before it (--window)."]
 
     @classmethod
     def enough_rows(cls, detector: Detector) -> tuple[int, str]:

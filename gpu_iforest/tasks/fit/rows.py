@@ -10,6 +10,7 @@ import numpy as np
 from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import METHODS, Settings
 from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS, FEWEST_ROWS
+from gpu_iforest.detectors.pooling import stretch_rows
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.features.clock import explained_by_clock, hour_of_week
 from gpu_iforest.features.context import Context
@@ -48,8 +49,8 @@ class TrainingRows:
         self.labels, blocks = LabelReader.of(inputs.options), self._blocks("Reading")
         features, automatic = len(self.schema.features), settings.method == "auto"
         kind = METHODS["robust" if automatic else settings.method]
-        needed, self._map = bool(kind.stretch_rows(features)), kind.sampled_map(settings, features)
-        self.stretches = StretchSample(features, METHODS["temporal"].stretch_rows(features), needed)
+        needed, self._map = kind.takes_stretches, kind.sampled_map(settings, features)
+        self.stretches = StretchSample(features, stretch_rows(features), needed)
         history, columns = (self._map.history, self._map.columns) if self._map else (0, features)
         self._preparers = [self._preparer(history, self.contexts) for _ in range(2)]
         shape = columns, self._seed, self.schema.by is not None

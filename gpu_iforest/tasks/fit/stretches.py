@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_iforest.detectors.kinds.temporal import STRETCHES
-from gpu_iforest.detectors.pooling import Stretches
+from gpu_iforest.detectors.pooling import STRETCHES, Stretches
 from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.pipeline.prepare import Prepared, Runs
 

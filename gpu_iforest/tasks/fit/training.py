@@ -85,7 +85,6 @@ class Fitted:
             f"{counted(facts['threshold_rows'], 'row')} set the {what}: {percent(facts['flagged_share'])} "
             f"of them are flagged, and {percent(facts['expected_share'])} of healthy rows should be.",
             *self._remarks(facts["extension_levels"]),
-            *METHODS[settings.method].describe(settings),
             *bad_cell_lines(self.bad_cells),
         ]
 
@@ -106,6 +105,9 @@ class Fitted:
         if self.labels and self.steered:
             anomalies, normal = self.labels["anomalies"], self.labels["normal"]
             yield f"Steered by {counted(anomalies, 'row')} labelled anomaly and {normal:,} labelled normal."
+        first = self._detectors[0]
+        if remark := METHODS[first.settings.method].remark:
+            yield remark.format(history=first.history, **first.settings.options)
 
 
 def chosen_level(detector: Detector) -> Any:
@@ -190,7 +192,7 @@ def _grown(read: TrainingRows, settings: Settings, backend: str, limits: Sequenc
             rows = sample[~odd] if (odd := one_off_rows(sample[:, :features])).any() else sample
             if stretches:
                 stretches.rows[one_off_rows(stretches.rows)] = np.nan
-        in_time = stretches if kind.stretch_rows(features) else None
+        in_time = stretches if kind.takes_stretches else None
         how: dict[str, Any] = {"names": schema.features, "backend": backend, "labelled": labelled.get(group)}
         how |= {"stretches": in_time} if in_time else {}
         with _in_group(schema.by, names[group], len(rows), notes):
