@@ -23,13 +23,14 @@ Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) sh
 def require_kinds(record: Record) -> None:
     """Check that each field, and each item of a list or a dict, is of the kind that its annotation says."""
     for each in fields(record):
-        if not _is_a(getattr(record, each.name), each.type):
+        value = getattr(record, each.name)
+        if type(value) is not each.type and not _is_a(value, each.type):
             record.require(False, f"{each.name} is of the wrong kind")
 
 
 def _is_a(value: Any, kind: Any) -> bool:
-    if isinstance(kind, UnionType):
-        return any(_is_a(value, one) for one in kind.__args__)
+    if isinstance(kind, UnionType):  # A record's only unions are of one kind and None.
+        return value is None or _is_a(value, kind.__args__[0])
     if isinstance(kind, GenericAlias):
         items = value.values() if isinstance(value, dict) else value
         return _is_a(value, kind.__origin__) and all(_is_a(item, kind.__args__[-1]) for item in items)
