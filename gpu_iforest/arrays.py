@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 CHUNK_CELLS = 1 << 22  # of input that must be converted before it is read
+ROOM = 256  # rows, which is more than the default forest looks back on
 
 
 def dense(rows: Any) -> np.ndarray:
@@ -23,6 +24,41 @@ def spaced(rows: Any, limit: int) -> Any:
     """At most `limit` of the rows, evenly spread and in order."""
     count = rows.shape[0]
     return rows if count <= limit else rows[np.arange(limit) * count // limit]
+
+
+class _Roomy(np.ndarray):
+    """Memory for some rows, and for `ROOM` more above them while it `is_free`."""
+
+    is_free = True
+
+
+def with_room(rows: int, width: int, dtype: Any) -> np.ndarray:
+    """Unfilled column-major rows. If they are many, `below` can put earlier ones above them with no copy."""
+    if rows < 16 * ROOM:
+        return np.empty((rows, width), dtype, order="F")
+    return np.asarray(_Roomy((ROOM + rows, width), dtype, order="F"))[ROOM:]
+
+
+def below(earlier: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """`rows` below some `earlier` ones, if they are from `with_room` and those fit there."""
+    memory = getattr(rows.base, "base", None)
+    if not (isinstance(memory, _Roomy) and memory.is_free and len(earlier) <= ROOM):
+        return None
+    if (rows.shape, rows.strides, earlier.dtype) != (memory[ROOM:].shape, memory.strides, memory.dtype):
+        return None
+    memory.is_free, joined = False, np.asarray(memory)[ROOM - len(earlier) :]
+    joined[: len(earlier)] = earlier
+    return joined
+
+
+def rows_at(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`values[places]`, quickly and column-major, for (rows,) or column-major (rows, features) values."""
+    if values.ndim == 1 or values.flags.f_contiguous:
+        return values.T.take(places, axis=-1, mode="wrap").T
+    found = np.empty((len(places), values.shape[1]), values.dtype, order="F")
+    for column, taken in zip(values.T, found.T, strict=True):  # NumPy would first copy all the rows.
+        column.take(places, out=taken, mode="wrap")
+    return found
 
 
 def empty_rows(rows: Any) -> np.ndarray:

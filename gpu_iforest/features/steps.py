@@ -12,7 +12,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -36,17 +35,6 @@ class Steps:
     paces: Mapping[int, float] = field(default_factory=dict)
     ranges: Mapping[int, Sequence[float]] = field(default_factory=dict)
     fastest: Mapping[int, float] = field(default_factory=dict)
-
-    @classmethod
-    def named(
-        cls, features: Sequence[str], steps: Sequence[str], cycles: Sequence[str], *figures: Mapping
-    ) -> Self:
-        """From the same fields by name."""
-        by_place = ({features.index(name): value for name, value in each.items()} for each in figures)
-        return cls(tuple(map(features.index, steps)), tuple(map(features.index, cycles)), *by_place)
-
-    def __bool__(self) -> bool:
-        return bool(self.places)
 
     def of(
         self,

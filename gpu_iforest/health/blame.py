@@ -10,6 +10,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from gpu_iforest.arrays import rows_at
 from gpu_iforest.health.charts import (
     CHUNK_CELLS,
     JUMP,
@@ -115,7 +116,7 @@ class Blamer:
         or a miss slips that far from its recent mean.
         """
         rows, places, groups = block.with_pasts(at, LOOKBACK)
-        readings = block.features.T.take(rows, axis=1).T
+        readings = rows_at(block.features, rows)
         readings[rows < 0] = np.nan
         spans = [(self._charts[group], span) for group, span in Runs.of(groups).slices()]
         pairs = [charts.scaled(readings[span]) for charts, span in spans]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_iforest.arrays import empty_rows
+from gpu_iforest.arrays import below, empty_rows, rows_at
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.pipeline.pace import BEAT, NO_TIME, Pace, gaps, steps_of
@@ -58,7 +58,7 @@ class Runs:
 
     def gathered(self, values: np.ndarray) -> np.ndarray:
         """(rows,) or column-major (rows, features) values in this layout."""
-        return values if self.order is None else np.take(values.T, self.order, axis=-1, mode="clip").T
+        return values if self.order is None else rows_at(values, self.order)
 
     def scattered(self, values: np.ndarray, rows: int, fill: float) -> np.ndarray:
         """(places,) values back in the order of `rows` rows, with `fill` for those of no group."""
@@ -190,9 +190,9 @@ class Preparer:
         contexts: Mapping[int, Context] | None = None,
     ) -> None:
         self._meters, self._settle, self._contexts = meters, settle, contexts or {}
-        self._paces, self.kept = paces, history + BEAT
+        self._paces, self.kept = dict(enumerate(paces)), history + BEAT
         self.past: Past = defaultdict(dict)
-        self.reach = self.kept + (REACH + 1 if meters else 0)
+        self.reach = self.kept + (REACH + 1 if meters.places else 0)
         """No row depends on more of its group's earlier rows than this, but for --settle."""
 
     def prepare(self, readings: Readings, faulty: np.ndarray | None = None) -> Prepared:
@@ -205,9 +205,11 @@ class Preparer:
         skipped = self._settled(runs, runs.gathered(readings.failed), ticks) | runs.gathered(readings.planned)
         earlier = [len(self.past["ticks"].get(group, ())) for group in runs.groups.tolist()]
         extended = Runs(None, runs.groups, runs.bounds + np.cumsum([0, *earlier]))
-        apart = steps_of(self._extended("ticks", runs, ticks))
+        apart = steps_of(self._extended("ticks", runs, extended, ticks))
         apart[extended.bounds[:-1]] = NO_TIME
-        all_skipped, fresh = self._extended("skipped", runs, skipped), self._gaps(extended, apart)
+        all_skipped, fresh = self._extended("skipped", runs, extended, skipped), np.empty(len(apart), bool)
+        for group, span in extended.slices():
+            fresh[span] = gaps(apart[span], self._paces.get(group))
         own = (
             slice(earlier[0], None)
             if len(earlier) == 1
@@ -215,28 +217,25 @@ class Preparer:
         )
         hidden = skipped if faulty is None else skipped | runs.gathered(faulty)
         measured = np.where(hidden[:, None], np.nan, values) if hidden.any() else values
-        if self._meters:
+        if self._meters.places:
             measured = self._stepped(runs, measured, apart[own], fresh[own], hidden)
         fresh[1:] |= all_skipped[:-1] > all_skipped[1:]
         fresh[extended.bounds[:-1]] = True
-        features = self._extended("features", runs, self._residuals(runs, measured))
+        features = self._extended("features", runs, extended, self._residuals(runs, measured))
         previous = self._swap_last(runs, values)
         return Prepared(
             readings, runs, values, measured, ticks, skipped, previous, extended, features, fresh, apart, own
         )
 
-    def _extended(self, kind: str, runs: Runs, values: np.ndarray) -> np.ndarray:
+    def _extended(self, kind: str, runs: Runs, extended: Runs, values: np.ndarray) -> np.ndarray:
         """Each group's `values` below its earlier ones. The latest are kept for the next block."""
-        tails, parts, ends = self.past[kind], [values[:0].T], [0]
+        tails, parts = self.past[kind], [values[:0]]
         for group, span in runs.slices():
-            parts += [tails.get(group, values[:0]).T, values[span].T]
-            ends.append(ends[-1] + parts[-2].shape[-1] + parts[-1].shape[-1])
-        shape = (*values.shape[1:], ends[-1])
-        joined = np.concatenate(
-            parts, -1, out=np.empty(shape, np.result_type(*{each.dtype for each in parts}))
-        ).T
-        for group, start, end in zip(runs.groups.tolist(), ends, ends[1:], strict=False):
-            tails[group] = joined[max(start, end - self.kept) : end].copy(order="F")
+            parts += [tails.get(group, values[:0]), values[span]]
+        if len(runs.groups) != 1 or (joined := below(parts[1], values)) is None:
+            dtype = np.result_type(*{each.dtype for each in parts})
+            joined = np.concatenate(parts, out=np.empty((extended.bounds[-1], *values.shape[1:]), dtype, "F"))
+        tails.update((group, joined[span][-self.kept :].copy("F")) for group, span in extended.slices())
         return joined
 
     def _swap_last(self, runs: Runs, values: np.ndarray) -> np.ndarray:
@@ -246,23 +245,15 @@ class Preparer:
         lasts.update(zip(runs.groups.tolist(), values[runs.bounds[1:] - 1, None], strict=True))
         return previous
 
-    def _gaps(self, extended: Runs, steps: np.ndarray) -> np.ndarray:
-        found = np.empty(len(steps), bool)
-        for group, span in extended.slices():
-            found[span] = gaps(steps[span], self._paces[group] if self._paces else None)
-        return found
-
     def _settled(self, runs: Runs, failed: np.ndarray, ticks: np.ndarray) -> np.ndarray:
         """The rows that fail --where, and those within --settle of one."""
         if not self._settle:
             return failed
         latest, skipped = self.past["failed"], failed.copy()
         for group, span in runs.slices():
-            times = np.r_[latest.get(group, NO_TIME), ticks[span]]
-            since = times[
-                np.maximum.accumulate(np.where(np.r_[True, failed[span]], np.arange(len(times)), 0))
-            ]
-            skipped[span] |= ((since != NO_TIME) & (times >= since) & (times <= since + self._settle))[1:]
+            times, fails = ticks[span], failed[span]
+            since = np.r_[latest.get(group, NO_TIME), times[fails]][np.cumsum(fails)]
+            skipped[span] |= (since != NO_TIME) & (times >= since) & (times <= since + self._settle)
             latest[group] = since[-1:].copy()
         return skipped
 
@@ -273,11 +264,9 @@ class Preparer:
         places, tails, measured = list(self._meters.places), self.past["meters"], values.copy(order="F")
         for group, span in runs.slices():
             rows = np.full((span.stop - span.start, len(places) + 2), np.nan, order="F")
-            rows[:, :-2], rows[:, -1] = (
-                np.where(hidden[span, None], np.inf, values[span, places]),
-                after_gap[span],
-            )
-            if pace := self._paces[group] if self._paces else None:
+            rows[:, :-2] = np.where(hidden[span, None], np.inf, values[span, places])
+            rows[:, -1] = after_gap[span]
+            if pace := self._paces.get(group):
                 odd = (steps[span] != NO_TIME) & (after_gap[span] | (steps[span] == 0))
                 rows[odd, -2], rows[:, -1] = steps[span][odd] / pace.step, steps[span] > pace.dropout
             rows = np.concatenate([tails.get(group, rows[:0]).T, rows.T], -1).T

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpu_iforest.arrays import rows_at
 from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import NO_TIME
@@ -22,6 +23,7 @@ UNSEEN = -1
 LEFT_OUT_BY = "--where, --skip-periods or --settle"
 FLEET_ROWS_EACH = 2048  # rows that make a call to one group's forest worth its overhead
 JOINED_BYTES = 128 << 20  # of the other columns, which may hold long text
+Picker = Callable[[int, Batch], Batch]
 
 
 class Clock(StrEnum):
@@ -121,7 +123,7 @@ class Readings:
 
     def take(self, rows: np.ndarray) -> "Readings":
         """Some rows, without their batches."""
-        arrays: Any = {name: getattr(self, name).T.take(rows, axis=-1).T for name in _ARRAYS}
+        arrays: Any = {name: rows_at(getattr(self, name), rows) for name in _ARRAYS}
         return replace(self, **arrays, batches=[])
 
     def spans(self) -> Iterator[tuple[int, Batch, slice]]:
@@ -151,7 +153,7 @@ class Series:
         groups: Groups,
         stage: str,
         carried: bool = False,
-        new: Callable[[int, Batch], Batch] | None = None,
+        new: Picker | None = None,
         held: dict[int, np.ndarray] | None = None,
     ) -> None:
         self._inputs, self._groups, self._stage = inputs, groups, stage

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gpu_iforest import backends
+from gpu_iforest.arrays import rows_at
 from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model
@@ -14,7 +15,7 @@ from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import NO_TIME, SECOND, Pace
 from gpu_iforest.pipeline.prepare import Prepared, Preparer, Runs
-from gpu_iforest.pipeline.readings import Clock, Groups, Part, Readings, Series, settling_time
+from gpu_iforest.pipeline.readings import Clock, Groups, Part, Picker, Readings, Series, settling_time
 from gpu_iforest.review.shares import explain_standalone
 from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.names import Names, listing
@@ -102,16 +103,17 @@ class Scorer:
         """Choose the backend for a job of about `rows` rows."""
         self.backend = backends.choose(self.backend, self.detectors[0].forest, rows)
 
-    def series(self, inputs: Inputs, stage: str = "Scoring", **how: object) -> Series:
-        return Series(inputs, self.groups, stage, held=self.preparer.past["held"], **how)  # type: ignore[arg-type]
+    def series(
+        self, inputs: Inputs, stage: str = "Scoring", carried: bool = False, new: Picker | None = None
+    ) -> Series:
+        """The inputs in the model's groups. See `Series` for the rest."""
+        return Series(inputs, self.groups, stage, carried, new, self.preparer.past["held"])
 
     def through(
-        self, inputs: Inputs, series: Series | None = None, parts: Iterable[Part] | None = None
+        self, inputs: Inputs, series: Series, parts: Iterable[Part] | None = None
     ) -> Iterator[Scored]:
         """Score all the inputs, or some `parts` of them."""
-        if series is None:
-            inputs.survey(strict=True)
-        for number, readings in enumerate((series or self.series(inputs)).blocks(parts)):
+        for number, readings in enumerate(series.blocks(parts)):
             if not number:
                 source, size = readings.batches[0][1].source, inputs.size
                 first = size(source.name) if source.name in inputs.names else 1
@@ -181,7 +183,7 @@ class Scorer:
             own = np.arange(places[span.start - 1] + 1 if span.start else 0, places[span.stop - 1] + 1)
             own = own[rows[own] >= 0]
             starts = np.flatnonzero(block.fresh[rows[own]])
-            features = block.features.T.take(rows[own], axis=1).T
+            features = rows_at(block.features, rows[own])
             found[span] = compute(self.detectors[group], features, places[span] - own[0], starts)
         return found
 

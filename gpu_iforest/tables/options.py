@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from types import UnionType
-from typing import Any, Self, get_args, get_origin, get_type_hints
+from typing import Any, Self, get_args, get_origin
 
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.features.states import States, indicator_names
@@ -88,7 +88,10 @@ class Schema:
 
     @cached_property
     def stepped_features(self) -> Steps:
-        return Steps.named(self.features, self.steps, self.cycles, self.paces, self.ranges, self.fastest)
+        place = self.features.index
+        figures: tuple[Mapping[str, Any], ...] = self.paces, self.ranges, self.fastest
+        by_place = ({place(name): value for name, value in each.items()} for each in figures)
+        return Steps(tuple(map(place, self.steps)), tuple(map(place, self.cycles)), *by_place)
 
     def coded_columns(self) -> str:
         """For a message, the sensors that reach the forest as something other than their readings."""
@@ -111,7 +114,7 @@ class Schema:
             given: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
             given.pop("restarts", None)  # Older models list the meters that may be reset. Now all may.
             schema = cls(**given)
-            typed = all(_is_of(getattr(schema, name), kind) for name, kind in get_type_hints(cls).items())
+            typed = all(_is_of(getattr(schema, name), kind) for name, kind in cls.__annotations__.items())
             sound = typed and schema._is_consistent()
         except (TypeError, AttributeError, ValueError):
             sound = False

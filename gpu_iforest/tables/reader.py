@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from gpu_iforest.arrays import rows_at, with_room
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.numbers import NumberFormat
@@ -73,7 +74,7 @@ class Batch:
         by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
         taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
-        return replace(self, features=self.features.T.take(places, axis=1).T, table=table, **taken)
+        return replace(self, features=rows_at(self.features, places), table=table, **taken)
 
     def holding(self, earlier: np.ndarray) -> "Batch":
         """The batch with its `unheard` cells taken from `earlier` features, and --where applied to them."""
@@ -199,7 +200,7 @@ class Reader(ABC):
         if errors:
             raise min(errors, key=lambda error: error.position)
         narrow = all(columns[name].type == pa.float32() for name in features)
-        matrix = np.empty((len(table), len(features)), np.float32 if narrow else np.float64, order="F")
+        matrix = with_room(len(table), len(features), np.float32 if narrow else np.float64)
         for values, name in zip(matrix.T, features, strict=True):
             numbers.blank_sentinels(to_numpy(columns[name], out=values), columns[name].type)
         return Batch(pa.table(columns) if written else table, matrix, bad_cells)

@@ -55,7 +55,7 @@ class Source:
     estimated_rows: int
     """Roughly how many rows are read, for choosing a backend. A stream counts as long."""
     row_group_rows: list[int]
-    """The rows in each row group of a Parquet file; empty for other inputs and with --pivot."""
+    """The rows in each row group of a Parquet file, if those can be read apart and follow in time."""
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
 
@@ -76,7 +76,6 @@ class Source:
         pivot = PivotReader(reader, options, schema) if options.pivot else None
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
-        self.row_group_rows = list(self._reader.group_rows)
         sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)
         names, given = sample.names, given_roles(sample, wide, schema)
         self.by_columns = tuple(names.find_all([options.by or ""], "--by"))
@@ -105,6 +104,7 @@ class Source:
         self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
         self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
         self.is_newest_first = is_newest_first(sample, self.clock)
+        self.row_group_rows = [] if self.is_newest_first else list(self._reader.group_rows)
         self.time_columns = self.clock.columns if self.clock else ()
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
 

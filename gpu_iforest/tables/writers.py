@@ -67,9 +67,7 @@ class TableWriter(ABC):
             self._start(self._schema)
             self._writer = ThreadPoolExecutor(1)
             self._stack.callback(self._writer.shutdown, cancel_futures=True)
-        if table.column_names != self._schema.names:
-            table = _aligned(table, self._schema)
-        if len(table):
+        if len(table := _aligned(table, self._schema)):
             self._add(table)
 
     def _queue(self, *call: Any) -> None:
@@ -94,6 +92,8 @@ def _unlike(problem: str) -> InputError:
 
 
 def _aligned(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if table.column_names == schema.names:
+        return table
     names = Names(schema.names)
     if extra := [name for name in table.column_names if names.get(name) is None]:
         raise _unlike(f"the first input has no column {listing(extra)}")

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from gpu_iforest.features import steps as steps_module
 from gpu_iforest.features.meters import meter_fields
 from gpu_iforest.features.steps import Steps
+from gpu_iforest.tables import Schema
 from tests.cli.conftest import invoke
 
 ROW = np.arange(1000)
@@ -51,7 +52,7 @@ KWH = 1000 + np.random.default_rng(1).uniform(2, 3, 1000).cumsum()
 
 
 def fitted(reference):
-    return Steps.named(["x"], *meter_fields({"x": [reference]}).values())
+    return Schema(("x",), **meter_fields({"x": [reference]})).stepped_features
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def fitted(reference):
     ],
 )
 def test_a_meter_is_a_column_that_counts(readings, is_meter):
-    assert bool(fitted(readings)) == is_meter
+    assert bool(fitted(readings).places) == is_meter
 
 
 @pytest.mark.parametrize("later", [9.99, -9999, 0.55])

@@ -11,6 +11,7 @@ import pytest
 
 import gpu_iforest
 import gpu_iforest as gi
+from gpu_iforest.arrays import ROOM, rows_at, with_room
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.forest.windows import Windows
 from gpu_iforest.pipeline.prepare import Preparer
@@ -92,3 +93,19 @@ def test_the_explain_command_follows_the_shortest_path_of_any_generation(table):
         ]
         assert path["tree"] == shortest[row]
         assert len(path["splits"]) + path["correction"] == forest.path_length(table, per_tree=True)[row].min()
+
+
+@pytest.mark.parametrize("history", [10, ROOM + 1])
+def test_a_long_block_goes_below_its_past_with_no_copy_and_only_once(history):
+    rows = np.random.default_rng(0).normal(size=(20_000, 3))
+    (block := with_room(10_000, 3, np.float64))[:] = rows[10_000:]
+    found = []
+    for sign in (1, -1):
+        preparer = Preparer(Steps(), history)
+        preparer.prepare(Readings.of_array(sign * rows[:10_000]))
+        found.append(preparer.prepare(Readings.of_array(block)).features)
+    for sign, features in zip((1, -1), found, strict=True):
+        expected = np.r_[sign * rows[10_000 - preparer.kept : 10_000], rows[10_000:]]
+        assert np.array_equal(features, expected)
+        assert np.array_equal(rows_at(features, np.array([7, -1, 0])), expected[[7, -1, 0]])
+    assert [np.shares_memory(features, block) for features in found] == [history == 10, False]

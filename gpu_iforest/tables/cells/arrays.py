@@ -112,6 +112,8 @@ def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
 
 def selectable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """The column in a type whose rows Arrow can take and filter: without polars' views, or runs."""
+    if pa.types.is_primitive(column.type):
+        return column
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
     kind = _without_views(column.type)

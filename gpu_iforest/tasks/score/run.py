@@ -155,7 +155,8 @@ class Job:
 
     def _score_here(self, parts: list[Part], behind: list[Part]) -> Iterator[Step]:
         scorer, inputs, state = self.scorer, self.inputs, self.state
-        go_on_from(scorer, lead_in(scorer, inputs, behind))
+        if behind:
+            go_on_from(scorer, lead_in(scorer, inputs, behind))
         series = scorer.series(inputs, carried=bool(state), new=state and state.seen.new_rows)
         return steps(self.watch, scorer.through(inputs, series, parts), self.options, self.keeps_rows)
 

@@ -107,7 +107,7 @@ class Workers(ExitStack):
         rows: list[int] = []
         if count > 1 and Path(name).suffix.lower() in PARQUET_SUFFIXES:
             with suppress(InputError), self._job.inputs.open(name) as source:  # Its worker tells of a fault.
-                rows = [] if source.is_newest_first else source.row_group_rows
+                rows = source.row_group_rows
         if len(rows) < 2:
             return []
         cuts = np.searchsorted(np.cumsum(rows), sum(rows) * np.arange(1, count) / count) + 1
