@@ -187,9 +187,8 @@ def _spreads(errors: np.ndarray, lines: list[Line], least: float) -> tuple[list[
             sums, best = line.sums(np.minimum(squares, np.maximum(OUTLIER * line.at(factor), 1) ** 2)), np.inf
             for shape in line.shapes:
                 total, rows = _all_but_one(sums) @ shape, _all_but_one(shares) @ shape
-                prior = FEWEST_ROWS / (
-                    FEWEST_ROWS + rows
-                )  # A knot with few rows leans to the overall spread.
+                # A knot with few rows leans to the overall spread.
+                prior = FEWEST_ROWS / (FEWEST_ROWS + rows)
                 found = np.sqrt(np.maximum((total + prior) / (rows + prior), floor)) @ shape.T
                 loss = np.sum(sums / found[:-1] ** 2 + 2 * shares * np.log(found[:-1])) / len(errors)
                 if loss < best - GAIN:

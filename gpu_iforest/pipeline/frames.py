@@ -43,10 +43,8 @@ def _array(column: Any) -> pa.Array:
         return to_arrow(column.to_numpy())  # NaN is a missing reading as it is.
     try:
         return pa.Array.from_pandas(column)
-    except (
-        pa.ArrowException,
-        OverflowError,
-    ):  # Numbers among words, as from a spreadsheet, are read as text is.
+    except (pa.ArrowException, OverflowError):
+        # Numbers among words, as from a spreadsheet, are read as text is.
         return pa.Array.from_pandas(column.astype("string"))
 
 

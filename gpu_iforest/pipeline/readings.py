@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.periods import Periods, Spans
-from gpu_iforest.tables.pieces import Spool
+from gpu_iforest.tables.source import oldest_first
 
 MAX_GROUPS = 5000
 UNSEEN = -1
@@ -175,10 +174,8 @@ class Series:
             waiting.append(piece)
             cells, size = cells + piece.values.size, size + piece.batches[0][1].table.nbytes
             wanted = FLEET_ROWS_EACH * (len(self._groups.numbers) - 1) * piece.values.shape[1]
-            if (
-                cells >= np.clip(wanted, reader.CHUNK_CELLS // 4, 3 * reader.CHUNK_CELLS)
-                or size > JOINED_BYTES
-            ):
+            enough = np.clip(wanted, reader.CHUNK_CELLS // 4, 3 * reader.CHUNK_CELLS)
+            if cells >= enough or size > JOINED_BYTES:
                 piece, waiting, cells, size = Readings.joined(waiting), [], 0, 0
                 yield piece
         if waiting:
@@ -190,13 +187,12 @@ class Series:
         for part, size in zip(parts, sizes, strict=True):
             first = not (part.row_groups and part.row_groups.start)
             with closing(self._inputs.batches(part.name, part.row_groups)) as batches:
-                for batch in _oldest_first(batches):
+                for batch in oldest_first(batches):
                     self._rows += len(batch)
                     share = None if batch.progress is None else (before + batch.progress * size) / total
                     self._inputs.progress.advance(self._stage, self._rows, share)
-                    yield self.piece(
-                        part.number, self._new(part.number, batch) if self._new else batch, first
-                    )
+                    batch = self._new(part.number, batch) if self._new else batch
+                    yield self.piece(part.number, batch, first)
                     first = False
             before += size
 
@@ -244,14 +240,3 @@ class Series:
 def settling_time(interval: str | None) -> int:
     """--settle, in microseconds."""
     return int(parse_interval(interval, "--settle").astype(np.int64)) if interval else 0
-
-
-def _oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """An input's batches. Those of a newest-first one are turned round, by way of a temporary file."""
-    for first in batches:
-        if not first.source.is_newest_first:
-            yield from chain([first], batches)
-            return
-        for batch in reversed(Spool(vars(each) | {"source": None} for each in chain([first], batches))):
-            turned = Batch(**batch | {"source": first.source, "progress": None})
-            yield turned.take(np.arange(len(turned))[::-1].copy())

@@ -1,7 +1,5 @@
 """The readings of a table in long layout, and putting them in order of time in bounded memory."""
 
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 
@@ -10,7 +8,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import to_arrow, to_numpy
-from gpu_iforest.tables.pieces import gathered
+from gpu_iforest.tables.pieces import Spool, gathered
 
 MOST_AT_ONCE = 5_000_000
 RUN_BYTES = 32 << 20
@@ -38,21 +36,15 @@ class SortedRows:
     def __init__(self, parts: Iterable[pa.Table], interval: int) -> None:
         self.count, self._interval, self._was_sorted = 0, interval, True
         self._starts: list[int] = []
-        # Small inputs never reach the disk.
-        file = tempfile.SpooledTemporaryFile(RUN_BYTES)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        writer, latest = None, np.iinfo(np.int64).min
+        self._pieces, latest = Spool(), np.iinfo(np.int64).min
         for run in starmap(LongRows, gathered(parts, lambda part: part.nbytes / RUN_BYTES)):
             table = run.in_order()
             self._was_sorted &= table is run.table and bool(run.ticks[0] >= latest)
             self.count, latest = self.count + len(table), run.ticks[-1]
-            writer = writer or pa.ipc.new_file(pa.PythonFile(file, "w"), table.schema)
+            self._schema = table.schema
             for piece in table.combine_chunks().to_batches(PIECE_READINGS):
-                writer.write_batch(piece)
+                self._pieces.append(piece.serialize())
                 self._starts.append(piece.column(0)[0].as_py())
-        if writer:
-            writer.close()
-            self._pieces = pa.ipc.open_file(pa.PythonFile(file, "r"))
 
     def __iter__(self) -> Iterator[pa.Table]:
         """Batches that each hold all the readings of their intervals.
@@ -65,7 +57,7 @@ class SortedRows:
         held: list[pa.Table] = []
         done = waiting = 0
         for piece, limit in zip(order, limits, strict=True):
-            held.append(pa.Table.from_batches([self._pieces.get_batch(piece)]))
+            held.append(pa.Table.from_batches([pa.ipc.read_record_batch(self._pieces[piece], self._schema)]))
             if limit is not None and len(held) * PIECE_READINGS < max(BATCH_READINGS, waiting):
                 continue
             table = LongRows(*held).in_order()

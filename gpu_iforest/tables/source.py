@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,7 @@ from gpu_iforest.tables.formats import (
 )
 from gpu_iforest.tables.names import Names, group_codes, listing, state_cells
 from gpu_iforest.tables.options import ReadOptions, Schema, muted_places
+from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.reader import Batch, Opener, Reader, Sample
 from gpu_iforest.tables.text.delimited import DelimitedReader
@@ -206,6 +208,17 @@ class Source:
         return failed
 
 
+def oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """An input's batches. Those of a newest-first one are turned round, by way of a temporary file."""
+    for first in batches:
+        if not first.source.is_newest_first:
+            yield from chain([first], batches)
+            return
+        for batch in reversed(Spool(vars(each) | {"source": None} for each in chain([first], batches))):
+            turned = Batch(**batch | {"source": first.source, "progress": None})
+            yield turned.take(np.arange(len(turned))[::-1].copy())
+
+
 def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:
     """The roles that flags give, and those of columns that are no part of the table itself."""
     whose = "the model's " if schema and schema.by == options.by else ""
@@ -309,7 +322,7 @@ def _open_reader(
         growing = kind == "text" and growing
         text = Utf8Stream(opened.unpacked(file), options.encoding, known.encoding, numbers.strict, growing)
         if text.is_json_lines():
-            reader = JsonLinesReader(text, scratch_file(stack), numbers)
+            reader = JsonLinesReader(text, numbers)
         else:
             columns = options.pivot.split(",") if options.pivot else columns
             reader = DelimitedReader(opened, text, options, numbers, columns)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import check_width
-from gpu_iforest.tables.pieces import gathered, run_ahead
+from gpu_iforest.tables.pieces import Spool, gathered, run_ahead
 from gpu_iforest.tables.reader import RowError, chunk_rows
 from gpu_iforest.tables.text.records import Utf8Stream
 
@@ -26,20 +25,19 @@ _NULL_LINE = re.compile(rb"\n\s*null")
 
 
 class JsonLinesReader(TypedReader):
-    """Any line may bring a new key, so all are parsed first, and kept as Arrow in the file `spool`."""
+    """Any line may bring a new key, so all are parsed first, and kept as Arrow in a `Spool`."""
 
-    def __init__(self, text: Utf8Stream, spool: Path, numbers: NumberFormat) -> None:
-        self._spool, self.n_rows, line = spool, 0, 1
+    def __init__(self, text: Utf8Stream, numbers: NumberFormat) -> None:
+        self._spool, self.n_rows, line = Spool(), 0, 1
         self._kinds = defaultdict[str, set[pa.DataType]](set)
         parsed = run_ahead(partial(_parsed, strict=numbers.strict), self._blocks(text), may_block=True)
-        with closing(parsed), pa.OSFile(str(spool), "wb") as file:
+        with closing(parsed):
             try:
                 for table, lines in parsed:
                     for field in table.schema:
                         self._kinds[field.name].add(field.type)
                     check_width(len(self._kinds))
-                    with pa.ipc.new_stream(file, table.schema) as stream:
-                        stream.write_table(table)
+                    self._spool.append(table)
                     line, self.n_rows = line + lines, self.n_rows + len(table)
             except RowError as error:
                 raise InputError(f"line {line + error.position}, {error.message}") from None
@@ -51,10 +49,8 @@ class JsonLinesReader(TypedReader):
 
     def _pieces(self) -> Iterator[Piece]:
         limit = chunk_rows(len(self._kinds))
-        with pa.OSFile(str(self._spool)) as file:
-            tables = (pa.ipc.open_stream(file).read_all() for _ in iter(file.tell, file.size()))
-            for run in gathered(tables, lambda table: max(len(table) / limit, table.nbytes / PIECE_BYTES)):
-                yield partial(self._joined, run)
+        for run in gathered(self._spool, lambda table: max(len(table) / limit, table.nbytes / PIECE_BYTES)):
+            yield partial(self._joined, run)
 
     def _joined(self, tables: list[pa.Table]) -> pa.Table:
         def cells(name: str, kind: pa.DataType) -> Iterator[pa.Array]:
