@@ -12,7 +12,7 @@ from gpu_iforest.monitor import Monitor
 from gpu_iforest.options import Cluster, Options, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import SILENT, PathName, Progress
 from gpu_iforest.tasks.fit.training import Fitted
-from gpu_iforest.tasks.score.summary import Summary
+from gpu_iforest.tasks.score.result import Summary
 
 __all__ = ["Cluster", "ScoreOptions", "Summary", "detect_files", "fit_files", "score_files"]
 

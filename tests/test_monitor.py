@@ -19,7 +19,7 @@ import gpu_iforest
 from gpu_iforest import DataWarning, InputError, Monitor, TemporalIsolationForest
 from gpu_iforest.cli import cli
 from gpu_iforest.tables import reader
-from gpu_iforest.tasks.score.cluster import local_cluster, pieces
+from gpu_iforest.tasks.score.cluster import local_cluster
 from tests.cli.conftest import invoke
 from tests.plant import SENSORS, frame, load, save
 
@@ -94,7 +94,7 @@ def test_every_way_of_scoring_gives_the_same_bits(seed, folder, client, monkeypa
     ]
     paths = [save(part, folder / f"{at}.parquet") for at, part in enumerate(parts)]
     check(monitor.score(paths))
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 5000)
+    monkeypatch.setattr("gpu_iforest.tasks.score.cluster.PIECE_BYTES", 5000)
     check(monitor.score(paths, scheduler=client, backend="numpy"))
     nights = [monitor.score(part, state="state.npz") for part in parts[::way]]
     check(nights[-1], np.concatenate([night.rows.anomaly_score for night in nights[::way]]))

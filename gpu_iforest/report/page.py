@@ -26,8 +26,8 @@ from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.wording import counted, percent
 
 if TYPE_CHECKING:
+    from gpu_iforest.tasks.score.result import Summary
     from gpu_iforest.tasks.score.run import Job
-    from gpu_iforest.tasks.score.summary import Summary
 
 LISTED, LONGEST = 20, 2  # events with the highest peaks, and with the most alerts
 DRAWN = 6  # pages or, where there are none, events

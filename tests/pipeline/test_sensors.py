@@ -16,7 +16,6 @@ from gpu_iforest.features.states import known_states
 from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.tables import reader
 from gpu_iforest.tables.text import records
-from gpu_iforest.tasks.score.cluster import pieces
 from tests.cli.conftest import invoke
 
 ROWS = 1200
@@ -112,7 +111,7 @@ def test_steps_are_per_group_whatever_the_batches(monkeypatch, flags):
 def test_a_cluster_keeps_the_steps(monkeypatch):
     fit(plant())
     alone = score(plant(1), name="new.parquet")
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    monkeypatch.setattr("gpu_iforest.tasks.score.cluster.PIECE_BYTES", 1000)
     assert_array_equal(score(plant(1), "--workers", 1, name="new.parquet").anomaly_score, alone.anomaly_score)
 
 

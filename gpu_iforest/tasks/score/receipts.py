@@ -1,28 +1,30 @@
 """Receipts, which let --resume skip an output that the same job would make again.
 
-One holds a checksum of the rest, its heading, and then each observation as a line of JSON and plain arrays.
+One is a gzip file, for its checksum. It has a heading, then each observation as a line of JSON and arrays.
 """
 
+import gzip
 import hashlib
 import json
+import os
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from numpy.lib.format import read_array, write_array
 
 from gpu_iforest import __version__
 from gpu_iforest.health.watch import Observation
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.tables.pieces import Spool
-from gpu_iforest.tasks.paths import is_device, receipt_path
+from gpu_iforest.tasks.paths import receipt_path
 
 if TYPE_CHECKING:
     from gpu_iforest.tasks.score.run import Job
 
-_SUM = 32  # bytes of the checksum
 _UNIMPORTANT = ("output", "backend", "resume", "report", "events", "sensors", "incidents", "remind")
 
 
@@ -33,7 +35,7 @@ def file_stamp(path: str) -> list[Any]:
 
 
 class Receipts:
-    """One for each output of a job from files to files. A shared output has one only with --resume.
+    """One for each output of a job.
 
     The inputs are stamped before they are read, so that one that changes meanwhile is scored again.
     """
@@ -43,10 +45,7 @@ class Receipts:
         self._numbers: dict[str, list[int]] = defaultdict(list)
         self._seen: dict[str, Spool] = defaultdict(Spool)
         self._stamps: dict[str, list[Any]] = {}
-        streams = is_device(options.output) or any(map(inputs.is_stream, inputs.names))
-        if not job.model_file or inputs.frames or streams or job.state or (job.shared and not options.resume):
-            return
-        files = map(Path, (job.model_file, *inputs.options.skip_periods))
+        files = map(Path, (str(job.model_file), *inputs.options.skip_periods))
         sums = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
         asked = [value for name, value in vars(options).items() if name not in _UNIMPORTANT]
         key = hashlib.sha256(ascii((__version__, sums, inputs.options, asked, job.watch.shape)).encode())
@@ -66,20 +65,18 @@ class Receipts:
         """The inputs whose receipt is whole, and whose output and all that it came from are unchanged."""
         found = set()
         for place in self._stamps:
-            with suppress(OSError), receipt_path(Path(place)).open("rb") as file:
-                whole = file.read(_SUM) == hashlib.file_digest(file, "sha256").digest()
-                file.seek(_SUM)
-                if whole and file.readline() == self._heading(place):
+            with suppress(OSError, EOFError, zlib.error), gzip.open(receipt_path(Path(place))) as file:
+                if file.readline() == self._heading(place):
+                    file.seek(0, os.SEEK_END)  # This checks the sum.
                     found.update(self._numbers[place])
         return found
 
     def observations(self, places: Iterable[str]) -> Iterator[Observation]:
         for place in dict.fromkeys(places):
-            with receipt_path(Path(place)).open("rb") as file:
-                file.seek(_SUM)
+            with gzip.open(receipt_path(Path(place))) as file:
                 file.readline()
                 for clock, names in map(json.loads, file):
-                    tables = {name: np.load(file, allow_pickle=False) for name in names}
+                    tables = {name: read_array(file, allow_pickle=False) for name in names}
                     yield Observation(Clock(clock), tables).of_inputs(0, 1 << 30, self._numbers[place][0])
 
     def add(self, seen: Observation) -> None:
@@ -92,16 +89,12 @@ class Receipts:
         """Write those of the `finished` outputs that still lack one."""
         for place in self._stamps.keys() & finished:
             (path := receipt_path(Path(place))).parent.mkdir(exist_ok=True)
-            with path.open("w+b") as file:
-                file.write(bytes(_SUM) + self._heading(place))
+            with gzip.open(path, "wb", compresslevel=0) as file:
+                file.write(self._heading(place))
                 for seen in self._seen.pop(place, ()):
                     file.write(_line([seen.clock, list(seen.tables)]))
                     for table in seen.tables.values():
-                        np.save(file, table, allow_pickle=False)
-                file.seek(_SUM)
-                checksum = hashlib.file_digest(file, "sha256").digest()
-                file.seek(0)
-                file.write(checksum)
+                        write_array(file, table, allow_pickle=False)
             del self._stamps[place]
 
 

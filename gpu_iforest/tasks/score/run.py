@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from gpu_iforest import extras
 from gpu_iforest.atomic import replacing
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import DataWarning, InputError
@@ -28,8 +29,8 @@ from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks import paths
 from gpu_iforest.tasks.periods import planned_times
 from gpu_iforest.tasks.score.receipts import Receipts
+from gpu_iforest.tasks.score.result import Summary
 from gpu_iforest.tasks.score.steps import Outputs, Step, steps, verdicts, watch_for
-from gpu_iforest.tasks.score.summary import Summary
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Job:
         self.state: Any = None
         with ExitStack() as stack:
             if self.cluster:
+                extras.require("distributed", "dask")
                 from gpu_iforest.tasks.score.cluster import check_cluster
 
                 check_cluster(self.cluster, inputs, options)
@@ -110,8 +112,8 @@ class Job:
             self.planned = dict.fromkeys(self.planned, self._spare(output))
         self.places = {number: self.planned[name] for number, name in enumerate(inputs.names)}
         self.kept: Any = Spool() if inputs.paths else []
-        receipts = Receipts(self)
-        self.skipped = receipts.current() if self.options.resume else set()
+        receipts = Receipts(self) if self._resumable() else None
+        self.skipped = receipts.current() if receipts and self.options.resume else set()
         due = [number for number in self.places if number not in self.skipped]
         as_given = self.keeps_rows or not state  # Otherwise, nights give the rows of one long file.
         if self.shared and as_given:
@@ -125,8 +127,9 @@ class Job:
                         self.outputs.add(number, table, turned)
                 self.watch.update(seen)
                 self.outputs.reach(max(seen.inputs(), default=0))
-                receipts.add(seen)
-                receipts.save(self.outputs.finished)
+                if receipts:
+                    receipts.add(seen)
+                    receipts.save(self.outputs.finished)
             self.outputs.reach(np.inf)
         # An output without a row is written too. With a state, only a shared one that is not there yet.
         wanted = {self.places[number] for number in due if not state}
@@ -134,19 +137,27 @@ class Job:
         for place in wanted - self.outputs.finished:
             with self._row_writer(place) as writer:
                 writer.write(pa.table(verdicts(np.empty(0), np.empty(0, bool))))
-        receipts.save(wanted)
+        if receipts:
+            receipts.save(wanted)
 
-    def _steps(self, receipts: Receipts) -> Generator[Step, None, None]:
+    def _resumable(self) -> bool:
+        """Whether the job leaves receipts. It must go from files to a folder or, with --resume, to a file."""
+        inputs, options = self.inputs, self.options
+        piped = paths.is_device(options.output) or any(map(inputs.is_stream, inputs.names))
+        files = bool(self.model_file) and not (inputs.frames or piped or self.state)
+        return files and (options.resume or not self.shared)
+
+    def _steps(self, receipts: Receipts | None) -> Generator[Step, None, None]:
         """Score the inputs that are due. Those that are skipped are taken from their receipts meanwhile."""
         parts, behind = [Part(*pair) for pair in enumerate(self.inputs.names)], list[Part]()
         with ExitStack() as stack:
             score = self._score_here
             if self.cluster and len(self.skipped) < len(parts):
-                from gpu_iforest.tasks.score.cluster.pieces import Workers
+                from gpu_iforest.tasks.score.cluster import Workers
 
                 score = stack.enter_context(Workers(self)).submit(parts)
             for skipped, some in groupby(parts, lambda part: part.number in self.skipped):
-                if not skipped:
+                if not (skipped and receipts):
                     yield from score(list(some), behind)
                     continue
                 behind = list(some)

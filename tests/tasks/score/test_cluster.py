@@ -19,7 +19,6 @@ from gpu_iforest.detectors import Settings
 from gpu_iforest.jobs import Cluster, ScoreOptions, fit_files, score_files
 from gpu_iforest.tables import ReadOptions, writers
 from gpu_iforest.tasks.score import cluster as clusters
-from gpu_iforest.tasks.score.cluster import pieces, worker
 from tests.pipeline.test_in_time import steady
 
 ROWS = 6000
@@ -66,7 +65,7 @@ def client():
 @pytest.fixture
 def score(folder, tmp_path, monkeypatch):
     """Runs a job from a folder that the workers are not in, and returns its summary and files."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(clusters, "PIECE_BYTES", 20_000)
     monkeypatch.setattr(writers, "_ROW_GROUP_ROWS", 1000)
     monkeypatch.chdir(folder)
 
@@ -192,7 +191,7 @@ def test_each_worker_is_shown_one_gpu(client, monkeypatch):
     with pytest.raises(InputError, match="some of 0,1"):
         clusters.visible_gpus("2")
     client.wait_for_workers(2)
-    client.register_plugin(worker.OwnGpu(clusters.visible_gpus("all")))
+    client.register_plugin(clusters.OwnGpu(clusters.visible_gpus("all")))
     assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["5", "GPU-7f"]
 
 
@@ -213,9 +212,9 @@ def test_a_cut_among_workers_keeps_the_past(score, client, tmp_path, monkeypatch
     rows = steady(7000, 1, machines).drop(index=range(2990, 3000))
     rows[::way].to_parquet(new, index=False, row_group_size=100 * max(machines, 1))
     fit_files([old], tmp_path / "m.npz", Settings("auto", 9), ReadOptions(by="pump" if machines else None))
-    monkeypatch.setattr(pieces, "PIECE_BYTES", Path(new).stat().st_size // 4)
-    cuts, runs = [], pieces.Workers._cuts
-    monkeypatch.setattr(pieces.Workers, "_cuts", lambda *given: cuts.extend(runs(*given)) or cuts)
+    monkeypatch.setattr(clusters, "PIECE_BYTES", Path(new).stat().st_size // 4)
+    cuts, runs = [], clusters.Workers._cuts
+    monkeypatch.setattr(clusters.Workers, "_cuts", lambda *given: cuts.extend(runs(*given)) or cuts)
     how = {"inputs": [new], "model": tmp_path / "m"}
     assert score(Cluster(client), **how) == score(None, **how)
     assert len(cuts) == (4 if way > 0 else 0)
