@@ -14,8 +14,8 @@ from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.scorer import schema_of
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.names import Names, fold
+from gpu_iforest.tasks.last import apply_last
 from gpu_iforest.tasks.paths import check_model_path, checked_outputs
-from gpu_iforest.tasks.periods import apply_last
 from gpu_iforest.tasks.score.result import Result
 from gpu_iforest.tasks.score.run import Job
 
@@ -96,7 +96,8 @@ class Monitor:
         with Inputs(_tables(data, reading)[0], reading, progress=self._progress) as inputs:
             if file is not None:
                 check_model_path(file, inputs.paths)
-            apply_last(inputs)
+            if reading.last:
+                apply_last(inputs)
             fitted = fit_inputs(inputs, settings or FitOptions.of(flags), options.backend, options.limit)
         if file is not None:
             fitted.save(file, force)
@@ -134,7 +135,8 @@ class Monitor:
         twice = bool(forest or options.report)
         inputs = Inputs(given, reading, schema, self._progress, twice, options.output, options.keep_features)
         with inputs:
-            apply_last(inputs)
+            if reading.last:
+                apply_last(inputs)
             if forest:
                 from gpu_iforest.tasks.fit.training import fit_inputs
 

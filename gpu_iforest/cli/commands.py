@@ -13,12 +13,29 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import get_completion_class
 
-import gpu_iforest
+from gpu_iforest import __version__
 from gpu_iforest.cli import options
 from gpu_iforest.cli.console import STOPPING, Exit, console, handling, plain_failures
 from gpu_iforest.cli.options import COUNT, PATH, all_of, declared, option
+from gpu_iforest.errors import InputError
 from gpu_iforest.methods import METHOD_NAMES
 from gpu_iforest.options import BACKENDS, Cluster, FitOptions, ReadOptions, ScoreOptions
+
+
+def _no_table(context: click.Context, parameter: click.Parameter, path: str) -> str:
+    """Name the commonest slip, which is a table in the model's place."""
+    from gpu_iforest.forest.file import starts_like_model
+    from gpu_iforest.tables.formats import is_table_name
+
+    file = Path(path)
+    if file.is_dir() or (is_table_name(file) and file.is_file() and not starts_like_model(file)):
+        raise InputError(f"{path} is not a gpu_iforest model; the first argument is the file that fit wrote")
+    return path
+
+
+inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+model_argument = click.argument("model", type=PATH, callback=_no_table)
+model_and_inputs = options.together(model_argument, inputs_argument)
 
 
 class _Program(click.Group):
@@ -31,7 +48,7 @@ class _Program(click.Group):
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(gpu_iforest.__version__, prog_name="gpu-iforest")
+@click.version_option(__version__, prog_name="gpu-iforest")
 def cli() -> None:
     """Find anomalies in sensor readings with isolation forests, on a GPU if there is one.
 
@@ -75,7 +92,7 @@ def sample(folder: Path, rows: int, suffix: str, force: bool, seed: int) -> None
 
 
 @cli.command()
-@options.inputs
+@inputs_argument
 @option("-o --output", "MODEL", "The model file to write.", required=True, type=PATH)
 @option("--force", None, "Replace a model that was fitted on over ten times as many rows.")
 @options.fitting
@@ -87,11 +104,13 @@ def fit(inputs: tuple[str, ...], **flags: Any) -> None:
     INPUT is a table (CSV, JSON Lines, .xlsx, Parquet, Arrow or .npy), a folder of them,
     or - for standard input.
     """
-    console.summary(gpu_iforest.Monitor(progress=console).fit(inputs, **flags).fitted)
+    from gpu_iforest.monitor import Monitor
+
+    console.summary(Monitor(progress=console).fit(inputs, **flags).fitted)
 
 
 @cli.command()
-@options.model_and_inputs
+@model_and_inputs
 @all_of(ScoreOptions)
 @options.paging
 @all_of(Cluster)
@@ -102,11 +121,13 @@ def score(model: str, inputs: tuple[str, ...], fail_on_anomaly: bool, **flags: A
     MODEL is a file from fit. INPUT is a table, a folder of them, or - for standard input.
     Each row gets an anomaly_score from 0 to 1, higher for odder, and is_anomaly.
     """
-    _watch(gpu_iforest.Monitor.load(model, progress=console).score, inputs, fail_on_anomaly, flags)
+    from gpu_iforest.monitor import Monitor
+
+    _watch(Monitor.load(model, progress=console).score, inputs, fail_on_anomaly, flags)
 
 
 @cli.command()
-@options.inputs
+@inputs_argument
 @all_of(ScoreOptions, but=("threshold", "resume", "state", "remind"))
 @options.paging
 @options.fitting
@@ -117,7 +138,9 @@ def detect(inputs: tuple[str, ...], fail_on_anomaly: bool, **flags: Any) -> None
     INPUT is a table, a folder of them, or - for standard input.
     A fault that fills much of the input is learnt as normal. To monitor, use fit and then score.
     """
-    _watch(gpu_iforest.Monitor(progress=console).detect, inputs, fail_on_anomaly, flags)
+    from gpu_iforest.monitor import Monitor
+
+    _watch(Monitor(progress=console).detect, inputs, fail_on_anomaly, flags)
 
 
 def _watch(job: Callable[..., Any], inputs: tuple[str, ...], paging: bool, flags: dict[str, Any]) -> None:
@@ -137,7 +160,7 @@ def _watch(job: Callable[..., Any], inputs: tuple[str, ...], paging: bool, flags
 
 
 @cli.command()
-@options.model_and_inputs
+@model_and_inputs
 @option("--row", "N", "The row, from 1, as in source_row and peak_row.", type=COUNT, required=True)
 @options.common
 def explain(model: str, inputs: tuple[str, ...], row: int, **flags: Any) -> None:
@@ -181,13 +204,13 @@ def stream(**flags: Any) -> None:
 
     with handling([signal.SIGINT, *STOPPING], stop_between_rows) as handlers:
         job.run(feed)
-    console.summary(job, stdout_taken=True)
+    console.summary(job.summary, stdout_taken=True)
     if caught:
         sys.exit(128 + caught[0])
 
 
 @cli.command()
-@options.model_and_inputs
+@model_and_inputs
 @option("-k --top k", "K", "Judge the K highest scores.  [default: the number of anomalies]", type=COUNT)
 @option("--miss-cost", "COST", "The cost of a missed row, to find the cheapest threshold.", type=float)
 @option("--false-alarm-cost", "COST", "A false alarm's cost. If one is given, the other is 1.", type=float)
@@ -210,7 +233,7 @@ def evaluate(model: str, inputs: tuple[str, ...], faults: str | None, **flags: A
 
 
 @cli.command()
-@options.inputs
+@inputs_argument
 @option("--method", METHOD_NAMES, "A kind to try.  [default: robust, extended and standard]", multiple=True)
 @declared("trees")
 @option("--samples", "N", "Rows for each tree.  [default: 256]", type=COUNT, multiple=True)
@@ -232,7 +255,7 @@ def compare(inputs: tuple[str, ...], **flags: Any) -> None:
 
 
 @cli.command()
-@options.model
+@model_argument
 @option("-o --output", "FILE", "The .onnx file to write.", required=True, type=PATH)
 @option("--dtype", ("float32", "float64"), "The type of the readings that it takes.", default="float32")
 @options.quiet
@@ -248,7 +271,7 @@ def export(model: str, output: str, dtype: str) -> None:
     refuse_overwriting([output], [], model)
     require_place(output)
     if Path(output).suffix.lower() != ".onnx":
-        raise gpu_iforest.InputError(f"-o names the ONNX file, such as model.onnx; got {output}")
+        raise InputError(f"-o names the ONNX file, such as model.onnx; got {output}")
     loaded = Model.load(model)
     to_onnx(loaded, output, dtype)
     order = f", in this order: {', '.join(loaded.names)}" if loaded.names else ""
@@ -256,7 +279,7 @@ def export(model: str, output: str, dtype: str) -> None:
 
 
 @cli.command()
-@options.model_and_inputs
+@model_and_inputs
 @option("--require", BACKENDS[1:], "Fail if this backend can't run.", multiple=True)
 @options.common
 def parity(model: str, inputs: tuple[str, ...], require: tuple[str, ...], **flags: Any) -> None:

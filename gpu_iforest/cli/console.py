@@ -70,6 +70,10 @@ class Console:
         self._stage, self._shown = "", 0.0
         self._when_told: list[Callable[[], None]] = []
 
+    def switch(self, context: Any, option: Any, on: bool) -> None:
+        """Click's callback for --quiet and --json, which no command needs to see."""
+        setattr(self, option.name, on)
+
     @contextmanager
     def holding(self, silent: bool) -> Iterator[None]:
         """Keep messages back, so that pages come first. If `silent`, lines of progress are dropped too."""

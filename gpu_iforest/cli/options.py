@@ -3,13 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import click
 
 from gpu_iforest.cli.console import console
-from gpu_iforest.errors import InputError
 from gpu_iforest.options import FLAGS, FitOptions, ReadOptions, as_flag
 
 Decorator = Callable[[Any], Any]
@@ -67,31 +65,11 @@ def _level(text: str) -> int | str:
     return word if word == "auto" else int(word)
 
 
-def _model(context: click.Context, parameter: click.Parameter, path: str) -> str:
-    """Name the commonest slip, which is a table in the model's place."""
-    from gpu_iforest.forest.file import starts_like_model
-    from gpu_iforest.tables.formats import is_table_name
-
-    file = Path(path)
-    if file.is_dir() or (is_table_name(file) and file.is_file() and not starts_like_model(file)):
-        raise InputError(f"{path} is not a gpu_iforest model; the first argument is the file that fit wrote")
-    return path
-
-
-def _of_console(flag: str, text: str) -> Decorator:
-    """A switch that is the console's, and not the command's."""
-    return option(
-        flag, None, text, expose_value=False, callback=lambda _, own, on: setattr(console, own.name, on)
-    )
-
-
 _TYPES = {"contamination": _share, "extension_level": _level}
+_OF_CONSOLE = {"expose_value": False, "callback": console.switch}
 
-inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
-model = click.argument("model", type=PATH, callback=_model)
-model_and_inputs = together(model, inputs)
-as_json = _of_console("--json as_json", "Print the summary as JSON.")
-quiet = _of_console("-q --quiet", "Print only findings, warnings and errors.")
+as_json = option("--json as_json", None, "Print the summary as JSON.", **_OF_CONSOLE)
+quiet = option("-q --quiet", None, "Print only findings, warnings and errors.", **_OF_CONSOLE)
 paging = option(
     "--fail-on-anomaly", None, "Exit with 3 when a sensor's trouble pages, or with 4 when blindness does."
 )

@@ -1,7 +1,7 @@
 """All of a job's inputs as one series: oldest first, and in blocks that are worth a call to the forests."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -204,7 +204,7 @@ class Series:
         if clock is Clock.NONE and batch.source.options.settle:
             raise InputError(f"{batch.source.name}: --settle needs times; name their column with --time")
         planned = np.zeros(count, bool)
-        for spans in self.periods(batch.source):
+        for spans in self._periods_of(batch.source):
             planned |= spans.holds(batch)
         return Readings(
             batch.features,
@@ -229,12 +229,29 @@ class Series:
         self._held.pop(UNSEEN, None)
         return batch
 
-    def periods(self, source: Source) -> list[Spans]:
+    def _periods_of(self, source: Source) -> list[Spans]:
         """Those of --skip-periods as they apply to an input, each prolonged by --settle."""
         if self._periods and self._spans[0] is not source:
             settle = settling_time(source.options.settle)
             self._spans = source, [each.of(source).prolonged(settle) for each in self._periods]
         return self._spans[1]
+
+    def planned_times(self) -> list[np.ndarray]:
+        """Each group's (periods, 2) int64 times of those, on the clock of the latest input with rows."""
+        inputs, found = self._inputs, [np.empty((0, 2), np.int64)] * len(self._groups.numbers)
+        for name in reversed(inputs.given if self._periods else ()):
+            with suppress(InputError), closing(inputs.batches(name)) as batches:
+                if name in inputs.faults or (batch := next(batches, None)) is None:
+                    continue
+                for spans in (each for each in self._periods_of(batch.source) if each.timed):
+                    times = batch.parsed_times
+                    zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
+                    ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
+                    shared = (spans.groups == "") | (not batch.source.by)
+                    for group, number in self._groups.numbers.items():
+                        found[number] = np.r_[found[number], ends[shared | (spans.groups == group)]]
+                break
+        return found
 
 
 def settling_time(interval: str | None) -> int:

@@ -1,7 +1,7 @@
 """Comparing methods on files. This needs scikit-learn."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from gpu_iforest.pipeline.readings import Groups, Series, settling_time
 from gpu_iforest.review.stability import Comparison, Trials, compare_rows
 from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tasks.fit.sample import Sample
-from gpu_iforest.tasks.periods import opened
+from gpu_iforest.tasks.last import opened
 
 
-def compare_files(names: Any, reading: ReadOptions, trials: Trials, progress: Progress) -> Comparison:
+def compare_files(
+    names: Sequence[str], reading: ReadOptions, trials: Trials, progress: Progress
+) -> Comparison:
     """Compare methods on the inputs' rows, or on an even sample if they are more than a fit would take."""
     if reading.by:
         raise InputError("compare fits single forests: leave out --by, and give it one group's rows")

@@ -22,7 +22,7 @@ from gpu_iforest.tables import Batch
 from gpu_iforest.tables.columns.labels import LabelReader, Labels
 from gpu_iforest.tables.names import Names
 from gpu_iforest.tables.periods import Periods, Spans
-from gpu_iforest.tasks.periods import opened, planned_times
+from gpu_iforest.tasks.last import opened
 from gpu_iforest.tasks.score.steps import watch_for
 from gpu_iforest.wording import counted
 
@@ -79,19 +79,23 @@ class Judge:
     """
 
     def __init__(
-        self, scorer: Scorer, inputs: Inputs, options: ScoreOptions, known: Periods | Callable[[Batch], Any]
+        self,
+        scorer: Scorer,
+        inputs: Inputs,
+        options: ScoreOptions,
+        known: Periods | Callable[[Batch], np.ndarray],
     ) -> None:
         self._scorer, self._options, self._known = scorer, options, known
         self._spans: dict[int, Spans] = {}
         self._watch = watch_for(scorer, inputs.options, options)
         self._watch.begin(inputs.names)
         self._blocks: list[_Rows] = []
-        for block in scorer.through(inputs, scorer.series(inputs)):
+        for block in scorer.through(inputs, series := scorer.series(inputs)):
             self._watch.update(self._watch.observe(block))
             self._add(block)
         if not self._blocks:
             raise InputError("there is no row to judge the model on")
-        self._watch.finish(planned_times(inputs, scorer.groups))
+        self._watch.finish(series.planned_times())
 
     def _add(self, block: Scored) -> None:
         readings, known, watch = block.readings, self._known, self._watch

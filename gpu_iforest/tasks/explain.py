@@ -17,7 +17,7 @@ from gpu_iforest.review.tracing import Trace, trace
 from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tables.cells.arrays import trimmed
 from gpu_iforest.tables.names import group_codes
-from gpu_iforest.tasks.periods import opened
+from gpu_iforest.tasks.last import opened
 from gpu_iforest.wording import aligned, counted
 
 

@@ -13,7 +13,7 @@ from gpu_iforest.pipeline.inputs import Progress
 from gpu_iforest.pipeline.prepare import Run
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tasks.periods import opened
+from gpu_iforest.tasks.last import opened
 from gpu_iforest.wording import counted
 
 ORACLE = "numpy"

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +48,28 @@ def _saved_state(path: str) -> Model | None:
     return model
 
 
-class StreamJob:
-    """Answers a feed on standard output. It goes on from `options.state`, or else grows a fresh `forest`.
+@dataclass
+class Streamed:
+    """What a run did. Rows have no score in the warm-up, or when they have no reading."""
 
-    Rows have no score in the warm-up, or when they have no reading.
-    """
+    rows: int = 0
+    scored: int = 0
+    alerts: int = 0
+    threshold: float | None = None
+    state: str | None = None
+    bad_cells: Counter[str] = field(default_factory=Counter)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def lines(self) -> list[str]:
+        line = f"Scored {self.scored:,} of {counted(self.rows, 'row')}: {counted(self.alerts, 'alert')}."
+        line += " The warm-up is not over." * (self.threshold is None)
+        return [line, *bad_cell_lines(self.bad_cells)]
+
+
+class StreamJob:
+    """Answers a feed on standard output. It goes on from `options.state`, or else grows a fresh `forest`."""
 
     def __init__(
         self, forest: FitOptions, options: ScoreOptions, reading: ReadOptions, progress: Progress
@@ -63,18 +80,9 @@ class StreamJob:
             saved.detector.settings if saved else settings_of(replace(forest, method="streaming"))
         )
         self._stream: Stream | None = None
-        self._facts: dict[str, Any] = {"rows": 0, "scored": 0, "alerts": 0, "threshold": None, "state": None}
-        self._bad_cells = Counter[str]()
+        self.summary = Streamed()
         backends.require(options.backend)
         check_limits(self._settings, *[saved.features] if saved else [])
-
-    def to_dict(self) -> dict[str, Any]:
-        return self._facts | {"bad_cells": self._bad_cells}
-
-    def lines(self) -> list[str]:
-        rows, scored, alerts, threshold, _ = self._facts.values()
-        line = f"Scored {scored:,} of {counted(rows, 'row')}: {counted(alerts, 'alert')}."
-        return [line + " The warm-up is not over." * (threshold is None), *bad_cell_lines(self._bad_cells)]
 
     def refuse_changes(self, typed: dict[str, Any]) -> None:
         """A state goes on as it began, so a flag that says otherwise must not be ignored in silence."""
@@ -118,7 +126,7 @@ class StreamJob:
             self._stream = Stream.resumed(saved.detector, source.features)
         else:
             self._stream = Stream(self._settings, len(source.features), source.features)
-        shown, settle = self._facts["rows"], settling_time(source.options.settle)
+        shown, settle = self.summary.rows, settling_time(source.options.settle)
         series = Series(Inputs([STANDARD_STREAM], reading), Groups([""]), "", carried=True)
         everything, healthy = (Preparer(source.schema.stepped_features, 0, settle) for _ in range(2))
         with closing(source.batches(keep_features=True)) as batches:
@@ -129,22 +137,22 @@ class StreamJob:
                     taught = healthy.prepare(rows, labels.read(batch) == 1).measured
                     faulty = (np.isnan(taught) & ~np.isnan(readings)).any(axis=1)
                 scores, alerts = self._stream.score_and_learn(readings, self._options.backend, faulty=faulty)
-                self._bad_cells.update(batch.bad_cells)
+                self.summary.bad_cells.update(batch.bad_cells)
                 new = int(np.searchsorted(batch.rows, shown, "right"))
                 self._answer(batch.table[new:], scores[new:], alerts[new:])
                 if self._stream.detector is not None and self._stream.ready:
-                    self._facts["threshold"] = self._stream.detector.threshold
+                    self.summary.threshold = self._stream.detector.threshold
 
     def _answer_unscored(self, table: pa.Table) -> None:
-        if not self._facts["rows"]:  # The warm-up may take hours to tell which columns are sensors.
+        if not self.summary.rows:  # The warm-up may take hours to tell which columns are sensors.
             chosen = Names(table.column_names).find_all(self._reading.columns, "--columns")
             check_limits(self._settings, len(chosen) or table.num_columns)
         self._answer(table, np.full(len(table), np.nan), np.zeros(len(table), bool))
 
     def _answer(self, table: pa.Table, scores: np.ndarray, alerts: np.ndarray) -> None:
-        self._facts["rows"] += len(table)
-        self._facts["scored"] += int(np.sum(~np.isnan(scores)))
-        self._facts["alerts"] += int(alerts.sum())
+        self.summary.rows += len(table)
+        self.summary.scored += int(np.sum(~np.isnan(scores)))
+        self.summary.alerts += int(alerts.sum())
         table = with_columns(table, verdicts(scores, alerts))
         self._writer.write(table.filter(to_arrow(alerts)) if self._options.only_anomalies else table)
         self._writer.finish()
@@ -157,5 +165,5 @@ class StreamJob:
         names = list(schema.features) if schema.named else None
         fresh = Model({"": self._stream.state()}, names, None, {"schema": schema.to_dict()})
         (replace(self._saved, detectors=fresh.detectors) if self._saved else fresh).save(path)
-        self._facts["state"] = path
+        self.summary.state = path
         self._progress.say(f"Saved the state to {path}.")

@@ -27,7 +27,6 @@ from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tasks.fit.sample import LabelledSample, Sample
 from gpu_iforest.tasks.fit.stretches import StretchSample
-from gpu_iforest.tasks.periods import planned_times
 
 FORWARDS = 0.9  # In time order, at least this share of rows are later than the one before.
 
@@ -58,7 +57,7 @@ class TrainingRows:
         for readings in blocks:
             self._add(readings, readings.gathered(self.labels.read) if inputs.options.label else None)
         self.labels.finish()
-        self.planned = planned_times(inputs, self.groups)
+        self.planned = Series(inputs, self.groups, "").planned_times()
 
     @property
     def schema(self) -> Schema:
@@ -97,10 +96,10 @@ class TrainingRows:
         runs, features = block.runs, block.features.T[:, block.own].T
         self.sample.add(block, self._columns(block, features))
         self.habits.add(block)
-        for group, span in runs.slices():
-            own = features[span]
-            ends = [np.fmin.reduce(own), np.fmax.reduce(own), *self.extremes.get(group, ())]
-            self.extremes[group] = np.stack([np.fmin.reduce(ends), np.fmax.reduce(ends)], dtype=float)
+        lows, highs = (end.reduceat(features.T, runs.bounds[:-1], axis=1).T for end in (np.fmin, np.fmax))
+        for group, low, high in zip(runs.groups.tolist(), lows, highs, strict=True):
+            before = self.extremes.get(group, (low, high))
+            self.extremes[group] = np.stack([np.fmin(low, before[0]), np.fmax(high, before[1])], dtype=float)
         labels = np.zeros(len(features), np.int8)
         if truth is not None and self.inputs.options.steer:
             whole, truth = self._preparers[1].prepare(readings), runs.gathered(truth)
@@ -127,7 +126,9 @@ class TrainingRows:
     def against_temporal(self) -> str | None:
         """Why --method auto can't choose the temporal forest, in words that follow "because".
 
-        A fleet has one kind. Some of its groups may be short, if the long ones hold most of the rows.
+        In a fleet, a short group needs only 64 rows with a past, if the long groups hold most of the rows.
+        A group with fewer, or out of order, makes the fleet robust. So do over 16,384 sensors in all, to
+        bound the memory.
         """
         if not self.healthy:  # It sets its limits by the rows' worst spells, faults included.
             return "the rows may hold lasting faults, which the temporal forest would learn"

@@ -99,5 +99,10 @@ class LabelledSample:
 
     def take(self) -> dict[int, Labelled]:
         """The labelled rows of each group that has some, once every batch has been added."""
-        taken = [{group: spaced(rows, KNOWN_ROWS) for group, rows in each.take()} for each in self._samples]
-        return {at: Labelled(*(each.get(at, self._none) for each in taken)) for at in taken[0] | taken[1]}
+        normal, anomalies = (
+            {group: spaced(rows, KNOWN_ROWS) for group, rows in sample.take()} for sample in self._samples
+        )
+        return {
+            group: Labelled(normal.get(group, self._none), anomalies.get(group, self._none))
+            for group in normal | anomalies
+        }

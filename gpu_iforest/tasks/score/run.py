@@ -27,7 +27,6 @@ from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
 from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks import paths
-from gpu_iforest.tasks.periods import planned_times
 from gpu_iforest.tasks.score.receipts import Receipts
 from gpu_iforest.tasks.score.result import Summary
 from gpu_iforest.tasks.score.steps import Outputs, Step, steps, verdicts, watch_for
@@ -93,7 +92,7 @@ class Job:
         idle = bool(state) and not watch.tally.by_input["rows"].total()
         expects = not (inputs.faults or (state and state.has_seen) or (idle and state.has_clock))
         waited = state.waited_until(watch) if state else NO_TIME
-        watch.finish(planned_times(inputs, self.scorer.groups), waited, bool(state), expects)
+        watch.finish(self.scorer.series(inputs).planned_times(), waited, bool(state), expects)
         for fault in inputs.faults.values():
             inputs.progress.failed(fault)
         self.summary = Summary(self, time.perf_counter() - started)

@@ -1,8 +1,8 @@
-"""The flags that pick times, where they need more than one input's rows: --last and --skip-periods."""
+"""Opening inputs with --last, which counts back from the latest row of them all."""
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +25,8 @@ def opened(
 ) -> Iterator[Inputs]:
     """Inputs in time order and with --last applied, for a task that stops at a bad one."""
     with Inputs(names, reading, schema, progress) as inputs:
-        apply_last(inputs)
+        if reading.last:
+            apply_last(inputs)
         inputs.survey(strict=True)
         yield inputs
 
@@ -33,13 +34,12 @@ def opened(
 def apply_last(inputs: Inputs) -> None:
     """Turn --last into the --since that it stands for. That takes a reading of the times alone."""
     options = inputs.options
-    if not options.last:
-        return
     if options.since:
         raise InputError("--last and --since both say where to start; give one of them")
     if any(map(inputs.is_stream, inputs.names)):
         raise InputError("--last needs files, as the latest row of a stream is unknown; give --since")
-    length, filled = parse_interval(options.last, "--last"), (inputs.schema or Schema(())).fill(options)
+    length = parse_interval(str(options.last), "--last")
+    filled = (inputs.schema or Schema(())).fill(options)
     plain = ReadOptions.of(vars(filled) | dict.fromkeys(_OF_ROWS))
     groups, coverage = Groups([] if plain.by else [""], learning=True), Coverage()
     known = {name: getattr(inputs.schema, name) for name in _OF_CLOCK if inputs.schema}
@@ -67,21 +67,3 @@ def apply_last(inputs: Inputs) -> None:
     zone = "Z" * (clock is Clock.UTC)
     since = f"{np.datetime64(start, 'us')}{zone}" if clock.dated else f"{start / SECOND:.6f}"
     inputs.reread(replace(options, last=None, since=since))
-
-
-def planned_times(inputs: Inputs, groups: Groups) -> list[np.ndarray]:
-    """Each group's (periods, 2) int64 times of --skip-periods, on the clock of the latest input with rows."""
-    found = [np.empty((0, 2), np.int64)] * len(groups.numbers)
-    for name in reversed(inputs.given if inputs.options.skip_periods else ()):
-        with suppress(InputError), closing(inputs.batches(name)) as batches:
-            if name in inputs.faults or (batch := next(batches, None)) is None:
-                continue
-            for spans in filter(lambda each: each.timed, Series(inputs, groups, "").periods(batch.source)):
-                times = batch.parsed_times
-                zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
-                ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
-                shared = (spans.groups == "") | (not batch.source.by)
-                for group, number in groups.numbers.items():
-                    found[number] = np.r_[found[number], ends[shared | (spans.groups == group)]]
-            break
-    return found
