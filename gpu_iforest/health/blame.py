@@ -7,29 +7,36 @@ records is blamed too, if such a chart is past one. A gross reading is blamed wh
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_iforest.arrays import rows_at
+from gpu_iforest.detectors import Detector
+from gpu_iforest.health.attribution import MOST, reference_range
 from gpu_iforest.health.charts import (
     CHUNK_CELLS,
     JUMP,
+    LEVEL,
     LEVELS,
     LONG,
+    LONG_LEVEL,
+    LONG_MISS,
+    MISS,
     MISSES,
     MOVEMENT,
     SEVERAL,
     SHORT,
+    SHORT_LEVEL,
+    SHORT_MISS,
     SINGLE,
     Charts,
-    drawn,
     earlier,
     summed,
 )
 from gpu_iforest.pipeline.pace import DROPOUT_TIME
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import LOOKBACK, Scored, Scorer
-from gpu_iforest.review.severity import MOST, reference_range
 from gpu_iforest.tables import Batch, texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
@@ -64,17 +71,32 @@ BLAME = np.dtype(
 """
 
 
-def together(step: np.ndarray) -> np.ndarray:
+def together(step: np.ndarray | int) -> np.ndarray:
     """The time within which troubles are one: 32 rows, or six hours if that is less."""
     return np.maximum(np.minimum(LONG * step, DROPOUT_TIME), step)
+
+
+class _Look(NamedTuple):
+    """Places that get a close look. Each array has them last, after the charts and the features."""
+
+    at: np.ndarray
+    streaks: np.ndarray
+    values: np.ndarray
+    readings: np.ndarray
+    gross: np.ndarray
+    again: np.ndarray  # A chart of one row was past its limit in one of the two rows before.
+    jumps: np.ndarray  # after a calm, in the level or in the miss
+
+
+_Blamed = tuple[_Look, np.ndarray, np.ndarray, np.ndarray]
+"""For each blame: its look, its feature, which charts are past their limits, and each over its record."""
 
 
 class Blamer:
     """Finds a block's blames, in time order within each group."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer, self._steps = scorer, scorer.paces.step
-        each = zip(scorer.detectors, scorer.model.references, self._steps.tolist(), strict=True)
+        each = zip(scorer.detectors, scorer.model.references, scorer.paces.step.tolist(), strict=True)
         self._charts = [Charts(*parts) for parts in each]
         first, states = scorer.detectors[0], scorer.schema.state_features
         fenced = first.splits_readings and first.forest.envelope is not None
@@ -84,22 +106,37 @@ class Blamer:
         )
 
     def blames(self, block: Scored) -> np.ndarray:
-        streaks = np.zeros(len(block.alerts), np.int64)
+        streaks, found = np.zeros(len(block.alerts), np.int64), [np.empty(0, BLAME)]
         streaks[block.alerting] = block.streaks
         with np.errstate(all="ignore"):
             at = block.alerting if self._gross_alerts else np.flatnonzero(block.alerts | self._gross(block))
-            rows = np.cumsum(np.minimum(np.diff(at, prepend=0), LOOKBACK))
-            chunks = np.flatnonzero(np.diff(rows // max(CHUNK_CELLS // len(self._sensors), 8 * LOOKBACK))) + 1
-            screened = [
-                self._screened(block, part, streaks[part]) for part in np.split(at, chunks) if len(at)
-            ]
-            found = [np.empty(0, BLAME)]
-            if screened:
-                at, *evidence = (np.concatenate(each, axis=-1) for each in zip(*screened, strict=True))
-                for group, span in Runs.of(block.runs.groups[block.runs.run_at(at)]).slices():
-                    own = (each[..., span] for each in evidence)
-                    found.append(self._blamed(block, self._charts[group], at[span], streaks[at[span]], *own))
+            chance = (streaks[at] > 0) & (streaks[at] < SHORT)
+            if chance.sum() * LONG < len(streaks):  # Where they are dense, drawing the charts is as quick.
+                chance[chance] = ~self._stand_out(block, at[chance])
+                at = at[~chance]
+            for charts, span in self._by_group(block, at):
+                looks = [_look(block, charts, part, streaks[part]) for part in _chunks(at[span], charts)]
+                look = _Look(*(np.concatenate(each, axis=-1) for each in zip(*looks, strict=True)))
+                if len(look.at):
+                    found.append(self._told(block, charts, _blamed(charts, look)))
         return np.concatenate(found)
+
+    def _stand_out(self, block: Scored, at: np.ndarray) -> np.ndarray:
+        """Whether a chart of one row may be past its limit, which spares most chance alerts the rest."""
+        readings = block.features.T.take(_latest_rows(block, at, LONG + 1), axis=1)
+        now, recent = readings[..., 0].T, readings[..., 1:].mean(axis=-1, dtype=float).T
+        found = np.isnan(recent) & ~np.isnan(now)
+        for charts, span in self._by_group(block, at):
+            scaled, filled = charts.scaled(now[span])
+            jumps = scaled - ((recent[span] - charts.median) * charts.scale).T
+            values = np.array([scaled, charts.misses(filled, np.empty_like(filled)), jumps])
+            found[span] |= _outside(values, charts.limits[:, SINGLE]).any(axis=0).T
+            found[span] |= charts.gross[0].outside(now[span])
+        return found.any(axis=1)
+
+    def _by_group(self, block: Scored, at: np.ndarray) -> list[tuple[Charts, slice]]:
+        runs = Runs.of(block.runs.groups[block.runs.run_at(at)])
+        return [(self._charts[group], span) for group, span in runs.slices()]
 
     def _gross(self, block: Scored) -> np.ndarray:
         """The places with a gross reading. Trees alone score one like a reading at the edge of the data."""
@@ -109,171 +146,141 @@ class Blamer:
             found[run.span] = (far.outside(run.rows) | whole.outside(run.rows)).any(axis=1)
         return found
 
-    def _screened(self, block: Scored, at: np.ndarray, streaks: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Of some places, those that need a closer look, with their charts, gross readings and new jumps.
-
-        In a long run of alerts, that is every 32nd row and each at which a chart newly passes its limit,
-        or a miss slips that far from its recent mean.
-        """
-        rows, places, groups = block.with_pasts(at, LOOKBACK)
-        readings = rows_at(block.features, rows)
-        readings[rows < 0] = np.nan
-        spans = [(self._charts[group], span) for group, span in Runs.of(groups).slices()]
-        pairs = [charts.scaled(readings[span]) for charts, span in spans]
-        scaled, filled = pairs[0] if len(pairs) == 1 else map(np.hstack, zip(*pairs, strict=True))
-        values = drawn(scaled, filled, block.fresh[rows] & (rows >= 0))
-        over = np.empty((len(values) + 1, *scaled.shape), bool)
-        unalerted, slips, further = np.zeros(len(rows), bool), np.empty_like(over[:2]), over[SINGLE]
-        unalerted[places] = streaks == 0
-        for charts, span in spans:
-            own, (far, whole) = values[..., span], charts.gross
-            charts.misses(own[LEVELS], own[MISSES])
-            if charts.reference.movement is not None:
-                own[MOVEMENT] -= charts.reference.movement[:, None]
-            over[:-1, :, span] = _outside(own, charts.limits)
-            further[..., span] = [_outside(own[c], charts.lone_limits[:, k]) for k, c in enumerate(SINGLE)]
-            slip = own[3] - earlier(own[5], 1, np.nan)  # A related sensor's drift makes no difference to it.
-            slips[..., span] = _outside(slip, np.stack([charts.limits[:, 3], charts.lone_limits[:, 1]], 1))
-            over[-1, :, span] = far.outside(readings[span]).T
-            if not self._gross_alerts:
-                over[-1, :, span] |= whole.outside(readings[span]).T & unalerted[span]
-        again = earlier(summed(np.logical_or.reduce(over[SINGLE]), 1, 2), 1, False)  # two rows in three
-        over[SINGLE] &= again | further
-        steps = self._steps[groups[places]]
-        lasting = streaks >= LASTING
-        if not (lasting.any() or over.any()):
-            return at[:0], values[..., :0], *over[:3, :, :0]
-        new, changing = np.zeros_like(over), over.any(axis=-1) & ~over.all(axis=-1)
-        new[changing] = over[changing] & ~earlier(summed(over[changing], 1, LONG), 1, False)
-        since = block.steps[at]  # It is negative if unknown, or if the clock went back.
-        due = (streaks <= LASTING) | (since < 0) | (block.times[at] % (LONG * steps) < since)
-        within = (together(self._steps) // self._steps)[groups[places]]
-        jumped = _without_echoes(values, over) | slips[1] & over[3]
-        beats = np.where(block.fresh[rows], np.abs(block.apart[rows]) // self._steps[groups], 1)
-        calm = places, within, np.cumsum(np.clip(beats, 1, LONG))
-        jumps = _new_jumps(jumped, *calm) | _new_jumps(jumped | over[-1], *calm) | _new_jumps(slips[1], *calm)
-        new[3] |= slips[0]
-        due |= np.take(new.any(axis=(0, 1)), places) | jumps.any(axis=0)
-        due &= lasting | np.take(over.any(axis=(0, 1)), places)
-        kept = places[due]
-        return at[due], values[..., kept], over[-1][:, kept], jumps[:, due], again[:, kept]
-
-    def _blamed(
-        self,
-        block: Scored,
-        charts: Charts,
-        at: np.ndarray,
-        streaks: np.ndarray,
-        values: np.ndarray,
-        gross: np.ndarray,
-        jumps: np.ndarray,
-        again: np.ndarray,
-    ) -> np.ndarray:
-        """The blames of some of one group's places, from their (CHARTS, features, places) charts."""
-        readings = block.features[at + block.shifts[block.runs.run_at(at)]].T
-        charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
-        values[:, np.isnan(readings)] = np.nan
-        slips = np.zeros_like(values[MISSES])
-        slips[0] = values[3] - values[5]
-        values[MISSES], slips = _own_misses(charts, values[MISSES]), _own_misses(charts, slips)[0]
-        agreed = ~_outside(values[5] - values[3] / LONG, charts.records[:, 5])  # with the others, until now
-        # A sensor that has long been off is no witness of another's level, but still is of a sudden slip.
-        slipped = _outside(slips, charts.lone_limits[:, 1]) & jumps & agreed & ~agreed.all(axis=0)
-        values[3] = np.where(slipped, slips, values[3] * (~slipped.any(axis=0) | ~agreed))
-        past, odd = (_ratios(values, bounds) for bounds in (charts.limits, charts.records))
-        oddest = odd.max(axis=0)  # Just after a recovery, the alerts that go on are still that sensor's.
-        for means in (LEVELS, MISSES):  # They only remember a trouble once the latest rows are within half.
-            gone = values[means][:-1] / values[means][1:] < 0.5
-            gone[1] |= gone[0]
-            past[means][1:] *= ~gone
-            odd[means][1:] *= ~gone
-        past[SEVERAL] *= streaks >= SHORT
-        past[SINGLE] *= again | (alone := _outside(values[SINGLE], charts.lone_limits))
-        recent = values[0] - values[JUMP]
-        was_odd = _ratios(recent[None], charts.records[:, 2:3])[0] > 1
-        recovers = was_odd & (np.abs(values[0]) < np.abs(recent)) & (past[0] <= 1) & ~gross
-        past[JUMP, recovers] = odd[JUMP, recovers] = 0
-        noisy = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0)
-        usual = np.zeros(len(gross)) if charts.reference.movement is None else charts.reference.movement
-        moved = np.square(values[MOVEMENT] + usual[:, None])
-        noise = noisy & (np.abs(values[JUMP]) < SUDDEN * moved)  # An earlier spike makes too little of it.
-        jumps &= ((past[JUMP] > 1) | agreed & alone[1]) & ~noise | gross & ~was_odd
-        noisy &= ~gross
-        lasting = streaks >= max(LASTING, min(charts.detector.calibration.run, LASTING + SHORT))
-        lasting = lasting & (odd[SEVERAL].max(axis=0) > (charts.reference.records is not None))
-        leading = lasting & (oddest == oddest.max(axis=0))
-        row, feature = np.nonzero((gross | (streaks > 0) & (past.max(axis=0) > 1) | leading).T)
-        values, past, odd = (each[:, feature, row] for each in (values, past, odd))
-        gross, jumps, noisy, moved = (each[feature, row] for each in (gross, jumps, noisy, moved))
-
-        # Each blame is told by its miss if it has one, else by its level, unless it has only jumped.
-        scale, sigmas = charts.scale[feature], (charts.deviations * charts.scale)[:, feature]
-        level, miss = (
-            _severity(values[chart][0], values[chart][1], sigma)
-            for chart, sigma in zip((LEVELS, MISSES), sigmas, strict=True)
-        )
-        jumped = (past[JUMP] > 1) & (past[:MOVEMENT].max(axis=0) <= 1)
-        off = np.where(jumped, values[JUMP], np.where(odd[MISSES].max(axis=0) > 1, values[3], values[0]))
-        found, places = block.table(BLAME, at[row]), at[row]
-        seen = readings[feature, row].astype(np.float64)
-        low, high = reference_range(charts.detector)[:, feature]
-        expected = charts.detector.usual[1, feature] + (values[0] - off) / scale
+    def _told(self, block: Scored, charts: Charts, blamed: _Blamed) -> np.ndarray:
+        """Tell each blame by its miss if it has one, else by its level, unless it has only jumped."""
+        look, feature, past, odd = blamed
+        detector, values, found = charts.detector, look.values, block.table(BLAME, look.at)
+        scale, median, each = charts.scale[feature], detector.usual[1, feature], np.arange(len(feature))
+        seen = look.readings.astype(np.float64)
+        low, high = reference_range(detector)[:, feature]
+        jumped = past[JUMP] & ~past[:MOVEMENT].any(axis=0)
+        off = values[np.select([jumped, (odd[MISSES] > 1).any(axis=0)], [JUMP, MISS], LEVEL), each]
+        expected = median + (values[LEVEL] - off) / scale
         known = np.clip(expected, low, high)  # Another sensor's fault may make a wild prediction.
-        known = np.where((known != expected) & (odd[0] > 1), charts.detector.usual[1, feature], known)
+        known = np.where((known != expected) & (odd[LEVEL] > 1), median, known)
         expected = np.where(jumped | (known == seen), expected, known)
+        sigmas = charts.deviations[:, feature] * scale
+        severity = np.fmax(*_severity(values[[LEVEL, MISS]], values[[SHORT_LEVEL, SHORT_MISS]], sigmas))
+        severity = np.fmax(severity, jumped * np.abs(off) / charts.records[2, JUMP, feature])
+        severity *= np.fmax(np.abs(seen - median) * scale / charts.furthest[feature], 1)  # beyond the charts
+        found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, look.jumps
         found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
-        leap = np.where(jumped, np.abs(off) / charts.records[2, JUMP, feature], 0)
-        uncharted = np.abs(seen - charts.detector.usual[1, feature]) * scale / charts.furthest[feature]
-        found["severity"] = np.fmax.reduce([level, miss, leap]) * np.fmax(uncharted, 1)
-        found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, jumps
-        self._in_own_units(found, block, charts, places, feature, expected)
-        if charts.reference.movement is not None:
-            still = (odd[MOVEMENT] > 1) & (values[MOVEMENT] < 0) & ~gross
-            moves = (still | noisy & (odd[[2, 5]].max(axis=0) < odd[MOVEMENT])) & ~jumps
-            spread = (
-                np.abs(found["reading"] - found["expected"]) / np.abs(seen - expected)
-                if charts.detector.context
-                else 1
-            )
-            found["trouble"][moves] = np.where(still, Trouble.STILL, Trouble.NOISY)[moves]
-            found["expected"][moves] = (np.square(usual[feature]) / scale * spread)[moves]
-            found["reading"][moves] = (moved / scale * spread)[moves]
-            found["severity"][moves] = np.where(still, odd[MOVEMENT] * SUDDEN, moved / sigmas[0])[moves]
-        found["severity"] = np.minimum(np.nan_to_num(found["severity"]), MOST)
-        second = jumps & ~(gross | alone[:, feature, row].any(axis=0))
-        ago = np.where(jumps | (streaks[row] > LASTING), 1 + second, np.maximum(streaks[row], 1))
-        found["time"] = found["until"] = block.times[places]
-        found["since"] = found["time"] - (ago - 1) * charts.step
+        found["time"] = found["until"] = block.times[look.at]
+        began = np.where(look.jumps | (look.streaks > LASTING), 0, np.maximum(look.streaks - 1, 0))
+        found["since"] = found["time"] - began * charts.step
+
+        rows, unit = block.measured[look.at], 1 / scale
+        reading = rows[each, found["sensor"]]
+        if detector.context:
+            own = detector.context.readings(rows, expected[:, None])[each, feature]
+            expected, unit = own, unit * np.abs((reading - own) / (seen - expected))
+        found["rounding"] = _rounding(block, detector, look.at, feature, np.abs(reading - expected))
+
+        usual, moves = charts.movement[feature], (odd[MOVEMENT] > 1) & ~look.jumps & ~look.gross
+        moved = np.square(values[MOVEMENT] + usual)
+        still = moves & (values[MOVEMENT] < 0)
+        noisy = moves & ~still & (odd[MOVEMENT] > odd[[LONG_LEVEL, LONG_MISS]].max(axis=0))
+        found["trouble"][still], found["trouble"][noisy] = Trouble.STILL, Trouble.NOISY
+        found["reading"] = np.where(still | noisy, moved * unit, reading)
+        found["expected"] = np.where(still | noisy, np.square(usual) * unit, expected)
+        severity = np.select([still, noisy], [odd[MOVEMENT] * SUDDEN, moved / sigmas[0]], severity)
+        found["severity"] = np.minimum(np.nan_to_num(severity), MOST)
         return found
 
-    def _in_own_units(
-        self,
-        found: np.ndarray,
-        block: Scored,
-        charts: Charts,
-        places: np.ndarray,
-        feature: np.ndarray,
-        expected: np.ndarray,
-    ) -> None:
-        """Fill in what each blamed sensor read, and what was expected of it, as its user knows it."""
-        detector, rows, each = charts.detector, block.measured[places], np.arange(len(places))
-        if detector.context:
-            expected = detector.context.readings(rows, expected[:, None])[each, feature]
-        found["reading"], found["expected"] = rows[each, self._sensors[feature]], expected
-        if not detector.limits:
-            return
-        digits = 10.0 ** -np.arange(MOST_DECIMALS + 1)
-        finest, off = detector.limits.resolution[feature], np.abs(found["reading"] - expected)
-        run = block.runs.run_at(places)
-        for digit in digits[(digits > 2 * finest.min(initial=1)) & (digits >= off.min(initial=2))][::-1]:
-            near = np.flatnonzero((digit > 2 * finest) & (finest > 0) & (off <= digit))
-            before = (places + block.shifts[run])[near, None] - np.arange(LONG)
-            own = block.features[
-                np.maximum(before, block.extended.bounds[run[near], None]), feature[near, None]
-            ]
+
+def _chunks(at: np.ndarray, charts: Charts) -> list[np.ndarray]:
+    """Some places, a few at a time, so that the charts of their pasts stay in the cache."""
+    rows = np.cumsum(np.minimum(np.diff(at, prepend=0), LOOKBACK))
+    chunks = rows // max(CHUNK_CELLS // len(charts.scale), 8 * LOOKBACK)
+    return np.split(at, np.flatnonzero(np.diff(chunks)) + 1)
+
+
+def _look(block: Scored, charts: Charts, at: np.ndarray, streaks: np.ndarray) -> _Look:
+    """Draw the charts up to some places, and keep those where one is past its limit.
+
+    In a long run of alerts, it keeps every 32nd row, and each at which a chart newly passes or a miss slips.
+    """
+    rows, places, _ = block.with_pasts(at, LOOKBACK)
+    readings, (far, whole) = rows_at(block.features, rows), charts.gross
+    readings[rows < 0] = np.nan
+    values, gross = charts.of(readings, block.fresh[rows] & (rows >= 0)), far.outside(readings).T
+    over = _outside(values, charts.limits)
+    again = earlier(summed(over[SINGLE].any(axis=0), 1, 2), 1, False)
+    for chart in SINGLE:
+        if (over[chart] > again).any():
+            over[chart] &= again | _outside(values[chart], charts.lone_limits[:, chart])
+    jumped = over[JUMP].copy()
+    if jumped.any():  # For 32 rows after a spike, ordinary readings lie far from their recent mean.
+        nearer = np.abs(values[LEVEL]) < np.abs(values[LEVEL] - values[JUMP])
+        jumped &= ~(earlier(over[LONG_LEVEL], 1, False) & ~over[LEVEL] & nearer)
+    slips = values[MISS] - earlier(values[LONG_MISS], 1, np.nan)  # A related sensor's drift cancels out.
+    slipped = _outside(slips, charts.lone_limits[:, MISS])
+    beats = np.where(block.fresh[rows], np.abs(block.apart[rows]) // charts.step, 1)
+    calm = np.cumsum(np.clip(beats, 1, LONG)), together(charts.step) // charts.step
+    jumped |= slipped & over[MISS]
+    jumps = _after_calm(jumped, *calm) | _after_calm(jumped | gross, *calm) | _after_calm(slipped, *calm)
+
+    changing = over[over.any(axis=-1) & ~over.all(axis=-1)]
+    new = (changing & ~earlier(summed(changing, 1, LONG), 1, False)).any(axis=0)
+    new |= (jumps | _outside(slips, charts.limits[:, MISS])).any(axis=0)
+    since = block.steps[at]  # It is negative if unknown, or if the clock went back.
+    due = (streaks <= LASTING) | (since < 0) | (block.times[at] % (LONG * charts.step) < since) | new[places]
+    gross[:, places[streaks == 0]] |= whole.outside(readings[places[streaks == 0]]).T
+    odd = over.any(axis=1)[:, places]
+    odd[SEVERAL] &= streaks >= SHORT
+    kept = due & (odd.any(axis=0) | gross[:, places].any(axis=0) | (streaks >= LASTING))
+    evidence = values, readings.T, gross, again, jumps
+    return _Look(at[kept], streaks[kept], *(each[..., places[kept]] for each in evidence))
+
+
+def _blamed(charts: Charts, look: _Look) -> _Blamed:
+    values, streaks = look.values, look.streaks
+    charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
+    values[:, np.isnan(look.readings)] = np.nan
+    slips = np.zeros_like(values[MISSES])
+    slips[0] = values[MISS] - values[LONG_MISS]
+    values[MISSES], slips = _own_misses(charts, values[MISSES]), _own_misses(charts, slips)[0]
+    agreed = ~_outside(values[LONG_MISS] - values[MISS] / LONG, charts.records[:, LONG_MISS])  # until now
+    # A sensor that has long been off is no witness of another's level, but still is of a sudden slip.
+    slipped = _outside(slips, charts.lone_limits[:, MISS]) & look.jumps & agreed & ~agreed.all(axis=0)
+    values[MISS] = np.where(slipped, slips, values[MISS] * (~slipped.any(axis=0) | ~agreed))
+
+    past, recent = _outside(values, charts.limits), values[LEVEL] - values[JUMP]
+    was_odd = _outside(recent, charts.records[:, LONG_LEVEL])
+    recovers = was_odd & (np.abs(values[LEVEL]) < np.abs(recent)) & ~past[LEVEL] & ~look.gross
+    values[JUMP, recovers] = past[JUMP, recovers] = 0
+    odd = _ratios(values, charts.records)
+    oddest = odd.max(axis=0)  # Just after a recovery, the alerts that go on are still that sensor's.
+    for means in (LEVELS, MISSES):  # They only remember a trouble once the latest rows are within half.
+        lasts = np.logical_and.accumulate(~(values[means][:-1] / values[means][1:] < 0.5))
+        past[means][1:] &= lasts
+        odd[means][1:] *= lasts
+    alone = _outside(values, charts.lone_limits)
+    past[SINGLE] &= look.again | alone[SINGLE]
+    past[SEVERAL] &= streaks >= SHORT
+    lasting = (streaks >= LASTING) & (odd[SEVERAL].max(axis=0) > (charts.reference.records is not None))
+    blamed = look.gross | (streaks > 0) & past.any(axis=0) | lasting & (oddest == oddest.max(axis=0))
+
+    moved = np.square(values[MOVEMENT] + charts.movement[:, None])
+    noise = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0) & (np.abs(values[JUMP]) < SUDDEN * moved)
+    look.jumps[...] &= (past[JUMP] | agreed & alone[MISS]) & ~noise | look.gross & ~was_odd
+    row, feature = np.nonzero(blamed.T)
+    each = _Look(look.at[row], streaks[row], *(each[..., feature, row] for each in look[2:]))
+    return each, feature, past[:, feature, row], odd[:, feature, row]
+
+
+def _rounding(
+    block: Scored, detector: Detector, at: np.ndarray, feature: np.ndarray, off: np.ndarray
+) -> np.ndarray:
+    """The coarsest digit, coarser than the reference's, that explains why readings are so far `off`, or 0."""
+    found, finest = np.zeros(len(at)), detector.limits.resolution[feature] if detector.limits else 0 * off
+    for digit in 10.0 ** np.arange(-MOST_DECIMALS, 1):
+        if len(near := np.flatnonzero((digit > 2 * finest) & (finest > 0) & (off <= digit))):
+            own = block.features[_latest_rows(block, at[near], LONG), feature[near, None]]
             # A sensor that is stuck on a round number isn't rounded, unless all the others are round too.
-            rounded = _are_whole(rows[near] / digit) | _are_whole(own / digit) & (np.ptp(own, axis=1) > 0)
-            found["rounding"][near[rounded]] = digit
+            moves = _are_whole(own / digit) & (np.ptp(own, axis=1) > 0)
+            found[near[moves | _are_whole(block.measured[at[near]] / digit)]] = digit
+    return found
 
 
 def _are_whole(rows: np.ndarray) -> np.ndarray:
@@ -285,31 +292,22 @@ def _ratios(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.fmax(np.fmax(values / bounds[1, ..., None], values / -bounds[0, ..., None]), 0)
 
 
-def _outside(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def _outside(values: np.ndarray, bounds: np.ndarray) -> Any:
     return (values > bounds[1, ..., None]) | (values < -bounds[0, ..., None])
 
 
-def _without_echoes(values: np.ndarray, over: np.ndarray) -> np.ndarray:
-    """The jumps, less the ordinary readings that lie far from their recent mean for 32 rows after a spike."""
-    if not over[JUMP].any():
-        return over[JUMP].copy()
-    nearer = np.abs(values[0]) < np.abs(values[0] - values[JUMP])
-    return over[JUMP] & ~(earlier(over[2], 1, False) & ~over[0] & nearer)
+def _latest_rows(block: Scored, at: np.ndarray, count: int) -> np.ndarray:
+    """(places, count): the rows of `block.features` up to each place, latest first."""
+    run = block.runs.run_at(at)
+    return np.maximum((at + block.shifts[run])[:, None] - np.arange(count), block.extended.bounds[run, None])
 
 
-def _new_jumps(jumps: np.ndarray, places: np.ndarray, rows: np.ndarray, clock: np.ndarray) -> np.ndarray:
-    """(features, places): the jumps that follow none of the same sensor within so many `rows`.
-
-    The `clock` counts the rows, and those that a gap in time would have held.
-    """
+def _after_calm(jumps: np.ndarray, clock: np.ndarray, calm: int) -> np.ndarray:
+    """Of (features, rows) `jumps`, those that follow none of their sensor within `calm` on the `clock`."""
     edges = np.flatnonzero(jumps.ravel() != earlier(jumps.ravel(), 1, False))  # of runs, by turns
-    feature, row = np.divmod(edges, jumps.shape[1])
-    times = feature * clock[-1] + clock[row]
-    found, calm = np.zeros((len(jumps), len(places)), bool), (times - earlier(times, 1, -LOOKBACK))[::2]
-    feature, row = feature[::2], row[::2]
-    at = np.minimum(np.searchsorted(places, row), len(places) - 1)
-    new = (places[at] == row) & (calm >= rows[at])
-    found[feature[new], at[new]] = True
+    feature, row = np.divmod(edges, len(clock))
+    found, waited = np.zeros_like(jumps), np.diff(feature * clock[-1] + clock[row], prepend=-LOOKBACK)
+    found[feature[::2], row[::2]] = waited[::2] >= calm
     return found
 
 
@@ -320,23 +318,18 @@ def _own_misses(charts: Charts, misses: np.ndarray) -> np.ndarray:
     Those put back before move with it, so that they stay where the rest expect them.
     """
     own, rows = np.zeros_like(misses), np.arange(misses.shape[-1])
+    weights = np.sqrt([1, SHORT, LONG])[:, None, None] / (charts.deviations[1] * charts.scale)[:, None]
     pulls: list[tuple[np.ndarray, np.ndarray]] = []
-    sigmas, records = (charts.deviations[1] * charts.scale)[:, None], charts.records[:, MISSES]
     for _ in range(SHORT * bool(charts.relations)):
-        odd = np.logical_or.reduce(_outside(misses, records))
+        odd = _outside(misses, charts.records[:, MISSES]).any(axis=0)
         if not len(some := np.flatnonzero(odd.any(axis=0))):
             break
-        rows, misses, odd = rows[some], misses[..., some], odd[:, some]
-        weight = np.abs(misses) * np.sqrt(np.array([1, SHORT, LONG], np.float32))[:, None, None] / sigmas
-        worst, each = np.where(odd, np.fmax.reduce(weight), 0).argmax(axis=0), np.arange(len(rows))
-        own[:, worst, rows] = misses[:, worst, each]
-        moved = np.zeros((2, *odd.shape), np.float32)
+        rows, misses, odd, each = rows[some], misses[..., some], odd[:, some], np.arange(len(some))
+        worst = np.where(odd, np.fmax.reduce(np.abs(misses) * weights.astype("f")), 0).argmax(axis=0)
+        moved, own[:, worst, rows] = np.zeros((2, *odd.shape), np.float32), misses[:, worst, each]
         moved[0, worst, each] = 1
-        pull, pulls = (
-            np.subtract(*charts.misses(moved, np.empty_like(moved))),
-            [(at[some], old[:, some]) for at, old in pulls],
-        )
-        for at, old in pulls:
+        pull = np.subtract(*charts.misses(moved, np.empty_like(moved)))
+        for at, old in (pulls := [(at[some], old[:, some]) for at, old in pulls]):
             pull -= old * pull[at, each]
         pulls.append((worst, pull / pull[worst, each]))
         misses = misses - pulls[-1][1] * own[:, None, worst, rows]
@@ -384,17 +377,11 @@ class Limits:
             names = Names([*schema.sensors, *batch.table.column_names])
             cells = batch.table[names.find(condition.column, "--limit")]
             numbers = NumberFormat().settled_by([cells])
-            return np.stack(
-                [
-                    condition.met_by(cells, numbers),
-                    numbers.sampled(cells) if condition.number is not None else unread,
-                ]
-            )
+            readings = unread if condition.number is None else numbers.sampled(cells)
+            return np.stack([condition.met_by(cells, numbers), readings])
         readings = batch.features[:, place := schema.sensors.index(sensor)]
         if sensor not in schema.states:
             return np.stack([condition.met_by_readings(readings), readings])
         states, indices = np.unique(readings, return_inverse=True)
-        met = condition.met_by(
-            texts(schema.state_features.name(place, each) for each in states), NumberFormat()
-        )
-        return np.stack([met[indices] & ~np.isnan(readings), unread])
+        names = texts(schema.state_features.name(place, each) for each in states)
+        return np.stack([condition.met_by(names, NumberFormat())[indices] & ~np.isnan(readings), unread])

@@ -14,11 +14,12 @@ from gpu_iforest.detectors import Detector, Reference
 from gpu_iforest.detectors.model import CHARTS
 from gpu_iforest.forest import Relations
 from gpu_iforest.forest.limits import ROUNDING, Bounds
+from gpu_iforest.health.attribution import USUAL_WIDTH, deviations, reference_range, relates
 from gpu_iforest.pipeline.pace import YEAR
-from gpu_iforest.review.severity import USUAL_WIDTH, deviations, reference_range, relates
 
-LEVELS, MISSES, MOVEMENT, JUMP = slice(0, 3), slice(3, 6), 6, 7
-SINGLE, MEANS = [0, 3, JUMP], [1, 2, 4, 5]  # the charts of one row, and the means of several
+LEVEL, SHORT_LEVEL, LONG_LEVEL, MISS, SHORT_MISS, LONG_MISS, MOVEMENT, JUMP = range(CHARTS)
+LEVELS, MISSES = slice(LEVEL, MISS), slice(MISS, MOVEMENT)
+SINGLE, MEANS = [LEVEL, MISS, JUMP], [SHORT_LEVEL, LONG_LEVEL, SHORT_MISS, LONG_MISS]
 SEVERAL = [*MEANS, MOVEMENT]
 SHORT, LONG = 8, 32  # rows
 RECORD, MOST = 1.3, 2.0  # times a chart's record
@@ -53,8 +54,13 @@ class Charts:
         return deviations(self.detector)
 
     @cached_property
-    def _median(self) -> np.ndarray:
+    def median(self) -> np.ndarray:
         return np.nan_to_num(self.detector.usual[1])
+
+    @cached_property
+    def movement(self) -> np.ndarray:
+        """The middle of that chart in the reference."""
+        return np.zeros(len(self.median)) if self.reference.movement is None else self.reference.movement
 
     @cached_property
     def furthest(self) -> np.ndarray:
@@ -62,7 +68,7 @@ class Charts:
 
     def scaled(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each reading's distance from its median, and the same with gaps filled as the forest fills them."""
-        scaled = np.subtract(rows.T, self._median[:, None], dtype=np.float64)
+        scaled = np.subtract(rows.T, self.median[:, None], dtype=np.float64)
         scaled *= self.scale[:, None]
         scaled = np.clip(scaled.astype(np.float32), -self.furthest[:, None], self.furthest[:, None])
         if not (missing := np.isnan(scaled)).any():
@@ -70,15 +76,22 @@ class Charts:
         filled = np.where(missing, np.float32(0), scaled)
         if self.relations and len(at := np.flatnonzero(missing.any(axis=0) & ~missing.all(axis=0))):
             offset = self._offset.astype(np.float32)
-            low, high = ((reference_range(self.detector) - self._median) * self.scale).astype(np.float32)
+            low, high = ((reference_range(self.detector) - self.median) * self.scale).astype(np.float32)
             known = np.clip(scaled[:, at].T, low, high)  # A fault must not spread to the gaps.
             filled[:, at] += np.where(missing[:, at], (self.relations.filled(known + offset) - offset).T, 0)
         return scaled, filled
 
+    def of(self, rows: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+        """(CHARTS, features, rows) for consecutive rows, whose past starts anew where they are `fresh`."""
+        found = drawn(*self.scaled(rows), fresh)
+        self.misses(found[LEVELS], found[MISSES])
+        found[MOVEMENT] -= self.movement[:, None]
+        return found
+
     @cached_property
     def _offset(self) -> np.ndarray:
         """From these units to the forest's."""
-        return (self._median - self.detector.forest.scaling.center) * self.scale
+        return (self.median - self.detector.forest.scaling.center) * self.scale
 
     @cached_property
     def _regressions(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -109,26 +122,20 @@ class Charts:
         if self.reference.records is not None:
             return self.reference.records
         level, miss = self.deviations * self.scale
-        ends = np.abs(np.nan_to_num(reference_range(self.detector) - self._median)) * self.scale
-        ends = np.maximum(ends, self._least[0] if self.detector.limits else 2 * USUAL_WIDTH * level)
+        ends = np.abs(np.nan_to_num(reference_range(self.detector) - self.median)) * self.scale
+        ends = np.maximum(ends, self._least[LEVEL] if self.detector.limits else 2 * USUAL_WIDTH * level)
+        widest_miss = np.maximum(miss * np.maximum(ends.max(0) / level, USUAL_WIDTH), self._least[LEVEL])
         found = np.full((3, CHARTS, len(level)), np.inf, np.float32)
-        found[:2, LEVELS], found[2, LEVELS], found[:2, JUMP], found[2, JUMP] = (
-            ends[:, None],
-            level,
-            ends.max(0),
-            level,
-        )
-        found[:2, MISSES] = RECORD * np.maximum(
-            miss * np.maximum(ends.max(0) / level, USUAL_WIDTH), self._least[0]
-        )
-        found[2, MISSES] = miss
+        found[:2, LEVELS], found[2, LEVELS] = ends[:, None], level
+        found[:2, MISSES], found[2, MISSES] = RECORD * widest_miss, miss
+        found[:2, JUMP], found[2, JUMP] = ends.max(0), level
         return found
 
     @cached_property
     def _least(self) -> np.ndarray:
         """(CHARTS, features): no record is smaller, as two of a sensor's last digit are no evidence."""
         digit = self.detector.limits.resolution if self.detector.limits else 0
-        least = np.maximum(2 * digit, ROUNDING * np.abs(self._median)) * self.scale
+        least = np.maximum(2 * digit, ROUNDING * np.abs(self.median)) * self.scale
         least = np.tile(np.clip(least, 1e-20, self.furthest), (CHARTS, 1))
         least[MOVEMENT] = np.sqrt(least[MOVEMENT] / 4)
         return least
@@ -136,9 +143,8 @@ class Charts:
     @cached_property
     def _chance(self) -> np.ndarray:
         """(CHARTS, features): how far each chart would go in YEARS, were it Gaussian."""
-        return (
-            self.records[2] * float(2 * np.log(max(YEARS * YEAR / self.step, 100) * len(self.scale))) ** 0.5
-        )
+        trials = max(YEARS * YEAR / self.step, 100) * len(self.scale)
+        return self.records[2] * float(2 * np.log(trials)) ** 0.5
 
     @cached_property
     def limits(self) -> np.ndarray:
@@ -147,16 +153,15 @@ class Charts:
 
     @cached_property
     def lone_limits(self) -> np.ndarray:
-        """(2, SINGLE, features): the same for a row that is alone in passing them, as chance ones are.
+        """The same for a row that is alone in passing them, as chance ones are.
 
         They reach halfway to a gross reading, and twice the record of a miss or of what may be a long tail.
         """
-        records, (low, high, _) = self.records[:2, SINGLE], self.gross[0]
-        with np.errstate(all="ignore"):
-            tail = np.fmin(records / self._chance[SINGLE], 1)
-            tail[:, 1 if self.detector.limits and self.detector.limits.rows >= TAIL_ROWS else slice(None)] = 1
-            times = np.abs([low, high] - self._median) * self.scale / records[:, 0] / 2
-            return np.fmax(self.limits[:, SINGLE], np.fmax(times[:, None], MOST * tail) * records, dtype="f")
+        records, (low, high, _), limits = self.records[:2], self.gross[0], self.detector.limits
+        tail = np.fmin(records / self._chance, 1)
+        tail[:, MISS if limits and limits.rows >= TAIL_ROWS else slice(None)] = 1
+        times = np.abs([low, high] - self.median) * self.scale / records[:, LEVEL] / 2
+        return np.fmax(self.limits, np.fmax(times[:, None], MOST * tail) * records, dtype="f")
 
     @cached_property
     def gross(self) -> tuple[Bounds, Bounds]:
@@ -167,9 +172,8 @@ class Charts:
         sides = np.stack([middle - low, high - middle])  # A skewed sensor goes much further on its long side.
         below, above = WILD * sides.max(axis=0) * np.clip(np.nan_to_num(sides / sides[::-1]), 1, 100)
         varies = np.where(low < high, 1, np.nan)
-        return (
-            guess := Bounds((low - below) * varies, (high + above) * varies, np.empty((0, 2, len(low))))
-        ), guess
+        guess = Bounds((low - below) * varies, (high + above) * varies, np.empty((0, 2, len(low))))
+        return guess, guess
 
     def learnt(
         self, *series: tuple[np.ndarray, np.ndarray | None], consecutive: bool = True
@@ -185,13 +189,13 @@ class Charts:
             low[still], high[still] = np.fmin(low, other[0])[still], np.fmax(high, other[1])[still]
         if not consecutive:  # Nor would means of far-flung rows reach as far as those of neighbours.
             for ends, none in ((low, -np.inf), (high, np.inf)):
-                ends[LEVELS], ends[MISSES], ends[MOVEMENT] = ends[0], ends[MISSES.start], none
+                ends[LEVELS], ends[MISSES], ends[MOVEMENT] = ends[LEVEL], ends[MISS], none
         middle = np.nan_to_num(mean[MOVEMENT])
         low[MOVEMENT], high[MOVEMENT] = low[MOVEMENT] - middle, high[MOVEMENT] - middle
         spread[MOVEMENT] = np.sqrt(np.maximum(spread[MOVEMENT] ** 2 - middle**2, 0))
         records = np.maximum([-low, high], self._least)
         if limits := self.detector.limits:  # Its extremes are those of every row, sampled or not.
-            beyond = np.fmax(np.abs(limits.extremes - self._median) * self.scale - records[:, 0], 0)
+            beyond = np.fmax(np.abs(limits.extremes - self.median) * self.scale - records[:, LEVEL], 0)
             records[:, SINGLE] += beyond[:, None]
         if measured[1:]:  # Means went further in the rows that weren't sampled.
             records[:, MEANS] *= RECORD
@@ -204,29 +208,21 @@ class Charts:
         fresh, step = np.zeros(len(rows), bool), max(CHUNK_CELLS // rows.shape[1], 8 * LONG)
         fresh[[] if starts is None else starts] = True
         low, high = np.full((2, CHARTS, rows.shape[1]), np.nan)
-        counts, sums, squares = np.zeros((3, *low.shape))
+        moments = np.zeros((3, *low.shape))
         trusted = self.detector.limits.trusted if self.detector.limits else np.array([-np.inf, np.inf])
         for start in range(0, len(rows), step):
-            part = rows[max(start - LONG - 1, 0) : start + step]
+            part = rows[span := slice(max(start - LONG - 1, 0), start + step)]
             part = np.where((part >= trusted[0]) & (part <= trusted[1]) & np.isfinite(part), part, np.nan)
-            scaled, filled = self.scaled(part)
-            found = drawn(scaled, filled, fresh[max(start - LONG - 1, 0) : start + step])
-            self.misses(found[LEVELS], found[MISSES])
-            found[:, np.isnan(scaled)] = np.nan
+            found = self.of(part, fresh[span])
+            found[:, np.isnan(part.T)] = np.nan
             if self.detector.limits and len(rows) > 4 * LONG:  # These show no jump; the extremes stand in.
-                found[0, :, :LONG] = np.nan
+                found[LEVEL, :, :LONG] = np.nan
             found = found[..., (LONG + 1) * bool(start) :]
             low, high = np.fmin(low, np.fmin.reduce(found, -1)), np.fmax(high, np.fmax.reduce(found, -1))
             some = found[..., ::SHORT].astype(np.float64)
-            known = ~np.isnan(some)
-            some[~known] = 0
-            counts, sums, squares = (
-                counts + known.sum(-1),
-                sums + some.sum(-1),
-                squares + (some * some).sum(-1),
-            )
-        counts[counts == 0] = np.nan
-        return np.stack([low, high, sums / counts, np.sqrt(squares / counts)])
+            moments += (~np.isnan(some)).sum(-1), np.nansum(some, -1), np.nansum(some * some, -1)
+        mean, square = moments[1:] / np.where(moments[0], moments[0], np.nan)
+        return np.stack([low, high, mean, np.sqrt(square)])
 
 
 def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarray:
@@ -235,19 +231,17 @@ def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarr
     Sums go in one order, so a row's charts don't depend on where the rows begin, once LONG lie before it.
     """
     found = np.empty((CHARTS, *scaled.shape), np.float32)
-    read = (
-        np.ones(len(fresh), np.float32) if scaled is filled else (~np.isnan(scaled).all(axis=0)).astype("f")
-    )
+    read = np.ones(len(fresh), "f") if scaled is filled else (~np.isnan(scaled).all(axis=0)).astype("f")
     short, few = (summed(each, 1, SHORT) for each in (filled, read))
     long, many = (summed(each, SHORT, LONG) for each in (short, few))
-    found[0] = filled
-    np.divide(short, np.where(few > SHORT / 2, few, np.nan), out=found[1])
-    np.divide(long, np.where(many > LONG / 2, many, np.nan), out=found[2])
+    found[LEVEL] = filled
+    np.divide(short, np.where(few > SHORT / 2, few, np.nan), out=found[SHORT_LEVEL])
+    np.divide(long, np.where(many > LONG / 2, many, np.nan), out=found[LONG_LEVEL])
     # Both look back from the row before, so that a spike is a jump and not yet movement.
     found[MOVEMENT:, :, : LONG + 1] = np.nan
     steps = summed(np.abs(np.diff(scaled)), 1, LONG)[:, LONG - 1 : -1]
     np.sqrt(steps / LONG, out=found[MOVEMENT, :, LONG + 1 :])
-    np.subtract(filled[:, 1:], found[2, :, :-1], out=found[JUMP, :, 1:])
+    np.subtract(filled[:, 1:], found[LONG_LEVEL, :, :-1], out=found[JUMP, :, 1:])
     found[MOVEMENT:, :, summed(fresh.astype(np.int8), 1, LONG) > BREAKS] = np.nan
     return found
 

@@ -4,7 +4,7 @@ A fault that is found earns its other rows nothing: the figures by row are never
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from itertools import pairwise
@@ -46,25 +46,22 @@ class Track:
     events: np.ndarray
 
     @cached_property
-    def began(self) -> dict[int, int]:
-        """The place of each event's first alert."""
-        at = np.flatnonzero(self.events >= 0)[::-1]
-        return dict(zip(self.events[at].tolist(), at.tolist(), strict=True))
+    def latest(self) -> np.ndarray:
+        """For each row, the latest event that began before it, or -1."""
+        return np.maximum.accumulate(np.append(-1, self.events))
 
     def labelled_faults(self) -> list[slice]:
         """Each run of anomalies. A row without a label doesn't end one."""
         known = np.flatnonzero(~np.isnan(self.truth))
-        runs = self.truth[known] * (
-            1 + np.cumsum(self.breaks & np.r_[False, self.files[1:] != self.files[:-1]])[known]
-        )
+        new_runs = np.cumsum(self.breaks & np.r_[False, self.files[1:] != self.files[:-1]])
+        runs = self.truth[known] * (1 + new_runs[known])
         edges = np.flatnonzero(np.diff(runs, prepend=0, append=0))
         return [slice(known[start], known[stop - 1] + 1) for start, stop in pairwise(edges) if runs[start]]
 
     def pages_in(self, fault: slice) -> np.ndarray:
         """A page that came before a fault is none of its own."""
-        return self.pages[
-            (self.pages >= self.times[fault.start]) & (self.pages <= self.times[fault.stop - 1] + self.grace)
-        ]
+        first, last = self.times[fault.start], self.times[fault.stop - 1] + self.grace
+        return self.pages[(self.pages >= first) & (self.pages <= last)]
 
     def healthy_days(self, span: slice) -> float | None:
         """The time that some scored, normal rows cover."""
@@ -102,13 +99,11 @@ class Fault:
         began, finds = int(first.times[span.start]), []
         for track, at in parts:
             for late in np.flatnonzero(track.events[at] >= 0)[:1].tolist():
-                early = bool(track.began[track.events[at.start + late]] < at.start)
+                early = bool(track.events[at.start + late] == track.latest[at.start])
                 finds.append((int(track.times[at.start + late]), late, early))
         time, late, early = min(finds, default=(None, None, False))
         page = min((page for track, at in parts for page in track.pages_in(at).tolist()), default=None)
-        delays = [
-            (each - began) / SECOND if first.dated and each is not None else None for each in (time, page)
-        ]
+        delays = [(at - began) / SECOND if first.dated and at is not None else None for at in (time, page)]
         start = str(np.datetime64(began, "us").item()) if first.dated else None
         where = first.files[span.start], "" if parts[1:] else first.group, int(first.rows[span.start]), start
         rows = sum(int(at.stop - at.start) for _, at in parts)
@@ -133,23 +128,16 @@ class Outcomes:
     events: int
     false_events: int
     healthy_days: float | None
-    false_events_per_day: float | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        rate = self.false_events / self.healthy_days if self.healthy_days else None
-        object.__setattr__(self, "false_events_per_day", rate)
+    false_events_per_day: float | None
 
     @classmethod
     def of(cls, track: Track, span: slice, faults: list[slice]) -> "Outcomes":
         """For the `span` of a track that is one file's. `faults` are all the track's."""
         truth, alerts, events = track.truth[span], track.alerts[span], track.events[span]
-        own = np.unique(events[events > track.events[: span.start].max(initial=-1)])
+        own = np.unique(events[events > track.latest[span.start]])
         false = np.setdiff1d(np.intersect1d(own, events[truth == 0]), track.events[track.truth == 1])
-        met = [
-            slice(max(at.start, span.start), min(at.stop, span.stop))
-            for at in faults
-            if at.start < span.stop and span.start < at.stop
-        ]
+        met = [events[max(at.start - span.start, 0) : max(at.stop - span.start, 0)] for at in faults]
+        days = track.healthy_days(span)
         return cls(
             track.files[span.start],
             track.group,
@@ -157,11 +145,12 @@ class Outcomes:
             anomalies=int(np.sum((truth == 1) & track.scored[span])),
             caught=int(np.sum((truth == 1) & alerts)),
             false_alarms=int(np.sum((truth == 0) & alerts)),
-            faults=len(met),
-            faults_found=sum(bool((track.events[at] >= 0).any()) for at in met),
+            faults=sum(len(each) > 0 for each in met),
+            faults_found=sum(bool((each >= 0).any()) for each in met),
             events=len(own),
             false_events=len(false),
-            healthy_days=track.healthy_days(span),
+            healthy_days=days,
+            false_events_per_day=len(false) / days if days else None,
         )
 
 
@@ -188,26 +177,19 @@ def _median(values: Iterable[float | None]) -> float | None:
     return float(np.median(known)) if known else None
 
 
-def event_lines(
-    faults: list[Fault], parts: list[Outcomes], false_pages: int, blind_pages: int
-) -> Iterator[str]:
-    facts = totals(faults, parts, false_pages)
+def event_lines(faults: list[Fault], parts: list[Outcomes], false_pages: int, blind: int) -> Iterator[str]:
+    """`blind` counts the pages for blindness that no fault explains."""
+    facts, each = totals(faults, parts, false_pages), " for each group" * any(part.group for part in parts)
     delay = _delay(facts["median_delay_rows"], facts["median_delay_seconds"])
-    yield f"Faults found       {facts['faults_found']:,} of {len(faults):,}" + (
-        delay and f", median delay {delay}"
-    )
-    each = " for each group" * any(part.group for part in parts)
-    rate = _rate(facts["false_events_per_day"])
-    yield f"False events       {facts['false_events']:,} of {facts['events']:,}{rate and rate + each}"
-    seconds, monthly = facts["median_page_delay_seconds"], facts["false_pages_per_month"]
-    yield f"Faults paged       {facts['faults_paged']:,} of {len(faults):,}" + (
-        "" if seconds is None else f", median delay {timedelta(seconds=seconds)}"
-    )
-    yield (
-        f"False pages        {false_pages:,}"
-        + ("" if monthly is None else f", {monthly:,.2f} a month{each}")
-        + (f"; and {blind_pages:,} for blindness" * bool(blind_pages))
-    )
+    delay = delay and f", median delay {delay}"
+    yield f"Faults found       {facts['faults_found']:,} of {len(faults):,}{delay}"
+    rate = _rate(facts["false_events_per_day"], "day" + each)
+    yield f"False events       {facts['false_events']:,} of {facts['events']:,}{rate}"
+    seconds = facts["median_page_delay_seconds"]
+    delay = "" if seconds is None else f", median delay {timedelta(seconds=seconds)}"
+    yield f"Faults paged       {facts['faults_paged']:,} of {len(faults):,}{delay}"
+    rate = _rate(facts["false_pages_per_month"], "month" + each)
+    yield f"False pages        {false_pages:,}{rate}" + f"; and {blind:,} for blindness" * bool(blind)
     for fault in sorted(faults, key=lambda fault: fault.found + fault.paged)[:SHOWN]:
         where = ", ".join(filter(None, (fault.file, fault.group, fault.start_time)))
         verdict = f"found after {_delay(fault.delay_rows, fault.delay_seconds)}" if fault.found else "missed"
@@ -221,17 +203,15 @@ def event_lines(
         yield "For each file and group:"
         for part in parts[:SHOWN]:
             where = ", ".join(filter(None, (part.file, part.group)))
-            yield (
-                f"  {where}: {counted(part.rows, 'row')}, "
-                f"{part.faults_found:,} of {counted(part.faults, 'fault')} found, "
-                f"{counted(part.false_events, 'false event')}{_rate(part.false_events_per_day)}"
-            )
+            found = f"{part.faults_found:,} of {counted(part.faults, 'fault')} found"
+            false = counted(part.false_events, "false event") + _rate(part.false_events_per_day, "day")
+            yield f"  {where}: {counted(part.rows, 'row')}, {found}, {false}"
     if len(parts) > SHOWN:
         yield f"  --json lists {len(parts) - SHOWN:,} more."
 
 
-def _rate(per_day: float | None) -> str:
-    return "" if per_day is None else f", {per_day:,.2f} a day"
+def _rate(rate: float | None, unit: str) -> str:
+    return "" if rate is None else f", {rate:,.2f} a {unit}"
 
 
 def _delay(rows: float | None, seconds: float | None) -> str:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.health.blame import Limits, Trouble, together
 from gpu_iforest.health.blindness import Blind
 from gpu_iforest.health.charts import LONG, SHORT
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, WEEK
 from gpu_iforest.pipeline.scorer import Scorer
-from gpu_iforest.review.severity import reference_range
 
 ANOMALY, BLIND = "anomaly", "blind"
 WORSE = 2  # times the severity that last paged
@@ -25,7 +25,7 @@ SETTLING = 8  # Up to this severity, a fault's first rows only show how large it
 PASSING = 2 * LONG  # rows. A jump that is over within these leaves no mark on what must double.
 SUPERSEDED = 4  # of a sensor's earlier jumps in a run, the worst of which are told too
 REMEMBERED = 1000  # closed incidents, which a state keeps
-_TROUBLES = [each.name.lower() for each in Trouble]
+_TROUBLES, _SIDES = [each.name.lower() for each in Trouble], {"high", "low"}
 
 
 @dataclass
@@ -120,6 +120,8 @@ class Incidents:
     def __init__(self, scorer: Scorer, limits: Limits, remind: int = 0) -> None:
         self._scorer, self._limits, self._remind = scorer, limits, remind
         self._groups, self._steps = list(scorer.model.detectors), scorer.paces.step.tolist()
+        sensors = [(name, "") for name in scorer.schema.sensors]
+        self._subjects = sensors, list(zip(limits.columns, limits.written, strict=True))
         self._together = together(scorer.paces.step).tolist()
         self._by_key: dict[tuple[str, str, str], list[Incident]] = defaultdict(list)
         self.pages: list[Page] = []
@@ -150,24 +152,14 @@ class Incidents:
 
     def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
         """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
-        sensors, latest = self._scorer.schema.sensors, dict[tuple[int, int, bool], Incident]()
         for source, group, sensor, number, since, time, until, *figures in blames.tolist():
             severity, reading, expected, rounding, jump, beyond, resumed = figures
             limit = (trouble := _TROUBLES[number]) == "limit"
-            incident = latest.get((group, sensor, limit))
-            if incident is None or not incident.start - WEEK <= time <= incident.end + WEEK:
-                name = self._limits.columns[sensor] if limit else sensors[sensor]
-                rule = self._limits.written[sensor] if limit else ""
-                incident = self._near(self._groups[group], name, rule, since, time)
-                latest[group, sensor, limit] = incident
+            incident = self._near((self._groups[group], *self._subjects[limit][sensor]), since, time)
             if self._remind:
                 self._remind_of(incident, time, new)
             quiet, step, near = abs(time - incident.end), self._steps[group], self._together[group]
-            if (
-                trouble in ("noisy", "still")
-                and incident.trouble in ("high", "low")
-                and quiet <= PASSING * step
-            ):
+            if trouble in ("noisy", "still") and incident.trouble in _SIDES and quiet <= PASSING * step:
                 continue  # The chart of movement only remembers that reading.
             last = incident.last_sign
             if resumed and incident.trouble == trouble and last - incident.since > near:
@@ -178,7 +170,7 @@ class Incidents:
             else:
                 pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
             # It is told afresh if it has turned round, faded, or come back after a day.
-            turns = {trouble, incident.trouble} == {"high", "low"} and (pages or severity > incident.worst)
+            turns = {trouble, incident.trouble} == _SIDES and (pages or severity > incident.worst)
             returns = quiet and time - last > _a_day(step) and (pages or FAINT * severity >= incident.worst)
             if new and id(incident) in self._paged and incident.last_page >= incident.since:
                 anew = pages and jump and abs(time - incident.last_page) > near
@@ -201,12 +193,12 @@ class Incidents:
                 incident.until = max(until, incident.since)
             incident.start, incident.end = min(incident.start, since), max(incident.end, until)
 
-    def _near(self, group: str, sensor: str, rule: str, since: int, time: int) -> Incident:
+    def _near(self, key: tuple[str, str, str], since: int, time: int) -> Incident:
         """The incident within a week of a time, or a new one."""
-        for incident in reversed(self._by_key[group, sensor, rule]):
+        for incident in reversed(self._by_key[key]):
             if incident.is_open and incident.start - WEEK <= time <= incident.end + WEEK:
                 return incident
-        return self.add(Incident(ANOMALY, group, sensor, "", since, time, time, time, since, rule=rule))
+        return self.add(Incident(ANOMALY, *key[:2], "", since, time, time, time, since, rule=key[2]))
 
     def _remind_of(self, incident: Incident, now: int, new: bool = True) -> None:
         while incident.pages and incident.last_page + self._remind <= min(now, incident.end + WEEK):
@@ -222,23 +214,18 @@ class Incidents:
                 if self._remind:
                     self._remind_of(incident, now)
                 incident.is_open = now == NO_TIME or abs(now - incident.end) <= WEEK
-        for each in silences:
-            sensor = self._scorer.schema.features[each.feature] if each.feature >= 0 else ""
-            self.blind(self._groups[each.group], sensor, each, file, told_until)
+        for silence in silences:
+            self.blind(silence, file, told_until)
 
-    def blind(self, group: str, sensor: str, silence: Blind, file: str, told_until: int) -> None:
+    def blind(self, silence: Blind, file: str, told_until: int) -> None:
         """Open or prolong the incident of a silence, and page for each date that it has newly reached."""
-        start, opened = silence.start, silence.opened
-        known = (each for each in self._by_key[group, sensor, silence.trouble] if each.start == start)
-        incident = next(known, None) or self.add(
-            Incident(BLIND, group, sensor, silence.trouble, start, start, opened, opened, start)
-        )
+        key, start, opened = silence[:3], silence.start, silence.opened
+        known = (each for each in self._by_key[key] if each.start == start)
+        incident = next(known, None) or self.add(Incident(BLIND, *key, start, start, opened, opened, start))
         incident.end, incident.is_open, incident.reading = silence.end, silence.lasts, silence.reading
-        dates = range(
-            max(incident.last_page, silence.end - 366 * DAY) // DAY + 1,
-            (silence.end - silence.hole) // DAY + 1,
-        )
-        for time in [opened] * (not incident.pages) + [date * DAY for date in dates]:
+        told = max(incident.last_page, silence.end - 366 * DAY)
+        midnights = range((told // DAY + 1) * DAY, silence.end - silence.hole + 1, DAY)
+        for time in [opened] * (not incident.pages) + [*midnights]:
             incident.file = file
             self._page(incident, time, time > told_until)
 
@@ -260,18 +247,13 @@ class Incidents:
         reference, detector = self._scorer.model.references[group], self._scorer.detectors[group]
         if now > incident.end + _a_day(self._steps[group]):
             return False
-        ranges = detector.context.extremes if detector.context else reference_range(detector)
-        low, high = ranges[:, self._scorer.schema.sensors.index(incident.sensor)]
+        low, high = measured_range(detector)[:, self._scorer.schema.sensors.index(incident.sensor)]
         if incident.beyond and not detector.context and low <= incident.reading <= high:
             return True
-        if (
-            reference.period is None
-            or reference.period[1] < incident.start
-            or reference.period[0] > incident.end
-        ):
+        if (period := reference.period) is None or period[1] < incident.start or period[0] > incident.end:
             return False
         starts, ends = reference.skipped.T
-        return not ((starts <= incident.first_page) & (ends >= min(incident.end, reference.period[1]))).any()
+        return not ((starts <= incident.first_page) & (ends >= min(incident.end, period[1]))).any()
 
     def kept(self) -> list[Incident]:
         """For a state: the open ones, and the latest of the others."""

@@ -11,16 +11,17 @@ import pyarrow.compute as pc
 
 from gpu_iforest.health import blindness
 from gpu_iforest.health.blame import together
+from gpu_iforest.health.blindness import NOTHING
 from gpu_iforest.health.charts import SHORT
-from gpu_iforest.health.incidents import ANOMALY, BLIND, PASSING, Incident, Page
+from gpu_iforest.health.events import words
+from gpu_iforest.health.incidents import BLIND, PASSING, Incident, Page
 from gpu_iforest.pipeline.pace import DAY, HOUR, MINUTE, NO_TIME, SECOND
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
-from gpu_iforest.tables import texts, to_arrow
+from gpu_iforest.tables import to_arrow
 from gpu_iforest.tables.names import fold, listing
 from gpu_iforest.wording import counted
 
-UNKNOWN_GROUP, NOTHING = "unknown group", "nothing scored"
 TOLD = 4  # of a page's sensors in full
 
 
@@ -55,13 +56,11 @@ class Wording:
         alike: dict[object, list[Incident]] = {}  # Of a run's silences of one kind, only the latest is told.
         for each in sorted(incidents, key=lambda each: each.start):
             alike.setdefault(each.key if each.kind == BLIND else id(each), []).append(each)
-        earlier = {
-            id(own[-1]): f", after {counted(len(own) - 1, 'such spell')}" for own in alike.values() if own[1:]
-        }
+        after = {id(own[-1]): counted(len(own) - 1, "such spell") for own in alike.values() if own[1:]}
         for page in self.together(Page(own[-1].last_page, own[-1], True) for own in alike.values()):
             ranked = sorted((each.incident for each in page), key=lambda each: -each.worst)
             rest = [each.sensor for each in ranked[TOLD:] if each.sensor]
-            told = [self.told(each) + earlier.get(id(each), "") for each in ranked[:TOLD]]
+            told = [self.told(each, after.get(id(each))) for each in ranked[:TOLD]]
             told += [f"and so for {listing(rest, 10)}"] * bool(rest)
             lines.setdefault((ranked[0].kind, "; ".join(told)), []).append(ranked)
         found = []
@@ -69,18 +68,8 @@ class Wording:
             first, groups = pages[0][0], [page[0].group for page in pages]
             where = self._where(groups, first)
             sensors = tuple(dict.fromkeys(each.sensor for each in pages[0] if each.sensor))
-            group = first.group if where and len(groups) == 1 else None
-            found.append(
-                Finding(
-                    kind,
-                    first.file,
-                    where + text,
-                    group,
-                    first.sensor or None,
-                    sensors,
-                    first.rounding or None,
-                )
-            )
+            about = first.group if where and len(groups) == 1 else None, first.sensor or None, sensors
+            found.append(Finding(kind, first.file, where + text, *about, first.rounding or None))
         return found
 
     def together(self, pages: Iterable[Page]) -> list[list[Page]]:
@@ -107,33 +96,28 @@ class Wording:
     def line(self, incident: Incident) -> str:
         return self._where([incident.group], incident) + self.told(incident)
 
-    def told(self, incident: Incident) -> str:
-        """What is wrong, without the machine."""
+    def told(self, incident: Incident, after: str | None = None) -> str:
+        """What is wrong, without the machine. A silence may come `after` others like it."""
         if incident.kind == BLIND:
-            return self._blind(incident)
+            return self._blind(incident) + (f", after {after}" if after else "")
         name, schema, since = incident.sensor, self.scorer.schema, self.moment(incident.since)
         group, end = self.scorer.groups.numbers.get(incident.group), incident.last_sign
         now = NO_TIME if group is None else int(self.clocks[group])
         step = int(self._step(incident.group))
-        over = not incident.learnt and now - end > min(
-            max(end - incident.since, SHORT * step), PASSING * step
-        )
+        patience = min(max(end - incident.since, SHORT * step), PASSING * step)
+        over = not incident.learnt and now - end > patience
         span = f"from {since} to {self.moment(end)}" if end > incident.since else f"at {since}"
         verb, when = ("", span) if over else ("has ", f"since {since}")
         each = " a row" * (name in schema.steps and not incident.rule)
-        reading, expected = (
-            figure(value, abs(incident.reading - incident.expected)) + each
-            for value in (incident.reading, incident.expected)
-        )
-        against = f"where {expected} was expected"
+        difference = abs(incident.reading - incident.expected)
+        reading = figure(incident.reading, difference) + each
+        against = f"where {figure(incident.expected, difference)}{each} was expected"
         if incident.rule:
             text = f'{name} {verb}passed its limit "{incident.rule}" {when}'
             text += f", at {incident.reading:.7g}" * (reading != "nan")
         elif name in schema.states:
-            state = schema.state_features.name(schema.features.index(name), incident.reading)
-            state = (
-                "in a state that the reference never showed" if incident.reading < 0 else f"{state} unusually"
-            )
+            state = f"{schema.state_features.name(schema.features.index(name), incident.reading)} unusually"
+            state = "in a state that the reference never showed" if incident.reading < 0 else state
             text = f"{name} {'was' if over else 'has been'} {state} {when}"
         elif incident.trouble in ("noisy", "still"):
             how = "more" if incident.trouble == "noisy" else "less"
@@ -164,12 +148,13 @@ class Wording:
             blindness.FROZEN: f"{name} {be} frozen at {incident.reading:.7g} {when}",
             blindness.UNJUDGED: f"each row {be} judged on its level alone {when}, as {why}",
             blindness.NO_CONTEXT: f"{context}, so only large faults are seen",
-            UNKNOWN_GROUP: f"the model has no forest for its rows {when}{self._misspelt(incident.group)}",
+            blindness.UNKNOWN_GROUP: f"the model has no forest for its rows {when}{self._misspelt(incident)}",
             NOTHING: "no row could be scored" if incident.reading else "there is no row to score",
         }[incident.trouble]
 
-    def _misspelt(self, name: str) -> str:
+    def _misspelt(self, incident: Incident) -> str:
         """Names a group of the model's that differs only in case, spacing or punctuation."""
+        name = incident.group
         meant = (each for each in self.scorer.model.detectors if _bare(each) == _bare(name) != "")
         return next((f"; the likely cause is that {each!r} is written as {name!r}" for each in meant), "")
 
@@ -185,50 +170,33 @@ class Wording:
     def table(self, incidents: list[Incident]) -> pa.Table:
         """A row for each incident. One that is open has no end."""
 
-        def words(cells: Iterable[str]) -> pa.Array:
-            cells = list(cells)
-            return texts(cells).take(
-                to_arrow(np.arange(len(cells)), np.array([not cell for cell in cells], bool))
-            )
+        def cells(name: str, kind: type = object) -> np.ndarray:
+            return np.array([getattr(each, name) for each in incidents], kind)
 
-        def numbers(name: str, known: Iterable[bool]) -> pa.Array:
-            values = np.array([float(f"{getattr(each, name):.10g}") for each in incidents], float)
-            return to_arrow(values, np.isnan(values) | ~np.fromiter(known, bool))
+        def numbers(name: str, unknown: np.ndarray) -> pa.Array:
+            values = np.array([float(f"{value:.10g}") for value in cells(name)], float)
+            return to_arrow(values, np.isnan(values) | unknown)
 
-        columns = {"group": words(each.group for each in incidents)} if self.scorer.model.by else {}
-        columns["sensor"], columns["kind"] = (
-            words(getattr(each, name) for each in incidents) for name in ("sensor", "kind")
-        )
-        columns["trouble"] = words(each.trouble for each in incidents)
-        columns["status"] = words(
-            "open" if each.is_open else "learnt" if each.learnt else "closed" for each in incidents
-        )
+        is_open, blind = cells("is_open", bool), cells("kind") == BLIND
+        named = ["group"] * bool(self.scorer.model.by) + ["sensor", "kind", "trouble"]
+        columns = {name: words(cells(name)) for name in named}
+        columns["status"] = words(np.select([is_open, cells("learnt", bool)], ["open", "learnt"], "closed"))
         for name in ("start", "end", "first_page", "last_page"):
-            unknown = np.array(
-                [each.trouble == NOTHING or (name == "end" and each.is_open) for each in incidents], bool
-            )
+            unknown = (cells("trouble") == NOTHING) | is_open & (name == "end")
             suffix = "_row" * (self.clock is Clock.NONE and "page" not in name)
-            columns[name + suffix] = self._times(
-                np.array([getattr(each, name) for each in incidents], np.int64), unknown
-            )
-        columns["pages"] = to_arrow(np.array([each.pages for each in incidents], np.int64))
-        anomalies = [each.kind == ANOMALY for each in incidents]
-        columns["severity"] = pc.round(
-            numbers("severity", (each.kind == ANOMALY and not each.rule for each in incidents)), 2
-        )
-        columns["reading"] = numbers("reading", (bool(each.sensor) for each in incidents))
-        columns["expected"] = numbers("expected", anomalies)
+            columns[name + suffix] = self._times(cells(name, np.int64), unknown)
+        columns["pages"] = to_arrow(cells("pages", np.int64))
+        columns["severity"] = pc.round(numbers("severity", blind | (cells("rule") != "")), 2)
+        columns["reading"] = numbers("reading", cells("sensor") == "")
+        columns["expected"] = numbers("expected", blind)
         return pa.table(columns | {"message": words(map(self.line, incidents))})
 
     def _times(self, times: np.ndarray, unknown: np.ndarray) -> pa.Array:
-        if not self.clock.dated:
-            return to_arrow(
-                times / SECOND if self.clock is Clock.ELAPSED else times // self.scorer.row_time, unknown
-            )
-        unit = "us" if (times % SECOND).any() else "s"
-        return to_arrow(times.view("M8[us]"), unknown).cast(
-            pa.timestamp(unit, "UTC" if self.clock is Clock.UTC else None)
-        )
+        if self.clock.dated:
+            unit, zone = "us" if (times % SECOND).any() else "s", "UTC" if self.clock is Clock.UTC else None
+            return to_arrow(times.view("M8[us]"), unknown).cast(pa.timestamp(unit, zone))
+        times = times / SECOND if self.clock is Clock.ELAPSED else times // self.scorer.row_time
+        return to_arrow(times, unknown)
 
 
 def _bare(name: str) -> str:

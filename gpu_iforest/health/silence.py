@@ -4,7 +4,7 @@ Both are intervals, which blocks give in pieces and `united` joins. A spell is m
 which stands still between rows that don't follow on, and for rows that are left out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,43 +15,44 @@ from gpu_iforest.pipeline.prepare import Prepared, Runs
 LONE = 2  # rows
 SPAN = np.dtype([(name, np.int64) for name in ("input", "group", "start", "end", "rows", "arrival")])
 """A stretch of time that has rows. `arrival` is higher for those whose rows came later in the series."""
-SPELL = np.dtype(
-    [
-        *(
-            (name, np.int64)
-            for name in ("input", "group", "channel", "start", "end", "since", "until", "opened")
-        ),
-        ("reading", np.float64),
-    ]
-)
+_WHEN = "start", "end", "since", "until", "opened"
+SPELL = np.dtype([*((name, np.int64) for name in ("input", "group", "channel", *_WHEN)), ("reading", float)])
 """`start` and `end` are watched time. `since` and `until` are its first and last row's time, and `opened` is
-when it had lasted too long, or NO_TIME. The channels are each feature missing, each frozen, and then others.
+when it had lasted too long, or NO_TIME. The first channels are those of `quiet_sensors`.
 """
+KNOT = np.dtype([(name, np.int64) for name in ("input", "group", "start", "offset")])
+"""From the watched time `start` on, the time is `offset` more than that."""
 
 
-def united(table: np.ndarray, keys: np.ndarray, reach: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def united(table: np.ndarray, keys: np.ndarray, reach: Any = 0, **reducers: Callable) -> np.ndarray:
     """Join the intervals of each key that lie within `reach`, which may be one for each interval.
 
-    Gives the table by key and start, the row at which each joined interval begins, and where each ends.
+    They come by key and start. A field is that of the first piece, unless it has one of the `reducers`.
     """
+    if len(table) < 2:
+        return table.copy()
     order = np.lexsort((table["start"], keys))
     ends = table["end"][np.lexsort((table["end"], keys))]
     table, reach = table[order], np.broadcast_to(reach, len(table))[order]
     apart = (np.diff(keys[order]) != 0) | (table["start"][1:] - ends[:-1] > reach[1:])
-    firsts = np.flatnonzero(np.r_[len(table) > 0, apart])
-    return table, firsts, ends[np.r_[firsts[1:], len(table)][: len(firsts)] - 1]
-
-
-def joined_spans(spans: np.ndarray, reach: np.ndarray, by_input: bool = False) -> np.ndarray:
-    """The spans of each group, with those that lie within its `reach` as one."""
-    keys = spans["group"] + len(reach) * spans["input"] * by_input
-    spans, firsts, ends = united(spans, keys, reach[spans["group"]])
-    found = spans[firsts]
-    found["end"] = ends
-    if len(found):
-        found["rows"] = np.add.reduceat(spans["rows"], firsts)
-        found["arrival"] = np.maximum.reduceat(spans["arrival"], firsts)
+    found = table[firsts := np.flatnonzero(np.append(True, apart))]
+    found["end"] = _last(ends, firsts)
+    for name, reducer in reducers.items():
+        found[name] = reducer(table[name], firsts)
     return found
+
+
+def _last(values: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    return values[np.append(firsts[1:], 0) - 1]
+
+
+def _joined_spans(spans: np.ndarray, keys: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    return united(spans, keys, reach[spans["group"]], rows=np.add.reduceat, arrival=np.maximum.reduceat)
+
+
+def joined_spells(spells: np.ndarray) -> np.ndarray:
+    """With those of one group and channel that touch as one."""
+    return united(spells, spells["group"] << 32 | spells["channel"], until=_last)
 
 
 def spans_of(
@@ -68,7 +69,7 @@ def spans_of(
     part, found = np.searchsorted(bounds, edges[:-1], "right") - 1, np.zeros(len(edges) - 1, SPAN)
     found["input"], found["group"], found["arrival"] = inputs[part], parts.groups[part], edges[:-1]
     found["start"], found["end"], found["rows"] = times[edges[:-1]], times[edges[1:] - 1], np.diff(edges)
-    return joined_spans(found, reach, by_input=True)
+    return _joined_spans(found, part, reach)
 
 
 class Coverage:
@@ -78,12 +79,11 @@ class Coverage:
         self.spans, self._arrived = np.empty(0, SPAN), 0
 
     def add(self, spans: np.ndarray, reach: np.ndarray) -> None:
-        spans = spans.copy()
-        spans["arrival"][np.lexsort((spans["arrival"], spans["input"]))] = (
-            np.arange(len(spans)) + self._arrived + 1
-        )
+        spans = spans[np.lexsort((spans["arrival"], spans["input"]))]
+        spans["arrival"] = np.arange(len(spans)) + self._arrived + 1
         self._arrived += len(spans)
-        self.spans = joined_spans(np.concatenate([self.spans, spans]), reach)
+        spans = np.concatenate([self.spans, spans])
+        self.spans = _joined_spans(spans, spans["group"], reach)
 
     def of(self, group: int) -> np.ndarray:
         return self.spans[slice(*np.searchsorted(self.spans["group"], [group, group + 1]))]
@@ -133,10 +133,8 @@ def quiet_sensors(block: Prepared) -> np.ndarray:
 
 def _starts(quiet: np.ndarray, edge: np.ndarray, least: int) -> np.ndarray:
     """Where a run of (channels, places) `quiet` begins, if it touches an `edge` or has `least` places."""
-    lasts, reach = (
-        quiet.copy(),
-        edge[1:].copy(),
-    )  # whether it goes on for `lag` places, and meets an edge in them
+    # Whether it goes on for `lag` places, and whether it meets an edge in them.
+    lasts, reach = quiet.copy(), edge[1:].copy()
     for lag in (1 << power for power in range(least.bit_length() - 1)):
         lasts[:, :-lag] &= lasts[:, lag:] | reach[:-lag]
         reach[:-lag] |= reach[lag:].copy()
@@ -146,39 +144,48 @@ def _starts(quiet: np.ndarray, edge: np.ndarray, least: int) -> np.ndarray:
     return lasts
 
 
-def joined_spells(spells: np.ndarray, channels: int) -> np.ndarray:
-    """With those of one group and channel that touch as one."""
-    spells, firsts, ends = united(spells, spells["group"] * channels + spells["channel"], 0)
-    found, lasts = spells[firsts], np.r_[firsts[1:], len(spells)][: len(firsts)] - 1
-    found["end"], found["until"], found["input"] = ends, spells["until"][lasts], spells["input"][lasts]
-    return found
+class WatchedTime:
+    """The time that has `elapsed` at a block's `watched` places. It counts from the start of each part.
 
-
-def spells_of(
-    quiet: Sequence[np.ndarray], parts: Runs, watched: np.ndarray, elapsed: np.ndarray, least: int
-) -> tuple[np.ndarray, ...]:
-    """A block's spells, with each one's part and its first and last place; and each part's watched time.
-
-    `quiet` has masks of (channels, places). `elapsed` is each place's own share of the watched time, which
-    counts from the start of its part. Spells of under `least` places are left out, unless they may be cut.
+    `inputs` has a number for each of the `parts`, and `lengths` has each one's watched time.
     """
-    active = [each.any(axis=1) for each in quiet]
-    flags, bounds = (
-        np.concatenate([each[chosen] for each, chosen in zip(quiet, active, strict=True)]),
-        parts.bounds,
-    )
-    if not watched.all():
-        places = np.flatnonzero(watched)
-        flags, elapsed, bounds = flags.take(places, axis=1), elapsed[places], np.searchsorted(places, bounds)
-    clock, edge = np.zeros(len(elapsed) + 1, np.int64), np.zeros(len(elapsed) + 1, bool)
-    np.cumsum(elapsed, out=clock[1:])
-    edge[bounds] = True
-    channel, first = np.divmod(np.flatnonzero(_starts(flags, edge, least)), max(len(elapsed), 1))
-    backwards = np.flatnonzero(_starts(flags[::-1, ::-1].copy(), edge[::-1], least))
-    last = (flags.size - 1 - backwards[::-1]) % max(len(elapsed), 1)
-    part, found = np.searchsorted(bounds, first, "right") - 1, np.zeros(len(first), SPELL)
-    found["group"], found["opened"] = parts.groups[part], NO_TIME
-    found["channel"] = np.flatnonzero(np.concatenate(active))[channel]
-    found["start"], found["end"] = clock[[first, last + 1]] - clock[bounds[part]]
-    ends = (first, last) if watched.all() else (places[first], places[last])
-    return found, part, *ends, np.diff(clock[bounds])
+
+    def __init__(self, parts: Runs, inputs: np.ndarray, watched: np.ndarray, elapsed: np.ndarray) -> None:
+        self._groups, self._inputs, self._places = parts.groups, inputs, np.flatnonzero(watched)
+        self._bounds = np.searchsorted(self._places, parts.bounds)
+        self._clock = np.append(0, np.cumsum(elapsed[watched], dtype=np.int64))
+        self._edge = np.zeros(len(self._clock), bool)
+        self._edge[self._bounds] = True
+        self.lengths = np.diff(self._clock[self._bounds])
+
+    def _table(self, dtype: np.dtype, at: np.ndarray) -> np.ndarray:
+        """Records that start at some of the watched places."""
+        part, found = np.searchsorted(self._bounds, at, "right") - 1, np.zeros(len(at), dtype)
+        found["input"], found["group"] = self._inputs[part], self._groups[part]
+        found["start"] = self._clock[at] - self._clock[self._bounds[part]]
+        return found
+
+    def spells(self, quiet: list[np.ndarray], block: Prepared, times: np.ndarray, least: int) -> np.ndarray:
+        """Those of masks of (channels, places), if they have `least` places or may be cut short."""
+        edge, places, active = self._edge, self._places, [each.any(axis=1) for each in quiet]
+        flags = np.concatenate([each[chosen] for each, chosen in zip(quiet, active, strict=True)])
+        flags = flags if len(places) == len(times) else flags.take(places, axis=1)
+        likely = (flags[:, 1:] & flags[:, :-1]).any(axis=1) | flags[:, edge[1:] | edge[:-1]].any(axis=1)
+        flags, channels = flags[likely := likely | (least < 2)], np.flatnonzero(np.concatenate(active))
+        channel, first = np.divmod(np.flatnonzero(_starts(flags, edge, least)), max(len(places), 1))
+        backwards = np.flatnonzero(_starts(flags[::-1, ::-1].copy(), edge[::-1], least))
+        last = (flags.size - 1 - backwards[::-1]) % max(len(places), 1)
+        found = self._table(SPELL, first)
+        found["end"] = found["start"] + self._clock[last + 1] - self._clock[first]
+        found["since"], found["until"], found["opened"] = times[places[first]], times[places[last]], NO_TIME
+        found["channel"] = channels[likely][channel]
+        found["reading"] = block.values[places[first], found["channel"] % block.values.shape[1]]
+        return found
+
+    def knots(self, times: np.ndarray) -> np.ndarray:
+        """Where it begins to run level with the `times` of the block's places."""
+        offsets = times[self._places] - self._clock[1:]
+        at = np.flatnonzero(self._edge[:-1] | np.append(True, offsets[1:] != offsets[:-1]))
+        found = self._table(KNOT, at)
+        found["offset"] = offsets[at] + self._clock[at] - found["start"]
+        return found

@@ -1,15 +1,15 @@
 """What is counted as rows are scored: for each group, each input, and each sensor beside its reference."""
 
 from collections import Counter
-from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.pipeline.pace import DAY, NO_TIME
-from gpu_iforest.pipeline.readings import UNSEEN, Clock, Readings
+from gpu_iforest.pipeline.readings import UNSEEN, Readings
 from gpu_iforest.pipeline.scorer import Scored, Scorer
-from gpu_iforest.review.severity import reference_range
 from gpu_iforest.tables import ReadOptions, texts, to_arrow
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.options import muted_places
@@ -17,6 +17,7 @@ from gpu_iforest.tables.options import muted_places
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 ROWS = ("rows", "scored", "alerts", "left_out", "without_past", "unknown_context")
 """Of the rows that have a group: all, those with a score, and so on."""
+_OF_PART = ("input", "group", "places", "watched", "last")  # the fields of counts that have no total
 
 
 class Tally:
@@ -29,21 +30,14 @@ class Tally:
 
     def __init__(self, scorer: Scorer, reading: ReadOptions, ranges: bool = False) -> None:
         self._scorer, features = scorer, scorer.model.features
-        ranged = [("outside", np.int64), ("low", float), ("high", float)]
-        self._type = np.dtype(
-            [(name, np.int64) for name in ("input", "group", "places", "watched", "last", *ROWS)]
-            + [(name, kind, (features,)) for name, kind in [("missing", np.int64), *ranged * ranges]]
-        )
-        self.total = np.zeros(len(scorer.detectors), self._type)
-        self._ranges = None
+        ranged = [("outside", np.int64), ("low", float), ("high", float)] * ranges
+        totals: list[tuple] = [(name, np.int64) for name in ROWS]
+        totals += [(name, kind, (features,)) for name, kind in [("missing", np.int64), *ranged]]
+        self._type = np.dtype([*((name, np.int64) for name in _OF_PART), *totals])
+        self.total = np.zeros(len(scorer.detectors), totals)
+        self._ranges = np.stack([*map(measured_range, scorer.detectors)]) if ranges else None
         if ranges:
             self.total["low"] = self.total["high"] = np.nan
-            self._ranges = np.stack(
-                [
-                    each.context.extremes if each.context else reference_range(each)
-                    for each in scorer.detectors
-                ]
-            )
         self._muted = np.zeros((len(scorer.detectors), features), bool)
         for name, places in muted_places(reading, scorer.schema).items():
             self._muted[scorer.groups.numbers[name] if name else slice(None), places] = True
@@ -51,7 +45,7 @@ class Tally:
         self.bad_cells, self.unseen = Counter[str](), Counter[str]()
         self.strangers: dict[tuple[str, int], tuple[int, int, int]] = {}
 
-    def observe(self, block: Scored, missing: np.ndarray, **masks: np.ndarray) -> dict[str, np.ndarray]:
+    def observe(self, block: Scored, missing: np.ndarray, masks: dict) -> dict[str, np.ndarray]:
         """`missing` is (features, places). The `masks` are those of the ROWS that a block doesn't hold."""
         bounds = block.parts.bounds
         counts = block.table(self._type, bounds[:-1])
@@ -62,45 +56,31 @@ class Tally:
         for feature in np.flatnonzero(missing.any(axis=1)):
             counts["missing"][:, feature] = _counted(missing[feature] & ~block.skipped, bounds)
         if self._ranges is not None and len(counts):
-            counts["low"], counts["high"] = (
-                end.reduceat(block.measured.T, bounds[:-1], axis=1).T for end in (np.fmin, np.fmax)
-            )
+            counts["low"] = np.fmin.reduceat(block.measured.T, bounds[:-1], axis=1).T
+            counts["high"] = np.fmax.reduceat(block.measured.T, bounds[:-1], axis=1).T
             low, high = self._ranges[counts["group"]].swapaxes(0, 1)
             for part in np.flatnonzero(((counts["low"] < low) | (counts["high"] > high)).any(axis=1)):
                 readings = block.measured[bounds[part] : bounds[part + 1]]
-                counts["outside"][part] = np.count_nonzero(
-                    (readings < low[part]) | (readings > high[part]), axis=0
-                )
-        bad = [
-            (number, name, count)
-            for number, batch in block.readings.batches
-            for name, count in batch.bad_cells.items()
-        ]
+                counts["outside"][part] = ((readings < low[part]) | (readings > high[part])).sum(axis=0)
+        bad = [(at, *each) for at, batch in block.readings.batches for each in batch.bad_cells.items()]
         return {"counts": counts, "bad_cells": _named(bad, "cells"), "unseen": _unseen(block.readings)}
 
     def update(self, tables: dict[str, np.ndarray]) -> None:
         counts, total = tables["counts"], self.total
-        for name in total.dtype.names[5:] if total.dtype.names else ():
+        for name in total.dtype.names or ():
             {"low": np.fmin, "high": np.fmax}.get(name, np.add).at(total[name], counts["group"], counts[name])
+        numbers, owners = np.unique(counts["input"], return_inverse=True)
         for name, counter in self.by_input.items():
-            numbers, owners = np.unique(counts["input"], return_inverse=True)
-            counter.update(
-                dict(
-                    zip(numbers.tolist(), np.bincount(owners, counts[name]).astype(int).tolist(), strict=True)
-                )
-            )
+            sums = np.bincount(owners, counts[name]).astype(int)
+            counter.update(dict(zip(numbers.tolist(), sums.tolist(), strict=True)))
         for _, name, cells in tables["bad_cells"].tolist():
             self.bad_cells[name] += cells
         for number, name, rows, first, last in tables["unseen"].tolist():
             self.by_input["rows"][number] += rows
             if name in self.unseen or len(self.unseen) < NAMED_UNSEEN:
                 self.unseen[name] += rows
-                before = self.strangers.get((name, first // DAY), (0, first, last))
-                self.strangers[name, first // DAY] = (
-                    before[0] + rows,
-                    min(before[1], first),
-                    max(before[2], last),
-                )
+                before, start, end = self.strangers.get((name, first // DAY), (0, first, last))
+                self.strangers[name, first // DAY] = before + rows, min(start, first), max(end, last)
 
     @property
     def missing(self) -> np.ndarray:
@@ -110,33 +90,21 @@ class Tally:
     def sensors(self, led: np.ndarray) -> pa.Table:
         """A row for each sensor of each group. What isn't known is null, as are the ranges of states."""
         assert self._ranges is not None
-        scorer, total = self._scorer, self.total
-        names, groups, watched = (
-            scorer.schema.sensors,
-            list(scorer.model.detectors),
-            total["rows"] - total["left_out"],
-        )
+        model, schema, total = self._scorer.model, self._scorer.schema, self.total
+        watched = total["rows"] - total["left_out"]
         ranges = np.stack([*self._ranges.swapaxes(0, 1), total["low"], total["high"]])
-        ranges[..., list(scorer.schema.state_features.known)] = np.nan
+        ranges[..., list(schema.state_features.known)] = np.nan
         figures = dict(zip(("reference_low", "reference_high", "low", "high"), ranges, strict=True))
         with np.errstate(invalid="ignore"):
             read = np.where(self._muted, np.nan, watched[:, None])
-            shares = (
-                total["outside"] / (read - total["missing"]),
-                total["missing"] / read,
-                led / led.sum(axis=1)[:, None],
-            )
-        figures |= {
-            f"{name}_share": each.round(6)
-            for name, each in zip(("outside", "missing", "alert"), shares, strict=True)
-        }
-        group, sensor = np.divmod(np.arange(len(groups) * len(names)), len(names))
-        columns = {"group": texts(groups).take(to_arrow(group))} if scorer.model.by else {}
-        columns |= {"sensor": texts(names).take(to_arrow(sensor)), "rows": to_arrow(watched[group])}
-        columns |= {
-            name: to_arrow(each[group, sensor], np.isnan(each[group, sensor]))
-            for name, each in figures.items()
-        }
+            figures["outside_share"] = (total["outside"] / (read - total["missing"])).round(6)
+            figures["missing_share"] = (total["missing"] / read).round(6)
+            figures["alert_share"] = (led / led.sum(axis=1)[:, None]).round(6)
+        group, sensor = np.indices(led.shape).reshape(2, -1)
+        columns = {"group": texts(model.detectors).take(to_arrow(group))} if model.by else {}
+        columns |= {"sensor": texts(schema.sensors).take(to_arrow(sensor)), "rows": to_arrow(watched[group])}
+        for name, each in figures.items():
+            columns[name] = to_arrow(each[group, sensor], np.isnan(each[group, sensor]))
         return pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
@@ -147,13 +115,10 @@ def _counted(mask: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return np.diff(np.searchsorted(np.flatnonzero(mask), bounds))
 
 
-def _named(records: Iterable[tuple], *numbers: str) -> np.ndarray:
+def _named(records: list[tuple], *numbers: str) -> np.ndarray:
     """A table of an input's number, a name, and some whole `numbers`."""
-    records = list(records)
-    width = max((len(record[1]) for record in records), default=0) + 1
-    return np.array(
-        records, [("input", np.int64), ("name", f"U{width}"), *((each, np.int64) for each in numbers)]
-    )
+    name = "name", f"U{max((len(record[1]) for record in records), default=0) + 1}"
+    return np.array(records, [("input", np.int64), name, *((each, np.int64) for each in numbers)])
 
 
 def _unseen(readings: Readings) -> np.ndarray:
@@ -162,19 +127,11 @@ def _unseen(readings: Readings) -> np.ndarray:
     for number, batch, span in readings.spans():
         if len(at := np.flatnonzero(readings.groups[span] == UNSEEN)):
             indices, names = group_codes(batch.take(at).table, batch.source.by_columns)
-            times = (
-                readings.ticks[span][at] if readings.clock is not Clock.NONE else np.zeros(len(at), np.int64)
-            )
-            indices, times = (
-                np.minimum(indices, NAMED_UNSEEN),
-                np.where(times == NO_TIME, max(times.max(), 0), times),
-            )
+            indices, times = np.minimum(indices, NAMED_UNSEEN), readings.ticks[span][at]
+            times[times == NO_TIME] = max(times.max(), 0)
             order = np.lexsort((times, indices))
             indices, times = indices[order], times[order]
-            starts = np.flatnonzero(np.r_[True, (np.diff(indices) > 0) | (np.diff(times // DAY) != 0)])
-            ends = np.append(starts[1:], len(at))
-            records += [
-                (number, names[indices[a]][:200], b - a, times[a], times[b - 1])
-                for a, b in zip(starts, ends, strict=True)
-            ]
+            starts = np.flatnonzero(np.r_[True, (np.diff(indices) > 0) | (np.diff(times // DAY) != 0), True])
+            for start, end in pairwise(starts):
+                records.append((number, names[indices[start]][:200], end - start, *times[[start, end - 1]]))
     return _named(records, "rows", "first", "last")

@@ -1,15 +1,16 @@
 """The trackers of one series, and the two steps by which they follow it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpu_iforest.health.blame import Blamer, Limits
-from gpu_iforest.health.blindness import Blind, Sight, without_past
+from gpu_iforest.health.blindness import NOTHING, UNKNOWN_GROUP, Blind, Sight, without_past
 from gpu_iforest.health.events import Events
 from gpu_iforest.health.incidents import BLIND, Incidents
-from gpu_iforest.health.pages import NOTHING, UNKNOWN_GROUP, Wording
-from gpu_iforest.health.silence import quiet_sensors
+from gpu_iforest.health.pages import Wording
+from gpu_iforest.health.silence import SPAN, quiet_sensors
 from gpu_iforest.health.tally import Tally
 from gpu_iforest.health.timeline import binned, point_type, thinned
 from gpu_iforest.pipeline.pace import DAY, NO_TIME
@@ -18,15 +19,7 @@ from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions
 
 HANDFUL = 10  # rows of an unknown group on one date
-_TIMES = {
-    "blames": ("since", "time", "until"),
-    "spells": ("since", "until"),
-    "knots": ("offset",),
-    "rows": ("start", "end"),
-    "scored": ("start", "end"),
-    "alerts": ("time",),
-    "timeline": ("time",),
-}
+_TIMES = {"since", "time", "until", "offset"}  # the fields that hold times, but for a span's
 
 
 @dataclass
@@ -42,12 +35,10 @@ class Observation:
 
     def of_inputs(self, first: int, last: int, renumbered: int = 0) -> "Observation":
         """The records of some inputs, with so much added to their numbers."""
-        tables = {
-            name: each[(each["input"] >= first) & (each["input"] <= last)]
-            for name, each in self.tables.items()
-        }
-        for table in tables.values():
-            table["input"] += renumbered
+        tables = {}
+        for name, table in self.tables.items():
+            tables[name] = table[(table["input"] >= first) & (table["input"] <= last)]
+            tables[name]["input"] += renumbered
         return Observation(self.clock, tables)
 
 
@@ -75,7 +66,7 @@ class Watch:
         self._blamer, self._limits = Blamer(scorer), Limits(scorer, self.limit or scorer.model.limits)
         self.tally, self.sight = Tally(scorer, self.reading, self.ranges), Sight(scorer, self.reading)
         self.incidents = Incidents(scorer, self._limits, self.remind)
-        self.timeline, self._told_until = np.empty(0, point_type(2)), NO_TIME
+        self.timeline, self._told_until = np.empty(0, point_type(2) if self.drawn else None), NO_TIME
         self.files: list[str] = []
         self.offsets: dict[int, int] = {}
         """What is added to the times of each input that has no clock."""
@@ -95,20 +86,16 @@ class Watch:
         for group, span in block.runs.slices() if detector.context else ():
             if context := self.scorer.detectors[group].context:
                 unknown[span] = context.unknown(block.measured[span]) & ~block.skipped[span]
-        tables = self.tally.observe(
-            block, quiet[: detector.features], without_past=young, unknown_context=unknown
-        )
-        counts = tables["counts"]
-        counts["places"], tables["alerts"] = self.events.observe(block)
-        counts["watched"], silences = self.sight.observe(
-            block, [quiet, young[None], unknown[None]], counts["input"]
-        )
+        masks = {"without_past": young, "unknown_context": unknown}
+        tables = self.tally.observe(block, quiet[: detector.features], masks)
+        tables |= self.sight.observe(block, [quiet, young[None], unknown[None]], tables["counts"])
+        tables["counts"]["places"], tables["alerts"] = self.events.observe(block)
         tables["blames"] = np.concatenate([self._blamer.blames(block), *self._limits.blames(block)])
         if self.drawn:
             at = np.flatnonzero(scored)
             tables["timeline"] = binned(block.times[at], np.stack([block.scores[at], block.alerts[at]]))
             tables["timeline"]["input"] = -1  # of no one input, so no receipt holds it
-        return Observation(block.readings.clock, tables | silences)
+        return Observation(block.readings.clock, tables)
 
     def update(self, seen: Observation, new: bool = True) -> None:
         """Take the next observation. It isn't `new` if an earlier run has told of it."""
@@ -130,12 +117,12 @@ class Watch:
         """The tables of an input without a clock, with its rows counted on from the inputs before."""
         first = self.rows_before + self.scorer.row_time - int(tables["rows"]["start"].min())
         offset = self.offsets.setdefault(int(tables["counts"]["input"][0]), first if self.rows_before else 0)
-        moved = {name: tables[name].copy() for name in _TIMES if name in tables}
-        for name, table in moved.items():
-            for time in {*_TIMES[name]} & {*(table.dtype.names or ())}:
+        moved = {name: table.copy() for name, table in tables.items()}
+        for table in moved.values():
+            for time in ("start", "end") if table.dtype == SPAN else _TIMES & {*(table.dtype.names or ())}:
                 table[time] += offset
         self.rows_before = int(moved["rows"]["end"].max())
-        return tables | moved
+        return moved
 
     def finish(
         self,
@@ -148,29 +135,24 @@ class Watch:
         self.events.finish(hold)
         file = self.files[0] if len(self.files) == 1 else "all inputs"
         silences = list(self.sight.finish(self.clock or Clock.NONE, planned, waited_until))
-        lasting = {
-            each.group: each
-            for each in self.incidents.listed()
-            if each.trouble == UNKNOWN_GROUP and each.is_open
-        }
-        self.incidents.finish(self.sight.clocks, silences, file, self._told_until)
-        now, least = int(self.sight.clocks.max()), min(HANDFUL, DAY / self.scorer.paces.step.max() / 2)
-        starts = {name: (each.start, each.end) for name, each in lasting.items()}
-        for (name, _), (rows, first, last) in sorted(self.tally.strangers.items()):
-            if rows > least:
-                start, end = starts.get(name, (first, first))
-                starts[name] = (start if first // DAY - end // DAY <= 1 else first, last)
-                silence = Blind(
-                    0, -1, UNKNOWN_GROUP, starts[name][0], starts[name][0], last, now - last < DAY
-                )
-                self.incidents.blind(name, "", silence, file, self._told_until)
-        total, blind = self.tally.total, any(page.incident.kind == BLIND for page in self.incidents.pages)
+        now, total = int(self.sight.clocks.max()), self.tally.total
+        self.incidents.finish(self.sight.clocks, [*silences, *self._strangers(now)], file, self._told_until)
+        blind = any(page.incident.kind == BLIND for page in self.incidents.pages)
         if expects_rows and not (total["scored"].any() or total["left_out"].any() or blind):
-            rows, start = self.tally.by_input["rows"].total(), max(now, 0)
-            start += sum(each.trouble == NOTHING for each in self.incidents.listed())
-            self.incidents.blind(
-                "", "", Blind(0, -1, NOTHING, start, start, start, False, rows), file, NO_TIME
-            )
+            start = max(now, 0) + sum(each.trouble == NOTHING for each in self.incidents.listed())
+            rows = self.tally.by_input["rows"].total()
+            self.incidents.blind(Blind("", "", NOTHING, start, start, start, False, rows), file, NO_TIME)
+
+    def _strangers(self, now: int) -> Iterator[Blind]:
+        """The dates with over a handful of an unknown group's rows. Consecutive ones make one silence."""
+        lasting = (each for each in self.incidents.listed() if each.trouble == UNKNOWN_GROUP and each.is_open)
+        spans = {each.group: (each.start, each.end) for each in lasting}
+        for (name, _), (rows, first, last) in sorted(self.tally.strangers.items()):
+            if rows > min(HANDFUL, DAY / self.scorer.paces.step.max() / 2):
+                start, end = spans.get(name, (first, first))
+                start = start if first // DAY - end // DAY <= 1 else first
+                spans[name] = start, last
+                yield Blind(name, "", UNKNOWN_GROUP, start, start, last, now - last < DAY)
 
     @property
     def wording(self) -> Wording:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from gpu_iforest import __version__
 from gpu_iforest.errors import InputError
+from gpu_iforest.health.attribution import expectations
 from gpu_iforest.health.events import EVENT_SENSORS
 from gpu_iforest.health.incidents import ANOMALY, Incident, Page
 from gpu_iforest.health.timeline import POINTS, binned, point_type, thinned
@@ -20,7 +21,6 @@ from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored
 from gpu_iforest.report import charts
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
-from gpu_iforest.review.severity import expectations
 from gpu_iforest.tables import STANDARD_STREAM, to_arrow, to_numpy
 from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.wording import counted, percent
@@ -72,10 +72,7 @@ class Excerpt:
         points = binned(times[at], series, np.tile(at[:, None], len(self.sensors)), self.most)
         shown = points["sample"][:, 0].astype(np.intp)
         features = block.features[shown + block.shifts[block.runs.run_at(shown)]].astype(np.float64)
-        with np.errstate(all="ignore"):
-            expected = expectations(self.detector, features)
-        if self.detector.context:
-            expected = self.detector.context.readings(block.measured[shown], expected)
+        expected = expectations(self.detector, features, block.measured[shown])
         points["sample"] = np.where(np.isnan(block.scores[shown, None]), np.nan, expected[:, self._features])
         self.points = thinned(np.concatenate([self.points, points]), self.most)
 

@@ -124,16 +124,26 @@ def measure(
     judged = labelled & scored
     truth, scores = labels.truth[judged] == 1, scores[judged]
     anomalies, unscored = int(truth.sum()), int(np.sum(labelled & ~scored))
-    _require_both(anomalies, len(truth) - anomalies, int(np.sum(~labelled)), unscored)
-    k = int(min(goals.k or anomalies, len(truth)))
-    false_alarm_rates, recalls, _ = metrics.roc_curve(truth, scores)
-    caught, false_alarms = np.rint(recalls * anomalies), np.rint(false_alarm_rates * (len(truth) - anomalies))
+    normal, unlabelled = len(truth) - anomalies, int(np.sum(~labelled))
+    if not (anomalies and normal):
+        advice = ". If a blank means normal, give --normal-label ''" if anomalies and unlabelled else ""
+        raise InputError(
+            f"metrics need both anomalies and normal rows, and there are {anomalies:,} labelled as anomalies "
+            f"and {normal:,} as normal ({unlabelled:,} rows have no label, and {unscored:,} no score){advice}"
+        )
+    k, cheapest = int(min(goals.k or anomalies, len(truth))), None
+    false_alarm_rates, recalls, lowest = metrics.roc_curve(truth, scores)
+    caught, false_alarms = np.rint(recalls * anomalies), np.rint(false_alarm_rates * normal)
     hits = float(np.interp(k, caught + false_alarms, caught))  # Rows tied for the last places share them.
+    if (costs := goals.cost(anomalies - caught, false_alarms)) is not None:
+        best = int(np.argmin(costs))  # Of equals, it has the fewest alerts.
+        cut = _plainest(float(scores[scores < lowest[best]].max(initial=0)), float(min(lowest[best], 1)))
+        cheapest = Alerts.of(truth, scores > cut, cut, goals)
     return Evaluation(
         rows=len(judged),
         anomalies=anomalies,
-        normal=len(truth) - anomalies,
-        unlabelled=int(np.sum(~labelled)),
+        normal=normal,
+        unlabelled=unlabelled,
         unscored=unscored,
         unscored_anomalies=int(np.sum(labels.truth[~scored] == 1)),
         anomaly_labels=labels.anomalies,
@@ -144,26 +154,8 @@ def measure(
         precision_at_k=hits / k,
         recall_at_k=hits / anomalies,
         at_threshold=Alerts.of(truth, alerts[judged], threshold, goals),
-        cheapest=None if goals.cost(0, 0) is None else _cheapest(truth, scores, goals),
+        cheapest=cheapest,
     )
-
-
-def _require_both(anomalies: int, normal: int, unlabelled: int, unscored: int) -> None:
-    if not (anomalies and normal):
-        advice = ". If a blank means normal, give --normal-label ''" if anomalies and unlabelled else ""
-        raise InputError(
-            f"metrics need both anomalies and normal rows, and there are {anomalies:,} labelled as anomalies "
-            f"and {normal:,} as normal ({unlabelled:,} rows have no label, and {unscored:,} no score){advice}"
-        )
-
-
-def _cheapest(truth: np.ndarray, scores: np.ndarray, goals: Goals) -> Alerts:
-    """The cheapest threshold; of equals, the one with the fewest alerts."""
-    false_alarm_rates, recalls, lowest = metrics.roc_curve(truth, scores, drop_intermediate=False)
-    misses, false_alarms = np.rint((1 - recalls) * truth.sum()), np.rint(false_alarm_rates * (~truth).sum())
-    best = int(np.argmin(goals.cost(misses, false_alarms)))
-    threshold = _plainest(float(np.append(lowest, 0)[best + 1]), float(min(lowest[best], 1)))
-    return Alerts.of(truth, scores > threshold, threshold, goals)
 
 
 def _plainest(quiet: float, alert: float) -> float:

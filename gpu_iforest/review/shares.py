@@ -12,7 +12,7 @@ beyond the data like one at its edge.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from gpu_iforest.arrays import dense
 from gpu_iforest.backends import placed_like
 from gpu_iforest.backends.probes import score_altered
 from gpu_iforest.detectors import Detector
+from gpu_iforest.forest import Forest, Relations
+from gpu_iforest.forest.scaling import bounded
 from gpu_iforest.forest.views import overlapping
-from gpu_iforest.review.severity import expected
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once
 # A reading is glaring if, alone, it scores above the RARE quantile of the reference; or above the ODD one, if
@@ -73,6 +74,18 @@ def leaders(shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's `count` leading features and their shares, largest first: both (rows, count)."""
     order = np.argsort(-shares, axis=1, kind="stable")[:, :count]
     return order, np.take_along_axis(shares, order, axis=1)
+
+
+def expected(forest: Forest, rows: np.ndarray) -> np.ndarray:
+    """(rows, features): each reading as the rest of its row predicts it, by an oblique forest's relations."""
+    scaling, relations = forest.scaling, cast(Relations, forest.relations)
+    known = relations.by_block(relations.filled(bounded(scaling.apply(rows))))
+    pull = np.repeat(relations.target[..., None], len(rows), axis=2)
+    for member in range(known.shape[1]):  # not BLAS, whose sums vary with the batch
+        pull -= relations.precision[:, :, member, None] * known[:, None, member]
+    values = np.empty((forest.features + 1, len(rows)))
+    values[relations.members] = known + pull / np.einsum("bii->bi", relations.precision)[..., None]
+    return values[:-1].T / scaling.scale + scaling.center
 
 
 def _normalised(effects: np.ndarray, gaps: np.ndarray) -> np.ndarray:
@@ -158,9 +171,8 @@ class _Probe:
         steps = np.where(along > GRID / 2, np.ceil(along), np.floor(along))[inside].astype(np.intp)
         points, place = np.unique(feature[inside] * (GRID + 1) + steps, return_inverse=True)
         which, step = np.divmod(points, GRID + 1)
-        results[inside] = self._alone(which, low[which] * (1 - step / GRID) + high[which] * (step / GRID))[
-            place
-        ]
+        on_grid = low[which] * (1 - step / GRID) + high[which] * (step / GRID)
+        results[inside] = self._alone(which, on_grid)[place]
         return results
 
     def _altered(

@@ -92,7 +92,7 @@ class State(ExitStack):
             if facts.get("version") == 1:
                 from gpu_iforest.tasks.score.state.version_1 import upgraded
 
-                facts, arrays = upgraded(facts, arrays, watch)
+                facts, arrays = upgraded(facts, arrays, watch.scorer)
             self.seen = Seen(watch.scorer, inputs, facts.get("digested"), arrays.get("seen", {}))
             if "model" in facts:
                 restore_trackers(watch, facts, arrays)
@@ -136,12 +136,9 @@ class State(ExitStack):
             facts |= {"fed": time.time(), "newest": int(moved.max())}
         facts["digested"], arrays["seen"] = self.seen.saved(facts["newest"])
         moves = [[str(draft), str(final)] for draft, final in self._moves.items()]
+        findings = list(map(asdict, summary.new_findings))
         with replacing(self._note) as draft:
-            draft.write_text(
-                json.dumps(
-                    {"run": facts["run"], "moves": moves, "findings": list(map(asdict, summary.new_findings))}
-                )
-            )
+            draft.write_text(json.dumps({"run": facts["run"], "moves": moves, "findings": findings}))
         self._moves = {}  # From here on, the note says what becomes of them.
         file.write(self._path, facts, arrays)
         self._facts = facts

@@ -121,10 +121,8 @@ class Seen:
         spans["group"] = owners[edges[:-1]]
         spans["start"], spans["end"] = times[edges[:-1]], times[edges[1:] - 1]
         spans = np.concatenate([self._stretches, spans])
-        spans, firsts, ends = united(spans, spans["group"], self._reach)
-        self._stretches = spans[firsts]
-        self._stretches["end"] = ends
-        self._stretches = self._stretches[np.sort(np.argsort(ends, kind="stable")[-MOST_STRETCHES:])]
+        spans = united(spans, spans["group"], self._reach)
+        self._stretches = spans[np.sort(np.argsort(spans["end"], kind="stable")[-MOST_STRETCHES:])]
         return rows[~gone]
 
     def saved(self, newest: int | None) -> tuple[Any, Arrays]:
@@ -142,9 +140,7 @@ class _Rows:
         self.owners = set(owners[:1].tolist() if (owners == owners[:1]).all() else np.unique(owners).tolist())
 
     def may_hold(self, other: "_Rows") -> bool:
-        return (
-            self.first <= other.last and other.first <= self.last and not self.owners.isdisjoint(other.owners)
-        )
+        return self.first <= other.last and other.first <= self.last and bool(self.owners & other.owners)
 
     def within(self, first: int, last: int) -> np.ndarray:
         return self.rows[(self.rows["time"] >= first) & (self.rows["time"] <= last)]
@@ -152,6 +148,5 @@ class _Rows:
 
 def _keys(rows: np.ndarray, with_readings: bool = True) -> np.ndarray:
     keys = rows["time"].view(np.uint64) * _ODD
-    return (keys ^ keys >> np.uint64(29)) * _ODD ^ (
-        rows["owner"].astype(np.uint64) << np.uint64(32) | rows["digest"] * with_readings
-    )
+    owners = rows["owner"].astype(np.uint64) << np.uint64(32)
+    return (keys ^ keys >> np.uint64(29)) * _ODD ^ (owners | rows["digest"] * with_readings)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gpu_iforest.health.blindness import channels_of
 from gpu_iforest.health.incidents import Incident
 from gpu_iforest.health.watch import Watch
+from gpu_iforest.pipeline.prepare import Past
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tasks.score.state.file import Arrays
@@ -15,11 +17,8 @@ from gpu_iforest.tasks.score.state.file import Arrays
 
 def layout_of(scorer: Scorer) -> dict[str, Any]:
     """A feature that is watched by its steps is not the feature that was watched by its level."""
-    schema, digest = scorer.schema, hashlib.sha256(scorer.thresholds.tobytes())
-    for detector in scorer.detectors:
-        digest.update(detector.usual.tobytes() + detector.settings.method.encode())
+    schema = scorer.schema
     return {
-        "digest": digest.hexdigest(),
         "by": schema.by,
         "groups": list(scorer.model.detectors),
         "features": [f"{'step' if name in schema.steps else 'level'} {name}" for name in schema.features],
@@ -28,14 +27,13 @@ def layout_of(scorer: Scorer) -> dict[str, Any]:
     }
 
 
-def _forests_of(scorer: Scorer) -> str:
+def forests_of(scorer: Scorer) -> str:
     """What tells a new fit from the same model with another --threshold."""
-    return hashlib.sha256(
-        b"".join(each.usual.tobytes() + each.calibration.scores.tobytes() for each in scorer.detectors)
-    ).hexdigest()
+    fits = (each.usual.tobytes() + each.calibration.scores.tobytes() for each in scorer.detectors)
+    return hashlib.sha256(b"".join(fits)).hexdigest()
 
 
-def packed(past: dict[str, dict[int, np.ndarray]]) -> Arrays:
+def packed(past: Past) -> Arrays:
     """Each kind's tails as one array, since a fleet has thousands."""
     arrays = {}
     for kind, tails in past.items():
@@ -57,7 +55,7 @@ def saved_trackers(watch: Watch) -> tuple[dict[str, Any], dict[str, Arrays]]:
     numbers, alerts["input"] = np.unique(alerts["input"], return_inverse=True)
     facts = {
         "model": layout_of(watch.scorer),
-        "forests": _forests_of(watch.scorer),
+        "forests": forests_of(watch.scorer),
         "clock": watch.clock,
         "rows_before": watch.rows_before,
         "incidents": list(map(vars, watch.incidents.kept())),
@@ -74,30 +72,24 @@ def restore_trackers(watch: Watch, facts: dict[str, Any], arrays: dict[str, Arra
     scorer, sight, events = watch.scorer, watch.sight, watch.events
     before, now = facts["model"], layout_of(scorer)
     numbers = _places(before["groups"], now["groups"] if before["by"] == now["by"] else [])
-    names = [[name.partition(" ")[2] for name in each["features"]] for each in (now, before)]
-    refitted = facts["forests"] != _forests_of(scorer) if "forests" in facts else before != now
-    _restore_past(scorer, arrays.get("past", {}), numbers, before, _places(*names), refitted)
+    old, new = ([name.partition(" ")[2] for name in each["features"]] for each in (before, now))
+    columns, refitted = _places(new, old), facts["forests"] != forests_of(scorer)
+    features = _places(now["features"], before["features"])
+    if refitted and (before["context"] or now["context"]):
+        features[:] = -1  # What one model's curves left over means nothing to another.
+    meters = np.r_[_places(now["steps"], before["steps"]), len(before["steps"]) + np.arange(2)]
+    wanted = {"features": features, "values": columns, "held": columns, "meters": meters}
+    _restore_past(scorer.preparer.past, arrays.get("past", {}), numbers, wanted)
     for own, name in ((sight.clocks, "clocks"), (sight.scored, "scored"), (events.passed, "passed")):
         own[numbers[numbers >= 0]] = arrays["groups"][name][numbers >= 0]
-    spans, spells, alerts = (
-        _renumbered(arrays["tables"][name], "group", numbers) for name in ("spans", "spells", "alerts")
-    )
-    sight.rows.spans = spans[np.argsort(spans["group"], kind="stable")]
-    features, width = _places(*names[::-1]), len(names[0])
-    sight.spells = _renumbered(
-        spells,
-        "channel",
-        np.r_[features, np.where(features < 0, -1, features + width), 2 * width, 2 * width + 1],
-    )
-    events.open = np.zeros(len(alerts), events.open.dtype)
+    tables = {name: _renumbered(table, "group", numbers) for name, table in arrays["tables"].items()}
+    channels = _places(channels_of(old), channels_of(new))
+    sight.rows.spans, sight.spells = tables["spans"], _renumbered(tables["spells"], "channel", channels)
+    events.open = np.zeros(len(alerts := tables["alerts"]), events.open.dtype)
     for name in {*(alerts.dtype.names or ())} & {*(events.open.dtype.names or ())}:
-        events.open[name] = (
-            _columns(alerts[name], _places(*names)[: len(scorer.schema.sensors)], 0)
-            if name == "figures"
-            else alerts[name]
-        )
+        sensors = columns[: len(scorer.schema.sensors)]
+        events.open[name] = _columns(alerts[name], sensors, 0) if name == "figures" else alerts[name]
     events.open["input"] -= len(facts["event_files"])
-    events.open = events.open[np.argsort(events.open["group"], kind="stable")]
     events.files |= dict(enumerate(facts["event_files"], -len(facts["event_files"])))
     if facts["timed_events"] != events.timed:  # Rows and times can't be compared, so these events are over.
         events.open["place"] = -(1 << 61)
@@ -106,31 +98,18 @@ def restore_trackers(watch: Watch, facts: dict[str, Any], arrays: dict[str, Arra
     watch.incidents.adopt(incidents, sight.clocks, refitted, watch.files[0] if watch.files else "")
 
 
-def _restore_past(
-    scorer: Scorer,
-    arrays: Arrays,
-    numbers: np.ndarray,
-    before: dict[str, Any],
-    columns: np.ndarray,
-    refitted: bool,
-) -> None:
-    now, past = layout_of(scorer), scorer.preparer.past
-    features = _places(now["features"], before["features"])
-    if refitted and (before["context"] or now["context"]):
-        features[:] = -1  # What one model's curves left over means nothing to another.
-    meters = np.r_[_places(now["steps"], before["steps"]), len(before["steps"]) + np.arange(2)]
-    wanted = {"features": features, "values": columns, "held": columns, "meters": meters}
+def _restore_past(past: Past, arrays: Arrays, numbers: np.ndarray, wanted: Arrays) -> None:
+    """The groups have new `numbers`, and some kinds of tail the `wanted` columns."""
     for kind in (name for name in arrays if "." not in name):
         for group, tail in unpacked(arrays, kind).items():
             if group >= 0 and numbers[group] >= 0:
-                past[kind][int(numbers[group])] = (
-                    _columns(tail, wanted[kind], np.nan) if kind in wanted else tail
-                )
-    for group in past["skipped"] if (features < 0).all() else ():
-        past["skipped"][group] = np.ones_like(past["skipped"][group])
+                own = _columns(tail, wanted[kind], np.nan) if kind in wanted else tail
+                past[kind][int(numbers[group])] = own
+    if (wanted["features"] < 0).all():
+        past["skipped"] = {group: np.ones_like(tail) for group, tail in past["skipped"].items()}
 
 
-def _places(names: list[str], among: list[str]) -> np.ndarray:
+def _places(names: list[Any], among: list[Any]) -> np.ndarray:
     places = {name: place for place, name in enumerate(among)}
     return np.array([places.get(name, -1) for name in names], np.intp)
 
@@ -142,7 +121,7 @@ def _columns(values: np.ndarray, places: np.ndarray, otherwise: float) -> np.nda
 
 
 def _renumbered(table: np.ndarray, field: str, numbers: np.ndarray) -> np.ndarray:
-    """A copy of a table, with new numbers in a field, and without the records whose number is -1."""
+    """A copy of a table, by new numbers in a field, and without the records whose number is -1."""
     table = table[numbers[table[field]] >= 0]
     table[field] = numbers[table[field]]
-    return table
+    return table[np.argsort(table[field], kind="stable")]

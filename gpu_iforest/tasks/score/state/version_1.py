@@ -1,75 +1,69 @@
 """Bringing a state of format 1 up to date. It has no incidents, and of its rows only the last times."""
 
+import hashlib
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from gpu_iforest.health.attribution import attributed
+from gpu_iforest.health.blindness import past_span
 from gpu_iforest.health.events import GOLDEN, alert_type
 from gpu_iforest.health.silence import SPAN, SPELL
-from gpu_iforest.health.watch import Watch
-from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, YEAR, steps_of
-from gpu_iforest.review.severity import has_forecast
+from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, steps_of
+from gpu_iforest.pipeline.prepare import Past
+from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tasks.score.state.file import Arrays
 from gpu_iforest.tasks.score.state.seen import CLOCK_SET, owner_of
-from gpu_iforest.tasks.score.state.trackers import layout_of, packed, unpacked
+from gpu_iforest.tasks.score.state.trackers import forests_of, layout_of, packed, unpacked
 
 
-def upgraded(
-    facts: dict[str, Any], parts: dict[str, Arrays], watch: Watch
-) -> tuple[dict[str, Any], dict[str, Arrays]]:
+def upgraded(facts: dict[str, Any], parts: dict[str, Arrays], scorer: Scorer) -> tuple[Any, Any]:
     last, names = parts["groups"]["last"], facts["model"]["groups"]
     # A wrong clock could carry a group's last time years ahead, and all its later rows were then left out.
     if facts["fed"] and np.fmin.reduce(last) < facts["fed"] * SECOND + DAY:
         last = np.where(last > facts["fed"] * SECOND + DAY, np.fmin.reduce(last), last)
-    timed = np.flatnonzero(~np.isnan(last))
+    timed = np.flatnonzero(~np.isnan(last)).tolist()
     clocks = np.full(len(last), NO_TIME)
     clocks[timed] = last[timed]
-    spans = np.array([(0, group, clocks[group] - YEAR, clocks[group], 1 << 40, 0) for group in timed], SPAN)
+    spans = np.array([past_span(group, clocks[group])[0] for group in timed], SPAN)
     scored = np.array([(0, owner_of(names[at]), CLOCK_SET, clocks[at], 0, 0) for at in timed], SPAN)
-    step, events = int(np.median(watch.scorer.paces.step)), parts["events"]
-    alerts, files = _alerts(events, watch, facts["model"] == layout_of(watch.scorer))
+    digest, step = hashlib.sha256(scorer.thresholds.tobytes()), int(np.median(scorer.paces.step))
+    for detector in scorer.detectors:
+        digest.update(detector.usual.tobytes() + detector.settings.method.encode())
+    events, alike = parts["events"], facts["model"] == layout_of(scorer) | {"digest": digest.hexdigest()}
+    alerts, files = _alerts(events, scorer, alike)
+    past = _past(parts.get("history", {}), parts["groups"]["streak"], len(facts["model"]["features"]), step)
     passed = events["latest" if events["timed"] else "passed"]
     return facts | {
+        "forests": alike and forests_of(scorer),
         "clock": "local" if len(timed) else None,
         "rows_before": 0,
         "incidents": [],
         "event_files": files,
         "timed_events": bool(events["timed"]),
     }, {
-        "past": packed(
-            _past(parts.get("history", {}), parts["groups"]["streak"], len(facts["model"]["features"]), step)
-        ),
+        "past": packed(past),
         "groups": {"clocks": clocks, "scored": clocks, "passed": passed},
         "tables": {"spans": spans, "spells": _spells(parts["silences"], clocks, step), "alerts": alerts},
         "seen": {"stretches": scored},
     }
 
 
-def _past(history: Arrays, streaks: np.ndarray, features: int, step: int) -> dict[str, dict[int, np.ndarray]]:
+def _past(history: Arrays, streaks: np.ndarray, features: int, step: int) -> Past:
     """Its tails were of several lengths, and some kinds of forest had none."""
-    rows, ticks, gaps, levels, holes = (
-        unpacked(history, kind) for kind in ("readings", "ticks", "gaps", "levels", "holes")
-    )
-    past: dict[str, dict[int, np.ndarray]] = {
-        kind: {} for kind in ("features", "ticks", "skipped", "meters", "values")
-    }
+    rows, ticks, gaps, holes = (unpacked(history, kind) for kind in ("readings", "ticks", "gaps", "holes"))
+    past: Past = defaultdict(dict)
     for group in rows.keys() | ticks.keys():
         own, times = rows.get(group, np.empty((0, features))), ticks.get(group, np.empty(0, np.int64))
-        length = max(len(own), len(times))
-        past["features"][group], past["ticks"][group] = (
-            _padded(own, length, np.nan),
-            _padded(times, length, NO_TIME),
-        )
-        past["skipped"][group] = _padded(
-            _padded(gaps.get(group, np.empty(0, bool)), len(own), False), length, True
-        )
-    for group, own in levels.items():
+        length, left_out = max(len(own), len(times)), gaps.get(group, np.empty(0, bool))
+        past["features"][group] = _padded(own, length, np.nan)
+        past["ticks"][group] = _padded(times, length, NO_TIME)
+        past["skipped"][group] = _padded(_padded(left_out, len(own), False), length, True)
+    for group, own in unpacked(history, "levels").items():
         steps = _padded(steps_of(ticks.get(group, np.empty(0, np.int64))), len(own), NO_TIME)
         after_hole = _padded(holes.get(group, np.empty(0, bool)), len(own), False)
-        past["meters"][group] = np.column_stack(
-            [own, np.where(steps == NO_TIME, np.nan, steps / step), after_hole]
-        )
+        past["meters"][group] = np.c_[own, np.where(steps == NO_TIME, np.nan, steps / step), after_hole]
     return past | {"failed": unpacked(history, "settle"), "streak": dict(enumerate(streaks[:, None]))}
 
 
@@ -83,57 +77,35 @@ def _spells(silences: Arrays, clocks: np.ndarray, step: int) -> np.ndarray:
     group, feature = np.nonzero(silences["current"] * (clocks != NO_TIME)[:, None])
     found, readings = np.zeros(len(group), SPELL), silences["last"][group, feature]
     found["group"], found["channel"] = group, feature + silences["last"].shape[1] * ~np.isnan(readings)
-    found["start"], found["opened"], found["reading"] = (
-        -step * silences["current"][group, feature],
-        NO_TIME,
-        readings,
-    )
+    found["start"] = -step * silences["current"][group, feature]
+    found["opened"], found["reading"] = NO_TIME, readings
     found["since"], found["until"] = clocks[group] + found["start"], clocks[group]
     return found
 
 
-def _alerts(saved: Arrays, watch: Watch, alike: bool) -> tuple[np.ndarray, list[str]]:
+def _alerts(saved: Arrays, scorer: Scorer, alike: bool) -> tuple[np.ndarray, list[str]]:
     """Each open event as its first alert, those that it had kept, its highest and its last; and its file."""
-    events, kept, evidence, scorer = saved["events"], saved["kept"], saved["evidence"], watch.scorer
+    events, kept, evidence = saved["events"], saved["kept"], saved["evidence"]
     words = saved["words"] if len(saved["words"]) else np.full((4, len(events)), "")
-    detector, found = scorer.detectors[0], []
-    if alike and len(
-        kept
-    ):  # Each row had its features, its forecast's errors, its readings and its stand-alone form.
+    detector, dtype, found = scorer.detectors[0], alert_type(len(scorer.schema.sensors)), []
+    if alike and len(kept):
+        # Each row had its features, its forecast's errors, its readings and its stand-alone form.
         width, size = detector.standalone_width, detector.features
-        errors = evidence[:, size : 2 * size] if has_forecast(detector) else None
         measured = evidence[:, -width - size : -width] if detector.context else evidence[:, :size]
-        figures = attributed(
-            scorer, events["group"][kept["event"]], evidence[:, :size], errors, measured, evidence[:, -width:]
-        )
+        rows = evidence[:, : 2 * size if detector.views else size]
+        figures = attributed(scorer, events["group"][kept["event"]], rows, measured, evidence[:, -width:])
     for number, event in enumerate(events):
         own = np.flatnonzero(kept["event"] == number) if alike else np.arange(0)
-        alerts = np.zeros(len(own) + 3, alert_type(len(scorer.schema.sensors)))
-        alerts["input"], alerts["group"], alerts["place"], alerts["joined"][1:] = (
-            number,
-            event["group"],
-            event["last"],
-            True,
-        )
-        alerts["alerts"][0], alerts["score"][-2], alerts["severity"][-2], alerts["key"] = (
-            event["alerts"],
-            event["score"],
-            event["severity"],
-            1,
-        )
-        alerts["row"][[0, -1, -2]], alerts["written"][[0, -1, -2]] = (
-            [event[mark] for mark in ("start", "end", "peak")],
-            words[:3, number],
-        )
+        alerts, marks = np.zeros(len(own) + 3, dtype), [0, -1, -2]
+        alerts["input"], alerts["group"], alerts["place"] = number, event["group"], event["last"]
+        alerts["joined"][1:], alerts["alerts"][0], alerts["key"] = True, event["alerts"], 1
+        alerts["score"][-2], alerts["severity"][-2] = event["score"], event["severity"]
+        alerts["row"][marks] = event["start"], event["end"], event["peak"]
+        alerts["written"][marks] = words[:3, number]
         if len(own):
-            marks = [
-                own[np.abs(kept["alert"][own] - alert).argmin()]
-                for alert in (0, event["peak_alert"], event["alerts"])
-            ]
-            alerts["figures"], alerts["key"][1:-2] = (
-                figures[[marks[0], *own, *marks[1:]]],
-                kept["alert"][own] * GOLDEN % 1,
-            )
+            nearest = np.abs(kept["alert"][own, None] - [0, event["alerts"], event["peak_alert"]]).argmin(0)
+            alerts["figures"][marks], alerts["figures"][1:-2] = figures[own[nearest]], figures[own]
+            alerts["key"][1:-2] = kept["alert"][own] * GOLDEN % 1
             alerts["severity"] = alerts["figures"][:, 2].max(axis=1).round(2)
         found.append(alerts)
-    return np.concatenate([np.empty(0, alert_type(len(scorer.schema.sensors))), *found]), words[3].tolist()
+    return np.concatenate([np.empty(0, dtype), *found]), words[3].tolist()
