@@ -1,9 +1,8 @@
 """A fitted forest with its threshold: what estimators and jobs both wrap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
-from types import GenericAlias, UnionType
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,27 +13,11 @@ from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.context import Context
 from gpu_iforest.forest import Forest, Limits, Record
+from gpu_iforest.forest.record import Array, Within
 from gpu_iforest.forest.views import overlapping
 
 FLOATS = (np.float32, np.float64)
 Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
-
-
-def require_kinds(record: Record) -> None:
-    """Check that each field, and each item of a list or a dict, is of the kind that its annotation says."""
-    for each in fields(record):
-        value = getattr(record, each.name)
-        if type(value) is not each.type and not _is_a(value, each.type):
-            record.require(False, f"{each.name} is of the wrong kind")
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    if isinstance(kind, UnionType):  # A record's only unions are of one kind and None.
-        return value is None or _is_a(value, kind.__args__[0])
-    if isinstance(kind, GenericAlias):
-        items = value.values() if isinstance(value, dict) else value
-        return _is_a(value, kind.__origin__) and all(_is_a(item, kind.__args__[-1]) for item in items)
-    return kind is Any or isinstance(value, kind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,23 +27,16 @@ class Calibration(Record):
     expected  the share of healthy rows that should be alerts
     flagged   the share of the reference rows that are, which ties can make lower
     rows      how many reference rows were scored
-    scores    (quantiles,) float64: their scores at evenly spaced ranks, lowest to highest
+    scores    their scores at evenly spaced ranks, lowest to highest
     run       the most alerts in a row that the reference itself may hold; 0 for too few to matter
     """
 
-    threshold: float
-    expected: float
-    flagged: float
-    rows: int
-    scores: np.ndarray
+    threshold: Annotated[float, Within(0, 1)]
+    expected: Annotated[float, Within(0, 1)]
+    flagged: Annotated[float, Within(0, 1)]
+    rows: Annotated[int, Within(0, 1 << 62)]
+    scores: Annotated[np.ndarray, Array(np.float64, "quantiles"), Within(0, 1)]
     run: int = 0
-
-    def __post_init__(self) -> None:
-        require_kinds(self)
-        self.require_within("rows", 0, 1 << 62)
-        self.require(self.require_array("scores", np.float64, None) != (0,), "there must be a score")
-        for name in ("threshold", "expected", "flagged", "scores"):
-            self.require_within(name, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +59,7 @@ class Detector(Record):
     views: ClassVar[tuple[str, ...]] = ()  # the ways of looking at a sensor that `shares` tells apart, if any
 
     def __post_init__(self) -> None:
-        require_kinds(self)
+        super().__post_init__()
         self.require_array("usual", np.float64, 3, self.features)
         self.require(self.limits is None or self.limits.features == self.features, "each feature has limits")
         self.require(not self.context or self.context.features == self.features, "its context is as wide")

@@ -12,14 +12,15 @@ earlier rows is refused. With other libraries' members, pickle the ensemble in p
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Calibration, require_kinds
+from gpu_iforest.detectors.detector import Calibration
 from gpu_iforest.detectors.model import Model
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.forest import Record
+from gpu_iforest.forest.record import Array, Within
 
 COMBINE = ("mean", "max")
 TAIL = 0.02  # of the reference scores: their spread is the unit for what lies beyond them all
@@ -31,11 +32,10 @@ MEDIAN_SURPRISE = float(np.log(2))
 class Ranks(Record):
     """One member's reference `scores`: (rows,) float64, ascending, and higher for odder."""
 
-    scores: np.ndarray
+    scores: Annotated[np.ndarray, Array(np.float64, "rows"), Within(-LARGEST, LARGEST)]
 
     def __post_init__(self) -> None:
-        self.require(self.require_array("scores", np.float64, None) != (0,), "there must be a score")
-        self.require_within("scores", -LARGEST, LARGEST)
+        super().__post_init__()
         self.require((np.diff(self.scores) >= 0).all(), "scores must ascend")
 
     @staticmethod
@@ -79,13 +79,12 @@ class Blend(Record):
     settings: Settings
     ranks: list[Ranks]
     calibration: Calibration
-    usual: np.ndarray
+    usual: Annotated[np.ndarray, Array(np.float64, 3, "features")]
 
     def __post_init__(self) -> None:
-        require_kinds(self)
+        super().__post_init__()
         self.require(self.settings.options.get("combine") in COMBINE, "its way to combine is unknown")
-        self.require(self.ranks, "it needs ranks")
-        self.require_array("usual", np.float64, 3, None)
+        self.require(self.ranks and all(isinstance(each, Ranks) for each in self.ranks), "it needs ranks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,12 +93,12 @@ class SavedEnsemble(Record):
 
     blend: Blend
     members: list[Model]
-    names: list[str] | None
+    names: list | None
     reading: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_kinds(self)
+        super().__post_init__()
         features = self.blend.usual.shape[1]
-        alike = [each.features == features for each in self.members]
+        alike = [isinstance(each, Model) and each.features == features for each in self.members]
         self.require(all(alike) and len(alike) == len(self.blend.ranks), "it needs a forest for each rank")
         self.require(self.names is None or len(self.names) == features, "each feature must have a name")

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Detector, require_kinds
+from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.registry import METHODS
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.forest import Record, file
+from gpu_iforest.forest.record import Array, Within
 
 CHARTS = 8  # as `health/charts.py` lists them
 _LONGEST = 1 << 61
@@ -31,31 +32,18 @@ class Reference(Record):
     movement  (features,) float32: the middle of the chart of movement
     """
 
-    pace: np.ndarray | None = None
-    period: np.ndarray | None = None
+    pace: Annotated[np.ndarray | None, Array(np.int64, 3), Within(0, _LONGEST >> 8)] = None
+    period: Annotated[np.ndarray | None, Array(np.int64, 2), Within(-_LONGEST, _LONGEST)] = None
     skipped: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
-    outage: int | None = None
-    stop: int | None = None
-    spells: np.ndarray | None = None
-    records: np.ndarray | None = None
-    movement: np.ndarray | None = None
+    outage: Annotated[int | None, Within(0, _LONGEST)] = None
+    stop: Annotated[int | None, Within(0, _LONGEST)] = None
+    spells: Annotated[np.ndarray | None, Array(np.float64, 2, "features"), Within(0, np.inf)] = None
+    records: Annotated[np.ndarray | None, Array(np.float32, 3, CHARTS, "features"), Within(0, np.inf)] = None
+    movement: Annotated[np.ndarray | None, Array(np.float32, "features"), Within(0, np.inf)] = None
 
     def __post_init__(self) -> None:
-        require_kinds(self)
+        super().__post_init__()
         self.require_array("skipped", np.int64, None, 2)
-        for name, dtype, shape, low, high in (
-            ("pace", np.int64, (3,), 0, _LONGEST >> 8),
-            ("period", np.int64, (2,), -_LONGEST, _LONGEST),
-            ("spells", np.float64, (2, None), 0, np.inf),
-            ("records", np.float32, (3, CHARTS, None), 0, np.inf),
-            ("movement", np.float32, (None,), 0, np.inf),
-        ):
-            if getattr(self, name) is not None:
-                self.require_array(name, dtype, *shape)
-                self.require_within(name, low, high)
-        for name in ("outage", "stop"):
-            if getattr(self, name) is not None:
-                self.require_within(name, 0, _LONGEST)
         self.require(self.pace is None or self.pace[2] > 0, "its clock must advance")
         self.require((self.records is None) == (self.movement is None), "its charts must be whole")
 
@@ -77,15 +65,17 @@ class Model(Record):
     """
 
     detectors: dict[str, Detector]
-    names: list[str] | None = None
+    names: list | None = None
     by: str | None = None
     reading: dict[str, Any] = field(default_factory=dict)
     references: list[Reference] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        require_kinds(self)
-        detectors = self.detectors.values()
+        super().__post_init__()
+        detectors, texts = self.detectors.values(), [*(self.names or ()), *self.limits]
+        for items, kind in ((detectors, Detector), (self.references, Reference), (texts, str)):
+            self.require(all(isinstance(each, kind) for each in items), "an item is of the wrong kind")
         self.require(
             len({detector.features for detector in detectors}) == 1, "detectors must be of one width"
         )

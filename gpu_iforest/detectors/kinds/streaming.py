@@ -13,7 +13,7 @@ small fit, so short windows cost throughput. A window is at least 96, and times 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.record import Within
 from gpu_iforest.forest.trees import check_size
 
 WINDOW = 4500  # short, to follow a level that moves, yet a block holds a day of one-minute readings
@@ -51,7 +52,7 @@ class StreamingDetector(Detector):
 
     generations: list[Detector] = field(default_factory=list)
     held: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
-    grown: int = 0
+    grown: Annotated[int, Within(0, 1 << 62)] = 0
     settled: bool = False
 
     def __post_init__(self) -> None:
@@ -61,7 +62,6 @@ class StreamingDetector(Detector):
         self.require(0 < len(alike) <= GENERATIONS and all(alike), "its generations must be of one width")
         count, _ = self.require_array("held", np.float64, None, self.features)
         self.require(count < block_rows(self.settings), "it holds more rows than its window allows")
-        self.require_within("grown", 0, 1 << 62)
 
     @property
     def forests(self) -> list[Forest]:

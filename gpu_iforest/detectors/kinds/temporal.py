@@ -64,7 +64,7 @@ class TemporalDetector(Detector):
     def __post_init__(self) -> None:
         super().__post_init__()
         forests = self.temporal.forests
-        oblique = all(forest.normals is not None for forest in forests)
+        oblique = all(isinstance(forest, Forest) and forest.normals is not None for forest in forests)
         self.require(oblique and len(forests) == len(VIEWS), "each view has an oblique forest")
         widths = {self.forecast.sensors, len(self.charts.middle), *(forest.features for forest in forests)}
         self.require(len(widths) == 1, "its parts must be of one width")
