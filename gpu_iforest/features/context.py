@@ -11,17 +11,18 @@ range beyond its own range.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from gpu_iforest.forest import Record
+from gpu_iforest.forest.record import Array, Within
 
 MAX_CONTEXT = 16  # columns
 SURE = 4.0  # spreads. With the context unknown, a reading is judged once it is this far from all it might be.
 STEEPER = 2.0  # Beyond the reference, a sensor may level off, or go on up to this many times as steeply.
 FAR = 2.0  # ranges beyond the reference's, from where a context is taken to have failed
-_LARGEST = 1e300
+_FINITE = Within(-1e300, 1e300)
 _CHUNK_CELLS = 1 << 16
 
 
@@ -40,28 +41,21 @@ def along(heights: np.ndarray, segment: np.ndarray, part: np.ndarray) -> np.ndar
 class Curves(Record):
     """How the sensors that follow the context vary with one of its columns, the feature at `place`.
 
-    knots    (knots,) float64: rising, from the reference's lowest reading to its highest
-    heights  (followers, knots) float64: this column's part in each one's expected reading
-    spreads  (followers, knots) float64: its factor in each one's spread
-    slopes   (2, followers) float64: of the heights, towards the low end and the high end
+    knots    rising, from the reference's lowest reading to its highest
+    heights  this column's part in each one's expected reading
+    spreads  its factor in each one's spread
+    slopes   of the heights, towards the low end and the high end
     """
 
     place: int
-    knots: np.ndarray
-    heights: np.ndarray
-    spreads: np.ndarray
-    slopes: np.ndarray
+    knots: Annotated[np.ndarray, Array(np.float64, "knots"), _FINITE]
+    heights: Annotated[np.ndarray, Array(np.float64, "followers", "knots"), _FINITE]
+    spreads: Annotated[np.ndarray, Array(np.float64, "followers", "knots"), Within(1e-300, 1e300)]
+    slopes: Annotated[np.ndarray, Array(np.float64, 2, "followers"), _FINITE]
 
     def __post_init__(self) -> None:
-        self.require_kind("place", int)
-        (count,) = self.require_array("knots", np.float64, None)
-        self.require(count > 1 and (self.knots[1:] > self.knots[:-1]).all(), "knots must rise")
-        followers, _ = self.require_array("heights", np.float64, None, count)
-        self.require_array("spreads", np.float64, followers, count)
-        self.require_array("slopes", np.float64, 2, followers)
-        for name in ("knots", "heights", "slopes"):
-            self.require_within(name, -_LARGEST, _LARGEST)
-        self.require_within("spreads", 1 / _LARGEST, _LARGEST)
+        super().__post_init__()
+        self.require(len(self.knots) > 1 and (self.knots[1:] > self.knots[:-1]).all(), "knots must rise")
 
 
 class Expectation(NamedTuple):
@@ -80,8 +74,8 @@ class Context(Record):
     hidden     (columns,) int64: the context's features, which the forest sees as 0
     followers  (followers,) int64: the features that it sees as residuals. It sees the others as they are
     curves     for each column of the context that varied
-    usual      (3, features) float64: the readings' own 1st, 50th and 99th percentile
-    extremes   (2, features) float64: their lowest and highest
+    usual      the readings' own 1st, 50th and 99th percentile
+    extremes   their lowest and highest
     whole_range  (2, 2, followers) float64: the readings, and then the residuals, that lie one whole range
                below and above the reference's. None in older models
     """
@@ -89,19 +83,17 @@ class Context(Record):
     hidden: np.ndarray
     followers: np.ndarray
     curves: list[Curves]
-    usual: np.ndarray
-    extremes: np.ndarray
+    usual: Annotated[np.ndarray, Array(np.float64, 3, "features")]
+    extremes: Annotated[np.ndarray, Array(np.float64, 2, "features")]
     whole_range: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        _, features = self.require_array("usual", np.float64, 3, None)
-        self.require_array("extremes", np.float64, 2, features)
+        super().__post_init__()
         for name in ("hidden", "followers"):
             self.require_array(name, np.int64, None)
-            self.require_within(name, 0, features - 1)
+            self.require_within(name, 0, self.features - 1)
         if self.whole_range is not None:
             self.require_array("whole_range", np.float64, 2, 2, len(self.followers))
-        self.require_kind("curves", list)
         for each in self.curves:
             fits = isinstance(each, Curves) and len(each.heights) == len(self.followers)
             self.require(fits and each.place in self.hidden, "curves lead from the context to its followers")
