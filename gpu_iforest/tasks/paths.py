@@ -33,8 +33,11 @@ def is_device(output: str) -> bool:
 def checked_outputs(inputs: Inputs, options: ScoreOptions, model: str | None, unused: bool) -> dict[str, str]:
     """Each input's output. One that is `unused`, as the caller keeps the rows, needs no check."""
     output, report, state, apart = options.output, options.report, options.state, is_folder(options.output)
-    places = _in_folder(inputs, output, bool(state)) if apart else dict.fromkeys(inputs.given, output)
-    own = [places[name] for name in (*inputs.names, *inputs.faults)] if apart else [] if unused else [output]
+    if apart:
+        places = _in_folder(inputs, output, bool(state))
+        own = [places[name] for name in (*inputs.names, *inputs.faults)]
+    else:
+        places, own = dict.fromkeys(inputs.given, output), [] if unused else [output]
     tables = [*own, *filter(None, (options.events, options.sensors, options.incidents))]
     refuse_overwriting(filter(None, [*tables, report]), filter(None, [*inputs.paths, state]), model)
     if report is not None:

@@ -51,7 +51,7 @@ def test_a_fault_in_a_skipped_input_is_listed_but_is_not_new(tmp_path, model):
     assert score_files(model, [tmp_path / "in"], options).new_findings
     save(frame(500, 2), tmp_path / "in" / "2.csv")
     later = score_files(model, [tmp_path / "in"], options)
-    assert later.has("anomaly") and not later.new_findings
+    assert "anomaly" in {finding.kind for finding in later.findings} and not later.new_findings
 
 
 def test_a_hole_that_recurs_in_the_reference_is_usual_and_one_shutdown_excuses_none(tmp_path, score):

@@ -68,7 +68,8 @@ class TrainingRows:
         """The first is read at once, as it settles the `schema`."""
         blocks, inputs = Series(self.inputs, self.groups, stage).blocks(), self.inputs
         if (first := next(blocks, None)) is None:
-            raise InputError([*inputs.faults.values(), f"{inputs.given[0]}: there is no row to fit to"][0])
+            empty = f"{inputs.given[0]}: there is no row to fit to"
+            raise InputError(next(iter(inputs.faults.values()), empty))
         self._timed = bool(inputs.source and inputs.source.time_columns)
         return chain(iter([first]), blocks)
 

@@ -182,7 +182,9 @@ def _read(inputs: Inputs, settings: Settings, healthy: bool) -> TrainingRows:
     raise InputError(f"no model was written, as it would lack {lacking}")
 
 
-def _grown(read: TrainingRows, settings: Settings, backend: str, limits: Sequence[str], why: Any) -> Fitted:
+def _grown(
+    read: TrainingRows, settings: Settings, backend: str, limits: Sequence[str], why: str | None
+) -> Fitted:
     schema, kind, labelled = read.schema, METHODS[settings.method], read.labelled.take()
     names, features, notes = list(read.groups.numbers), len(schema.features), dict[str, list[str]]()
     detectors, references, sampled = {}, [], 0

@@ -73,9 +73,6 @@ class Summary:
         self.open_events: list[Any] = published(watch.events.still_open()).to_pylist() if state else []
         """Those that a state keeps for the next run."""
 
-    def has(self, kind: str) -> bool:
-        return any(finding.kind == kind for finding in self.findings)
-
     def with_status(self, status: str) -> list[dict[str, Any]]:
         return [file for file in self.files if file["status"] == status]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,9 @@ from gpu_iforest.tasks.score.receipts import Receipts
 from gpu_iforest.tasks.score.result import Summary
 from gpu_iforest.tasks.score.steps import Outputs, Step, steps, verdicts, watch_for
 
+if TYPE_CHECKING:
+    from gpu_iforest.tasks.fit.training import Fitted
+
 
 @dataclass
 class Job:
@@ -45,7 +48,7 @@ class Job:
     options: ScoreOptions
     model_file: str | None = None
     cluster: Cluster | None = None
-    fitted: Any = None
+    fitted: "Fitted | None" = None
     keeps_rows: bool = False
     detailed: bool = False
 
@@ -156,12 +159,12 @@ class Job:
 
                 score = stack.enter_context(Workers(self)).submit(parts)
             for skipped, some in groupby(parts, lambda part: part.number in self.skipped):
-                if not (skipped and receipts):
+                if receipts and skipped:
+                    behind = list(some)
+                    for seen in receipts.observations(self.places[part.number] for part in behind):
+                        self.watch.update(seen, new=False)
+                else:
                     yield from score(list(some), behind)
-                    continue
-                behind = list(some)
-                for seen in receipts.observations(self.places[part.number] for part in behind):
-                    self.watch.update(seen, new=False)
 
     def _score_here(self, parts: list[Part], behind: list[Part]) -> Iterator[Step]:
         scorer, inputs, state = self.scorer, self.inputs, self.state

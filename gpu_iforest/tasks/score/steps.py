@@ -22,8 +22,10 @@ from gpu_iforest.tasks.paths import is_folder
 
 SCORE, ALERT, FILE, ROW = "anomaly_score", "is_anomaly", "source_file", "source_row"
 
-Step = tuple[list[tuple[int, pa.Table, bool]], Observation]
-"""For each batch of a block its input's number, its rows and whether they were turned; and what they say."""
+Rows = tuple[int, pa.Table, bool]
+"""A batch's results: its input's number, its rows, and whether they were turned round."""
+Step = tuple[list[Rows], Observation]
+"""A block's results, and what they say."""
 
 
 def watch_for(scorer: Scorer, reading: ReadOptions, options: ScoreOptions, detailed: bool = False) -> Watch:
@@ -59,7 +61,7 @@ def verdicts(scores: np.ndarray, alerts: np.ndarray) -> dict[str, pa.Array]:
     return {SCORE: to_arrow(scores, unscored), ALERT: to_arrow(alerts, unscored)}
 
 
-def _rows(scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool) -> Iterator[Any]:
+def _rows(scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool) -> Iterator[Rows]:
     """If only some rows are written, or they are to be `numbered`, they say where they came from."""
     scores, alerts = block.in_order(block.scores, np.nan), block.in_order(block.alerts, False)
     rows = np.flatnonzero(alerts) if options.only_anomalies else None

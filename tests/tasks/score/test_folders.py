@@ -169,6 +169,16 @@ def test_resume_notices_an_edit_that_keeps_the_size_and_the_date(job):
     assert statuses(job(resume=True)) == ["scored", "skipped", "scored"]
 
 
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_damaged_receipt_is_not_trusted(job, cut):
+    job()
+    receipt = Path("out/.gpu-iforest/b.csv")
+    held = bytearray(receipt.read_bytes())
+    held[len(held) // 2] ^= 1
+    receipt.write_bytes(receipt.read_bytes()[:-20] if cut else held)
+    assert statuses(job(resume=True)) == ["skipped", "scored", "skipped"]
+
+
 def test_resume_notices_another_model_or_other_options(job):
     job()
     assert set(statuses(job(resume=True, backend="numpy"))) == {"skipped"}
