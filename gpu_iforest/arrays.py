@@ -34,7 +34,7 @@ class _Roomy(np.ndarray):
 
 def with_room(rows: int, width: int, dtype: Any) -> np.ndarray:
     """Unfilled column-major rows. If they are many, `below` can put earlier ones above them with no copy."""
-    if rows < 16 * ROOM:
+    if rows < 16 * ROOM or rows * width < 1 << 18:  # Small batches are joined, which copies them anyway.
         return np.empty((rows, width), dtype, order="F")
     return np.asarray(_Roomy((ROOM + rows, width), dtype, order="F"))[ROOM:]
 

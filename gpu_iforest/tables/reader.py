@@ -1,4 +1,4 @@
-"""What every format's reader offers: batches of rows, parsed ahead on all cores."""
+"""What every format's reader offers: a sample of its rows, and all of them in batches."""
 
 import re
 import warnings

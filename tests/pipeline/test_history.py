@@ -97,8 +97,8 @@ def test_the_explain_command_follows_the_shortest_path_of_any_generation(table):
 
 @pytest.mark.parametrize("history", [10, ROOM + 1])
 def test_a_long_block_goes_below_its_past_with_no_copy_and_only_once(history):
-    rows = np.random.default_rng(0).normal(size=(20_000, 3))
-    (block := with_room(10_000, 3, np.float64))[:] = rows[10_000:]
+    rows = np.random.default_rng(0).normal(size=(20_000, 30))
+    (block := with_room(10_000, 30, np.float64))[:] = rows[10_000:]
     found = []
     for sign in (1, -1):
         preparer = Preparer(Steps(), history)
