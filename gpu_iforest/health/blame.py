@@ -123,7 +123,8 @@ class Blamer:
 
     def _stand_out(self, block: Scored, at: np.ndarray) -> np.ndarray:
         """Whether a chart of one row may be past its limit, which spares most chance alerts the rest."""
-        readings = block.features.T.take(_latest_rows(block, at, LONG + 1), axis=1)
+        rows = _latest_rows(block, at, LONG + 1)
+        readings = rows_at(block.features, rows.ravel()).T.reshape(block.features.shape[1], *rows.shape)
         now, recent = readings[..., 0].T, readings[..., 1:].mean(axis=-1, dtype=float).T
         found = np.isnan(recent) & ~np.isnan(now)
         for charts, span in self._by_group(block, at):
