@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_iforest.backends import cpu, numpy
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
-from gpu_iforest.backends.cpu.background import MEANWHILE_THREADS
+from gpu_iforest.backends.cpu.storage import MEANWHILE_THREADS
 from gpu_iforest.backends.cpu.threads import in_chunks, serial_blas
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_iforest.backends import cpu, devices
-from gpu_iforest.backends.cpu import background
+from gpu_iforest.backends.cpu import storage
 from gpu_iforest.errors import BackendError, BackendWarning, InputError
 from gpu_iforest.forest import Forest
 
@@ -78,7 +78,9 @@ def started(chosen: str, make: Callable[..., Any], *parts: Any) -> Any:
     if "cpu" in _ruled_out:
         return None
     try:
-        return background.without_waiting(make, *parts)
+        return make(*parts, wait=False)
+    except storage.NotReadyError:
+        return None
     except (ImportError, OSError) as error:
         _rule_out("cpu", devices.unusable("cpu") or str(error))
         return None

@@ -140,7 +140,7 @@ def _has_card() -> bool:
 @cache
 def _load_numba() -> str | None:
     """A stored kernel needs only Numba's code loader, which imports in a tenth of the time."""
-    stored = import_module("gpu_iforest.backends.cpu.storage").seems_stored("*")
+    stored = import_module("gpu_iforest.backends.cpu.storage").any_stored()
     try:
         import_module("llvmlite.binding" if stored else "numba")
     except (ImportError, OSError) as error:

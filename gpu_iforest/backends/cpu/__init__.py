@@ -32,13 +32,14 @@ ONE_RUN = np.zeros(0, np.int64)
 
 
 def scorer(
-    forest: Forest | TemporalForest, column_map: ColumnMap | None = None, may_compile: bool = True
+    forest: Forest | TemporalForest, column_map: ColumnMap | None = None, wait: bool = True
 ) -> "Scorer":
-    kernel = partial(storage.kernel, may_compile=may_compile)
+    """Without `wait`, raises `storage.NotReadyError` while another process compiles a kernel for it."""
+    kernel = partial(storage.kernel, wait=wait)
     if isinstance(forest, TemporalForest):
         return Scorer(kernel("temporal.series"), PackedSeries(forest), forest.level.features, HISTORY)
     if isinstance(column_map, Windows):
-        return WindowsScorer(scorer(forest, None, may_compile), kernel("maps.windows"), forest, column_map)
+        return WindowsScorer(scorer(forest, None, wait), kernel("maps.windows"), forest, column_map)
     if column_map is not None:
         mapping = kernel("maps.atoms" if isinstance(column_map, Atoms) else "maps.networks")
         return Scorer(mapping, PackedMap(forest, column_map), max(forest.features, column_map.features))

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
-from gpu_iforest.backends.cpu import background, storage
+from gpu_iforest.backends.cpu import storage
 from gpu_iforest.backends.cpu.threads import serial_blas, share
 from tests.forests import awkward_rows, random_forest
 
@@ -69,7 +69,7 @@ def test_with_an_unwritable_home_numba_is_needed_only_once(folders, monkeypatch)
 
 AUTO = """
 import warnings
-from gpu_iforest.backends.cpu import background
+from gpu_iforest.backends.cpu import storage
 many = np.tile(rows, (20, 1))
 
 def auto_agrees():
@@ -80,7 +80,7 @@ def auto_agrees():
 def test_a_first_job_scores_with_numpy_while_another_process_compiles(folders):
     script = """
 print(auto_agrees(), ("cpu", None) in forest.cache)
-background._waiters[os.getpid()].join()
+storage._waiters[os.getpid()].join()
 print(auto_agrees(), ("cpu", None) in forest.cache, "numba" in sys.modules)
 """
     assert printed_by(AUTO + script) == ["True", "False", "True", "True", "False"]
@@ -93,7 +93,7 @@ def test_auto_warns_and_goes_on_with_numpy_where_numba_is_broken(folders, tmp_pa
 sys.path.insert(0, {str(tmp_path)!r})
 with warnings.catch_warnings(record=True) as caught:
     first = auto_agrees()
-    background._waiters[os.getpid()].join()
+    storage._waiters[os.getpid()].join()
     print(first, auto_agrees(), auto_agrees(), sum("older NumPy" in str(each.message) for each in caught))
 """
     assert printed_by(AUTO + script) == ["True", "True", "True", "1"]
@@ -101,10 +101,10 @@ with warnings.catch_warnings(record=True) as caught:
 
 def test_the_default_forests_two_kernels_are_compiled_together(folders, monkeypatch):
     monkeypatch.setattr(storage, "kernel", (compiled := []).append)
-    monkeypatch.setattr(background.gc, "disable", lambda: None)
+    monkeypatch.setattr(storage.gc, "disable", lambda: None)
     for kernel in ("walk.oblique", "walk.axis"):
-        background.reserve(kernel)
-        background.main(kernel)
+        storage.reserve(kernel)
+        storage.main(kernel)
     assert compiled == ["walk.oblique", "temporal.series", "walk.axis"]
     assert not list(folders[0].rglob("*.compiling"))
 
@@ -125,15 +125,15 @@ except MemoryError as error:
 
 
 def test_one_process_at_a_time_compiles_a_kernel_unless_it_was_killed(folders, monkeypatch):
-    assert [background.reserve("axis"), background.reserve("axis"), background.reserve("other")] == [
+    assert [storage.reserve("axis"), storage.reserve("axis"), storage.reserve("other")] == [
         True,
         False,
         True,
     ]
-    background.release("axis")
-    assert background.reserve("axis")
-    monkeypatch.setattr(background, "LONGEST_COMPILE", -1)
-    assert background.reserve("axis")
+    storage.release("axis")
+    assert storage.reserve("axis")
+    monkeypatch.setattr(storage, "LONGEST_COMPILE", -1)
+    assert storage.reserve("axis")
 
 
 @pytest.mark.parametrize("kind", [RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest])
@@ -142,15 +142,17 @@ def test_kernels_take_over_in_the_middle_of_an_array(kind, monkeypatch):
     detector = kind(n_estimators=6, random_state=0, backend="numpy").fit(rows[:600]).detector_
     expected, asked = detector.evaluate(rows, "score", "numpy", starts=starts), []
 
-    def ready_in_the_end(scorer, *parts):
-        asked.append(scorer)
-        return scorer(*parts) if len(asked) > 2 else None
+    def ready_in_the_end(name, wait, kernel=storage.kernel):
+        asked.append(name)
+        if len(asked) <= 2:
+            raise storage.NotReadyError
+        return kernel(name)
 
-    monkeypatch.setattr(background, "without_waiting", ready_in_the_end)
+    monkeypatch.setattr(storage, "kernel", ready_in_the_end)
     monkeypatch.setattr(backends, "MEANWHILE_CELLS", 1500)
     chosen = backends.choose("auto", detector.forest, 10**6)
     np.testing.assert_array_equal(detector.evaluate(rows, "score", chosen, 1, starts), expected)
-    assert len(asked) == 3
+    assert asked.count(asked[0]) == 3
 
 
 def test_a_kernel_is_read_only_by_the_machine_and_source_that_made_it(folders, monkeypatch):
