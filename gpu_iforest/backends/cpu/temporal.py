@@ -110,7 +110,7 @@ def _look_back(line: Any, work: Any, young: bool, terms: Any, movements: Any) ->
 
 
 @jit
-def _fopointer(series: Any, slot: int, terms: Any, has_gaps: bool) -> Any:
+def _forecast(series: Any, slot: int, terms: Any, has_gaps: bool) -> Any:
     total, doubt = full(TILE, series.offset[slot], np.float32), full(TILE, 0, np.float32)
     if not has_gaps:
         for used in range(slot * series.terms, (slot + 1) * series.terms):
@@ -143,7 +143,7 @@ def _write_views(series: Any, work: Any, views: Any, lines: Any) -> None:
         for slot in range(first, first + series.size):
             sensor = series.members[slot]
             if sensor >= 0:
-                error = load(views, sensor * TILE, TILE) - _fopointer(series, slot, work.terms, has_gaps)
+                error = load(views, sensor * TILE, TILE) - _forecast(series, slot, work.terms, has_gaps)
                 surprise = np.where(load(ages, 0, TILE) < RECENT, np.nan, error * series.reach[sensor])
                 store(views, sensor * TILE, surprise)
 
