@@ -11,7 +11,7 @@ from gpu_iforest.forest.atoms import Atoms, oversize
 from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap
 from gpu_iforest.forest.networks import ONE, Networks
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY, Past, ages_of
+from gpu_iforest.forest.views import HISTORY, Past, ages_of, overlapping
 
 CHUNK_CELLS = 1 << 20  # small enough that a chunk's temporaries stay in the cache
 
@@ -51,22 +51,25 @@ class MappedScorer:
         self.column_map, self.trees = column_map, ForestScorer(forest)
 
     def __call__(self, rows: np.ndarray, output: str, threads: int | None = None, starts: Any = None) -> Any:
-        column_map, walk = self.column_map, self.trees.walk
-
-        def score(chunk: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+        column_map = self.column_map
+        results = np.empty((len(rows), self.trees.walk.trees) if output == "trees" else len(rows))
+        cells = column_map.features + column_map.columns
+        step = max(LEAST_ROWS, 4 * column_map.history, CHUNK_CELLS // 4 // cells)
+        for start in range(0, len(rows), step):  # Unlike `in_chunks`, this walks no row of a chunk's past.
+            span, within = overlapping(start, step, column_map.history, starts)
             with np.errstate(over="ignore", invalid="ignore"):
-                columns = column_map(chunk.astype(np.float64), starts)
-                if isinstance(column_map, Networks):
-                    return _by_distance(walk, columns.astype(np.float32), output)
-                if not isinstance(column_map, Atoms):
-                    return self.trees(columns, output)
-                # Trees can't tell a large curve from a huge one: at k times the size, a path is 1/k as long.
-                values, divisors = walk.forest.prepare(columns)
-                return walk.results(values, divisors * oversize(columns), output)
+                columns = column_map(rows[span].astype(np.float64), within)[start - span.start :]
+                results[start : start + step] = self._results(columns, output)
+        return results
 
-        history, cells = column_map.history, column_map.features + column_map.columns
-        step = max(LEAST_ROWS, 4 * history, CHUNK_CELLS // 4 // cells)
-        return in_chunks(score, rows, starts, history, step, shape=(walk.trees,) * (output == "trees"))
+    def _results(self, columns: np.ndarray, output: str) -> np.ndarray:
+        if isinstance(self.column_map, Networks):
+            return _by_distance(self.trees.walk, columns.astype(np.float32), output)
+        if isinstance(self.column_map, Atoms):
+            # Trees can't tell a large curve from a huge one: k times the usual size divides the path by k.
+            values, divisors = self.trees.forest.prepare(columns)
+            return self.trees.walk.results(values, divisors * oversize(columns), output)
+        return self.trees(columns, output)
 
 
 def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarray:

@@ -127,7 +127,7 @@ class _Decoder:
     """Undoes `_encoded`. Each array takes the next of the stored bytes."""
 
     def __init__(self, stored: np.ndarray) -> None:
-        self.rest = stored
+        self.stored, self.start = stored, 0
 
     def decoded(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -146,7 +146,8 @@ class _Decoder:
 
     def _array(self, dtype: np.dtype, shape: list[int]) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
-        if dtype.kind not in "biuf" or not 0 <= size <= len(self.rest):
+        if dtype.kind not in "biuf" or not 0 <= size <= len(self.stored) - self.start:
             raise ModelFileError(f"it is damaged: it has no {dtype} array of shape {shape}")
-        array, self.rest = self.rest[:size], self.rest[size + -size % ALIGNMENT :]
-        return array.view(dtype).reshape(shape)
+        array = np.ndarray(shape, dtype, self.stored, self.start)
+        self.start += size + -size % ALIGNMENT
+        return array

@@ -72,8 +72,9 @@ class Record:
         """Check each field against its annotation."""
         lengths: dict[int | str, int] = {}
         for name, kind, rules in self._annotations():
-            self.require_kind(name, kind)
-            if getattr(self, name) is None:
+            if not isinstance(value := getattr(self, name), kind):
+                self.require_kind(name, kind)
+            if value is None:
                 continue
             for rule in rules:
                 if isinstance(rule, Within):
@@ -115,5 +116,4 @@ class Record:
             self.require(False, f"{name} must lie between {low} and {high}")
 
     def require_kind(self, name: str, kind: Any) -> None:
-        if not isinstance(getattr(self, name), kind):
-            self.require(False, f"{name} is of the wrong kind")
+        self.require(isinstance(getattr(self, name), kind), f"{name} is of the wrong kind")

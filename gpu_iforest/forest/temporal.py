@@ -42,16 +42,10 @@ def scatter_terms(surprises: Any) -> Any:
 
 def chart_sums(past: Past, values: Any) -> list[Any]:
     """The sums of the last CHART and LONG_CHART standardised `values`, times GRID. A gap counts as 0."""
-    short = long = _window_sums(past, np.rint(np.clip(filled(values), -CHART_CLIP, CHART_CLIP) * GRID))
+    short = long = past.sums(np.rint(np.clip(filled(values), -CHART_CLIP, CHART_CLIP) * GRID), CHART)
     for lag in range(CHART, LONG_CHART, CHART):
         long = long + past.earlier(short, lag, ZERO)
     return [short, long]
-
-
-def _window_sums(past: Past, total: Any) -> Any:
-    for lag in (1, 2, 4, 8, 16):
-        total = total + past.earlier(total, lag, ZERO)
-    return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +120,7 @@ class Pooling(Record):
         alone = where(young, level, np.maximum(level, np.maximum(sudden, surprise)))
         alone = where(alone > 1.0, np.sqrt(np.sqrt(np.abs(alone))), alone * STEEPNESS - (STEEPNESS - 1))
         evidence = where(np.isnan(signs[0]), 0.0, np.maximum(lasting, alone))
-        held = (_window_sums(past, (evidence > 1.0).astype(np.float32)) > ZERO) & (lasting > DEADBAND)
+        held = (past.sums((evidence > 1.0).astype(np.float32), CHART) > ZERO) & (lasting > DEADBAND)
         evidence = where(held & ~(evidence > 1.0), lasting * HELD + 1.0, evidence)  # above 1 for an alert
         return 1.0 - evidence / (np.abs(evidence) + 1.0)
 

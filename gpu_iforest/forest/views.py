@@ -41,6 +41,12 @@ class Past:
         np.copyto(shifted, otherwise, where=self.ages < lag)
         return shifted
 
+    def sums(self, values: Any, rows: int) -> Any:
+        """Over the `rows` that end with each row, which are a power of two, by doubling."""
+        for power in range(rows.bit_length() - 1):
+            values = values + self.earlier(values, 1 << power, ZERO)
+        return values
+
 
 def ages_of(count: int, starts: np.ndarray | None = None) -> np.ndarray:
     """(count,) int32: the rows before each in its run, up to HISTORY. Runs begin at row 0 and at `starts`."""
@@ -63,10 +69,8 @@ def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) 
 
 def recent_mean(past: Past, values: Any) -> Any:
     """The mean of the values read in the RECENT rows that end with each row."""
-    total, count = filled(values), (~np.isnan(values)).astype(np.float32)
-    for lag in (1, 2, 4):
-        total, count = total + past.earlier(total, lag, ZERO), count + past.earlier(count, lag, ZERO)
-    return total / where(count < np.float32(QUORUM), NAN, count)
+    count = past.sums((~np.isnan(values)).astype(np.float32), RECENT)
+    return past.sums(filled(values), RECENT) / where(count < np.float32(QUORUM), NAN, count)
 
 
 def tamed(past: Past, standardised: Any, trusted: np.ndarray) -> tuple[Any, Any]:

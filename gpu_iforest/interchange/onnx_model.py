@@ -109,23 +109,26 @@ def _filled(relations: Relations, rows: Any) -> Any:
 
 def _solved(matrix: Any, right: Any, size: int) -> Any:
     """As the solver of `Relations`, with bounded float32 results. A graph can't work in place."""
-    rows, rights = [matrix[0]], [right[:1]]
+    g, rows, rights = matrix.graph, [matrix[0]], [right[:1]]
     for pivot in range(1, size):
-        top = matrix[0, 1:]
-        factor = top / matrix[0, 0]
-        matrix, right = matrix[1:, 1:] - factor[:, None] * top, right[1:] - factor * rights[-1]
-        rows.append(np.concatenate([rows[0][:pivot], matrix[0]]))  # Any numbers will do below the diagonal.
+        top = rows[-1][pivot:]
+        factor = top / rows[-1][pivot - 1 : pivot]
+        matrix = g.Slice(matrix, [1, 1], [size, size]) - factor[:, None] * top
+        right = right[1:] - factor * rights[-1]
+        rows.append(g.Pad(matrix[0], [pivot, 0, 0, 0]))
         rights.append(right[:1])
     upper, right, solution = np.concatenate(rows), np.concatenate(rights), [right / matrix[0]]
     for pivot in range(size - 1, 0, -1):
         right = right[:pivot] - upper[pivot : pivot * size : size] * solution[0]
-        solution.insert(0, right[-1:] / upper[(pivot - 1) * (size + 1)])
+        solution.insert(0, right[-1:] / rows[pivot - 1][pivot - 1 : pivot])
     return flushed(bounded(np.concatenate(solution)).astype(np.float32))
 
 
 def _leaf_sums(trees: Trees, columns: Tensor) -> Any:
     """(rows,) float64. The operator adds in float32, so a leaf is split into digits whose sums are exact."""
-    reached, branches = _live_nodes(trees)
+    branches = _branches(trees)
+    reached = branches[:, : 1 << trees.depth].repeat(2, axis=1)
+    reached[:, :2] = False, True  # Slot 0 is unused, and the root has no parent.
     tree, node = np.nonzero(reached)
     if len(node) > MAX_NODES:
         raise InputError(
@@ -135,7 +138,6 @@ def _leaf_sums(trees: Trees, columns: Tensor) -> Any:
     numbers, level = np.cumsum(reached, axis=1, dtype=np.int32) - 1, np.frexp(node)[1] - 1
     branch = branches[tree, node]
     inner, leaf = np.where(branch, node, 0), ~branch
-    tested = tree * trees.depth + level if trees.columns is None else trees.columns[tree, inner]
     missing_left = branch if trees.missing_left is None else trees.missing_left[tree, inner] & branch
 
     bits = 24 - len(trees).bit_length()
@@ -145,7 +147,7 @@ def _leaf_sums(trees: Trees, columns: Tensor) -> Any:
         "nodes_treeids": tree,
         "nodes_nodeids": numbers[tree, node],
         "nodes_modes": np.where(branch, "BRANCH_LEQ", "LEAF"),
-        "nodes_featureids": tested * branch,
+        "nodes_featureids": trees.node_columns()[tree, inner] * branch,
         "nodes_values": np.where(branch, trees.cuts[tree, inner], 0),
         "nodes_truenodeids": numbers[tree, 2 * inner] * branch,
         "nodes_falsenodeids": numbers[tree, 2 * inner + 1] * branch,
@@ -162,15 +164,9 @@ def _leaf_sums(trees: Trees, columns: Tensor) -> Any:
     return (digits * np.ldexp(1.0, shifts)).sum(axis=1)
 
 
-def _live_nodes(trees: Trees) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes that are not padding, and those that lead to a split: both (trees, 2 * 2**depth) bool."""
+def _branches(trees: Trees) -> np.ndarray:
+    """(trees, 2 * 2**depth) bool: the nodes that split or lead to a split. Their children are not padding."""
     branches = np.pad(trees.splits(), ((0, 0), (0, 1 << trees.depth)))
-    levels = [1 << level for level in range(trees.depth)]
-    for first in reversed(levels):
-        branches[:, first : 2 * first] |= branches[:, 2 * first : 4 * first : 2]
-    reached = np.zeros_like(branches)
-    reached[:, 1] = True
-    for first in levels:
-        parents = reached[:, first : 2 * first] & branches[:, first : 2 * first]
-        reached[:, 2 * first : 4 * first] = parents.repeat(2, axis=1)
-    return reached, branches
+    for first in reversed(1 << np.arange(trees.depth)):
+        branches[:, first : 2 * first] |= branches[:, 2 * first : 4 * first].reshape(-1, first, 2).any(axis=2)
+    return branches
