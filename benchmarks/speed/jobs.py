@@ -108,7 +108,7 @@ def incidents(folder: Path) -> Iterator[Line]:
         with ExitStack() as stack:
             if not watching:
                 stack.enter_context(patch.object(Blamer, "blames", return_value=np.empty(0, BLAME)))
-                stack.enter_context(patch.object(Sight, "observe", return_value=(0, {})))
+                stack.enter_context(patch.object(Sight, "observe", return_value={}))
                 stack.enter_context(patch.object(Sight, "update"))
             start = time.perf_counter()
             monitor.score(source, output=folder / "scores.parquet")

@@ -227,11 +227,11 @@ def _look(block: Scored, charts: Charts, at: np.ndarray, streaks: np.ndarray) ->
     since = block.steps[at]  # It is negative if unknown, or if the clock went back.
     due = (streaks <= LASTING) | (since < 0) | (block.times[at] % (LONG * charts.step) < since) | new[places]
     gross[:, places[streaks == 0]] |= whole.outside(readings[places[streaks == 0]]).T
-    odd = over.any(axis=1)[:, places]
-    odd[SEVERAL] &= streaks >= SHORT
-    kept = due & (odd.any(axis=0) | gross[:, places].any(axis=0) | (streaks >= LASTING))
+    odd = over.any(axis=1)
+    single, several = odd[SINGLE].any(axis=0) | gross.any(axis=0), odd[SEVERAL].any(axis=0)
+    kept = due & (single[places] | several[places] & (streaks >= SHORT) | (streaks >= LASTING))
     evidence = values, readings.T, gross, again, jumps
-    return _Look(at[kept], streaks[kept], *(each[..., places[kept]] for each in evidence))
+    return _Look(at[kept], streaks[kept], *(each.take(places[kept], axis=-1) for each in evidence))
 
 
 def _blamed(charts: Charts, look: _Look) -> _Blamed:
@@ -253,7 +253,8 @@ def _blamed(charts: Charts, look: _Look) -> _Blamed:
     odd = _ratios(values, charts.records)
     oddest = odd.max(axis=0)  # Just after a recovery, the alerts that go on are still that sensor's.
     for means in (LEVELS, MISSES):  # They only remember a trouble once the latest rows are within half.
-        lasts = np.logical_and.accumulate(~(values[means][:-1] / values[means][1:] < 0.5))
+        lasts = ~(values[means][:-1] / values[means][1:] < 0.5)
+        lasts[1] &= lasts[0]
         past[means][1:] &= lasts
         odd[means][1:] *= lasts
     alone = _outside(values, charts.lone_limits)
@@ -307,8 +308,8 @@ def _after_calm(jumps: np.ndarray, clock: np.ndarray, calm: int) -> np.ndarray:
     """Of (features, rows) `jumps`, those that follow none of their sensor within `calm` on the `clock`."""
     edges = np.flatnonzero(jumps.ravel() != earlier(jumps.ravel(), 1, False))  # of runs, by turns
     feature, row = np.divmod(edges, len(clock))
-    found, waited = np.zeros_like(jumps), np.diff(feature * clock[-1] + clock[row], prepend=-LOOKBACK)
-    found[feature[::2], row[::2]] = waited[::2] >= calm
+    found, times = np.zeros(jumps.shape, bool), feature * clock[-1] + clock[row]
+    found[feature[::2], row[::2]] = (times - earlier(times, 1, -LOOKBACK))[::2] >= calm
     return found
 
 

@@ -171,14 +171,15 @@ class WatchedTime:
         flags = np.concatenate([each[chosen] for each, chosen in zip(quiet, active, strict=True)])
         flags = flags if len(places) == len(times) else flags.take(places, axis=1)
         likely = (flags[:, 1:] & flags[:, :-1]).any(axis=1) | flags[:, edge[1:] | edge[:-1]].any(axis=1)
-        flags, channels = flags[likely := likely | (least < 2)], np.flatnonzero(np.concatenate(active))
+        likely |= least < 2  # Otherwise a channel needs two in a row, or one at an edge.
+        flags, channels = flags[likely], np.flatnonzero(np.concatenate(active))[likely]
         channel, first = np.divmod(np.flatnonzero(_starts(flags, edge, least)), max(len(places), 1))
         backwards = np.flatnonzero(_starts(flags[::-1, ::-1].copy(), edge[::-1], least))
         last = (flags.size - 1 - backwards[::-1]) % max(len(places), 1)
         found = self._table(SPELL, first)
         found["end"] = found["start"] + self._clock[last + 1] - self._clock[first]
         found["since"], found["until"], found["opened"] = times[places[first]], times[places[last]], NO_TIME
-        found["channel"] = channels[likely][channel]
+        found["channel"] = channels[channel]
         found["reading"] = block.values[places[first], found["channel"] % block.values.shape[1]]
         return found
 

@@ -1,7 +1,7 @@
 """Fitting each method again and again, to see how much of its answer is luck."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,19 +11,14 @@ from gpu_iforest.arrays import empty_rows
 from gpu_iforest.detectors import METHODS, Detector, Settings, fit
 from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
-from gpu_iforest.review.metrics import Evaluation, Goals, measure
+from gpu_iforest.review.metrics import Goals, measure
 from gpu_iforest.tables.columns.labels import Labels
 from gpu_iforest.wording import aligned
 
 DEFAULT_METHODS = ("robust", "extended", "standard")
 FEWEST_ROWS = 20
-METRICS: dict[str, Callable[[Evaluation], float]] = {
-    "roc_auc": lambda found: found.roc_auc,
-    "average_precision": lambda found: found.average_precision,
-    "precision_at_k": lambda found: found.precision_at_k,
-    "false_alarm_rate": lambda found: found.at_threshold.false_alarm_rate,
-    "miss_rate": lambda found: found.at_threshold.miss_rate,
-}
+METRICS = ("roc_auc", "average_precision", "precision_at_k", "false_alarm_rate", "miss_rate")
+LABEL_FACTS = ("anomalies", "normal", "unlabelled", "anomaly_labels", "normal_labels")
 
 
 @dataclass(frozen=True)
@@ -154,20 +149,20 @@ class _Contest:
         if max_samples != "auto":
             settings = replace(settings, max_samples=settings.samples(count))
         halved = settings.max_samples if max_samples == "auto" else min(int(settings.max_samples), count // 2)
-        seeds = range(trials.seed, trials.seed + trials.runs)
         by_seed, by_reference, flagged, found = [], [], [], []
-        for seed in seeds:
+        for seed in range(trials.seed, trials.seed + trials.runs):
             scores, detector = self._run(self.rows, replace(settings, random_state=seed))
             by_seed.append(self._top(scores, seed))
-            flagged.append(np.sum(scores > detector.threshold) / count)
-            found += self._judged(scores, detector.threshold)
+            flagged.append(np.sum(alerts := scores > detector.threshold) / count)
+            if self.labels is not None:
+                judged = measure(scores, alerts, self.labels, detector.threshold, Goals(self.k))
+                found.append(vars(judged) | vars(judged.at_threshold))
+                self.counts = {name: found[-1][name] for name in LABEL_FACTS}
+                self.counts["summary"] = " ".join(judged.row_lines())
 
-            seed += trials.runs
-            scores, _ = self._run(
-                self._half(method, seed), replace(settings, max_samples=halved, random_state=seed)
-            )
-            by_reference.append(self._top(scores, seed))
-        figures = {name: Spread.of([*map(figure, found)]) for name, figure in METRICS.items() if found}
+            other = replace(settings, max_samples=halved, random_state=(seed := seed + trials.runs))
+            by_reference.append(self._top(self._run(self._half(method, seed), other)[0], seed))
+        figures = {name: Spread.of([each[name] for each in found]) for name in METRICS if found}
         always = len(set.intersection(*by_seed, *by_reference))
         overlaps = self._overlap(by_seed), self._overlap(by_reference)
         return Standing(method, detector.forest.samples, *overlaps, always, Spread.of(flagged), figures)
@@ -183,14 +178,6 @@ class _Contest:
     def _run(self, reference: Any, settings: Settings) -> tuple[np.ndarray, Detector]:
         detector = fit(reference, settings, names=self.names, backend=self.trials.backend)
         return detector.evaluate(self.rows, "score", self.trials.backend), detector
-
-    def _judged(self, scores: np.ndarray, threshold: float) -> list[Evaluation]:
-        if self.labels is None:
-            return []
-        found = measure(scores, scores > threshold, self.labels, threshold, Goals(self.k))
-        kept = ("anomalies", "normal", "unlabelled", "anomaly_labels", "normal_labels")
-        self.counts = {name: getattr(found, name) for name in kept} | {"summary": " ".join(found.row_lines())}
-        return [found]
 
     def _top(self, scores: np.ndarray, seed: int) -> set[int]:
         """Ties are broken by lot: broken by row order, they would pass for agreement."""
