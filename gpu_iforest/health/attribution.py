@@ -31,7 +31,7 @@ DIGITS = 7  # of an expected reading
 
 def severities(scorer: Scorer, block: Scored, at: np.ndarray) -> np.ndarray:
     """That of the worst reading of each of some sorted places. NaN for one that has no score."""
-    found = _by_sensor(scorer, *evidence(scorer, block, at)).max(axis=1)
+    found = by_sensor(scorer, *evidence(scorer, block, at)).max(axis=1)
     return np.where(np.isnan(block.scores[at]), np.nan, found.round(2))
 
 
@@ -51,7 +51,7 @@ def attributed(
     sensors = len(scorer.schema.sensors)
     found = np.empty((len(groups), len(FIGURES), sensors))
     found[:, 0], found[:, 1] = scorer.shares(groups, standalone)
-    found[:, 2], found[:, 3] = _by_sensor(scorer, groups, rows), measured[:, :sensors]
+    found[:, 2], found[:, 3] = by_sensor(scorer, groups, rows), measured[:, :sensors]
     for group, span in Runs.of(groups).slices():
         foreseen = expectations(scorer.detectors[group], rows[span], measured[span])
         found[span, 4] = _significant(foreseen[:, :sensors])
@@ -77,7 +77,7 @@ def expectations(detector: Detector, rows: np.ndarray, measured: np.ndarray) -> 
     return detector.context.readings(measured, found) if detector.context else found
 
 
-def _by_sensor(scorer: Scorer, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def by_sensor(scorer: Scorer, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """(rows, sensors): each reading's severity, 0 where it is missing. States are no distance apart."""
     found, step = np.empty((len(rows), scorer.model.features)), max(1, CHUNK_CELLS // scorer.model.features)
     for group, span in Runs.of(groups).slices():

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.health.attribution import FIGURES, SEVERITY, attributed, evidence, sensor_columns, severities
+from gpu_iforest.health.attribution import FIGURES, SEVERITY, attributed, by_sensor, evidence, sensor_columns
 from gpu_iforest.health.blindness import carried_on
 from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.readings import Clock
@@ -121,14 +121,15 @@ class Events:
             places = block.times[at]
         alerts = {"place": places, "joined": ~self._begins(places, part)}
         if told := bool(self._named and len(at)):
-            alerts |= self._ranks(block)
+            groups, rows = evidence(self._scorer, block, at)
+            alerts |= self._ranks(block, groups, rows)
         kept = _Merged(alerts).thinned(told)
         found = block.table(self.open.dtype, at[kept])
         for name, values in alerts.items():
             found[name] = values[kept]
         found["alerts"] = np.diff(kept, append=len(at))
         if told:
-            self._describe(found, block, at[kept])
+            self._describe(found, block, at[kept], rows[kept])
         return np.diff(bounds), found
 
     def numbered(self, alerts: np.ndarray, times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
@@ -151,17 +152,18 @@ class Events:
                 )
             batch.parsed_times.sure()
 
-    def _ranks(self, block: Scored) -> dict[str, np.ndarray]:
-        """What decides which of a block's alerts are kept."""
+    def _ranks(self, block: Scored, groups: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """What decides which of a block's alerts are kept, from their `evidence`."""
         scorer, at = self._scorer, block.alerting
-        steps = scorer.paces.step[block.runs.groups[block.runs.run_at(at)]]
-        beats = block.times[at] // (scorer.row_time if block.readings.clock is Clock.NONE else steps)
-        key = beats % (1 << 24) * GOLDEN % 1
-        return {"score": block.scores[at], SEVERITY: severities(scorer, block, at), "key": key}
+        steps = scorer.row_time if block.readings.clock is Clock.NONE else scorer.paces.step[groups]
+        key = block.times[at] // steps % (1 << 24) * GOLDEN % 1
+        severity = by_sensor(scorer, groups, rows).max(axis=1).round(2)
+        return {"score": block.scores[at], SEVERITY: severity, "key": key}
 
-    def _describe(self, found: np.ndarray, block: Scored, at: np.ndarray) -> None:
+    def _describe(self, found: np.ndarray, block: Scored, at: np.ndarray, known: np.ndarray) -> None:
+        """Fill in the records of some places, whose `evidence` is `known`."""
         scorer, rows, standalone = self._scorer, block.rows[at], self._scorer.standalone(block, at)
-        found["figures"] = attributed(scorer, *evidence(scorer, block, at), block.measured[at], standalone)
+        found["figures"] = attributed(scorer, found["group"], known, block.measured[at], standalone)
         found["time"] = block.times[at]
         for _, batch, span in block.readings.spans():
             if len(own := np.flatnonzero((rows >= span.start) & (rows < span.stop))):
