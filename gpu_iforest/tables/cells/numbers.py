@@ -1,4 +1,8 @@
-"""Reading cells of text as numbers: missing values, decimal marks, thousands, units and bad cells."""
+"""Reading cells of text as numbers: missing values, decimal marks, thousands, units and bad cells.
+
+`1.234` is a decimal unless the file has decimal commas. If nothing shows whether `1,234` is, the job asks.
+More than four groups of three digits are a list, and so text.
+"""
 
 import re
 from collections import Counter

@@ -25,7 +25,8 @@ from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.reader import Batch, Reader, RowError, warn
 from gpu_iforest.tables.text import records
-from gpu_iforest.tables.text.layout import STATISTIC, TAIL_BYTES, Layout, closing_bytes, find_layout
+from gpu_iforest.tables.text.footers import STATISTIC, TAIL_BYTES, closing_bytes
+from gpu_iforest.tables.text.layout import Layout, find_layout
 from gpu_iforest.tables.text.records import Utf8Stream, count_lines, kinds_of, line_offset
 
 _HEAD_BYTES = 1 << 18
@@ -78,23 +79,31 @@ class TextReader(Reader):
                 yield memoryview(data), True  # Its parser names the line.
             if len(data) - end > records.MAX_LINE_BYTES:
                 raise InputError(records.TOO_LONG)
-            if end := max(
-                end - closing_bytes(before + data[max(end - TAIL_BYTES, 0) : end], layout.grouped), 0
-            ):
+            if end := self._rows_end(data, end, before):
                 yield memoryview(data)[:end], False
                 before = (before + data[max(end - TAIL_BYTES, 0) : end])[-TAIL_BYTES:]
             data = data[end:] + text.read(records.BLOCK_BYTES)
         data += self._last_line(before + data, text)
-        end = max(len(data) - closing_bytes(before + data, layout.grouped), 0)
+        end = self._rows_end(data, len(data), before)
         if closing := data[end:].strip().splitlines():
             _warn_left_out(closing[0].decode(errors="replace"))
         if end or before == b"\n":
             yield memoryview(data)[:end], True
 
+    def _rows_end(self, data: bytes, stop: int, before: bytes = b"\n") -> int:
+        """The length of the records `data[:stop]`, which follow `before`, without their closing lines."""
+        layout, tail = self._layout, before + data[max(stop - TAIL_BYTES, 0) : stop]
+        spaced = layout.width > 1 and layout.separator in (records.SPACES, records.SPACES_AROUND_TIMES)
+        if (end := max(stop - closing_bytes(tail, layout.grouped, spaced), 0)) < stop:
+            quotes = np.append(records.field_quotes(data[:stop], layout.separator), stop)
+            while end < stop and (inside := quotes.searchsorted(end)) % 2:  # A quoted cell's lines go on.
+                end = int(quotes[inside]) + line_offset(data[quotes[inside] : stop], 2)
+        return end
+
     def _last_line(self, before: bytes, ended: Utf8Stream) -> bytes:
         """What follows the last line end of a growing text, if that is to be read."""
         line, ended.unfinished, separator = ended.unfinished, b"", self._layout.separator
-        above = before.rsplit(b"\n", _GLANCE_LINES)[1:] if line.strip() else []
+        above = before.splitlines()[1:][-_GLANCE_LINES:] if line.strip() else []
         if rows := records.lines_of(b"\n".join([*above, line]), separator):
             *earlier, size = [(len(row.cells), len(row.cells[-1])) for row in rows]
             usual = (min if ended.growing == "still" else max)(earlier, default=(len(line), 0))
@@ -167,10 +176,8 @@ class TextReader(Reader):
         needed = max(
             [len(kinds.rstrip("XE")), *(at for at, name in enumerate(self._fields, 1) if name in used)]
         )
-        spare, writer = (
-            self._layout.width - max(needed, len(kinds.rstrip("E"))),
-            csv.writer(text, delimiter=self._mark),
-        )
+        spare = self._layout.width - max(needed, len(kinds.rstrip("E")))
+        writer = csv.writer(text, delimiter=self._mark)
         for line, row in self._rows(data):
             for _ in range(spare if len(row) < self._layout.width else 0):
                 row = row if row[-1].strip() else row[:-1]  # That was only a separator at its end.
@@ -332,7 +339,7 @@ class DelimitedReader(TextReader):
             raise NoRows(str(error), bool(unfinished.strip())) from None
 
     def _without_closing(self, rows: bytes) -> bytes:
-        return rows[: len(rows) - closing_bytes(b"\n" + rows, self._layout.grouped)]
+        return rows[: self._rows_end(rows, len(rows))]
 
     def _runs(self) -> Iterator[pa.Table]:
         if self._is_held:
@@ -351,7 +358,7 @@ class DelimitedReader(TextReader):
         for start in range(self._head_end, size, step)[:_RUNS]:
             text.seek(start)
             run = text.read(length).decode(errors="replace").encode()
-            yield self._as_text(self._without_closing(run[line_offset(run, 2) : records.lines_end(run)]))
+            yield self._as_text(self._without_closing(records.whole_records(run, self._layout.separator)))
 
     def _pieces(self) -> Iterator[Block]:
         if self._spent:
@@ -367,4 +374,5 @@ class DelimitedReader(TextReader):
             while len(start) <= self._skipped and (more := stream.read(records.BLOCK_BYTES)):
                 start += more
             for block, is_last in self._blocks(start[self._skipped :], stream):
-                yield block, is_last, min(raw.tell() / size, 1) if size else None if self._spent else 1
+                share = min(raw.tell() / size, 1) if size else 1
+                yield block, is_last, None if self._spent else share

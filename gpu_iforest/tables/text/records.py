@@ -128,6 +128,14 @@ def records_end(data: bytes, separator: str) -> int:
         end = int(quotes[before - 1])
 
 
+def whole_records(run: bytes, separator: str) -> bytes:
+    """Those in a run of text that was cut anywhere. A first quote that opens no cell closes one."""
+    run = run[line_offset(run, 2) :]
+    if (first := run.find(b'"')) > 0 and first not in field_quotes(run[: first + 1], separator):
+        run = run[first + line_offset(run[first:], 2) :]
+    return run[: records_end(run, separator)]
+
+
 def field_quotes(data: bytes, separator: str) -> np.ndarray:
     """The positions of the quotes that open and close fields, leaving out those as in 5" pipe."""
     if b'"' not in data:
