@@ -88,8 +88,14 @@ class _Look(NamedTuple):
     jumps: np.ndarray  # after a calm, in the level or in the miss
 
 
-_Blamed = tuple[_Look, np.ndarray, np.ndarray, np.ndarray]
-"""For each blame: its look, its feature, which charts are past their limits, and each over its record."""
+class _Blamed(NamedTuple):
+    """Each array has the blames last."""
+
+    look: _Look
+    feature: np.ndarray
+    past: np.ndarray  # whether each chart is past its limit
+    odd: np.ndarray  # each chart over its record
+    began: np.ndarray  # rows ago
 
 
 class Blamer:
@@ -149,7 +155,7 @@ class Blamer:
 
     def _told(self, block: Scored, charts: Charts, blamed: _Blamed) -> np.ndarray:
         """Tell each blame by its miss if it has one, else by its level, unless it has only jumped."""
-        look, feature, past, odd = blamed
+        look, feature, past, odd, began = blamed
         detector, values, found = charts.detector, look.values, block.table(BLAME, look.at)
         scale, median, each = charts.scale[feature], detector.usual[1, feature], np.arange(len(feature))
         seen = look.readings.astype(np.float64)
@@ -167,7 +173,6 @@ class Blamer:
         found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, look.jumps
         found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
         found["time"] = found["until"] = block.times[look.at]
-        began = np.where(look.jumps | (look.streaks > LASTING), 0, np.maximum(look.streaks - 1, 0))
         found["since"] = found["time"] - began * charts.step
 
         rows, unit = block.measured[look.at], 1 / scale
@@ -266,9 +271,11 @@ def _blamed(charts: Charts, look: _Look) -> _Blamed:
     moved = np.square(values[MOVEMENT] + charts.movement[:, None])
     noise = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0) & (np.abs(values[JUMP]) < SUDDEN * moved)
     look.jumps[...] &= (past[JUMP] | agreed & alone[MISS]) & ~noise | look.gross & ~was_odd
+    confirmed = ~(look.gross | alone[SINGLE].any(axis=0))  # A jump that needs two rows began at the first.
+    began = np.where(look.jumps, confirmed, np.maximum(streaks - 1, 0) * (streaks <= LASTING))
     row, feature = np.nonzero(blamed.T)
     each = _Look(look.at[row], streaks[row], *(each[..., feature, row] for each in look[2:]))
-    return each, feature, past[:, feature, row], odd[:, feature, row]
+    return _Blamed(each, feature, past[:, feature, row], odd[:, feature, row], began[feature, row])
 
 
 def _rounding(

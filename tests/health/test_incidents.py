@@ -297,3 +297,13 @@ def test_a_drift_hides_no_step_in_a_related_sensor_that_goes_the_same_way(seed):
     rows.loc[(began := 44 * DAY + 20) :, "pressure"] += 2.5
     found = monitor.score(rows[40 * DAY :]).incidents.set_index("sensor")
     assert (found.trouble["pressure"], found.first_page["pressure"]) == ("high", rows.time[began])
+
+
+def test_a_step_is_dated_from_its_first_row_even_if_it_takes_two_to_be_sure():
+    def seasonal(rows):
+        return rows.assign(**{name: rows[name] + 15 * np.sin(rows.index / 200) for name in SENSORS})
+
+    rows = seasonal(plant(5))
+    rows.loc[601:602, "heat"] -= 6.25
+    incidents = Monitor(trees=30).fit(seasonal(plant(40, 0, "2025-01-01"))).score(rows).incidents
+    assert [*incidents.start, *incidents.first_page] == [rows.time[601], rows.time[602]]
