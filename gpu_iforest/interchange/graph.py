@@ -9,12 +9,15 @@ import onnx
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from onnx import helper, numpy_helper
 
+from gpu_iforest.forest.oblique import MIN_PEAK
+from gpu_iforest.forest.scaling import MAX_VALUE
+
 _ARITHMETIC = {np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.divide: "Div", np.matmul: "MatMul"}
 _ARITHMETIC |= {np.negative: "Neg", np.abs: "Abs", np.sqrt: "Sqrt", np.rint: "Round"}
 _ARITHMETIC |= {np.maximum: "Max", np.minimum: "Min"}
 _TESTS = {np.less: "Less", np.greater: "Greater", np.equal: "Equal", np.isnan: "IsNaN"}
 _TESTS |= {np.bitwise_and: "And", np.bitwise_or: "Or", np.invert: "Not"}
-_POWERS = np.ldexp(np.float32(1), np.arange(-40, 61))[:, None]  # from MIN_PEAK to MAX_VALUE
+_POWERS = np.ldexp(np.float32(1), np.arange(int(np.log2(MIN_PEAK)), int(np.log2(MAX_VALUE)) + 1))[:, None]
 
 
 def element_type(dtype: Any) -> int:
@@ -117,16 +120,16 @@ class Tensor(NDArrayOperatorsMixin):
         self.name = self.graph.Where(rows[:, None], self.dtype.type(value), self).name
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Tensor":
         return self.graph.Transpose(self)
 
-    def astype(self, dtype: Any, *_: Any, **__: Any) -> Any:
+    def astype(self, dtype: Any, *_: Any, **__: Any) -> "Tensor":
         return self if dtype == self.dtype else self.graph.Cast(self, to=element_type(dtype), dtype=dtype)
 
-    def reshape(self, *shape: int) -> Any:
+    def reshape(self, *shape: int) -> "Tensor":
         return self.graph.Reshape(self, shape)
 
-    def sum(self, axis: int) -> Any:
+    def sum(self, axis: int) -> "Tensor":
         return self.graph.ReduceSum(self, [axis], keepdims=0)
 
     def max(self: Any, axis: Any, keepdims: bool = False, initial: Any = None) -> Any:

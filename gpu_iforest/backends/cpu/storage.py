@@ -43,6 +43,9 @@ _DIGEST_LENGTH = 16
 _NUMBER, _ARRAY = ctypes.c_int64, ctypes.py_object  # An array arrives as its object's address.
 _ENTRY = ctypes.CFUNCTYPE(None, _NUMBER, _ARRAY, _NUMBER, _ARRAY, _NUMBER, _ARRAY, _ARRAY)
 
+Build = tuple[bytes, dict[str, int]]
+"""A kernel's machine code, and its sizes."""
+
 
 class NotReadyError(Exception):
     """Another process is compiling the kernel."""
@@ -192,7 +195,7 @@ def any_stored() -> bool:
     return False
 
 
-def read(name: str, machine: str) -> Any:
+def read(name: str, machine: str) -> Build | None:
     """What `write` was given, or None."""
     with suppress(OSError):
         stored = _file(name, machine).read_bytes()
@@ -202,7 +205,7 @@ def read(name: str, machine: str) -> Any:
     return None
 
 
-def write(name: str, machine: str, build: tuple[bytes, dict[str, int]]) -> None:
+def write(name: str, machine: str, build: Build) -> None:
     content = marshal.dumps(build, 2)  # a format that every Python reads
     with suppress(OSError), replacing(_file(name, machine)) as draft:
         draft.write_bytes(_digest(content).encode() + content)

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +18,7 @@ from gpu_iforest.atomic import replacing
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.health.events import published
+from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import Cluster, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
@@ -33,6 +34,7 @@ from gpu_iforest.tasks.score.steps import Outputs, Step, steps, verdicts, watch_
 
 if TYPE_CHECKING:
     from gpu_iforest.tasks.fit.training import Fitted
+    from gpu_iforest.tasks.score.state import State
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Job:
     """With `keeps_rows`, the rows go to `kept`, and not to `options.output`.
 
     `model_file` is where the model was loaded from, and `fitted` what `detect` did to make it.
-    `detailed` is as for `watch_for`.
+    `detailed` is as for `watch_for`. `run` sets the other fields.
     """
 
     model: Model
@@ -51,12 +53,21 @@ class Job:
     fitted: "Fitted | None" = None
     keeps_rows: bool = False
     detailed: bool = False
+    state: "State | None" = field(init=False, default=None)
+    shared: bool = field(init=False)  # whether all the inputs have one output
+    planned: dict[str, str] = field(init=False)  # each input's output, by its name
+    places: dict[int, str] = field(init=False)  # the same, by its number
+    skipped: set[int] = field(init=False)  # the inputs that --resume found done
+    scorer: Scorer = field(init=False)
+    watch: Watch = field(init=False)
+    outputs: Outputs = field(init=False)
+    kept: Spool | list[pa.Table] = field(init=False)
+    summary: Summary = field(init=False)
 
     def run(self) -> Self:
         """A bad input is reported, and the job goes on with the others, from the start if it must."""
         inputs, options = self.inputs, self.options
         self.shared = not paths.is_folder(options.output)
-        self.state: Any = None
         with ExitStack() as stack:
             if self.cluster:
                 extras.require("distributed", "dask")
@@ -93,7 +104,7 @@ class Job:
         self._past = {kind: dict(tails) for kind, tails in self.scorer.preparer.past.items()}
         self._write_rows()
         idle = bool(state) and not watch.tally.by_input["rows"].total()
-        expects = not (inputs.faults or (state and state.has_seen) or (idle and state.has_clock))
+        expects = not (inputs.faults or (state and (state.has_seen or (idle and state.has_clock))))
         waited = state.waited_until(watch) if state else NO_TIME
         watch.finish(self.scorer.series(inputs).planned_times(), waited, bool(state), expects)
         for fault in inputs.faults.values():
@@ -113,7 +124,7 @@ class Job:
         if self.shared:
             self.planned = dict.fromkeys(self.planned, self._spare(output))
         self.places = {number: self.planned[name] for number, name in enumerate(inputs.names)}
-        self.kept: Any = Spool() if inputs.paths else []
+        self.kept = Spool() if inputs.paths else []
         receipts = Receipts(self) if self._resumable() else None
         self.skipped = receipts.current() if receipts and self.options.resume else set()
         due = [number for number in self.places if number not in self.skipped]
@@ -170,7 +181,7 @@ class Job:
         scorer, inputs, state = self.scorer, self.inputs, self.state
         if behind:
             go_on_from(scorer, lead_in(scorer, inputs, behind))
-        series = scorer.series(inputs, carried=bool(state), new=state and state.seen.new_rows)
+        series = scorer.series(inputs, carried=bool(state), new=state.seen.new_rows if state else None)
         return steps(self.watch, scorer.through(inputs, series, parts), self.options, self.keeps_rows)
 
     def _row_writer(self, place: str) -> AbstractContextManager[Any]:

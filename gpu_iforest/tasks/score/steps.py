@@ -88,7 +88,9 @@ def _rows(scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool) 
         yield number, table, source.is_newest_first
 
 
-def _explanations(scorer: Scorer, block: Scored, options: ScoreOptions, rows: Any) -> dict[str, pa.Array]:
+def _explanations(
+    scorer: Scorer, block: Scored, options: ScoreOptions, rows: np.ndarray | None
+) -> dict[str, pa.Array]:
     """The columns of --severity and --explain, for some `rows`, or for all with only alerts explained."""
     if not (options.severity or options.explain):
         return {}

@@ -18,7 +18,9 @@ from gpu_iforest.tasks.score.state.seen import CLOCK_SET, owner_of
 from gpu_iforest.tasks.score.state.trackers import forests_of, layout_of, packed, unpacked
 
 
-def upgraded(facts: dict[str, Any], parts: dict[str, Arrays], scorer: Scorer) -> tuple[Any, Any]:
+def upgraded(
+    facts: dict[str, Any], parts: dict[str, Arrays], scorer: Scorer
+) -> tuple[dict[str, Any], dict[str, Arrays]]:
     last, names = parts["groups"]["last"], facts["model"]["groups"]
     # A wrong clock could carry a group's last time years ahead, and all its later rows were then left out.
     if facts["fed"] and np.fmin.reduce(last) < facts["fed"] * SECOND + DAY:
