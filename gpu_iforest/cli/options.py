@@ -56,12 +56,12 @@ def _share(text: str) -> float | str:
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        raise ValueError(f"{text!r} is neither auto nor a share such as 0.01 or 1%") from None
+        raise click.BadParameter(f"{text!r} is neither auto nor a share such as 0.01 or 1%") from None
 
 
 def _level(text: str) -> int | str:
     if (word := text.strip().lower()) != "auto" and not word.isdecimal():
-        raise ValueError(f"{text!r} is neither auto nor a whole number from 0")
+        raise click.BadParameter(f"{text!r} is neither auto nor a whole number from 0")
     return word if word == "auto" else int(word)
 
 

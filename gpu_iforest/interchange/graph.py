@@ -86,7 +86,8 @@ class Tensor(NDArrayOperatorsMixin):
         if function is np.ldexp:  # for powers from -127 to 0, which index from the end
             return self * g.Gather(np.ldexp(1.0, np.r_[0, -127:0]), operands[1])
         if function is np.spacing:  # of a column of peaks. With no operator for a float's bits, compare.
-            return (~(self.T < _POWERS) * (_POWERS / 2**23)).max(0, keepdims=True).T
+            # The shapes are stated, since onnxruntime 1.21 does not reduce a tensor with no rows.
+            return (~(self.reshape(1, -1) < _POWERS) * (_POWERS / 2**23)).max(0).reshape(-1, 1)
         if function in _TESTS:
             return getattr(g, _TESTS[function])(*_alike(*operands), dtype=bool)
         return getattr(g, _ARITHMETIC[function])(*_alike(*operands))
