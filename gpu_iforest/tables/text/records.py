@@ -121,7 +121,8 @@ def records_end(data: bytes, separator: str) -> int:
     end = len(data)
     while True:
         # A final CR may be half of a CRLF.
-        end = data.rfind(b"\n", 0, end) + 1 or data.rfind(b"\r", 0, min(end, len(data) - 1)) + 1
+        after_lf = data.rfind(b"\n", 0, end) + 1
+        end = data.rfind(b"\r", after_lf, min(end, len(data) - 1)) + 1 or after_lf
         before = int(np.searchsorted(quotes, end))
         if before % 2 == 0:
             return end
@@ -169,7 +170,8 @@ def stray_quote(data: bytes, separator: str, width: int, ended: bool) -> int | N
     quotes = field_quotes(data, separator)
     if not len(quotes):
         return None
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == (_LF if b"\n" in data else _CR)) + 1
+    text = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero((text == _LF) | (text == _CR)) + 1
     bounds = np.concatenate([[0], ends, [len(data)] * ended]).astype(np.intp)
     continued = np.searchsorted(quotes, bounds[1:]) % 2 == 1
     for first, last in np.flatnonzero(np.diff(continued, prepend=False, append=False)).reshape(-1, 2):

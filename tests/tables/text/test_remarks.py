@@ -117,6 +117,13 @@ def test_the_lines_of_a_quoted_cell_never_close_a_table(read, small_blocks, coun
     assert_array_equal(found.X[:, 1], [i * 5 % 7 for i in range(count)])
 
 
+@pytest.mark.parametrize("count", [30, 3000])
+@pytest.mark.parametrize(("end", "inner"), [("\r", "\n"), ("\r\n", "\n"), ("\n", "\r")])
+def test_a_cells_lines_may_end_otherwise_than_its_row(read, small_blocks, count, end, inner):
+    content = noted(count, "checked~by operator").replace("\n", end).replace("~", inner)
+    assert read(content).other["note"] == [f"checked{inner}by operator"] * count
+
+
 def test_a_closing_line_may_follow_a_quoted_cell_of_two_lines(read, small_blocks):
     with pytest.warns(DataWarning, match="closing line: 'End of report'"):
         found = read(noted(3000, "checked\nby operator") + "End of report\n")
