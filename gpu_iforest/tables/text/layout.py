@@ -333,4 +333,4 @@ def _searched(head: bytes, options: ReadOptions) -> bytes:
     given = max(options.header_line or 0, options.data_line or 0)
     least, most = (line_offset(head, given + lines + 2) for lines in (_MAX_UNIT_ROWS, _SEARCHED_LINES))
     limit = max(least, _SEARCHED_BYTES)
-    return head[:most] if most <= limit else head[: lines_end(head[:limit])]
+    return head[:most] if most <= limit else head[: lines_end(head, limit)]

@@ -118,11 +118,9 @@ class Utf8Stream:
 def records_end(data: bytes, separator: str) -> int:
     """The length of the whole records at the start of `data`: a line end inside quotes ends none."""
     quotes = field_quotes(data, separator)
-    end = len(data)
+    end = len(data) - data.endswith(b"\r")  # A final CR may be half of a CRLF.
     while True:
-        # A final CR may be half of a CRLF.
-        after_lf = data.rfind(b"\n", 0, end) + 1
-        end = data.rfind(b"\r", after_lf, min(end, len(data) - 1)) + 1 or after_lf
+        end = lines_end(data, end)
         before = int(np.searchsorted(quotes, end))
         if before % 2 == 0:
             return end
@@ -217,10 +215,10 @@ def split_rows(data: bytes, mark: str) -> Iterator[tuple[int, list[str]]]:
         before = reader.line_num
 
 
-def lines_end(data: bytes) -> int:
-    """The length of the whole lines at the start of `data`."""
-    end = data.rfind(b"\n") + 1
-    return max(end, data.rfind(b"\r", end) + 1)
+def lines_end(data: bytes, stop: int | None = None) -> int:
+    """The length of the whole lines at the start of `data[:stop]`."""
+    end = data.rfind(b"\n", 0, stop) + 1
+    return max(end, data.rfind(b"\r", end, stop) + 1)
 
 
 def line_offset(data: bytes, line: int) -> int:
