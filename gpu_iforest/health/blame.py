@@ -271,11 +271,12 @@ def _blamed(charts: Charts, look: _Look) -> _Blamed:
     moved = np.square(values[MOVEMENT] + charts.movement[:, None])
     noise = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0) & (np.abs(values[JUMP]) < SUDDEN * moved)
     look.jumps[...] &= (past[JUMP] | agreed & alone[MISS]) & ~noise | look.gross & ~was_odd
-    confirmed = ~(look.gross | alone[SINGLE].any(axis=0))  # A jump that needs two rows began at the first.
-    began = np.where(look.jumps, confirmed, np.maximum(streaks - 1, 0) * (streaks <= LASTING))
     row, feature = np.nonzero(blamed.T)
     each = _Look(look.at[row], streaks[row], *(each[..., feature, row] for each in look[2:]))
-    return _Blamed(each, feature, past[:, feature, row], odd[:, feature, row], began[feature, row])
+    # A jump that needs two rows began at the first.
+    confirmed = ~(each.gross | alone[:, feature, row][SINGLE].any(axis=0))
+    began = np.where(each.jumps, confirmed, np.maximum(each.streaks - 1, 0) * (each.streaks <= LASTING))
+    return _Blamed(each, feature, past[:, feature, row], odd[:, feature, row], began)
 
 
 def _rounding(
