@@ -22,7 +22,7 @@ from gpu_iforest.forest.trees import check_size
 from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.grower import Rule, grow
 from gpu_iforest.growing.relations import completed
-from gpu_iforest.growing.sampling import Labelled, Sampler, Subsamples, rows_at
+from gpu_iforest.growing.sampling import Labelled, Sampler, Subsamples, float_rows
 from gpu_iforest.growing.space import Space
 from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.growing.steering import grow_steered
@@ -187,7 +187,7 @@ class Fit:
     def automatic(self, forest: Forest) -> Calibration:
         """Aim at FALSE_ALARMS, from a bounded sample of the rows that look healthy."""
         count = min(thresholds.reference_rows(self.rows.shape[1]), self.sampler.available)
-        rows = dense(rows_at(self.rows, np.sort(self.sampler.draw(count, self.rng))))
+        rows = dense(float_rows(self.rows, np.sort(self.sampler.draw(count, self.rng))))
         # Among many sensors nearly every row may hold a sentinel. Making it a gap keeps the rest of the row.
         rows = np.where(self.stats.sentinels(rows), np.nan, rows)
         rows = rows[read] if (read := ~empty_rows(rows)).any() else dense(self.sample.rows[:count])

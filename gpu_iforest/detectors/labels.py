@@ -10,7 +10,7 @@ import numpy as np
 from gpu_iforest.arrays import CHUNK_CELLS, dense, empty_rows, spaced
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
-from gpu_iforest.growing.sampling import Labelled, rows_at
+from gpu_iforest.growing.sampling import Labelled, float_rows
 
 ANOMALY, UNKNOWN, NORMAL = -1, 0, 1
 MEANING = "-1 for a known anomaly, 1 for a known normal row and 0 for unknown"
@@ -54,7 +54,7 @@ def labelled_rows(rows: Any, labels: np.ndarray, weights: np.ndarray | None = No
         index = spaced(index if weights is None else index[weights[index] > 0], KNOWN_ROWS)
         if not len(index):
             return np.empty((0, rows.shape[1]))
-        found = dense(rows_at(rows, index))
+        found = dense(float_rows(rows, index))
         return found[~empty_rows(found)]
 
     labelled = Labelled(marked(NORMAL), marked(ANOMALY))

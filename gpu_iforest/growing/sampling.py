@@ -59,10 +59,10 @@ class Subsamples:
             taken = np.zeros(rows.shape[0], bool)
             taken[drawn] = True
             index, picks = np.flatnonzero(taken), (np.cumsum(taken) - 1)[drawn]
-        return Subsamples(rows_at(rows, index), index, picks.reshape(drawn.shape))
+        return Subsamples(float_rows(rows, index), index, picks.reshape(drawn.shape))
 
 
-def rows_at(rows: Any, index: np.ndarray) -> Any:
+def float_rows(rows: Any, index: np.ndarray) -> Any:
     """The rows at some ascending numbers, as floats on the host: dense, or CSR if they were."""
     contiguous = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
     found = rows.take(index, axis=0) if contiguous else rows[index]
