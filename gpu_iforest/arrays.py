@@ -1,6 +1,5 @@
 """Helpers for (rows, features) arrays that may be dense, CSR or on a GPU."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -75,12 +74,3 @@ def empty_rows(rows: Any) -> np.ndarray:
     empty[:] = False
     empty[suspects] = True
     return empty
-
-
-def runs_backwards(openings: Iterable[np.ndarray]) -> bool:
-    """Whether times run newest first, from ever longer `openings` of them: the first may all be equal."""
-    for times in openings:
-        falls, rises = np.count_nonzero(times[1:] < times[:-1]), np.count_nonzero(times[1:] > times[:-1])
-        if falls + rises > 11 or (rises > 1 and not falls):
-            break
-    return bool(falls > 10 * rises)

@@ -19,9 +19,8 @@ from gpu_iforest.detectors import METHODS, Detector, Model, Reference, Settings
 from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators import lazy, tensors
-from gpu_iforest.estimators.frames import as_frame, oldest_first
+from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.inputs import Reader, as_weights
-from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.review import importance, ranges, shares, tracing
 
 SHARED = ("n_estimators", "max_samples", "contamination", "bootstrap")
@@ -156,20 +155,14 @@ class BaseForest(BaseDetector):
         """`compute(rows, starts)` for X. If it has a clock, its order and gaps count as in a job."""
         detector, schema = self.detector_, self._coding
         clocks = self._clocks(X) if detector.history or schema else []
-        plain = len(clocks) == 1 and clocks[0].dtype.kind in "Mm" and clocks[0].size
         stops = schema and schema.where
-        if (clocks and (schema or not plain)) or (stops and as_frame(X) is not None):
+        if clocks or (stops and as_frame(X) is not None):
             from gpu_iforest.estimators.timed import over_series
 
-            return over_series(self, X, compute)  # It must be read as a file is.
-        if not clocks:
-            rows = self._rows(X)
-            with tensors.reading(X, rows):
-                return compute(rows, _restarts(rows) if stops and detector.history else None)
-        rows, (order, ticks) = self._rows(X), oldest_first(clocks[0])
-        pace = self.model_.references[0].pace if detector.views else None
-        starts = gaps(steps_of(ticks), None if pace is None else Pace(*pace))[1:].nonzero()[0] + 1
-        return compute(rows if order.step > 0 else dense(rows)[order], starts if len(starts) else None)[order]
+            return over_series(self, X, clocks, compute)
+        rows = self._rows(X)
+        with tensors.reading(X, rows):
+            return compute(rows, _restarts(rows) if stops and detector.history else None)
 
     def trace(self, x: Any, tree: int | None = None) -> tracing.Trace:
         """The splits that the one row `x` passes in `tree`; by default, the tree of its shortest path."""

@@ -11,7 +11,7 @@ import narwhals as nw
 import numpy as np
 import sklearn
 
-from gpu_iforest.arrays import CHUNK_CELLS, runs_backwards
+from gpu_iforest.arrays import CHUNK_CELLS
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import States
 
@@ -85,12 +85,6 @@ def column_clocks(frame: nw.DataFrame, left_out: Mapping[str, str]) -> Iterator[
     for name, kind in frame.schema.items():
         if left_out.get(name, "time" if isinstance(kind, TIMES) else None) == "time":
             yield (frame[name].cast(nw.Datetime()) if kind == nw.Date else frame[name]).to_numpy()
-
-
-def oldest_first(times: np.ndarray) -> tuple[slice, np.ndarray]:
-    """The slice that puts rows with these times in order, and then their times in microseconds."""
-    order = slice(None, None, -1 if runs_backwards([times[:500], times]) else 1)
-    return order, np.asarray(times[order], f"{times.dtype.kind}8[us]").view(np.int64)
 
 
 def categorical(frame: nw.DataFrame) -> list[int]:

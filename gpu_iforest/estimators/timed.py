@@ -11,13 +11,12 @@ from gpu_iforest.backends import on_device
 from gpu_iforest.detectors import Model
 from gpu_iforest.detectors.labels import as_labels
 from gpu_iforest.detectors.pooling import stretch_rows
-from gpu_iforest.estimators.frames import oldest_first
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.frames import as_table
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import gaps
+from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Readings
 from gpu_iforest.pipeline.scorer import Scorer, schema_of
@@ -27,7 +26,10 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import Labels
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.order import AS_GIVEN, GLANCE, time_order
 from gpu_iforest.tasks.fit.stretches import StretchSample
+
+Compute = Callable[[Any, Any], np.ndarray]
 
 
 def prepared(rows: Any, schema: Schema, context: Context | None) -> Any:
@@ -69,8 +71,24 @@ def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
     return scorer, Inputs([table], ReadOptions(), scorer.schema)
 
 
-def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.ndarray]) -> np.ndarray:
-    """`compute(rows, starts)` for a frame with a clock, in the frame's own order."""
+def _ordered(times: np.ndarray) -> tuple[slice, np.ndarray]:
+    """The `time_order` of rows with these times, and then their times in that order, in microseconds."""
+    order = time_order([times[:GLANCE], times])
+    return order, np.asarray(times[order], f"{times.dtype.kind}8[us]").view(np.int64)
+
+
+def over_series(estimator: Any, X: Any, clocks: list[np.ndarray], compute: Compute) -> np.ndarray:
+    """`compute(rows, starts)` for a frame, by its `clocks`. The results are in the frame's own order."""
+    if estimator._coding or len(clocks) != 1 or clocks[0].dtype.kind not in "Mm" or not clocks[0].size:
+        return _as_a_job(estimator, X, compute)
+    rows, (order, ticks) = estimator._rows(X), _ordered(clocks[0])
+    pace = estimator.model_.references[0].pace if estimator.detector_.views else None
+    starts = gaps(steps_of(ticks), None if pace is None else Pace(*pace))[1:].nonzero()[0] + 1
+    return compute(rows if order == AS_GIVEN else dense(rows)[order], starts if len(starts) else None)[order]
+
+
+def _as_a_job(estimator: Any, X: Any, compute: Compute) -> np.ndarray:
+    """The same for a frame that must be read as a file is."""
     (scorer, inputs), found = _job(estimator, X), None
     for readings in scorer.series(inputs).blocks():
         for run in scorer.preparer.prepare(readings).series(estimator.detector_.history):
@@ -82,7 +100,7 @@ def over_series(estimator: Any, X: Any, compute: Callable[[np.ndarray, Any], np.
 
 def in_time(rows: Any, clocks: list[np.ndarray], how: dict[str, Any], stretched: bool) -> tuple[Any, Any]:
     """For a fit: a frame's `rows` oldest first, and their pace. `how` gets any breaks in time."""
-    order, ticks = oldest_first(next((each for each in clocks if each[0] != each[-1]), clocks[0]))
+    order, ticks = _ordered(next((each for each in clocks if each[0] != each[-1]), clocks[0]))
     rows, width, labels = dense(rows)[order], rows.shape[1], np.zeros(len(ticks), np.int8)
     if how.get("labels") is not None:
         how["labels"] = labels = as_labels(how["labels"], len(rows))[order]

@@ -214,8 +214,8 @@ class Events:
         """The last two columns, an input and a time, give the events' order."""
         model, alerts, top = self._scorer.model, events.alerts, events.highest("score")
         first, last, worst = alerts[events.firsts], alerts[events.lasts], alerts[events.highest(SEVERITY)]
-        turned = (first["input"] == last["input"]) & (first["row"] > last["row"])  # as in a newest-first file
-        first["row"][turned], last["row"][turned] = last["row"][turned], first["row"][turned]
+        own = first["input"] == last["input"]  # Within one input, the rows are a range, lowest first.
+        first["row"][own], last["row"][own] = np.sort([first["row"][own], last["row"][own]], axis=0)
         marks = {"start": first, "end": last, "peak": alerts[top]}
         columns = {"file": texts(self.files[number] for number in first["input"].tolist())}
         if model.by:

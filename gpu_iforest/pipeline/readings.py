@@ -14,8 +14,8 @@ from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
 from gpu_iforest.tables.names import group_codes
+from gpu_iforest.tables.order import oldest_first
 from gpu_iforest.tables.periods import Periods, Spans
-from gpu_iforest.tables.source import oldest_first
 
 MAX_GROUPS = 5000
 UNSEEN = -1

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ from gpu_iforest.tables.cells.arrays import texts
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader, TableReader
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.selection import guessed_sensors, infer
-from gpu_iforest.tables.columns.time_columns import find_clock, given_times, is_newest_first
+from gpu_iforest.tables.columns.time_columns import find_clock, given_times
 from gpu_iforest.tables.conditions import Condition, Period
 from gpu_iforest.tables.formats import (
     STANDARD_STREAM,
@@ -30,7 +29,7 @@ from gpu_iforest.tables.formats import (
 )
 from gpu_iforest.tables.names import Names, group_codes, listing, state_cells
 from gpu_iforest.tables.options import ReadOptions, Schema, muted_places
-from gpu_iforest.tables.pieces import Spool
+from gpu_iforest.tables.order import AS_GIVEN, order_of
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.reader import Batch, Opener, Reader, Sample
 from gpu_iforest.tables.text.delimited import DelimitedReader
@@ -56,6 +55,8 @@ class Source:
     """The schema that was given, or else the one for a model fitted on this input."""
     estimated_rows: int
     """Roughly how many rows are read, for choosing a backend. A stream counts as long."""
+    order: slice
+    """What puts its rows in time order."""
     row_group_rows: list[int]
     """The rows in each row group of a Parquet file, if those can be read apart and follow in time."""
     partitions: tuple[str, ...]
@@ -105,8 +106,8 @@ class Source:
         numbers = self._reader.numbers if schema else sample.numbers
         self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
         self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
-        self.is_newest_first = is_newest_first(sample, self.clock)
-        self.row_group_rows = [] if self.is_newest_first else list(self._reader.group_rows)
+        self.order = order_of(sample, self.clock)
+        self.row_group_rows = list(self._reader.group_rows) if self.order == AS_GIVEN else []
         self.time_columns = self.clock.columns if self.clock else ()
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
 
@@ -206,17 +207,6 @@ class Source:
                 met = each.met_by(texts(states.name(place, n) for n in numbers), self._numbers)[indices]
             failed |= ~(met | self._muted_cells(batch.table)[:, place])
         return failed
-
-
-def oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """An input's batches. Those of a newest-first one are turned round, by way of a temporary file."""
-    for first in batches:
-        if not first.source.is_newest_first:
-            yield from chain([first], batches)
-            return
-        for batch in reversed(Spool(vars(each) | {"source": None} for each in chain([first], batches))):
-            turned = Batch(**batch | {"source": first.source, "progress": None})
-            yield turned.take(np.arange(len(turned))[::-1].copy())
 
 
 def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:

@@ -25,16 +25,12 @@ from gpu_iforest.tables.cells.numbers import FLAG
 from gpu_iforest.tables.cells.times import DAYS_OR_SECONDS, Clock
 from gpu_iforest.tables.columns.long_layout import refuse_long_layout
 from gpu_iforest.tables.columns.roles import Order, Profile, Role, is_saved_index, profile_of
-from gpu_iforest.tables.columns.time_columns import (
-    find_clock,
-    has_open_order,
-    is_newest_first,
-    time_roles,
-)
+from gpu_iforest.tables.columns.time_columns import find_clock, has_open_order, time_roles
 from gpu_iforest.tables.conditions import Period
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import fold, group_codes, listing, state_cells, words
 from gpu_iforest.tables.options import TIME_OF_WEEK, ReadOptions, Schema
+from gpu_iforest.tables.order import order_of
 from gpu_iforest.tables.reader import Opener, Sample
 
 _LATE_CELLS = 200
@@ -110,7 +106,7 @@ class Survey:
         """Only the rows of the period show a trend, if the sample has enough of them."""
         table = self.sample.table
         groups = group_codes(table, self.by_columns)[0] if self.by_columns else np.zeros(len(table), np.int8)
-        rows = np.argsort(groups, kind="stable")[:: -1 if is_newest_first(self.sample, self.clock) else 1]
+        rows = np.argsort(groups, kind="stable")[order_of(self.sample, self.clock)]
         with suppress(InputError):
             if self._period and (inside := self._period.holds(table)).sum() >= _PERIOD_ROWS:
                 rows = rows[inside[rows]]

@@ -14,7 +14,6 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from gpu_iforest.arrays import runs_backwards
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import first_cells, joint_codes, matches, trimmed
 from gpu_iforest.tables.cells.dates import CLOCK, DATE, PACKED, PACKED_DATE, STAMP, ZONE, possible_orders
@@ -108,12 +107,6 @@ def has_open_order(clock: Clock, sample: Sample) -> bool:
     """Whether a clock's dates are such as 01/02/03, and their order is not settled."""
     is_open = any(map(_OPEN_ORDER.match, first_cells(sample.head[clock.columns[0]])))
     return is_open and not (clock.order or clock.has_pattern)
-
-
-def is_newest_first(sample: Sample, clock: Clock | None) -> bool:
-    """Whether the rows run backwards in time."""
-    openings = (sample.head[:rows] if rows else sample.table for rows in (500, len(sample.head), None))
-    return clock is not None and runs_backwards(clock.times(each).instants for each in openings)
 
 
 def time_roles(sample: Sample, clock: Clock | None, free: Sequence[str]) -> dict[str, Role]:

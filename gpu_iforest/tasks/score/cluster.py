@@ -183,9 +183,9 @@ class Assignment(WorkerPlugin):
         outputs = Outputs(places, list(places), open_writer, options.top)
         with warnings.catch_warnings(record=True) as caught, path.open("wb") as file, outputs:
             for tables, seen in steps(watch, blocks, options, self.numbered):
-                for table in (table for table in tables if table[0] in places):
-                    outputs.add(*table)
-                others = [table for table in tables if table[0] not in places]
+                for rows in (rows for rows in tables if rows.number in places):
+                    outputs.add(rows)
+                others = [rows for rows in tables if rows.number not in places]
                 pickle.dump((others, seen), file, pickle.HIGHEST_PROTOCOL)
             outputs.reach(np.inf)
         written = {number: Path(place) for number, place in places.items() if place in outputs.finished}

@@ -135,9 +135,9 @@ class Job:
         self.outputs = Outputs(self.places, due, self._row_writer, self.options.top, as_given)
         with self.outputs, closing(self._steps(receipts)) as scored:
             for tables, seen in scored:
-                for number, table, turned in tables:
-                    if len(table) or not state or number in seen.inputs():
-                        self.outputs.add(number, table, turned)
+                for rows in tables:
+                    if len(rows.table) or not state or rows.number in seen.inputs():
+                        self.outputs.add(rows)
                 self.watch.update(seen)
                 self.outputs.reach(max(seen.inputs(), default=0))
                 if receipts:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +16,22 @@ from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import parse_interval, texts, to_arrow, to_numpy, with_columns
+from gpu_iforest.tables.order import TURNED
 from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tables.writers import joined
 from gpu_iforest.tasks.paths import is_folder
 
 SCORE, ALERT, FILE, ROW = "anomaly_score", "is_anomaly", "source_file", "source_row"
 
-Rows = tuple[int, pa.Table, bool]
-"""A batch's results: its input's number, its rows, and whether they were turned round."""
+
+class Rows(NamedTuple):
+    """A batch's results, the number of its input, and whether that was turned round to be scored."""
+
+    number: int
+    table: pa.Table
+    turned: bool
+
+
 Step = tuple[list[Rows], Observation]
 """A block's results, and what they say."""
 
@@ -85,7 +93,7 @@ def _rows(scorer: Scorer, block: Scored, options: ScoreOptions, numbered: bool) 
         table = with_columns(batch.table, added)
         if is_folder(options.output):  # Its partitions are folders. Readers refuse a column that is both.
             table = table.drop_columns([name for name in source.partitions if name in table.column_names])
-        yield number, table, source.is_newest_first
+        yield Rows(number, table, source.order == TURNED)
 
 
 def _explanations(
@@ -139,11 +147,12 @@ class Outputs(ExitStack):
         self._best: list[pa.Table] = []
         self.finished: set[str] = set()
 
-    def add(self, number: int, table: pa.Table, turned: bool) -> None:
+    def add(self, rows: Rows) -> None:
+        number, table, turned = rows
         self.reach(number)
         if turned and self._restores:
             self._waiting.setdefault(number, deque()).appendleft(len(self._spool))
-            self._spool.append(table.take(to_arrow(np.arange(len(table))[::-1].copy())))
+            self._spool.append(table.take(to_arrow(np.arange(len(table))[TURNED].copy())))
         elif number == self._due[0]:
             self._write(table)
         else:

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.tables.order import AS_GIVEN, TURNED
 
 
 def table(**columns):
@@ -277,7 +278,7 @@ def test_later_files_settle_the_order_of_the_first_ones_dates(read, tmp_path):
 
 def test_a_large_fleet_may_be_newest_first(read):
     times = TEN_MINUTES[:20].repeat(700)
-    assert [read(table(time=each)).source.is_newest_first for each in (times, times[::-1])] == [False, True]
+    assert [read(table(time=each)).source.order for each in (times, times[::-1])] == [AS_GIVEN, TURNED]
 
 
 @pytest.mark.parametrize("clock", [{}, {"at": TEN_MINUTES}])
