@@ -16,7 +16,6 @@ from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.frames import as_table
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.pipeline.prepare import Preparer
 from gpu_iforest.pipeline.readings import Readings
 from gpu_iforest.pipeline.scorer import Scorer, schema_of
@@ -26,7 +25,7 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import Labels
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names
-from gpu_iforest.tables.order import AS_GIVEN, GLANCE, time_order
+from gpu_iforest.tables.timing import AS_GIVEN, GLANCE, Pace, gaps, steps_of, time_order
 from gpu_iforest.tasks.fit.stretches import StretchSample
 
 Compute = Callable[[Any, Any], np.ndarray]

@@ -34,13 +34,13 @@ from gpu_iforest.health.charts import (
     earlier,
     summed,
 )
-from gpu_iforest.pipeline.pace import DROPOUT_TIME
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import LOOKBACK, Scored, Scorer
 from gpu_iforest.tables import Batch, texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.timing import DROPOUT_TIME
 
 LASTING = 120  # alerts in a row
 FENCED_SCORE = 0.85  # Every row outside an envelope's fence scores more.

@@ -12,11 +12,12 @@ import numpy as np
 from gpu_iforest.health import silence
 from gpu_iforest.health.charts import summed
 from gpu_iforest.health.silence import KNOT, SPAN, SPELL, Coverage, ends_of, holes, spans_of
-from gpu_iforest.pipeline.pace import DROPOUT_ROWS, DROPOUT_TIME, HOUR, LEEWAY, NO_TIME, WEEK, YEAR, Pace
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions
 from gpu_iforest.tables.options import muted_places
+from gpu_iforest.tables.timing import DROPOUT_ROWS, DROPOUT_TIME, LEEWAY, Pace
+from gpu_iforest.ticks import HOUR, NO_TIME, WEEK, YEAR
 
 PATIENCE = 12 * HOUR  # A run that is repeated sooner may well find no new row.
 NO_ROWS, NONE_SCORED, UNKNOWN_GROUP, NOTHING = "no rows", "none scored", "unknown group", "nothing scored"

@@ -15,7 +15,7 @@ from gpu_iforest.detectors.model import CHARTS
 from gpu_iforest.forest import Relations
 from gpu_iforest.forest.limits import ROUNDING, Bounds
 from gpu_iforest.health.attribution import USUAL_WIDTH, deviations, reference_range, relates
-from gpu_iforest.pipeline.pace import YEAR
+from gpu_iforest.ticks import YEAR
 
 LEVEL, SHORT_LEVEL, LONG_LEVEL, MISS, SHORT_MISS, LONG_MISS, MOVEMENT, JUMP = range(CHARTS)
 LEVELS, MISSES = slice(LEVEL, MISS), slice(MISS, MOVEMENT)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.pipeline.pace import DAY, SECOND
+from gpu_iforest.ticks import DAY, SECOND
 from gpu_iforest.wording import counted
 
 HOLE = 10  # usual steps. No time is counted for a longer one, as nothing was watched.

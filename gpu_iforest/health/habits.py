@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.health import silence
-from gpu_iforest.pipeline.pace import DROPOUT_ROWS, LEEWAY, NO_TIME, Pace
 from gpu_iforest.pipeline.prepare import Prepared
 from gpu_iforest.pipeline.readings import MAX_GROUPS, Clock
+from gpu_iforest.tables.timing import DROPOUT_ROWS, LEEWAY, Pace
+from gpu_iforest.ticks import NO_TIME
 
 SPELL_LEEWAY = 3
 

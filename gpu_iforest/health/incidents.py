@@ -14,8 +14,8 @@ from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.health.blame import Limits, Trouble, together
 from gpu_iforest.health.blindness import Blind
 from gpu_iforest.health.charts import LONG, SHORT
-from gpu_iforest.pipeline.pace import DAY, NO_TIME, WEEK
 from gpu_iforest.pipeline.scorer import Scorer
+from gpu_iforest.ticks import DAY, NO_TIME, WEEK
 
 ANOMALY, BLIND = "anomaly", "blind"
 WORSE = 2  # times the severity that last paged

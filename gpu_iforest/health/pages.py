@@ -15,11 +15,11 @@ from gpu_iforest.health.blindness import NOTHING
 from gpu_iforest.health.charts import SHORT
 from gpu_iforest.health.events import words
 from gpu_iforest.health.incidents import BLIND, PASSING, Incident, Page
-from gpu_iforest.pipeline.pace import DAY, HOUR, MINUTE, NO_TIME, SECOND
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import to_arrow
 from gpu_iforest.tables.names import fold, listing
+from gpu_iforest.ticks import DAY, HOUR, MINUTE, NO_TIME, SECOND
 from gpu_iforest.wording import counted
 
 TOLD = 4  # of a page's sensors in full

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.pipeline.pace import NO_TIME, WEEK, YEAR, Pace
 from gpu_iforest.pipeline.prepare import Prepared, Runs
+from gpu_iforest.tables.timing import Pace
+from gpu_iforest.ticks import NO_TIME, WEEK, YEAR
 
 LONE = 2  # rows
 SPAN = np.dtype([(name, np.int64) for name in ("input", "group", "start", "end", "rows", "arrival")])

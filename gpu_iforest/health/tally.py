@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.health.attribution import measured_range
-from gpu_iforest.pipeline.pace import DAY, NO_TIME
 from gpu_iforest.pipeline.readings import UNSEEN, Readings
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions, texts, to_arrow
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.options import muted_places
+from gpu_iforest.ticks import DAY, NO_TIME
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
 ROWS = ("rows", "scored", "alerts", "left_out", "without_past", "unknown_context")

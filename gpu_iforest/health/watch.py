@@ -13,10 +13,10 @@ from gpu_iforest.health.pages import Wording
 from gpu_iforest.health.silence import SPAN, quiet_sensors
 from gpu_iforest.health.tally import Tally
 from gpu_iforest.health.timeline import binned, point_type, thinned
-from gpu_iforest.pipeline.pace import DAY, NO_TIME
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions
+from gpu_iforest.ticks import DAY, NO_TIME
 
 HANDFUL = 10  # rows of an unknown group on one date
 _TIMES = {"since", "time", "until", "offset"}  # the fields that hold times, but for a span's

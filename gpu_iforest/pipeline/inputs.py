@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.tables import (
     STANDARD_STREAM,
     Batch,
@@ -26,6 +25,7 @@ from gpu_iforest.tables.formats import PARTITION, TABLE_ENDS, FileKind, file_kin
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tables.source import FRAME_NAME
 from gpu_iforest.tables.text.records import Growing
+from gpu_iforest.ticks import NO_TIME
 from gpu_iforest.wording import counted
 
 PathName = str | os.PathLike[str]

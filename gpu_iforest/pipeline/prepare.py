@@ -13,8 +13,9 @@ import numpy as np
 from gpu_iforest.arrays import below, empty_rows, rows_at
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
-from gpu_iforest.pipeline.pace import BEAT, NO_TIME, Pace, gaps, steps_of
 from gpu_iforest.pipeline.readings import UNSEEN, Readings
+from gpu_iforest.tables.timing import BEAT, Pace, gaps, steps_of
+from gpu_iforest.ticks import NO_TIME
 
 Past = dict[str, dict[int, np.ndarray]]
 """All that later rows depend on, oldest row first, by kind and then by group.

@@ -11,11 +11,11 @@ import numpy as np
 from gpu_iforest.arrays import rows_at
 from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
 from gpu_iforest.tables.names import group_codes
-from gpu_iforest.tables.order import oldest_first
 from gpu_iforest.tables.periods import Periods, Spans
+from gpu_iforest.tables.timing import oldest_first
+from gpu_iforest.ticks import NO_TIME
 
 MAX_GROUPS = 5000
 UNSEEN = -1

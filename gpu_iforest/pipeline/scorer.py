@@ -13,13 +13,14 @@ from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError, ModelFileError
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, SECOND, Pace
 from gpu_iforest.pipeline.prepare import Prepared, Preparer, Runs
 from gpu_iforest.pipeline.readings import Clock, Groups, Part, Picker, Readings, Series, settling_time
 from gpu_iforest.review.shares import explain_standalone
 from gpu_iforest.tables import ReadOptions, Schema
 from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.tables.options import muted_places
+from gpu_iforest.tables.timing import Pace
+from gpu_iforest.ticks import NO_TIME, SECOND
 
 LOOKBACK = 64  # earlier rows that any kind of forest keeps, for the charts behind incidents
 

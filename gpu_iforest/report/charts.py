@@ -13,8 +13,8 @@ from matplotlib import dates, rc_context, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpu_iforest.pipeline.pace import SECOND
 from gpu_iforest.pipeline.readings import Clock
+from gpu_iforest.ticks import SECOND
 
 INK, ALERT, USUAL, GREY, EXPECTED = "#23527c", "#c2331f", "#dcebdc", "#66707a", "#b07400"
 BAR_INCHES, LANE_INCHES, AXIS_INCHES = 0.24, 1.15, 0.45

@@ -16,13 +16,13 @@ from gpu_iforest.health.attribution import expectations
 from gpu_iforest.health.events import EVENT_SENSORS
 from gpu_iforest.health.incidents import ANOMALY, Incident, Page
 from gpu_iforest.health.timeline import POINTS, binned, point_type, thinned
-from gpu_iforest.pipeline.pace import DAY
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored
 from gpu_iforest.report import charts
 from gpu_iforest.review.readings import NOTABLE_SHARE, Reading
 from gpu_iforest.tables import STANDARD_STREAM, to_arrow, to_numpy
 from gpu_iforest.tables.names import Names, listing
+from gpu_iforest.ticks import DAY
 from gpu_iforest.wording import counted, percent
 
 if TYPE_CHECKING:

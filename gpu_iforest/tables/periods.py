@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.cells.arrays import matches, texts, to_arrow, trimmed
-from gpu_iforest.tables.cells.dates import DATE, DAY
+from gpu_iforest.tables.cells.dates import DATE
 from gpu_iforest.tables.formats import NoRows, errors_from
 from gpu_iforest.tables.names import Names, group_codes, listing, unguarded
 from gpu_iforest.tables.options import Schema
 from gpu_iforest.tables.reader import Batch
 from gpu_iforest.tables.source import Source, open_source
+from gpu_iforest.ticks import DAY
 
 _LAST = np.iinfo(np.int64).max
 

@@ -34,9 +34,10 @@ from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.pieces import gathered
 from gpu_iforest.tables.reader import Batch, Reader, RowError, Sample, chunk_rows, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
+from gpu_iforest.ticks import DAY
 from gpu_iforest.wording import counted
 
-_HOLD_TICKS = 31 * 86_400_000_000
+_HOLD_TICKS = 31 * DAY
 _HOLD_INTERVALS = (10, 10_000_000)  # the fewest and the most that a month may stand for
 _NO_SENSOR = re.compile(r"|\$\w+\$")
 """No tag at all, or a logger's own mark such as $RT_OFF$."""

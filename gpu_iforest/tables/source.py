@@ -29,7 +29,6 @@ from gpu_iforest.tables.formats import (
 )
 from gpu_iforest.tables.names import Names, group_codes, listing, state_cells
 from gpu_iforest.tables.options import ReadOptions, Schema, muted_places
-from gpu_iforest.tables.order import AS_GIVEN, order_of
 from gpu_iforest.tables.pivot import PivotReader
 from gpu_iforest.tables.reader import Batch, Opener, Reader, Sample
 from gpu_iforest.tables.text.delimited import DelimitedReader
@@ -37,6 +36,7 @@ from gpu_iforest.tables.text.feed import Feed, FeedReader
 from gpu_iforest.tables.text.json_lines import JsonLinesReader
 from gpu_iforest.tables.text.records import Growing, Utf8Stream
 from gpu_iforest.tables.text.workbooks import write_sheet
+from gpu_iforest.tables.timing import AS_GIVEN, order_of
 from gpu_iforest.wording import counted
 
 FRAME_NAME = "the frame"

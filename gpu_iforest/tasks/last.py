@@ -10,10 +10,11 @@ import numpy as np
 from gpu_iforest.errors import InputError
 from gpu_iforest.health.silence import Coverage, spans_of
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
-from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, Pace
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.readings import Clock, Groups, Series
 from gpu_iforest.tables import ReadOptions, Schema, parse_interval
+from gpu_iforest.tables.timing import Pace
+from gpu_iforest.ticks import DAY, NO_TIME, SECOND
 
 _OF_CLOCK = ("time", "time_format", "date_order", "encoding", "step")
 _OF_ROWS = ("where", "settle", "skip_periods", "mute", "pivot", "every", "last")

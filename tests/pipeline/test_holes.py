@@ -7,8 +7,8 @@ import pytest
 from gpu_iforest import TemporalIsolationForest
 from gpu_iforest.errors import InputError
 from gpu_iforest.jobs import ScoreOptions, score_files
-from gpu_iforest.pipeline.pace import gaps
 from gpu_iforest.tables import ReadOptions, open_source
+from gpu_iforest.tables.timing import gaps
 from tests.pipeline.test_context import BOTH, fit, folder, score  # noqa: F401
 from tests.pipeline.test_left_out import pump
 from tests.plant import SENSORS, frame

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.tables.cells.arrays import shapes, stamps, string_bytes, texts, to_numpy
+from gpu_iforest.ticks import DAY, NO_TIME
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -55,9 +56,7 @@ _DAY_FIRST = re.compile(rf"\d+\.\d+\.\d{{4}}|\d+.{_MONTH}", re.IGNORECASE)
 
 ORDERS = ("dmy", "mdy", "ymd")
 NAT = np.datetime64("NaT", "us")
-_NO_TICKS = np.iinfo(np.int64).min
 _SINCE_1900 = np.datetime64(0, "us") - np.datetime64("1900-01-01")  # where strptime's times of day start
-DAY = 86_400_000_000  # microseconds
 SHEET_EPOCH = 25_569  # a spreadsheet's number for 1970-01-01
 Parsed = tuple[np.ndarray, np.ndarray | None, bool, str | None]
 """The first fields of `Times`."""
@@ -68,8 +67,8 @@ def from_text(cells: pa.Array, orders: Sequence[str], dated: bool) -> Parsed:
     readings, ahead = _in_each_order(cells, orders, dated)
     ticks, doubt = readings[0], None
     for other in readings[1:]:
-        ticks = np.where(ticks == _NO_TICKS, other, ticks)
-        if (differs := (other != ticks) & (other != _NO_TICKS)).any():
+        ticks = np.where(ticks == NO_TIME, other, ticks)
+        if (differs := (other != ticks) & (other != NO_TIME)).any():
             at = int(differs.argmax())
             dates = zip(orders, readings[:, at].view("M8[us]").astype("M8[D]"), strict=True)
             choices = " or ".join(f"{order} for {date}" for order, date in dates if not np.isnat(date))
@@ -84,7 +83,7 @@ def possible_orders(cells: pa.Array, orders: Sequence[str], in_sequence: bool) -
 
     Rows `in_sequence` also run one way if any order lets them, and their times of day don't step by years.
     """
-    readings = [ticks[ticks != _NO_TICKS] for ticks in _in_each_order(cells, orders, True)[0]]
+    readings = [ticks[ticks != NO_TIME] for ticks in _in_each_order(cells, orders, True)[0]]
     most = max(map(len, readings))
     real = {order: ticks for order, ticks in zip(orders, readings, strict=True) if len(ticks) == most}
     if len(real) == 1 or not in_sequence:
@@ -97,12 +96,12 @@ def possible_orders(cells: pa.Array, orders: Sequence[str], in_sequence: bool) -
 
 def _in_each_order(cells: pa.Array, orders: Sequence[str], dated: bool) -> tuple[np.ndarray, Any]:
     """(orders, cells) local microseconds; and how far each is ahead of UTC, or None if no cell says."""
-    readings, ahead = np.full((len(orders), len(cells)), _NO_TICKS), None
+    readings, ahead = np.full((len(orders), len(cells)), NO_TIME), None
     for shape, rows in _shapes(cells, _DATED_SHAPES if dated else _UNDATED_SHAPES):
         time, is_time = shape.time_of_day(24 if dated else 99_999)
         for ticks, order in zip(readings, orders, strict=True):
             day, is_day = shape.day(order) if dated else (shape["days"], True)
-            ticks[rows] = np.where(is_time & is_day, day * np.int64(DAY) + time, _NO_TICKS)
+            ticks[rows] = np.where(is_time & is_day, day * np.int64(DAY) + time, NO_TIME)
         if shape.text("zone"):
             ahead = np.zeros(len(cells), np.int64) if ahead is None else ahead
             minute = np.int64(-60_000_000 if shape.text("sign") == "-" else 60_000_000)

@@ -30,8 +30,8 @@ from gpu_iforest.tables.conditions import Period
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import fold, group_codes, listing, state_cells, words
 from gpu_iforest.tables.options import TIME_OF_WEEK, ReadOptions, Schema
-from gpu_iforest.tables.order import order_of
 from gpu_iforest.tables.reader import Opener, Sample
+from gpu_iforest.tables.timing import order_of
 
 _LATE_CELLS = 200
 _SAMPLED_INPUTS = 16

@@ -19,7 +19,6 @@ from gpu_iforest.features.states import indicator_names
 from gpu_iforest.forest.temporal import MAX_SENSORS
 from gpu_iforest.health.habits import Habits
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.prepare import Prepared, Preparer
 from gpu_iforest.pipeline.readings import Groups, Readings, Series, settling_time
 from gpu_iforest.tables import Schema
@@ -27,6 +26,7 @@ from gpu_iforest.tables.columns.labels import LabelReader
 from gpu_iforest.tables.names import listing
 from gpu_iforest.tasks.fit.sample import LabelledSample, Sample
 from gpu_iforest.tasks.fit.stretches import StretchSample
+from gpu_iforest.ticks import NO_TIME
 
 FORWARDS = 0.9  # In time order, at least this share of rows are later than the one before.
 

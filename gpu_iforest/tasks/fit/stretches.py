@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_iforest.detectors.pooling import STRETCHES, Stretches
-from gpu_iforest.pipeline.pace import Pace, gaps, steps_of
 from gpu_iforest.pipeline.prepare import Prepared, Runs
+from gpu_iforest.tables.timing import Pace, gaps, steps_of
 
 CELLS = 1 << 24
 LEAST_ROOM = 1024  # rows for a group, of which it fills at least half

@@ -14,12 +14,12 @@ from gpu_iforest.errors import DataWarning, Error, InputError, TooShortError
 from gpu_iforest.health.charts import Charts
 from gpu_iforest.options import FitOptions
 from gpu_iforest.pipeline.inputs import Inputs, bad_cell_lines
-from gpu_iforest.pipeline.pace import Pace
 from gpu_iforest.pipeline.readings import LEFT_OUT_BY
 from gpu_iforest.pipeline.scorer import schema_of
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names, listing
 from gpu_iforest.tables.options import column_facts
+from gpu_iforest.tables.timing import Pace
 from gpu_iforest.tasks.fit.reference import doubts, one_off_rows, widened, with_flagged
 from gpu_iforest.tasks.fit.rows import TrainingRows
 from gpu_iforest.wording import counted, percent

@@ -22,7 +22,6 @@ from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import Cluster, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
-from gpu_iforest.pipeline.pace import NO_TIME
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
@@ -31,6 +30,7 @@ from gpu_iforest.tasks import paths
 from gpu_iforest.tasks.score.receipts import Receipts
 from gpu_iforest.tasks.score.result import Summary
 from gpu_iforest.tasks.score.steps import Outputs, Step, steps, verdicts, watch_for
+from gpu_iforest.ticks import NO_TIME
 
 if TYPE_CHECKING:
     from gpu_iforest.tasks.fit.training import Fitted

@@ -16,8 +16,8 @@ from gpu_iforest.options import ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import parse_interval, texts, to_arrow, to_numpy, with_columns
-from gpu_iforest.tables.order import TURNED
 from gpu_iforest.tables.pieces import Spool
+from gpu_iforest.tables.timing import TURNED
 from gpu_iforest.tables.writers import joined
 from gpu_iforest.tasks.paths import is_folder
 

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables.order import AS_GIVEN, TURNED
+from gpu_iforest.tables.timing import AS_GIVEN, TURNED
 
 
 def table(**columns):

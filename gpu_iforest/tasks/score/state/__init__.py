@@ -20,12 +20,12 @@ from gpu_iforest.health.blindness import PATIENCE
 from gpu_iforest.health.pages import Finding
 from gpu_iforest.health.watch import Watch
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND
 from gpu_iforest.tasks.score.receipts import file_stamp
 from gpu_iforest.tasks.score.result import Summary
 from gpu_iforest.tasks.score.state import file
 from gpu_iforest.tasks.score.state.seen import Seen
 from gpu_iforest.tasks.score.state.trackers import restore_trackers, saved_trackers
+from gpu_iforest.ticks import DAY, NO_TIME, SECOND
 
 REMEMBERED_FILES = 100  # beyond those among a run's inputs
 

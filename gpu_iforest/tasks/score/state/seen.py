@@ -12,12 +12,12 @@ import numpy as np
 
 from gpu_iforest.health.silence import SPAN, united
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME, WEEK, YEAR
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import Batch
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tasks.score.state.file import Arrays
+from gpu_iforest.ticks import NO_TIME, WEEK, YEAR
 
 RECENT, MOST_ROWS, MOST_STRETCHES = 2 * WEEK, 1 << 20, 1 << 16
 ROW = np.dtype([("time", np.int64), ("owner", np.uint32), ("digest", np.uint32)])

@@ -10,12 +10,13 @@ from gpu_iforest.health.attribution import attributed
 from gpu_iforest.health.blindness import past_span
 from gpu_iforest.health.events import GOLDEN, alert_type
 from gpu_iforest.health.silence import SPAN, SPELL
-from gpu_iforest.pipeline.pace import DAY, NO_TIME, SECOND, steps_of
 from gpu_iforest.pipeline.prepare import Past
 from gpu_iforest.pipeline.scorer import Scorer
+from gpu_iforest.tables.timing import steps_of
 from gpu_iforest.tasks.score.state.file import Arrays
 from gpu_iforest.tasks.score.state.seen import CLOCK_SET, owner_of
 from gpu_iforest.tasks.score.state.trackers import forests_of, layout_of, packed, unpacked
+from gpu_iforest.ticks import DAY, NO_TIME, SECOND
 
 
 def upgraded(

@@ -1,22 +1,56 @@
-"""How far apart in time a machine's rows are, and what a gap in time is.
+"""How rows follow one another in time: which way they run, their pace, and what a gap is.
+
+Rows that run newest first are turned round, and only the outputs turn them back.
 
 A row follows the one before unless its time is missing, is earlier, is much sooner than a steady beat ever
 was, or is later by over 1.5 times the 99th percentile of the reference's steps. Where the reference had no
-clock, the 16 rows before show the usual step. Times are int64 microseconds.
+clock, the 16 rows before show the usual step.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-NO_TIME = np.iinfo(np.int64).min  # NaT
-SECOND = 1_000_000
-MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
-WEEK, YEAR = 7 * DAY, 365 * DAY
+from gpu_iforest.tables.cells.times import Clock
+from gpu_iforest.tables.pieces import Spool
+from gpu_iforest.tables.reader import Batch, Sample
+from gpu_iforest.ticks import HOUR, MINUTE, NO_TIME
+
+AS_GIVEN, TURNED = slice(None), slice(None, None, -1)
+GLANCE = 500  # rows, which nearly always show the order
+
 LEEWAY = 1.5
 BEAT = 16  # earlier rows, whose times show the usual step where no reference does
 SCATTERS = 20  # median deviations from that step, so that an uneven clock seldom seems to have a gap
 DROPOUT_ROWS, DROPOUT_TIME = 60, 6 * HOUR
+
+
+def time_order(openings: Iterable[np.ndarray]) -> slice:
+    """What puts rows oldest first, from ever longer `openings` of their times: the first may all be equal."""
+    for times in openings:
+        falls, rises = np.count_nonzero(times[1:] < times[:-1]), np.count_nonzero(times[1:] > times[:-1])
+        if falls + rises > 11 or (rises > 1 and not falls):
+            break
+    return TURNED if falls > 10 * rises else AS_GIVEN
+
+
+def order_of(sample: Sample, clock: Clock | None) -> slice:
+    """The `time_order` of an input."""
+    openings = (sample.head[:rows] if rows else sample.table for rows in (GLANCE, len(sample.head), None))
+    return time_order(clock.times(each).instants for each in openings) if clock else AS_GIVEN
+
+
+def oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """An input's batches. Those of a newest-first one are turned round, by way of a temporary file."""
+    for first in batches:
+        if first.source.order == AS_GIVEN:
+            yield from chain([first], batches)
+            return
+        for batch in reversed(Spool(vars(each) | {"source": None} for each in chain([first], batches))):
+            turned = Batch(**batch | {"source": first.source, "progress": None})
+            yield turned.take(np.arange(len(turned))[TURNED].copy())
 
 
 class Pace(NamedTuple):
