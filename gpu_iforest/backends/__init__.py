@@ -13,13 +13,13 @@ import numpy as np
 from gpu_iforest.backends import cpu, numpy
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
 from gpu_iforest.backends.cpu.storage import MEANWHILE_THREADS
-from gpu_iforest.backends.cpu.threads import in_chunks, serial_blas
 from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.views import HISTORY
+from gpu_iforest.pieces import in_chunks
 
 __all__ = [
     "BACKENDS",
@@ -140,7 +140,7 @@ def _scored_meanwhile(
     def score(chunk: np.ndarray, within: Any) -> np.ndarray:
         return _scored(name, forest, column_map, chunk, output, 1, within)
 
-    with serial_blas():
+    with numpy.serial_blas():
         return in_chunks(
             score, rows, starts, history, step, min(threads or cores(), cores(), MEANWHILE_THREADS)
         )

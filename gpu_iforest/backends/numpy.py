@@ -1,19 +1,26 @@
 """The oracle: plain NumPy, a bounded chunk of rows at a time."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms, oversize
 from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap
 from gpu_iforest.forest.networks import ONE, Networks
 from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY, Past, ages_of, overlapping
+from gpu_iforest.forest.views import HISTORY, Past, ages_of
+from gpu_iforest.pieces import in_chunks, overlapping
 
 CHUNK_CELLS = 1 << 20  # small enough that a chunk's temporaries stay in the cache
+
+_limiting = threading.Lock()
 
 
 def scorer(forest: Forest | TemporalForest, column_map: ColumnMap | None = None) -> Any:
@@ -86,3 +93,25 @@ def _by_distance(walk: MatmulWalk, columns: np.ndarray, output: str) -> np.ndarr
     distances = np.rint(distance / np.maximum(splits, np.float32(1))).sum(axis=0, dtype=np.float64)
     totals = walk.leaf_values.take(node).sum(axis=0, dtype=np.int64)
     return walk.forest.results(totals, divisors, output) * (distances / (2 * ONE * walk.trees))
+
+
+@cache
+def _libraries() -> Any:
+    """Finding them takes milliseconds, and NumPy's BLAS is loaded from the start."""
+    return import_module("threadpoolctl").ThreadpoolController()
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS's own threads from competing with ours.
+
+    The limit is the whole process's, so of several callers at once only the first sets and restores it.
+    """
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _limiting.release()

@@ -14,7 +14,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.features.context import Context
 from gpu_iforest.forest import Forest, Limits, Record
 from gpu_iforest.forest.record import Array, Within
-from gpu_iforest.forest.views import overlapping
+from gpu_iforest.pieces import in_chunks
 
 FLOATS = (np.float32, np.float64)
 Probe = Callable[["Detector", Any], np.ndarray]  # finds the (rows, features) shares of rows that stand alone
@@ -125,7 +125,8 @@ class Detector(Record):
         if is_sparse(rows) and self.splits_readings and self.forest.normals is None:
             return _of_sparse(self.forest, rows, output, backend, threads)
         how = output, backends.choose(backend, self.forest, rows.shape[0]), threads
-        return in_chunks(lambda chunk, at: self.of_floats(chunk, *how, at), rows, self.history, starts)
+        trees = self.tree_count * (output == "trees")
+        return as_floats(lambda chunk, at: self.of_floats(chunk, *how, at), rows, starts, self.history, trees)
 
     def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
         """`evaluate`, for a NumPy or CuPy array of floats. A kind that scores in another way has its own."""
@@ -153,17 +154,15 @@ class Detector(Record):
             raise InputError(f"the model takes rows of {self.features} features; got shape {rows.shape}")
 
 
-def in_chunks(score: Callable[[Any, Any], Any], rows: Any, history: int = 0, starts: Any = None) -> Any:
-    """`score(floats, starts)` for any rows, converting a bounded number at a time, with their `history`."""
-    count, step = rows.shape[0], max(1, 8 * history, CHUNK_CELLS // rows.shape[1])
-    for start in range(0, max(count, 1), step):
-        span, within = overlapping(start, step, history, starts)
-        chunk = dense(rows[span])
-        found = score(chunk if chunk.dtype in FLOATS else chunk.astype(float), within)
-        if not start:
-            results = np.empty((count, *found.shape[1:]))
-        results[start : start + step] = found[start - span.start :]
-    return results
+def as_floats(score: Callable, rows: Any, starts: Any = None, history: int = 0, trees: int = 0) -> Any:
+    """`score(floats, starts)` for any rows, converted a few at a time. `trees` is a row's results, if many."""
+
+    def converted(chunk: Any, within: Any) -> Any:
+        chunk = dense(chunk)
+        return score(chunk if chunk.dtype in FLOATS else chunk.astype(float), within)
+
+    step = max(1, 8 * history, CHUNK_CELLS // rows.shape[1])
+    return in_chunks(converted, rows, starts, history, step, shape=(trees,) if trees else ())
 
 
 def _of_sparse(forest: Forest, rows: Any, output: Output, backend: str, threads: int | None) -> np.ndarray:
@@ -175,6 +174,6 @@ def _of_sparse(forest: Forest, rows: Any, output: Output, backend: str, threads:
         chunk[:, -1] = 0  # The row may have readings that are not tested.
         return backends.score_rows(narrow, chunk, output, backend, threads)
 
-    results = in_chunks(score, rows[:, used])
+    results = as_floats(score, rows[:, used], trees=len(forest.trees) * (output == "trees"))
     results[empty_rows(rows)] = np.nan
     return results

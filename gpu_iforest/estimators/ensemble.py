@@ -17,7 +17,7 @@ from sklearn.utils import Tags, get_tags
 from gpu_iforest.arrays import dense, empty_rows, spaced
 from gpu_iforest.detectors import Detector, Settings
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import in_chunks
+from gpu_iforest.detectors.detector import as_floats
 from gpu_iforest.detectors.ensemble import COMBINE, Blend, Ranks, SavedEnsemble, combined
 from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import DataWarning, InputError
@@ -242,7 +242,7 @@ class _Scoring:
     require_rows, standalone, shares = Detector.require_rows, Detector.standalone, Detector.shares
 
     def evaluate(self, rows: Any, *_: Any) -> np.ndarray:
-        return in_chunks(self._scores, rows)
+        return as_floats(self._scores, rows)
 
     def _scores(self, rows: np.ndarray, _: Any) -> np.ndarray:
         scores, read = np.full(len(rows), np.nan), ~empty_rows(rows)

@@ -13,7 +13,7 @@ import numpy as np
 from gpu_iforest.arrays import dense
 from gpu_iforest.forest.record import Record
 from gpu_iforest.forest.scaling import Scaling
-from gpu_iforest.forest.views import overlapping
+from gpu_iforest.pieces import overlapping
 
 LEAST_ROWS = 16
 CHUNK_CELLS = 1 << 17  # of the readings mapped at once for a fit or an explanation

@@ -59,14 +59,6 @@ def ages_of(count: int, starts: np.ndarray | None = None) -> np.ndarray:
     return np.minimum(np.arange(count) - np.maximum.accumulate(began), HISTORY).astype(np.int32)
 
 
-def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) -> tuple[slice, Any]:
-    """A chunk with the `history` before it, and the sorted `starts` within that, from its first row."""
-    chunk = slice(max(start - history, 0), start + step)
-    if starts is None:
-        return chunk, None
-    return chunk, starts[slice(*starts.searchsorted([chunk.start, chunk.stop]))] - chunk.start
-
-
 def recent_mean(past: Past, values: Any) -> Any:
     """The mean of the values read in the RECENT rows that end with each row."""
     count = past.sums((~np.isnan(values)).astype(np.float32), RECENT)

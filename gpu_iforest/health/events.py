@@ -17,12 +17,12 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.health.attribution import FIGURES, SEVERITY, attributed, by_sensor, evidence, sensor_columns
 from gpu_iforest.health.blindness import carried_on
+from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import texts, to_arrow
 from gpu_iforest.tables.cells.arrays import string_bytes, trimmed
-from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.ticks import NO_TIME
 
 SAMPLED = 16  # of an event's alerts, which speak for its whole span

@@ -8,10 +8,10 @@ import numpy as np
 
 from gpu_iforest import backends
 from gpu_iforest.arrays import rows_at
-from gpu_iforest.backends.cpu.threads import share
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.detectors import Model
 from gpu_iforest.errors import InputError, ModelFileError
+from gpu_iforest.pieces import share
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.prepare import Prepared, Preparer, Runs
 from gpu_iforest.pipeline.readings import Clock, Groups, Part, Picker, Readings, Series, settling_time

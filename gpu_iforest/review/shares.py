@@ -22,7 +22,7 @@ from gpu_iforest.backends.probes import score_altered
 from gpu_iforest.detectors import Detector
 from gpu_iforest.forest import Forest, Relations
 from gpu_iforest.forest.scaling import bounded
-from gpu_iforest.forest.views import overlapping
+from gpu_iforest.pieces import overlapping
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once
 # A reading is glaring if, alone, it scores above the RARE quantile of the reference; or above the ODD one, if

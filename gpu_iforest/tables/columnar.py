@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.pieces import gathered
 from gpu_iforest.tables.cells.arrays import flattened, selectable, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import check_width, unique_names
-from gpu_iforest.tables.pieces import gathered
 from gpu_iforest.tables.reader import Batch, Reader, chunk_rows
 
 Piece = Callable[[], pa.Table]

@@ -21,6 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.pieces import gathered
 from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.cells.times import SECONDS, parse_interval
@@ -31,7 +32,6 @@ from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_names
 from gpu_iforest.tables.options import ReadOptions, Schema
-from gpu_iforest.tables.pieces import gathered
 from gpu_iforest.tables.reader import Batch, Reader, RowError, Sample, chunk_rows, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
 from gpu_iforest.ticks import DAY

@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from gpu_iforest.arrays import rows_at, with_room
 from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.pieces import run_ahead
 from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.cells.times import Times
 from gpu_iforest.tables.names import Names
-from gpu_iforest.tables.pieces import run_ahead
 
 if TYPE_CHECKING:
     from gpu_iforest.tables.source import Source

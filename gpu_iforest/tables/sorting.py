@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.pieces import Spool, gathered
 from gpu_iforest.tables.cells.arrays import to_arrow, to_numpy
-from gpu_iforest.tables.pieces import Spool, gathered
 
 MOST_AT_ONCE = 5_000_000
 RUN_BYTES = 32 << 20

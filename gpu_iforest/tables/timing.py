@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpu_iforest.pieces import Spool
 from gpu_iforest.tables.cells.times import Clock
-from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tables.reader import Batch, Sample
 from gpu_iforest.ticks import HOUR, MINUTE, NO_TIME
 

@@ -21,12 +21,12 @@ import pyarrow.compute as pc
 
 from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import InputError
+from gpu_iforest.pieces import worker_count
 from gpu_iforest.tables.cells import arrays
 from gpu_iforest.tables.cells.arrays import Column, common_type, flat, string_bytes, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NUMBER
 from gpu_iforest.tables.formats import DAMAGE, PARQUET_SUFFIXES, STANDARD_STREAM, check_result_name
 from gpu_iforest.tables.names import Names, fold, listing
-from gpu_iforest.tables.pieces import worker_count
 from gpu_iforest.tables.reader import warn
 
 _CSV_BLOCK_CELLS = 1 << 18

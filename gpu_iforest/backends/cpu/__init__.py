@@ -12,7 +12,6 @@ import numpy as np
 
 from gpu_iforest.backends.cpu import storage
 from gpu_iforest.backends.cpu.packing import Packed, PackedMap, PackedNodewise, PackedSeries, packed
-from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms
@@ -20,6 +19,7 @@ from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import TemporalForest
 from gpu_iforest.forest.views import HISTORY
 from gpu_iforest.forest.windows import Windows
+from gpu_iforest.pieces import in_chunks
 
 LEAST_WORK = 1 << 20  # rows x `row_work` that repay waking a thread
 MOST_WORK = 64 * LEAST_WORK  # in one chunk, so that Ctrl-C is prompt

@@ -13,7 +13,7 @@ from gpu_iforest.backends.devices import current_gpu
 from gpu_iforest.backends.numpy import ForestScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
 from gpu_iforest.forest import Forest
-from gpu_iforest.forest.views import overlapping
+from gpu_iforest.pieces import overlapping
 
 CHUNK_CELLS = 1 << 26  # keeps a chunk's temporaries under a gigabyte
 OUTPUTS = ("path", "score", "trees")  # as gather_walk.cu numbers them

@@ -14,10 +14,10 @@ from typing import Any, Literal
 import cupy
 import numpy as np
 
-from gpu_iforest.backends.cpu.threads import in_chunks
 from gpu_iforest.backends.cuda.engines import Engine
 from gpu_iforest.backends.cuda.memory import shrinking
 from gpu_iforest.backends.devices import cores
+from gpu_iforest.pieces import in_chunks
 
 MIN_CHUNK_BYTES = 2 << 20  # less than this is not worth a thread
 MAX_CHUNK_BYTES = 16 << 20

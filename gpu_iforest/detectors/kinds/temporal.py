@@ -13,7 +13,7 @@ import numpy as np
 from gpu_iforest import backends
 from gpu_iforest.arrays import dense, spaced
 from gpu_iforest.backends import Output
-from gpu_iforest.detectors.detector import Calibration, Detector, Probe, in_chunks
+from gpu_iforest.detectors.detector import Calibration, Detector, Probe, as_floats
 from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.labels import labelled_rows
 from gpu_iforest.detectors.pooling import STRETCHES, Stretches, fenced, fit_pooling, stretch_rows
@@ -86,7 +86,7 @@ class TemporalDetector(Detector):
             pairs = zip(self.temporal.forests, (chunk, surprises.T, movements.T), strict=True)
             return np.hstack([backends.score_rows(*pair, output, backend, threads) for pair in pairs])
 
-        return backends.placed_like(rows, in_chunks(per_tree, rows, HISTORY, starts))
+        return backends.placed_like(rows, as_floats(per_tree, rows, starts, HISTORY, self.tree_count))
 
     @cached_property
     def alone(self) -> Detector:

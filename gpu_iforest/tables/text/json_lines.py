@@ -11,12 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.pieces import Spool, gathered, run_ahead
 from gpu_iforest.tables.cells.arrays import common_type, flattened, texts
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columnar import PIECE_BYTES, Piece, TypedReader
 from gpu_iforest.tables.formats import NoRows
 from gpu_iforest.tables.names import check_width
-from gpu_iforest.tables.pieces import Spool, gathered, run_ahead
 from gpu_iforest.tables.reader import RowError, chunk_rows
 from gpu_iforest.tables.text.records import Utf8Stream
 

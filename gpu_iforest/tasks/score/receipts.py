@@ -18,8 +18,8 @@ from numpy.lib.format import read_array, write_array
 
 from gpu_iforest import __version__
 from gpu_iforest.health.watch import Observation
+from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.readings import Clock
-from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks.paths import receipt_path
 
 if TYPE_CHECKING:

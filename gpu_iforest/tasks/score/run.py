@@ -20,12 +20,12 @@ from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.health.events import published
 from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import Cluster, ScoreOptions
+from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
-from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tasks import paths
 from gpu_iforest.tasks.score.receipts import Receipts
 from gpu_iforest.tasks.score.result import Summary

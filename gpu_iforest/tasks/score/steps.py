@@ -13,10 +13,10 @@ from gpu_iforest.health.attribution import SEVERITY, sensor_columns, severities
 from gpu_iforest.health.events import EVENT_SENSORS, Events
 from gpu_iforest.health.watch import Observation, Watch
 from gpu_iforest.options import ReadOptions, ScoreOptions
+from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.shares import leaders
 from gpu_iforest.tables import parse_interval, texts, to_arrow, to_numpy, with_columns
-from gpu_iforest.tables.pieces import Spool
 from gpu_iforest.tables.timing import TURNED
 from gpu_iforest.tables.writers import joined
 from gpu_iforest.tasks.paths import is_folder

@@ -15,7 +15,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from gpu_iforest import RobustIsolationForest, TemporalIsolationForest, WindowIsolationForest, backends
 from gpu_iforest.backends import cpu
 from gpu_iforest.backends.cpu import storage
-from gpu_iforest.backends.cpu.threads import serial_blas, share
+from gpu_iforest.backends.numpy import serial_blas
+from gpu_iforest.pieces import share
 from tests.forests import awkward_rows, random_forest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
+from gpu_iforest import pieces
 from gpu_iforest.errors import InputError
-from gpu_iforest.tables import Schema, open_source, pieces
+from gpu_iforest.tables import Schema, open_source
 from gpu_iforest.tables.text import layout
 from tests.tables.text.exports import NAMES, ROWS, X, text
 

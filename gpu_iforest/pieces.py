@@ -1,17 +1,78 @@
-"""Working through more than memory holds: in runs, ahead on all cores, and by way of a temporary file."""
+"""Working through many rows a piece at a time: on all cores, ahead of the caller, or by way of a file."""
 
+import os
 import pickle
 import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-import pyarrow as pa
+import numpy as np
+
+_MAX_WORKERS = 16  # Each holds a block or two, and more would outrun memory bandwidth anyway.
+HELD_BYTES = 16 << 20  # Less than this never reaches the disk.
 
 T = TypeVar("T")
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a fork inherits none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpu_iforest")
+
+
+def share(work: Callable[[Iterator[int]], None], chunks: range, threads: int) -> None:
+    """Run `work` on this thread and up to `threads - 1` others. All draw from one iterator over `chunks`."""
+    queue = iter(chunks)
+    helpers: list[Future[None]] = []
+    try:
+        with suppress(RuntimeError):  # No thread can start, as when the interpreter is closing.
+            for _ in range(min(threads, len(chunks)) - 1):
+                helpers.append(_pool(os.getpid()).submit(work, queue))
+        work(queue)
+    finally:
+        deque(queue, maxlen=0)  # After Ctrl-C, leave the helpers nothing more to do.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+def overlapping(start: int, step: int, history: int, starts: np.ndarray | None) -> tuple[slice, Any]:
+    """A chunk with the `history` before it, and the sorted `starts` within that, from its first row."""
+    chunk = slice(max(start - history, 0), start + step)
+    if starts is None:
+        return chunk, None
+    return chunk, starts[slice(*starts.searchsorted([chunk.start, chunk.stop]))] - chunk.start
+
+
+def in_chunks(
+    score: Callable[[Any, Any], Any],
+    rows: Any,
+    starts: np.ndarray | None,
+    history: int,
+    step: int,
+    threads: int = 1,
+    shape: tuple[int, ...] = (),
+) -> np.ndarray:
+    """The results of `score(rows, starts)`, `step` rows at a time, each chunk with its `history` before it.
+
+    `shape` is that of one row's result.
+    """
+    results = np.empty((rows.shape[0], *shape))
+
+    def work(firsts: Iterator[int]) -> None:
+        for first in firsts:
+            span, within = overlapping(first, step, history, starts)
+            results[first : first + step] = score(rows[span], within)[first - span.start :]
+
+    share(work, range(0, rows.shape[0], step), threads)
+    return results
 
 
 def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:
@@ -26,12 +87,9 @@ def gathered(parts: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T
         yield held
 
 
-_MAX_WORKERS = 16  # Each holds a block or two, and more would outrun memory bandwidth anyway.
-
-
 def worker_count() -> int:
-    """Threads to parse or format with."""
-    return min(pa.cpu_count(), _MAX_WORKERS)
+    """Threads to parse or format with. Whoever asks has imported pyarrow, which estimators do without."""
+    return min(import_module("pyarrow").cpu_count(), _MAX_WORKERS)
 
 
 def run_ahead(work: Callable[[Any], T], pieces: Iterator[Any], may_block: bool) -> Generator[T, None, None]:
@@ -61,9 +119,6 @@ def run_ahead(work: Callable[[Any], T], pieces: Iterator[Any], may_block: bool) 
     finally:
         drawer.shutdown(cancel_futures=True)
         workers.shutdown(cancel_futures=True)
-
-
-HELD_BYTES = 16 << 20  # Less than this never reaches the disk.
 
 
 class Spool:
