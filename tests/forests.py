@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_iforest.forest import LEAF_ONE, Envelope, Forest, Normals, Relations, Scaling, Trees
-from gpu_iforest.forest.oblique import MAX_BLOCK
-from gpu_iforest.forest.temporal import Charts, Pooling, TemporalForest
-from gpu_iforest.forest.trees import to_cuts
-from gpu_iforest.forest.views import MAX_DOUBT, TERMS, Forecast
+from gpu_iforest.forest.columns import MAX_BLOCK
+from gpu_iforest.forest.forest import to_cuts
+from gpu_iforest.forest.temporal import MAX_DOUBT, TERMS, Charts, Forecast, Pooling, TemporalForest
 
 KINDS = ("axis", "level", "envelope", "node")
 RUN_STARTS = np.array([122, 128, 250, 253])

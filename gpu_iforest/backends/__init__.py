@@ -17,8 +17,7 @@ from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusa
 from gpu_iforest.backends.proof import WrongCardError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.maps import ColumnMap
-from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY
+from gpu_iforest.forest.temporal import HISTORY, TemporalForest
 from gpu_iforest.pieces import in_chunks
 
 __all__ = [

@@ -14,8 +14,7 @@ from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms, oversize
 from gpu_iforest.forest.maps import LEAST_ROWS, ColumnMap
 from gpu_iforest.forest.networks import ONE, Networks
-from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY, Past, ages_of
+from gpu_iforest.forest.temporal import HISTORY, Past, TemporalForest, ages_of
 from gpu_iforest.pieces import in_chunks, overlapping
 
 CHUNK_CELLS = 1 << 20  # small enough that a chunk's temporaries stay in the cache

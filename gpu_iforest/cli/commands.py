@@ -24,7 +24,7 @@ from gpu_iforest.options import BACKENDS, Cluster, FitOptions, ReadOptions, Scor
 
 def _no_table(context: click.Context, parameter: click.Parameter, path: str) -> str:
     """Name the commonest slip, which is a table in the model's place."""
-    from gpu_iforest.forest.file import starts_like_model
+    from gpu_iforest.forest.record import starts_like_model
     from gpu_iforest.tables.formats import is_table_name
 
     file = Path(path)

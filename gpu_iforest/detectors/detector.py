@@ -155,7 +155,7 @@ class Detector(Record):
 
 
 def as_floats(score: Callable, rows: Any, starts: Any = None, history: int = 0, trees: int = 0) -> Any:
-    """`score(floats, starts)` for any rows, converted a few at a time. `trees` is a row's results, if many."""
+    """`score(floats, starts)` for any rows, converted a few at a time. `trees` is for a result per tree."""
 
     def converted(chunk: Any, within: Any) -> Any:
         chunk = dense(chunk)

@@ -17,8 +17,8 @@ from gpu_iforest.detectors.labels import ANOMALY, as_labels, labelled_rows, reva
 from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import Envelope, Forest, Limits
-from gpu_iforest.forest.scaling import bounded
-from gpu_iforest.forest.trees import check_size
+from gpu_iforest.forest.columns import bounded
+from gpu_iforest.forest.forest import check_size
 from gpu_iforest.growing.envelope import thorough_rows
 from gpu_iforest.growing.grower import Rule, grow
 from gpu_iforest.growing.relations import completed

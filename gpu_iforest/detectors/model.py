@@ -9,8 +9,8 @@ import numpy as np
 from gpu_iforest.detectors.detector import Detector
 from gpu_iforest.detectors.registry import METHODS
 from gpu_iforest.errors import InputError, ModelFileError
-from gpu_iforest.forest import Record, file
-from gpu_iforest.forest.record import Array, Within
+from gpu_iforest.forest import Record
+from gpu_iforest.forest.record import Array, Within, read_record, write_record
 
 CHARTS = 8  # as `health/charts.py` lists them
 _LONGEST = 1 << 61
@@ -119,11 +119,11 @@ class Model(Record):
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        file.write(self, path)
+        write_record(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Model":
-        return Model.found(file.read(path), path)
+        return Model.found(read_record(path), path)
 
     @staticmethod
     def found(record: Record, path: str | os.PathLike[str]) -> "Model":

@@ -7,11 +7,10 @@ import numpy as np
 
 from gpu_iforest.arrays import empty_rows
 from gpu_iforest.forest import LEAF_ONE, Forest, Limits
+from gpu_iforest.forest.columns import MAX_FACTOR
+from gpu_iforest.forest.forest import MAX_LEAF
 from gpu_iforest.forest.limits import GROSS
-from gpu_iforest.forest.oblique import MAX_FACTOR
-from gpu_iforest.forest.temporal import GRID, SHORTEST_PATH, Pooling
-from gpu_iforest.forest.trees import MAX_LEAF
-from gpu_iforest.forest.views import LARGEST, RECENT, Past, ages_of
+from gpu_iforest.forest.temporal import GRID, LARGEST, RECENT, SHORTEST_PATH, Past, Pooling, ages_of
 from gpu_iforest.growing.envelope import standardised_fences
 
 STRETCHES = 32  # of a long reference, evenly spread

@@ -24,7 +24,7 @@ from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.estimators.base import BaseDetector, BaseForest, estimator_for, seed_from
 from gpu_iforest.estimators.frames import as_frame
 from gpu_iforest.estimators.series import SeriesForest
-from gpu_iforest.forest import file
+from gpu_iforest.forest.record import write_record
 from gpu_iforest.growing.statistics import Statistics
 from gpu_iforest.review import shares
 
@@ -118,7 +118,7 @@ class DetectorEnsemble(BaseDetector):
         blend, names = self._scoring.blend, self._names
         blend = replace(blend, calibration=replace(blend.calibration, threshold=float(self.threshold_)))
         models = [each._current_model() for each in self.detectors_]
-        file.write(SavedEnsemble(blend, models, names, self._reading), path)
+        write_record(SavedEnsemble(blend, models, names, self._reading), path)
 
     def _listed(self) -> list[Any]:
         if not isinstance(self.detectors, list | tuple) or not self.detectors:

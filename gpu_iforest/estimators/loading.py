@@ -9,7 +9,7 @@ from gpu_iforest.detectors import Model, SavedEnsemble
 from gpu_iforest.errors import InputError
 from gpu_iforest.estimators.base import estimator_for
 from gpu_iforest.estimators.ensemble import ensemble_for
-from gpu_iforest.forest import file
+from gpu_iforest.forest.record import read_record
 from gpu_iforest.interchange.scikit_learn import imported
 
 
@@ -18,7 +18,7 @@ def load(path: str | os.PathLike[str], backend: str = "auto") -> Any:
 
     Raises ModelFileError if the file is damaged, too large or from a newer release.
     """
-    record = file.read(path)
+    record = read_record(path)
     if isinstance(record, SavedEnsemble):
         return ensemble_for(record, backend)
     model = Model.found(record, path)

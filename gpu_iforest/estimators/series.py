@@ -13,8 +13,7 @@ from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS
 from gpu_iforest.errors import DataWarning, InputError, TooShortError
 from gpu_iforest.estimators import tensors
 from gpu_iforest.estimators.base import BaseForest
-from gpu_iforest.forest.temporal import VIEWS
-from gpu_iforest.forest.views import RECENT
+from gpu_iforest.forest.temporal import RECENT, VIEWS
 from gpu_iforest.review.tracing import Trace
 
 FEWEST_ROWS = ENOUGH_ROWS + RECENT  # With fewer, `--method auto` takes the robust forest too.

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from gpu_iforest.forest.columns import Scaling
 from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
 from gpu_iforest.forest.record import Array, Within
-from gpu_iforest.forest.scaling import Scaling
 
 GRID = 2.0**14  # steps to a point's spread
 LIMIT = 2.0**13  # in spreads

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.arrays import dense
+from gpu_iforest.forest.columns import Scaling
 from gpu_iforest.forest.record import Record
-from gpu_iforest.forest.scaling import Scaling
 from gpu_iforest.pieces import overlapping
 
 LEAST_ROWS = 16

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from gpu_iforest.forest.columns import Scaling
 from gpu_iforest.forest.maps import MAX_INPUTS, ColumnMap, squared_shares, standardised
 from gpu_iforest.forest.record import Array, Record, Within
-from gpu_iforest.forest.scaling import Scaling
 
 ONE = 2.0**16  # a unit's output is a whole number from -ONE to ONE
 LIMIT = 2.0**12  # of a standardised reading; the first layer's sums stay below 2**53

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_iforest.forest import Normals
-from gpu_iforest.forest.oblique import NORMAL_L1
+from gpu_iforest.forest.columns import NORMAL_L1
 
 
 def to_integers(directions: np.ndarray, rng: np.random.Generator) -> np.ndarray:

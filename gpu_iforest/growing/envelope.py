@@ -6,8 +6,8 @@ import numpy as np
 
 from gpu_iforest.arrays import spaced
 from gpu_iforest.forest import Envelope, Limits, Scaling
+from gpu_iforest.forest.columns import MAX_FACTOR, residuals
 from gpu_iforest.forest.limits import ROUNDING, STEPS
-from gpu_iforest.forest.oblique import MAX_FACTOR, residuals
 from gpu_iforest.growing.levels import MARGIN, ends, flags, margin, ranked
 from gpu_iforest.growing.space import Space
 

@@ -1,4 +1,4 @@
-"""Fitting a temporal forest's forecast and charts. Arrays are (sensors, rows), as in `forest.views`."""
+"""Fitting a temporal forest's forecast and charts. Arrays are (sensors, rows), as in `forest.temporal`."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from gpu_iforest.forest import Limits, Scaling
-from gpu_iforest.forest.scaling import where
-from gpu_iforest.forest.temporal import GRID, Charts, chart_sums, scatter_terms
-from gpu_iforest.forest.views import (
+from gpu_iforest.forest.columns import where
+from gpu_iforest.forest.temporal import (
     CHART,
+    GRID,
     LARGEST,
     LONG_CHART,
     MAX_BLOCK,
@@ -17,10 +17,13 @@ from gpu_iforest.forest.views import (
     NAN,
     RECENT,
     TERMS,
+    Charts,
     Forecast,
     Past,
+    chart_sums,
     forecast_terms,
     movement,
+    scatter_terms,
     tamed,
 )
 from gpu_iforest.growing.levels import flags

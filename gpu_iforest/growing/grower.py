@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.forest import Normals, Trees
-from gpu_iforest.forest.trees import LEAF_ONE, MAX_LEAF, depth_for, expected_depth, to_cuts, to_fixed
+from gpu_iforest.forest.forest import LEAF_ONE, MAX_LEAF, depth_for, expected_depth, to_cuts, to_fixed
 
 BATCH_CELLS = 1 << 23  # trees x samples x width grown at once
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu_iforest.arrays import spaced
 from gpu_iforest.forest import Relations
-from gpu_iforest.forest.oblique import MAX_BLOCK
+from gpu_iforest.forest.columns import MAX_BLOCK
 
 ROWS = 4096
 ROWS_A_MEMBER = 8  # with fewer, a block's residuals would mostly be overfitting

@@ -8,10 +8,9 @@ import numpy as np
 from gpu_iforest.arrays import dense
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Limits, Normals, Relations, Scaling
+from gpu_iforest.forest.columns import MAX_BLOCK, bounded, snapped
+from gpu_iforest.forest.forest import depth_for
 from gpu_iforest.forest.limits import STEPS
-from gpu_iforest.forest.oblique import MAX_BLOCK, snapped
-from gpu_iforest.forest.scaling import bounded
-from gpu_iforest.forest.trees import depth_for
 from gpu_iforest.growing.directions import picked
 from gpu_iforest.growing.grower import Level, Split
 from gpu_iforest.growing.levels import flags

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.detectors import Detector
-from gpu_iforest.forest.oblique import by_feature
-from gpu_iforest.forest.views import Past, ages_of
+from gpu_iforest.forest.columns import by_feature
+from gpu_iforest.forest.temporal import Past, ages_of
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.review.shares import CHUNK_CELLS, expected

@@ -9,8 +9,7 @@ import onnx
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from onnx import helper, numpy_helper
 
-from gpu_iforest.forest.oblique import MIN_PEAK
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_VALUE, MIN_PEAK
 
 _ARITHMETIC = {np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", np.divide: "Div", np.matmul: "MatMul"}
 _ARITHMETIC |= {np.negative: "Neg", np.abs: "Abs", np.sqrt: "Sqrt", np.rint: "Round"}

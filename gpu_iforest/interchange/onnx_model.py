@@ -14,10 +14,9 @@ from gpu_iforest.detectors import Detector
 from gpu_iforest.detectors.kinds.temporal import TemporalDetector
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Relations, Trees
-from gpu_iforest.forest.oblique import by_feature
-from gpu_iforest.forest.scaling import bounded, flushed
-from gpu_iforest.forest.trees import MAX_LEAF
-from gpu_iforest.forest.views import Past
+from gpu_iforest.forest.columns import bounded, by_feature, flushed
+from gpu_iforest.forest.forest import MAX_LEAF
+from gpu_iforest.forest.temporal import Past
 from gpu_iforest.interchange.graph import Graph, Tensor
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat

@@ -16,7 +16,7 @@ import numpy as np
 from gpu_iforest.detectors import Detector, Model, Settings
 from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.forest import Forest, Scaling, Trees
-from gpu_iforest.forest.trees import check_size, expected_depth, to_cuts, to_fixed
+from gpu_iforest.forest.forest import check_size, expected_depth, to_cuts, to_fixed
 from gpu_iforest.interchange.distribution import TrainingDistribution
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from gpu_iforest.detectors import Detector
 from gpu_iforest.detectors.mapped import MappedDetector
 from gpu_iforest.forest import Forest
-from gpu_iforest.forest.trees import expected_depth
+from gpu_iforest.forest.forest import expected_depth
 
 
 def importances(detector: Detector) -> np.ndarray:

@@ -21,7 +21,7 @@ from gpu_iforest.backends import placed_like
 from gpu_iforest.backends.probes import score_altered
 from gpu_iforest.detectors import Detector
 from gpu_iforest.forest import Forest, Relations
-from gpu_iforest.forest.scaling import bounded
+from gpu_iforest.forest.columns import bounded
 from gpu_iforest.pieces import overlapping
 
 CHUNK_CELLS = 1 << 16  # of the rows explained at once

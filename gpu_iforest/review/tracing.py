@@ -10,7 +10,7 @@ from gpu_iforest.backends.matmul import MatmulWalk
 from gpu_iforest.detectors import Detector
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import LEAF_ONE, Forest
-from gpu_iforest.forest.trees import expected_depth, to_fixed
+from gpu_iforest.forest.forest import expected_depth, to_fixed
 
 SHOWN_TERMS = 4
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from gpu_iforest import extras
 from gpu_iforest.errors import InputError
-from gpu_iforest.forest.file import starts_like_model
+from gpu_iforest.forest.record import starts_like_model
 from gpu_iforest.options import ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.tables import STANDARD_STREAM, result_name

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from gpu_iforest.forest import Record, file
+from gpu_iforest.forest import Record
+from gpu_iforest.forest.record import ALIGNMENT, FORMAT, VERSION, _digest, _stored
 
 JUNK = [None, True, -1, 0, 1, 2, 10**30, 0.5, -1e308, math.nan, "", "x", [], [None], [[1]], ["x"]]
 JUNK += [{"items": {}}, {"items": {"x": None}}, np.zeros(0), np.zeros((1, 1), np.int32)]
@@ -20,7 +21,7 @@ def opened(path):
         if isinstance(found := holder[key], dict) and "array" in found:
             size = math.prod(found["shape"]) * np.dtype(found["array"]).itemsize
             holder[key] = rest[:size].view(found["array"]).reshape(found["shape"])
-            rest = rest[size + -size % file.ALIGNMENT :]
+            rest = rest[size + -size % ALIGNMENT :]
     return content
 
 
@@ -47,9 +48,9 @@ def save(content, path):
         return {"array": array.dtype.str, "shape": array.shape}
 
     content = json.loads(json.dumps(content, default=described))
-    stored = np.concatenate([part for array in arrays for part in file._stored(array)] or [np.zeros(0, "u1")])
-    metadata = {"format": file.FORMAT, "version": file.VERSION, "content": content}
-    metadata["sha256"] = file._digest(content, [stored])
+    stored = np.concatenate([part for array in arrays for part in _stored(array)] or [np.zeros(0, "u1")])
+    metadata = {"format": FORMAT, "version": VERSION, "content": content}
+    metadata["sha256"] = _digest(content, [stored])
     np.savez(path, metadata=np.frombuffer(json.dumps(metadata).encode(), np.uint8), arrays=stored)
 
 

@@ -13,7 +13,7 @@ import pytest
 import gpu_iforest
 from gpu_iforest import ModelFileError
 from gpu_iforest.detectors import Model
-from gpu_iforest.forest import file
+from gpu_iforest.forest.record import MAX_BYTES, VERSION, read_record, write_record
 from tests.estimators.kinds import FORESTS
 from tests.forests import random_forest
 
@@ -82,7 +82,7 @@ def test_a_rewritten_value_is_refused(path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, lambda _, metadata: metadata.update(version=file.VERSION + 1))
+    rewrite(path, lambda _, metadata: metadata.update(version=VERSION + 1))
     with pytest.raises(ModelFileError, match=r"newer.*upgrade"):
         Model.load(path)
 
@@ -103,7 +103,7 @@ def test_an_array_that_claims_terabytes_is_refused(path):
 
 
 def test_a_file_over_the_limit_is_refused(path, monkeypatch):
-    monkeypatch.setitem(file.MAX_BYTES, "arrays", 1000)
+    monkeypatch.setitem(MAX_BYTES, "arrays", 1000)
     with pytest.raises(ModelFileError, match="too large"):
         Model.load(path)
 
@@ -128,9 +128,9 @@ def test_a_file_over_the_limit_is_refused(path, monkeypatch):
 def test_an_unsafe_value_is_refused_even_with_a_good_checksum(kind, part, name, value, tmp_path):
     forest = random_forest(kind)
     getattr(getattr(forest, part), name).flat[0] = value
-    file.write(forest, tmp_path / "forest")
+    write_record(forest, tmp_path / "forest")
     with pytest.raises(ModelFileError, match="invalid"):
-        file.read(tmp_path / "forest")
+        read_record(tmp_path / "forest")
 
 
 @pytest.mark.parametrize("part", ["scaling", "trees", "normals", "relations", "envelope"])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from gpu_iforest.backends import score_rows
 from gpu_iforest.forest import Forest, Scaling, Trees
+from gpu_iforest.forest.forest import expected_depth, to_cuts, to_fixed
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.forest.trees import expected_depth, to_cuts, to_fixed
 from tests.forests import awkward_rows, random_forest
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from gpu_iforest import ExtendedIsolationForest, InputError, IsolationForest, RobustIsolationForest, load
 from gpu_iforest.detectors import Detector, Settings, fit
-from gpu_iforest.forest.trees import expected_depth
+from gpu_iforest.forest.forest import expected_depth
 from gpu_iforest.review.shares import explain
 
 OBLIQUE = [RobustIsolationForest, ExtendedIsolationForest]

@@ -16,8 +16,7 @@ from gpu_iforest.backends.devices import cores
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.atoms import Atoms
 from gpu_iforest.forest.maps import ColumnMap
-from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import HISTORY
+from gpu_iforest.forest.temporal import HISTORY, TemporalForest
 from gpu_iforest.forest.windows import Windows
 from gpu_iforest.pieces import in_chunks
 

@@ -14,8 +14,8 @@ from numpy import float32, float64, int32
 from gpu_iforest.backends.cpu.packing import CACHE_LINE, Packed
 from gpu_iforest.backends.cpu.target import LANES, TILE
 from gpu_iforest.backends.cpu.vectors import I64, jit, llvm_type
-from gpu_iforest.forest import views
-from gpu_iforest.forest.oblique import MAX_BLOCK
+from gpu_iforest.forest import temporal
+from gpu_iforest.forest.columns import MAX_BLOCK
 
 BATCH = 128  # rows, in whole tiles, that `nodewise` takes down a tree while its normals are in the cache
 BEFORE = 16  # rows that `temporal` keeps from the tile before: at least RECENT + 1, and a whole cache line
@@ -43,10 +43,10 @@ WORK = np.dtype([
     # For `temporal`.
     ("ages", int32, TILE),
     ("paths", float64, (3, TILE)),
-    ("sums", float64, views.RECENT + TILE),  # of each row's first four signs, after those before the tile
-    ("terms", float32, (views.MAX_BLOCK, views.TERMS, TILE)),  # of a block's forecast
+    ("sums", float64, temporal.RECENT + TILE),  # of each row's first four signs, after those before the tile
+    ("terms", float32, (temporal.MAX_BLOCK, temporal.TERMS, TILE)),  # of a block's forecast
     ("steps", float32, BEFORE + TILE),
-    ("lagged", float32, (views.RECENT, TILE)),  # the values of a mean
+    ("lagged", float32, (temporal.RECENT, TILE)),  # the values of a mean
     ("tile", float32, 0),  # (features + 1, TILE), and then whatever else grows with the features
 ])  # fmt: skip
 

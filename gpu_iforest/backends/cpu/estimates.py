@@ -30,8 +30,7 @@ from gpu_iforest.backends.cpu.vectors import (
     store,
 )
 from gpu_iforest.backends.cpu.walk import WIDE, advance, finish, oblique_step, walks
-from gpu_iforest.forest.oblique import NORMAL_L1
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_VALUE, NORMAL_L1
 
 GRAINS = 32_000  # in a row's largest value
 DOUBT = NORMAL_L1 / 2 + 2  # half a grain for each unit of weight; float32's roundings add less than one

@@ -27,7 +27,7 @@ from gpu_iforest.backends.cpu.vectors import (
     store,
 )
 from gpu_iforest.backends.cpu.walk import finish
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_VALUE
 
 SQUARE = LANES * LANES  # a register for each of a register of rows
 STRIDE = CACHE_LINE // 4  # normals are whole cache lines, and the first needs no loop

@@ -19,8 +19,7 @@ from gpu_iforest.backends.cpu.vectors import (
     store,
     view,
 )
-from gpu_iforest.forest.oblique import MAX_BLOCK, MIN_PEAK, ROW_BITS
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_BLOCK, MAX_VALUE, MIN_PEAK, ROW_BITS
 
 TINY, UNBOUNDED = np.finfo(np.float32).tiny, np.float32(np.inf)
 MAGIC = 1.5 * 2 ** (24 - ROW_BITS)
@@ -87,7 +86,7 @@ def find_gaps(forest: Any, work: Any) -> bool:
 
 @jit
 def _snap(forest: Any, tile: Any) -> Any:
-    """As `forest.oblique.snapped`. Returns each row's largest magnitude."""
+    """As `forest.columns.snapped`. Returns each row's largest magnitude."""
     peak = full(TILE, MIN_PEAK, np.float32)
     for feature in range(forest.features):
         peak = max(peak, abs(load(tile, feature * TILE, TILE)))
@@ -205,7 +204,7 @@ def _fill_batch(forest: Any, first: int, gaps: int, start: int, count: int, work
 
 @jit
 def _solve(system: Any, gaps: int) -> None:
-    """As `forest.oblique._solved`, with the right-hand side as the last column."""
+    """As `forest.columns._solved`, with the right-hand side as the last column."""
     width, last = (gaps + 1) * LANES, gaps * LANES
     for pivot in range(gaps - 1):
         diagonal = load(system, pivot * (width + LANES), LANES)

@@ -28,18 +28,20 @@ from gpu_iforest.backends.cpu.vectors import (
 )
 from gpu_iforest.backends.cpu.walk import finish, walk_oblique
 from gpu_iforest.forest import temporal as rules
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_VALUE
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.forest.temporal import GRID, POOLING, STEEPNESS
-from gpu_iforest.forest.views import (
+from gpu_iforest.forest.temporal import (
     CHART,
+    GRID,
     HISTORY,
     LARGEST,
     LONG_CHART,
     MAX_DOUBT,
+    POOLING,
     QUORUM,
     RECENT,
     SMALLEST,
+    STEEPNESS,
     TERMS,
 )
 

@@ -25,7 +25,7 @@ from gpu_iforest.backends.cpu.vectors import (
     multiply_add,
     store,
 )
-from gpu_iforest.forest.scaling import MAX_VALUE
+from gpu_iforest.forest.columns import MAX_VALUE
 from gpu_iforest.forest.score import half_power
 
 GROUP = 32  # trees whose leaves sum within an int32

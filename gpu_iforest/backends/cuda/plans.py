@@ -13,8 +13,8 @@ from gpu_iforest.backends.cuda.heaps import GROUP, SLAB
 from gpu_iforest.backends.cuda.packing import pack_envelope, padded
 from gpu_iforest.backends.devices import Gpu
 from gpu_iforest.forest import Forest, Normals
+from gpu_iforest.forest.forest import MAX_LEAF
 from gpu_iforest.forest.score import EXP_SERIES, LN2
-from gpu_iforest.forest.trees import MAX_LEAF
 
 OPTIONS = ("-std=c++17", "--fmad=false")
 HEADERS = ("ptx.cuh", "model.cuh", "rows.cuh", "gaps.cuh", "survey.cuh", "trees.cuh")

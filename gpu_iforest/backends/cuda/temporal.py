@@ -12,9 +12,8 @@ from gpu_iforest.backends.cuda.plans import Plan, two_fit
 from gpu_iforest.backends.devices import Gpu, current_gpu
 from gpu_iforest.backends.numpy import SeriesScorer as Oracle
 from gpu_iforest.backends.proof import probe_rows, prove
-from gpu_iforest.forest import temporal, views
-from gpu_iforest.forest.temporal import TemporalForest
-from gpu_iforest.forest.views import CHART, HISTORY, LONG_CHART, MAX_BLOCK, TERMS
+from gpu_iforest.forest import temporal
+from gpu_iforest.forest.temporal import CHART, HISTORY, LONG_CHART, MAX_BLOCK, TERMS, TemporalForest
 
 THREADS = 256
 PROBE_STARTS = np.array([50])
@@ -26,13 +25,11 @@ def _literal(value: Any) -> str:
     return str(value) if isinstance(value, int) else float(value).hex() + "f" * isinstance(value, np.float32)
 
 
-_NAMES = {
-    views: "RECENT QUORUM CHART LONG_CHART HISTORY TERMS MAX_DOUBT SMALLEST LARGEST",
-    temporal: "GRID SOFTNESS CHART_CLIP CHART_LEAD CHART_MOST POOLING STEEPNESS DEADBAND HELD SHORTEST_PATH",
-}
-CONSTANTS = {
-    name: _literal(getattr(module, name)) for module, names in _NAMES.items() for name in names.split()
-}
+_NAMES = (
+    "RECENT QUORUM CHART LONG_CHART HISTORY TERMS MAX_DOUBT SMALLEST LARGEST "
+    "GRID SOFTNESS CHART_CLIP CHART_LEAD CHART_MOST POOLING STEEPNESS DEADBAND HELD SHORTEST_PATH"
+)
+CONSTANTS = {name: _literal(getattr(temporal, name)) for name in _NAMES.split()}
 POOL = Plan("pool", THREADS, 4 * THREADS - LONG_CHART - CHART, 3 * 8 * 4 * THREADS, CONSTANTS)
 
 

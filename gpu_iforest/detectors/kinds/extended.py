@@ -17,7 +17,7 @@ from gpu_iforest.detectors.kinds.generalized import nodewise
 from gpu_iforest.detectors.settings import is_number, require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
-from gpu_iforest.forest.oblique import NORMAL_L1
+from gpu_iforest.forest.columns import NORMAL_L1
 from gpu_iforest.growing.directions import some_varying, to_integers
 from gpu_iforest.growing.grower import Level, Rule, Split
 from gpu_iforest.growing.space import Space

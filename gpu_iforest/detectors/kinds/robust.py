@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.forest import Envelope, Forest
-from gpu_iforest.forest.oblique import MAX_BLOCK
+from gpu_iforest.forest.columns import MAX_BLOCK
 from gpu_iforest.growing.directions import picked, some_of, to_integers, trimmed
 from gpu_iforest.growing.envelope import fit_envelope, thorough_rows, widened_for
 from gpu_iforest.growing.grower import Level, Rule, Split

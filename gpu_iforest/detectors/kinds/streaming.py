@@ -26,8 +26,8 @@ from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
+from gpu_iforest.forest.forest import check_size
 from gpu_iforest.forest.record import Within
-from gpu_iforest.forest.trees import check_size
 
 WINDOW = 4500  # short, to follow a level that moves, yet a block holds a day of one-minute readings
 LEAST_WINDOW = 96

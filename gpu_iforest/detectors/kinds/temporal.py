@@ -1,7 +1,6 @@
 """The temporal forest: a small robust forest on each of a row's level, surprise and recent movement.
 
-`forest/views.py` and `forest/temporal.py` define its score. Its limits come from periods that the forests
-judging them did not see.
+`forest/temporal.py` defines its score. Its limits come from periods that the forests judging it did not see.
 """
 
 from dataclasses import dataclass, replace
@@ -20,11 +19,22 @@ from gpu_iforest.detectors.pooling import STRETCHES, Stretches, fenced, fit_pool
 from gpu_iforest.detectors.threshold import at_share, calibration, longest_path
 from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest import Forest, Limits
+from gpu_iforest.forest.columns import filled
 from gpu_iforest.forest.limits import STEPS
-from gpu_iforest.forest.scaling import filled
 from gpu_iforest.forest.score import half_power
-from gpu_iforest.forest.temporal import MAX_SENSORS, THRESHOLD, VIEWS, Charts, Pooling, TemporalForest
-from gpu_iforest.forest.views import HISTORY, RECENT, Forecast, Past, ages_of
+from gpu_iforest.forest.temporal import (
+    HISTORY,
+    MAX_SENSORS,
+    RECENT,
+    THRESHOLD,
+    VIEWS,
+    Charts,
+    Forecast,
+    Past,
+    Pooling,
+    TemporalForest,
+    ages_of,
+)
 from gpu_iforest.growing.envelope import BREACH
 from gpu_iforest.growing.forecasting import Series, as_if_whole, without_scarce
 from gpu_iforest.growing.sampling import Subsamples

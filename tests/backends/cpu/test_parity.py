@@ -10,9 +10,9 @@ from gpu_iforest.backends import numpy as oracle
 from gpu_iforest.backends.cpu.estimates import GRAINS
 from gpu_iforest.backends.cpu.packing import packed
 from gpu_iforest.forest import LEAF_ONE, Forest, Normals, Scaling, Trees
-from gpu_iforest.forest.oblique import snapped
+from gpu_iforest.forest.columns import snapped
+from gpu_iforest.forest.forest import MAX_LEAF, to_cuts
 from gpu_iforest.forest.temporal import THRESHOLD
-from gpu_iforest.forest.trees import MAX_LEAF, to_cuts
 from tests.forests import KINDS, RUN_STARTS, awkward_rows, awkward_series, random_forest, random_series
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

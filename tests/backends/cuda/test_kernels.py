@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from gpu_iforest.backends import score_rows
 from gpu_iforest.forest import Normals, Scaling
-from gpu_iforest.forest.trees import MAX_LEAF
+from gpu_iforest.forest.forest import MAX_LEAF
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.parity import assert_matches_oracle, launched
 from tests.forests import KINDS, awkward_rows, random_forest

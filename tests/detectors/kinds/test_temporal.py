@@ -7,7 +7,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 import gpu_iforest
 from gpu_iforest import DataWarning, TemporalIsolationForest, WindowIsolationForest
-from gpu_iforest.forest.views import HISTORY, RECENT
+from gpu_iforest.forest.temporal import HISTORY, RECENT
 
 
 def readings(rows, sensors=6, seed=0, memory=0.0):

@@ -1,4 +1,4 @@
-// Reading and standardising a thread block's rows, as gpu_iforest.forest.scaling does.
+// Reading and standardising a thread block's rows, as gpu_iforest.forest.columns does.
 // Defines: THREADS and ROWS (of a thread block).
 //
 // A thread works on four consecutive rows, a quad, which share each load and all of its overhead.

@@ -1,4 +1,4 @@
-// Forecast.views of gpu_iforest.forest.views. `views` is (2, FEATURES, padded) and `ages` is (padded,), where
+// Forecast.views of gpu_iforest.forest.temporal. `views` is (2, FEATURES, padded) and `ages` is (padded,), where
 // padded is the rows in the whole grid. A thread block takes THREADS rows, a tile of ROWS at a time, for each
 // block of sensors. Teams take its members in turn: first to find their terms and movements, and then to
 // forecast them from those terms.

@@ -1,5 +1,6 @@
-"""How an oblique forest turns a standardised row into columns, in the order of `Forest.prepare`.
+"""From readings to the columns that trees test, in the order of `Forest.prepare`.
 
+`Scaling` standardises a row to float32, which is all that an axis-parallel forest needs. For an oblique one,
 `Relations` fill its gaps, an `Envelope` says how far outside the training data it lies, and it is `snapped`,
 so that its products with the integer `Normals` are exact in float32 in any order.
 """
@@ -11,7 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from gpu_iforest.forest.record import Array, Record, Within
-from gpu_iforest.forest.scaling import bounded, flushed
+
+MAX_VALUE = np.float32(2.0**60)  # oblique forests clip to this, so that no sum overflows
+_FLOATS = np.finfo(np.float64)
 
 MAX_BLOCK = 32  # bounds the work per reading, whatever the width of a row
 MAX_CONDITION = 1e13
@@ -20,6 +23,49 @@ ROW_BITS = 17  # a snapped row is integers of at most 2**17, times a power of tw
 NORMAL_L1 = 127  # so every partial sum of a projection fits float32's 24 bits
 MIN_PEAK = np.float32(2.0**-40)  # keeps every projection clear of the subnormals
 _NUMBERS = Within(-np.inf, np.inf)
+
+
+def where(mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """As np.where, which takes four times as long if few are chosen. `otherwise` has the result's shape."""
+    if not isinstance(otherwise, np.ndarray):
+        return np.where(mask, chosen, otherwise)
+    found = otherwise.copy("K")
+    np.copyto(found, chosen, where=mask)
+    return found
+
+
+def filled(values: Any) -> Any:
+    """With 0 for NaN."""
+    return where(np.isnan(values), 0, values)
+
+
+def flushed(values: np.ndarray) -> np.ndarray:
+    """Float32 values with subnormals and -0.0 made 0.0, so that a GPU's flushing changes nothing."""
+    return where(np.abs(values) < np.finfo(np.float32).tiny, 0, values)
+
+
+def bounded(values: np.ndarray) -> np.ndarray:
+    """Values clipped to +-MAX_VALUE. NaN stays NaN."""
+    return np.clip(values, -MAX_VALUE, MAX_VALUE)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling(Record):
+    """A standardised reading is (reading - center) * scale."""
+
+    center: Annotated[np.ndarray, Array(np.float64, "features"), Within(_FLOATS.min, _FLOATS.max)]
+    scale: Annotated[np.ndarray, Array(np.float64, "features"), Within(_FLOATS.tiny, _FLOATS.max)]
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, features) float32. The arithmetic is float64, or a large offset would swallow the signal."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            shifted = np.subtract(rows, self.center, dtype=np.float64)
+            shifted *= self.scale
+            return flushed(shifted.astype(np.float32))
+
+    def by_sensor(self, rows: np.ndarray) -> np.ndarray:
+        """`apply`, as (features, rows)."""
+        return self.apply(rows).T.astype(np.float32, "C", copy=False)
 
 
 @dataclass(frozen=True, eq=False)
