@@ -5,7 +5,9 @@ A backend is a module with a function `scorer(forest, column_map=None)`. What th
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +15,8 @@ import numpy as np
 from gpu_iforest.backends import cpu, numpy
 from gpu_iforest.backends.choice import BACKENDS, choose, distrust, require, started
 from gpu_iforest.backends.cpu.storage import MEANWHILE_THREADS
-from gpu_iforest.backends.devices import cores, describe, gpus, on_device, unusable
-from gpu_iforest.backends.proof import WrongCardError
+from gpu_iforest.backends.devices import cores, cuda_started, describe, gpus, on_device, unusable
+from gpu_iforest.backends.proof import WrongCardError, probe_rows, prove
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.maps import ColumnMap
 from gpu_iforest.forest.temporal import HISTORY, TemporalForest
@@ -31,6 +33,7 @@ __all__ = [
     "on_device",
     "placed_like",
     "require",
+    "score_altered",
     "score_mapped",
     "score_rows",
     "score_series",
@@ -40,6 +43,8 @@ __all__ = [
 Output = Literal["score", "path", "trees"]
 MEANWHILE_CELLS = 1 << 18  # in a chunk that NumPy scores while kernels are compiled
 TEMPORAL_EFFORT = 5  # the work of a row, in rows of its level forest alone
+
+HOST_CELLS, DEVICE_CELLS = 1 << 20, 1 << 24  # of the altered copies that are scored at once
 
 
 def score_rows(
@@ -80,6 +85,38 @@ def score_mapped(
     """The results of float rows through a map and its forest, on a backend that `choose` gave."""
     starts = None if starts is None else np.asarray(starts, np.int64)
     return _results(forest, column_map, 0, backend, rows, output, threads, starts)
+
+
+def score_altered(
+    score: Callable[[Any, str], Any],
+    backend: str,
+    forest: Forest | None,
+    rows: np.ndarray,
+    changes: tuple[np.ndarray, np.ndarray, np.ndarray],
+) -> np.ndarray:
+    """For each row, feature and value in `changes`, the score of that row once the feature reads the value.
+
+    `score(rows, backend)` scores rows with `forest`, and leaves the results where the rows are.
+    The altered copies are made where they are scored: with no `forest`, as for an ensemble, on the host.
+    """
+    count = len(changes[0])
+    results = np.empty(count)
+
+    def score_all(xp: ModuleType, chosen: str, step: int) -> None:
+        source = xp.asarray(rows)
+        for start in range(0, count, step):
+            at = slice(start, start + step)
+            row, feature, values = (each[at] for each in changes)
+            found = score(_altered(xp, row, feature, values, source), chosen)
+            results[at] = found if xp is np else found.get()
+
+    may_use_gpu = count and (backend == "cuda" or (backend == "auto" and cuda_started()))
+    if forest and may_use_gpu and (chosen := choose(backend, forest, count)) == "cuda" and _trusted(chosen):
+        shrinking = import_module("gpu_iforest.backends.cuda.memory").shrinking
+        shrinking(partial(score_all, import_module("cupy"), chosen), max(1, DEVICE_CELLS // rows.shape[1]))
+    else:
+        score_all(np, backend, max(1, HOST_CELLS // rows.shape[1]))
+    return results
 
 
 def placed_like(rows: Any, results: np.ndarray) -> Any:
@@ -143,3 +180,28 @@ def _scored_meanwhile(
         return in_chunks(
             score, rows, starts, history, step, min(threads or cores(), cores(), MEANWHILE_THREADS)
         )
+
+
+def _altered(xp: ModuleType, row: np.ndarray, feature: np.ndarray, values: np.ndarray, rows: Any) -> Any:
+    """`rows` and the result are in `xp`. On a GPU this takes two launches."""
+    copies = rows.take(xp.asarray(row), axis=0)
+    copies.put(xp.asarray(np.arange(len(row)) * rows.shape[1] + feature), xp.asarray(values))
+    return copies
+
+
+def _trusted(chosen: str) -> bool:
+    """Whether the current device alters rows rightly. A wrong one is an error unless "auto" chose it."""
+    try:
+        _prove_once(import_module("cupy").cuda.runtime.getDevice())
+    except WrongCardError as error:
+        distrust(chosen, error)
+        return False
+    return True
+
+
+@cache
+def _prove_once(device: int) -> None:
+    rows = probe_rows(3)
+    changes = np.arange(len(rows))[::-1], np.arange(len(rows)) % 3, np.arange(len(rows)) / 4
+    on_card, oracle = (partial(_altered, xp, *changes) for xp in (import_module("cupy"), np))
+    prove("the copying of rows for an explanation", on_card, oracle, rows)

@@ -5,11 +5,10 @@ alerts = detector.evaluate(new_rows) > detector.threshold
 Model({"": detector}, names).save(path)
 """
 
-from gpu_iforest.detectors.detector import Calibration, Detector
+from gpu_iforest.detectors.detector import Calibration, Detector, Settings
 from gpu_iforest.detectors.ensemble import SavedEnsemble
 from gpu_iforest.detectors.model import Model, Reference
 from gpu_iforest.detectors.registry import METHODS, fit, kind_of
-from gpu_iforest.detectors.settings import Settings
 
 __all__ = [
     "METHODS",

@@ -16,9 +16,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from gpu_iforest.detectors.detector import Calibration
+from gpu_iforest.detectors.detector import Calibration, Settings
 from gpu_iforest.detectors.model import Model
-from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.forest import Record
 from gpu_iforest.forest.record import Array, Within
 

@@ -12,9 +12,8 @@ import numpy as np
 from gpu_iforest.arrays import dense, empty_rows, spaced
 from gpu_iforest.backends import Output
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import Calibration, Detector
+from gpu_iforest.detectors.detector import Calibration, Detector, Settings
 from gpu_iforest.detectors.labels import ANOMALY, as_labels, labelled_rows, revalued, unlike_anomalies
-from gpu_iforest.detectors.settings import Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.forest import Envelope, Forest, Limits
 from gpu_iforest.forest.columns import bounded

@@ -3,9 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from gpu_iforest.detectors.detector import Detector
+from gpu_iforest.detectors.detector import Detector, Settings, require_choice
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.settings import Settings, require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.methods import KINDS
 

@@ -17,9 +17,8 @@ from sklearn.utils import Tags, get_tags
 from gpu_iforest.arrays import dense, empty_rows, spaced
 from gpu_iforest.detectors import Detector, Settings
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import as_floats
+from gpu_iforest.detectors.detector import as_floats, require_choice
 from gpu_iforest.detectors.ensemble import COMBINE, Blend, Ranks, SavedEnsemble, combined
-from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.estimators.base import BaseDetector, BaseForest, estimator_for, seed_from
 from gpu_iforest.estimators.frames import as_frame

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn import metrics
 
-from gpu_iforest.detectors.settings import require_count
+from gpu_iforest.detectors.detector import require_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.tables.columns.labels import Labels, shown
 

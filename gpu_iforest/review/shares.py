@@ -17,8 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpu_iforest.arrays import dense
-from gpu_iforest.backends import placed_like
-from gpu_iforest.backends.probes import score_altered
+from gpu_iforest.backends import placed_like, score_altered
 from gpu_iforest.detectors import Detector
 from gpu_iforest.forest import Forest, Relations
 from gpu_iforest.forest.columns import bounded

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_iforest.arrays import empty_rows
 from gpu_iforest.detectors import METHODS, Detector, Settings, fit
-from gpu_iforest.detectors.settings import require_count
+from gpu_iforest.detectors.detector import require_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.review.metrics import Goals, measure
 from gpu_iforest.tables.columns.labels import Labels

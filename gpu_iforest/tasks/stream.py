@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from gpu_iforest import backends
 from gpu_iforest.detectors import Model
+from gpu_iforest.detectors.detector import AUTO_SAMPLES
 from gpu_iforest.detectors.kinds.streaming import Stream, StreamingDetector, check_limits, warm_up_rows
-from gpu_iforest.detectors.settings import AUTO_SAMPLES
 from gpu_iforest.errors import InputError
 from gpu_iforest.options import FitOptions, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs, Progress, bad_cell_lines

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpu_iforest.arrays import spaced
+from gpu_iforest.detectors.detector import require_count
 from gpu_iforest.detectors.kinds.standard import grow_standard
 from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
-from gpu_iforest.detectors.settings import require_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.maps import mapped

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpu_iforest.arrays import dense, spaced
+from gpu_iforest.detectors.detector import is_number, require_choice
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.generalized import nodewise
-from gpu_iforest.detectors.settings import is_number, require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.forest.columns import NORMAL_L1

@@ -13,9 +13,9 @@ from typing import ClassVar
 import numpy as np
 
 from gpu_iforest.arrays import spaced
+from gpu_iforest.detectors.detector import require_choice
 from gpu_iforest.detectors.kinds.standard import grow_standard
 from gpu_iforest.detectors.mapped import MappedDetector, MappedFit
-from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling
 from gpu_iforest.forest.atoms import GRID, MAX_WEIGHT, Atoms

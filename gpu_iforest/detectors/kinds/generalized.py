@@ -10,8 +10,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from gpu_iforest.detectors.detector import require_choice
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.settings import require_choice
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Normals
 from gpu_iforest.growing.directions import some_varying, to_integers

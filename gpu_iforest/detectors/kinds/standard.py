@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpu_iforest.arrays import CHUNK_CELLS
-from gpu_iforest.detectors.detector import Calibration
+from gpu_iforest.detectors.detector import Calibration, share_or_count
 from gpu_iforest.detectors.fitting import Fit
-from gpu_iforest.detectors.settings import share_or_count
 from gpu_iforest.detectors.threshold import calibration
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest, Scaling, Trees

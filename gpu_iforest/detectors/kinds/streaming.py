@@ -20,10 +20,9 @@ import numpy as np
 from gpu_iforest.arrays import dense, empty_rows
 from gpu_iforest.backends import Output, on_device
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import Detector
+from gpu_iforest.detectors.detector import AUTO_SAMPLES, Detector, Settings, require_count, share_or_count
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.robust import RobustFit
-from gpu_iforest.detectors.settings import AUTO_SAMPLES, Settings, require_count, share_or_count
 from gpu_iforest.errors import InputError
 from gpu_iforest.forest import Forest
 from gpu_iforest.forest.forest import check_size

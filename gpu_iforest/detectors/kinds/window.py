@@ -8,11 +8,10 @@ import numpy as np
 
 from gpu_iforest.arrays import empty_rows, spaced
 from gpu_iforest.detectors import threshold as thresholds
-from gpu_iforest.detectors.detector import Detector, Probe
+from gpu_iforest.detectors.detector import Detector, Probe, Settings, require_count
 from gpu_iforest.detectors.fitting import Fit
 from gpu_iforest.detectors.kinds.robust import RobustFit
 from gpu_iforest.detectors.mapped import MappedDetector
-from gpu_iforest.detectors.settings import Settings, require_count
 from gpu_iforest.errors import InputError, TooShortError
 from gpu_iforest.forest.windows import LONGEST, SHORTEST, Windows
 from gpu_iforest.growing.space import MAX_FEATURES

@@ -25,8 +25,7 @@ from gpu_iforest.tables.names import unguarded, unique_names
 from gpu_iforest.tables.options import ReadOptions
 from gpu_iforest.tables.reader import Batch, Reader, RowError, warn
 from gpu_iforest.tables.text import records
-from gpu_iforest.tables.text.footers import STATISTIC, TAIL_BYTES, closing_bytes
-from gpu_iforest.tables.text.layout import Layout, find_layout
+from gpu_iforest.tables.text.layout import STATISTIC, TAIL_BYTES, Layout, closing_bytes, find_layout
 from gpu_iforest.tables.text.records import Utf8Stream, count_lines, kinds_of, line_offset
 
 _HEAD_BYTES = 1 << 18

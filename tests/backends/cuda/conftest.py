@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from gpu_iforest import backends
-from gpu_iforest.backends import choice, devices, probes
+from gpu_iforest.backends import choice, devices
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.stand_in import state
 
@@ -26,7 +26,7 @@ def machine(monkeypatch, tmp_path):
     for name in ("_has_driver", "_has_cupy", "_has_card"):
         monkeypatch.setattr(devices, name, lambda: True)
     monkeypatch.setattr(devices, "_start_cuda", cache(devices._start_cuda.__wrapped__))
-    monkeypatch.setattr(probes, "_prove_once", cache(probes._prove_once.__wrapped__))
+    monkeypatch.setattr(backends, "_prove_once", cache(backends._prove_once.__wrapped__))
     monkeypatch.setattr(devices, "_cuda_process", None)
     monkeypatch.setattr(choice, "_forgone", dict.fromkeys(choice._forgone, 0.0))
     monkeypatch.setattr(choice, "_ruled_out", set())
