@@ -36,8 +36,6 @@ from gpu_iforest.health.charts import (
 )
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.scorer import LOOKBACK, Scored, Scorer
-from gpu_iforest.tables import Batch, texts
-from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names
 from gpu_iforest.tables.timing import DROPOUT_TIME
@@ -358,13 +356,14 @@ class Limits:
     def __init__(self, scorer: Scorer, written: Sequence[str]) -> None:
         self._scorer, self.written = scorer, list(filter(None, written))
         self.conditions = [Condition.of(each, "--limit") for each in self.written]
-        self._sensors = Names(scorer.schema.sensors)
-        self.columns = [self._sensors.get(each.column) or each.column for each in self.conditions]
+        sensors = Names(scorer.schema.sensors)
+        self.columns = [sensors.get(each.column) or each.column for each in self.conditions]
 
     def blames(self, block: Scored) -> Iterator[np.ndarray]:
         """One for each spell of rows that meet a condition, with its most extreme reading."""
         for number, condition in enumerate(self.conditions if len(block.times) else ()):
-            met, readings = np.hstack([self._met(condition, batch) for _, batch in block.readings.batches])
+            each = [batch.source.meeting(condition, batch) for _, batch in block.readings.batches]
+            met, readings = np.hstack(each)
             at = np.flatnonzero((block.runs.gathered(met) > 0) & ~block.skipped)
             if not len(at):
                 continue
@@ -379,19 +378,3 @@ class Limits:
             found["expected"] = np.nan if condition.number is None else condition.number
             found["severity"] = np.nan_to_num(np.abs(found["reading"] - found["expected"]))
             yield found
-
-    def _met(self, condition: Condition, batch: Batch) -> np.ndarray:
-        """(2, rows): whether each row meets the condition, and its reading or NaN."""
-        schema, unread = self._scorer.schema, np.full(len(batch), np.nan)
-        if (sensor := self._sensors.get(condition.column)) is None:
-            names = Names([*schema.sensors, *batch.table.column_names])
-            cells = batch.table[names.find(condition.column, "--limit")]
-            numbers = NumberFormat().settled_by([cells])
-            readings = unread if condition.number is None else numbers.sampled(cells)
-            return np.stack([condition.met_by(cells, numbers), readings])
-        readings = batch.features[:, place := schema.sensors.index(sensor)]
-        if sensor not in schema.states:
-            return np.stack([condition.met_by_readings(readings), readings])
-        states, indices = np.unique(readings, return_inverse=True)
-        names = texts(schema.state_features.name(place, each) for each in states)
-        return np.stack([condition.met_by(names, NumberFormat())[indices] & ~np.isnan(readings), unread])

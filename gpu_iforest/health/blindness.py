@@ -17,7 +17,6 @@ from gpu_iforest.pipeline.prepare import Prepared, Runs
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import ReadOptions
-from gpu_iforest.tables.options import muted_places
 from gpu_iforest.tables.timing import DROPOUT_ROWS, DROPOUT_TIME, LEEWAY, Pace
 from gpu_iforest.ticks import HOUR, NO_TIME, WEEK, YEAR
 
@@ -239,7 +238,7 @@ class Sight:
             stop = np.maximum(stop, WEEK)  # The reference has not shown how long such stops are.
         self._outage, self._stop = np.maximum(LEEWAY * np.stack([outage, stop]), self._paces.dropout)
         self._channels = channels_of(scorer.schema.features)
-        self._longest = np.maximum(_most_rows(scorer, reading).T * self._paces.step, self._paces.dropout).T
+        self._longest = np.maximum(_most_rows(scorer).T * self._paces.step, self._paces.dropout).T
         self._slowest = np.maximum(self._paces.longest, self._paces.step)
         self._fewest = 1 << int(np.log2(np.clip((self._longest.min(axis=1) // self._slowest).min(), 1, 16)))
         self.clocks, self.scored = np.full((2, len(references)), NO_TIME)
@@ -367,7 +366,7 @@ def channels_of(features: Sequence[str]) -> list[tuple[str, str]]:
     return [*own, ("", UNJUDGED), ("", NO_CONTEXT)]
 
 
-def _most_rows(scorer: Scorer, reading: ReadOptions) -> np.ndarray:
+def _most_rows(scorer: Scorer) -> np.ndarray:
     """(groups, channels): how many rows a spell may have."""
     schema, rows = scorer.schema, np.zeros((len(scorer.detectors), 2, scorer.model.features))
     for own, detector, reference in zip(rows, scorer.detectors, scorer.model.references, strict=True):
@@ -376,8 +375,7 @@ def _most_rows(scorer: Scorer, reading: ReadOptions) -> np.ndarray:
         else:  # A sensor whose readings were spread out is taken to keep changing.
             own[1] = np.where((np.diff(detector.usual, axis=0) > 0).all(axis=0), 1000, np.inf)
     rows[..., len(schema.sensors) :] = np.inf
-    for name, places in muted_places(reading, schema).items():
-        rows[scorer.groups.numbers[name] if name else slice(None), :, places] = np.inf
+    np.copyto(rows, np.inf, where=scorer.muted[:, None])
     context = rows[:, 0, [schema.features.index(name) for name in schema.context]].max(axis=1, initial=0)
     young = np.full(len(rows), DROPOUT_ROWS + scorer.detectors[0].warm_up)
     return np.c_[rows.reshape(len(rows), -1), young, np.maximum(context, DROPOUT_TIME / scorer.paces.step)]

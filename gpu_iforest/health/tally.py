@@ -9,9 +9,8 @@ import pyarrow as pa
 from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.pipeline.readings import UNSEEN, Readings
 from gpu_iforest.pipeline.scorer import Scored, Scorer
-from gpu_iforest.tables import ReadOptions, texts, to_arrow
+from gpu_iforest.tables import texts, to_arrow
 from gpu_iforest.tables.names import group_codes
-from gpu_iforest.tables.options import muted_places
 from gpu_iforest.ticks import DAY, NO_TIME
 
 NAMED_UNSEEN = 100  # A wrong --by column could have as many names as rows.
@@ -28,7 +27,7 @@ class Tally:
     strangers  by such a name and a date: the rows, the first time and the last
     """
 
-    def __init__(self, scorer: Scorer, reading: ReadOptions, ranges: bool = False) -> None:
+    def __init__(self, scorer: Scorer, ranges: bool = False) -> None:
         self._scorer, features = scorer, scorer.model.features
         ranged = [("outside", np.int64), ("low", float), ("high", float)] * ranges
         totals: list[tuple] = [(name, np.int64) for name in ROWS]
@@ -38,9 +37,6 @@ class Tally:
         self._ranges = np.stack([*map(measured_range, scorer.detectors)]) if ranges else None
         if ranges:
             self.total["low"] = self.total["high"] = np.nan
-        self._muted = np.zeros((len(scorer.detectors), features), bool)
-        for name, places in muted_places(reading, scorer.schema).items():
-            self._muted[scorer.groups.numbers[name] if name else slice(None), places] = True
         self.by_input = {"rows": Counter[int](), "alerts": Counter[int]()}
         self.bad_cells, self.unseen = Counter[str](), Counter[str]()
         self.strangers: dict[tuple[str, int], tuple[int, int, int]] = {}
@@ -85,7 +81,7 @@ class Tally:
     @property
     def missing(self) -> np.ndarray:
         """(groups, features): the readings missing from rows that aren't left out, but for muted ones."""
-        return self.total["missing"] * ~self._muted
+        return self.total["missing"] * ~self._scorer.muted
 
     def sensors(self, led: np.ndarray) -> pa.Table:
         """A row for each sensor of each group. What isn't known is null, as are the ranges of states."""
@@ -96,7 +92,7 @@ class Tally:
         ranges[..., list(schema.state_features.known)] = np.nan
         figures = dict(zip(("reference_low", "reference_high", "low", "high"), ranges, strict=True))
         with np.errstate(invalid="ignore"):
-            read = np.where(self._muted, np.nan, watched[:, None])
+            read = np.where(self._scorer.muted, np.nan, watched[:, None])
             figures["outside_share"] = (total["outside"] / (read - total["missing"])).round(6)
             figures["missing_share"] = (total["missing"] / read).round(6)
             figures["alert_share"] = (led / led.sum(axis=1)[:, None]).round(6)

@@ -71,7 +71,7 @@ class Watch:
     def __post_init__(self) -> None:
         scorer, self.reading = self.scorer, self.scorer.schema.fill(self.reading)
         self._blamer, self._limits = Blamer(scorer), Limits(scorer, self.limit or scorer.model.limits)
-        self.tally, self.sight = Tally(scorer, self.reading, self.ranges), Sight(scorer, self.reading)
+        self.tally, self.sight = Tally(scorer, self.ranges), Sight(scorer, self.reading)
         self.incidents = Incidents(scorer, self._limits, self.remind)
         self.timeline, self._told_until = np.empty(0, point_type(2) if self.drawn else None), NO_TIME
         self.files: list[str] = []

@@ -87,6 +87,10 @@ class Scorer:
         """An array of each field, by group."""
         self.row_time = max(int(np.median(self.paces.step)) // len(self.detectors), 1)
         """What a row counts for in an input that has no clock."""
+        self.muted = np.zeros((len(self.detectors), model.features), bool)
+        """By group, the features that --mute names."""
+        for name, places in muted_places(reading or ReadOptions(), self.schema).items():
+            self.muted[self.groups.numbers[name] if name else slice(None), places] = True
         self._settle = settling_time(self.schema.fill(reading or ReadOptions()).settle)
         # A window forest takes rows at any pace, and starts afresh only where their own beat breaks.
         self._known = () if self.detectors[0].history and not self.detectors[0].views else known

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_iforest.errors import InputError
+from gpu_iforest.features.states import plain_state
 from gpu_iforest.tables.cells.arrays import Column, codes, flat, texts
 from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
 from gpu_iforest.tables.cells.times import DAYS, PLAIN_NUMBER, Clock, Times
@@ -32,11 +33,15 @@ _CONDITION = re.compile(
 
 @dataclass(frozen=True)
 class Condition:
-    """A number is compared with readings, and a row with none fails. A word is matched in any case."""
+    """A number is compared with readings, and a row with none fails. A word is matched in any case.
+
+    A blank cell is unlike every word to --where, but breaks no --limit. `flag` says which this is.
+    """
 
     column: str
     sign: str
     value: str
+    flag: str
 
     @classmethod
     def of(cls, text: str, flag: str = "--where") -> Self:
@@ -45,7 +50,7 @@ class Condition:
                 f'{flag} takes a column, a comparison and a value, such as "power > 0", not {text!r}; '
                 "repeat the flag for each condition"
             )
-        condition = cls(_unquoted(match[1]), match[2], _unquoted(match[3]))
+        condition = cls(_unquoted(match[1]), match[2], _unquoted(match[3]), flag)
         if condition.number is None and _COMPARISONS[condition.sign] not in (operator.eq, operator.ne):
             raise InputError(f"{flag} {text!r}: {condition.sign} needs a number, such as 1200 or 0.5")
         return condition
@@ -57,24 +62,26 @@ class Condition:
 
     def met_by_readings(self, readings: np.ndarray) -> np.ndarray:
         if (number := TRUTHS.get(fold(self.value), self.number)) is None:
-            raise InputError(f"--where compares {self.column!r}, which holds numbers, with {self.value!r}")
+            raise InputError(
+                f"{self.flag} compares {self.column!r}, which holds numbers, with {self.value!r}"
+            )
         with np.errstate(over="ignore"):  # As the readings' own type, so that 0.1 equals float32's 0.1.
             return _COMPARISONS[self.sign](readings, readings.dtype.type(number)) & ~np.isnan(readings)
 
-    def met_by(self, column: Column, numbers: NumberFormat) -> np.ndarray:
-        """(rows,) bool, for a column as it is written."""
+    def met_by(self, column: Column, numbers: NumberFormat) -> tuple[np.ndarray, np.ndarray]:
+        """Which cells of a column, as it is written, meet it; and their readings, NaN for words."""
         if self.number is not None and flat(column[:0]).type != pa.string():
-            readings = numbers.sampled(column)
-            return self.met_by_readings(
-                readings.astype(np.float32) if column.type == pa.float32() else readings
-            )
+            readings = numbers.sampled(column).astype(np.float32 if column.type == pa.float32() else float)
+            return self.met_by_readings(readings), readings
         indices, written = codes(column)
         if self.number is None:
-            met = [_COMPARISONS[self.sign](fold(cell), fold(self.value)) for cell in written]
-            return np.array(met, bool)[indices]
-        cells = texts(written)
-        numbers = numbers.settled_by([cells])
-        return self.met_by_readings(numbers.sampled(cells, numbers.unit_of(cells)))[indices]
+            met = np.array([_COMPARISONS[self.sign](fold(cell), fold(self.value)) for cell in written], bool)
+            if self.flag != "--where":
+                met &= ~np.isin([*map(plain_state, written)], ["", *numbers.missing])
+            return met[indices], np.full(len(indices), np.nan)
+        numbers = numbers.settled_by([cells := texts(written)])
+        readings = numbers.sampled(cells, numbers.unit_of(cells))[indices]
+        return self.met_by_readings(readings), readings
 
 
 class Period:

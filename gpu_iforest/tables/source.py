@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import hour_of_week
-from gpu_iforest.tables.cells.arrays import texts
+from gpu_iforest.tables.cells.arrays import texts, to_arrow
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader, TableReader
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.selection import guessed_sensors, infer
@@ -80,7 +80,8 @@ class Source:
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
         sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)
-        names, given = sample.names, given_roles(sample, wide, schema)
+        self._names = names = sample.names
+        given = given_roles(sample, wide, schema)
         self.by_columns = tuple(names.find_all([options.by or ""], "--by"))
         self.by, self.label = ",".join(self.by_columns) or None, names.get(options.label or "")
         if schema:
@@ -99,10 +100,8 @@ class Source:
         self.features = [*self._sensors, *self.schema.features[len(self._sensors) :]]
         self._muted = muted_places(options, schema)
         whose = "the model's " if schema and schema.where == options.where else ""
-        self._conditions = [
-            replace(each, column=names.find(each.column, f"{whose}--where"))
-            for each in map(Condition.of, filter(None, options.where))
-        ]
+        conditions = map(Condition.of, filter(None, options.where))
+        self._conditions = [replace(each, column=self._column_of(each, whose)) for each in conditions]
         numbers = self._reader.numbers if schema else sample.numbers
         self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
         self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
@@ -192,21 +191,33 @@ class Source:
 
     def failing(self, batch: Batch) -> np.ndarray:
         """(rows,) bool: those that fail a condition of --where. One on a muted sensor is passed over."""
-        failed, states = np.zeros(len(batch), bool), self.schema.state_features
+        failed = np.zeros(len(batch), bool)
         for each in self._conditions if len(batch) else ():
-            if each.column not in self._sensors:
-                failed |= ~each.met_by(batch.table[each.column], self._numbers)
-                continue
-            readings = batch.features[:, place := self._sensors.index(each.column)]
-            if place not in states.known:
-                met = each.met_by_readings(readings)
-            elif batch.unheard is None:
-                met = each.met_by(batch.table[each.column], self._numbers)
-            else:
-                numbers, indices = np.unique(readings, return_inverse=True)
-                met = each.met_by(texts(states.name(place, n) for n in numbers), self._numbers)[indices]
-            failed |= ~(met | self._muted_cells(batch.table)[:, place])
+            met = self.meeting(each, batch)[0]
+            if self._muted and each.column in self._sensors:
+                met = met | self._muted_cells(batch.table)[:, self._sensors.index(each.column)]
+            failed |= ~met
         return failed
+
+    def _column_of(self, condition: Condition, whose: str = "") -> str:
+        """A sensor that was found by its position answers to the model's name too."""
+        wanted, sensors = condition.column, self.schema.columns
+        if not self._names.get(wanted) and (sensor := Names(sensors).get(wanted)):
+            return self._sensors[sensors.index(sensor)]
+        return self._names.find(wanted, whose + condition.flag)
+
+    def meeting(self, condition: Condition, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows meet a condition of --where or --limit, and their readings: NaN for words."""
+        name, states = self._column_of(condition), self.schema.state_features
+        if name in self._sensors:
+            readings = batch.features[:, place := self._sensors.index(name)]
+            if place not in states.known:
+                return condition.met_by_readings(readings), readings
+            if batch.unheard is not None or name not in batch.table.column_names:  # Only numbers are left.
+                numbers, indices = np.unique(readings, return_inverse=True)
+                words = texts("" if np.isnan(number) else states.name(place, number) for number in numbers)
+                return condition.met_by(words.take(to_arrow(indices)), self._numbers)
+        return condition.met_by(batch.table[name], self._numbers)
 
 
 def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:
