@@ -356,7 +356,8 @@ def closing_bytes(data: bytes, grouped: bool = False, spaced: bool = False) -> i
     above it. `grouped` says that the first column names machines, even if by number, and `spaced` that
     single spaces separate cells.
     """
-    if (tail := data[-TAIL_BYTES:]).rstrip().rpartition(b"\n")[2][:1].isdigit():
+    tail = data[-TAIL_BYTES:]
+    if tail[lines_end(tail.rstrip()) :][:1].isdigit():
         return 0
     found = [line for line in re.finditer(rb"[\r\n]([^\r\n]+)", tail) if line[1].strip(b" \t,;|")]
     lines = [line[1].decode(errors="replace") for line in found[-_COMPARED_ROWS:]]

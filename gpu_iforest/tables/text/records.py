@@ -155,9 +155,10 @@ def field_quotes(data: bytes, separator: str) -> np.ndarray:
 
 
 def count_lines(block: memoryview | bytes) -> int:
-    """The line ends in a block."""
+    """The line ends in a block. Where it ends with CR, an LF is only a break within a cell."""
     text = np.frombuffer(block, np.uint8)
-    return int(np.count_nonzero(text == _LF) or np.count_nonzero(text == _CR))
+    feeds = 0 if block[-1:] == b"\r" else np.count_nonzero(text == _LF)
+    return int(feeds or np.count_nonzero(text == _CR))
 
 
 def stray_quote(data: bytes, separator: str, width: int, ended: bool) -> int | None:

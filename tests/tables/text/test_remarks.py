@@ -3,7 +3,7 @@
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_iforest.errors import DataWarning
+from gpu_iforest.errors import DataWarning, InputError
 from tests.tables.text.exports import NAMES, ROWS, X, text
 
 
@@ -134,3 +134,17 @@ def test_a_closing_line_may_follow_a_quoted_cell_of_two_lines(read, small_blocks
 def test_a_growing_files_whole_last_line_is_read_whatever_ends_its_lines(read, small_blocks, end):
     content = noted(3000, "ok").rstrip("\n").replace("\n", end)
     assert len(read(content, growing=True).X) == 3000
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_total_closes_a_table_without_times_whatever_ends_its_lines(read, end):
+    rows = ["a,b", *(f"{i % 7}.5,{i % 5}.25" for i in range(30)), "Total,99.5", ""]
+    with pytest.warns(DataWarning, match="closing line"):
+        assert len(read(end.join(rows)).X) == 30
+
+
+def test_a_bad_cell_is_located_among_rows_that_end_with_cr_and_hold_lf(read):
+    rows = ["a,b,note", *(f"{i % 7}.5,{i % 5}.25,x" for i in range(30)), ""]
+    rows[20], rows[25] = "1.5,oops,x", '1.5,2.25,"two\nlines"'
+    with pytest.raises(InputError, match="line 21, column 'b'"):
+        read("\r".join(rows))
