@@ -34,9 +34,7 @@ __all__ = [
     "placed_like",
     "require",
     "score_altered",
-    "score_mapped",
     "score_rows",
-    "score_series",
     "unusable",
 ]
 
@@ -48,43 +46,37 @@ HOST_CELLS, DEVICE_CELLS = 1 << 20, 1 << 24  # of the altered copies that are sc
 
 
 def score_rows(
-    forest: Forest, rows: Any, output: Output = "score", backend: str = "auto", threads: int | None = None
+    forest: Forest | TemporalForest,
+    rows: Any,
+    output: Output = "score",
+    backend: str = "auto",
+    threads: int | None = None,
+    starts: np.ndarray | None = None,
+    column_map: ColumnMap | None = None,
 ) -> Any:
     """Score a float32 or float64 (rows, features) array of any strides, from NumPy or CuPy.
 
     Returns float64 where the rows were: (rows,) anomaly scores or mean path lengths, or for
     "trees" the (rows, trees) path lengths without the envelope. A row with every value missing
     gives NaN. `threads` limits the CPU threads; None is every core.
+
+    With a `column_map`, the forest splits its columns. Where a row's result depends on earlier ones,
+    the past begins afresh at row 0 and at the sorted int64 `starts`.
     """
-    _require_rows(rows, forest)
-    return _results(forest, None, len(rows), backend, rows, output, threads, None)
-
-
-def score_series(
-    forest: TemporalForest,
-    rows: Any,
-    starts: np.ndarray | None = None,
-    output: Output = "score",
-    backend: str = "auto",
-    threads: int | None = None,
-) -> Any:
-    """Scores or paths for consecutive rows, whose past begins afresh at row 0 and at the sorted `starts`."""
-    _require_rows(rows, forest.level)
-    return _results(forest, None, TEMPORAL_EFFORT * len(rows), backend, rows, output, threads, starts)
-
-
-def score_mapped(
-    forest: Forest,
-    column_map: ColumnMap,
-    output: Output,
-    backend: str,
-    threads: int | None,
-    rows: Any,
-    starts: Any,
-) -> Any:
-    """The results of float rows through a map and its forest, on a backend that `choose` gave."""
-    starts = None if starts is None else np.asarray(starts, np.int64)
-    return _results(forest, column_map, 0, backend, rows, output, threads, starts)
+    level, effort = (forest, 1) if isinstance(forest, Forest) else (forest.level, TEMPORAL_EFFORT)
+    width, effort = (column_map.features, column_map.effort) if column_map else (level.features, effort)
+    if rows.ndim != 2 or rows.shape[1] != width or rows.dtype not in ("float32", "float64"):
+        raise ValueError(f"expected float rows of {width} features, got {rows.dtype} {rows.shape}")
+    name, how = choose(backend, level, effort * len(rows), on_device(rows)), (output, threads, starts)
+    if output == "trees" and (name == "cpu" or column_map):
+        name = "numpy"
+    if on_device(rows) and name != "cuda":
+        return placed_like(rows, _scored(name, forest, column_map, rows.get(), *how))
+    try:
+        return _scored(name, forest, column_map, rows, *how)
+    except WrongCardError as error:
+        distrust(name, error)
+        return score_rows(forest, rows, output, backend, threads, starts, column_map)
 
 
 def score_altered(
@@ -127,33 +119,12 @@ def placed_like(rows: Any, results: np.ndarray) -> Any:
         return import_module("cupy").asarray(results)
 
 
-def _require_rows(rows: Any, forest: Forest) -> None:
-    if rows.ndim != 2 or rows.shape[1] != forest.features or rows.dtype not in ("float32", "float64"):
-        raise ValueError(f"expected float rows of {forest.features} features, got {rows.dtype} {rows.shape}")
-
-
 def _maker(name: str) -> Callable[..., Any]:
     if name == "cuda":
         from gpu_iforest.backends.cuda import scorer  # which imports CuPy
 
         return scorer
     return cpu.scorer if name == "cpu" else numpy.scorer
-
-
-def _results(
-    forest: Any, column_map: ColumnMap | None, effort: int, backend: str, rows: Any, *how: Any
-) -> Any:
-    """`effort` is the rows to choose a backend for, and `how` the scorer's other arguments."""
-    name = choose(backend, getattr(forest, "level", forest), effort, on_device(rows))
-    if how[0] == "trees" and (name == "cpu" or column_map is not None):
-        name = "numpy"
-    if on_device(rows) and name != "cuda":
-        return placed_like(rows, _scored(name, forest, column_map, rows.get(), *how))
-    try:
-        return _scored(name, forest, column_map, rows, *how)
-    except WrongCardError as error:
-        distrust(name, error)
-        return _results(forest, column_map, effort, backend, rows, *how)
 
 
 def _scored(name: str, forest: Any, column_map: ColumnMap | None, rows: Any, *how: Any) -> Any:

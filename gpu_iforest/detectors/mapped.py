@@ -19,7 +19,6 @@ class MappedDetector(Detector):
     column_map: ColumnMap
 
     splits_readings = False
-    effort: ClassVar[int] = 2  # the work of a row, in rows of the forest alone
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,8 +33,7 @@ class MappedDetector(Detector):
         return self.column_map.history
 
     def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
-        backend = backends.choose(backend, self.forest, len(rows) * self.effort, backends.on_device(rows))
-        return backends.score_mapped(self.forest, self.column_map, output, backend, threads, rows, starts)
+        return backends.score_rows(self.forest, rows, output, backend, threads, starts, self.column_map)
 
 
 @dataclass

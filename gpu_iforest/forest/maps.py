@@ -6,7 +6,7 @@ whole numbers, so it is exact in any order, and the rest are single operations t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ MAX_INPUTS = 1 << 16
 @dataclass(frozen=True, eq=False)
 class ColumnMap(Record):
     """From rows of `features` readings to rows of `columns` values."""
+
+    effort: ClassVar[int] = 2  # the work of scoring a row, in rows of its forest alone
 
     @property
     def features(self) -> int:

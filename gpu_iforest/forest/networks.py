@@ -47,6 +47,8 @@ class Networks(ColumnMap):
     scaling: Scaling
     layers: list[Layer]
 
+    effort = 10
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.features <= MAX_INPUTS, f"there are at most {MAX_INPUTS:,} inputs")

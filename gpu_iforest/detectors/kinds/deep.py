@@ -29,8 +29,6 @@ MEASURED_ROWS = 256
 class DeepDetector(MappedDetector):
     column_map: Networks
 
-    effort = 10
-
     def __post_init__(self) -> None:
         super().__post_init__()
         cuts = self.forest.trees.cuts

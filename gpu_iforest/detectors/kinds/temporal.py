@@ -89,7 +89,7 @@ class TemporalDetector(Detector):
 
     def of_floats(self, rows: Any, output: Output, backend: str, threads: int | None, starts: Any) -> Any:
         if output != "trees":
-            return backends.score_series(self.temporal, rows, starts, output, backend, threads)
+            return backends.score_rows(self.temporal, rows, output, backend, threads, starts)
 
         def per_tree(chunk: np.ndarray, within: Any) -> np.ndarray:
             surprises, movements = self.temporal.views(Past(ages_of(len(chunk), within)), chunk)
