@@ -11,9 +11,11 @@ from gpu_iforest.detectors import Model, Settings
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.options import FLAGS, Cluster, FitOptions, ReadOptions, ScoreOptions
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
-from gpu_iforest.pipeline.scorer import schema_of
+from gpu_iforest.pipeline.scorer import Scorer, schema_of
 from gpu_iforest.tables import Schema
-from gpu_iforest.tables.names import Names, fold
+from gpu_iforest.tables.columns.time_columns import TIME_WORDS
+from gpu_iforest.tables.conditions import Condition
+from gpu_iforest.tables.names import Names, listing, words
 from gpu_iforest.tasks.last import apply_last
 from gpu_iforest.tasks.paths import check_model_path, checked_outputs
 from gpu_iforest.tasks.score.result import Result
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 _FIT_ONLY = {each.name for each in fields(FitOptions)}
 _SCORE_ONLY = {each.name for each in fields(ScoreOptions) + fields(Cluster)} - {"backend", "limit"}
 _CHOOSE_COLUMNS = {"columns", "include", "exclude", "context", "label"}
-_CHOOSE_ROWS = {"since", "until", "last", "skip_periods", "anomaly_label", "normal_label", "steer"}
+_CHOOSE_ROWS = {"since", "until", "last", "skip_periods", "settle", "anomaly_label", "normal_label", "steer"}
 
 
 class _Warning(Progress):
@@ -65,13 +67,13 @@ class Monitor:
         self._flags, self._progress = _checked(flags), progress or _Warning()
         self._file: str | None = None
         self._scoring: dict[str, Any] = {}
-        self._columns = ""
+        self._described: list[str] = []
         for record in (ReadOptions, FitOptions, ScoreOptions):
             record.of(flags)
 
     def __repr__(self) -> str:
         call = f"Monitor({', '.join(f'{name}={value!r}' for name, value in self._flags.items())})"
-        return "\n".join([call, self._columns, *self.fitted.lines()]) if self._columns else call
+        return "\n".join([call, *self._described])
 
     def fit(
         self,
@@ -108,7 +110,7 @@ class Monitor:
     def _adopt(self, fitted: "Fitted", inputs: Inputs, flags: Mapping[str, Any]) -> None:
         """Where a fit had its own value for one of the monitor's flags, scoring goes by that one."""
         self.fitted, self.model, self._file = fitted, fitted.model, None
-        self._columns = inputs.source.describe() if inputs.source else ""
+        self._described = [inputs.source.describe(), *fitted.lines()] if inputs.source else []
         self._scoring = {name: flags[name] for name in self._flags.keys() - _CHOOSE_COLUMNS - _CHOOSE_ROWS}
 
     def score(self, data: Any, **flags: Any) -> Result:
@@ -155,10 +157,18 @@ class Monitor:
             raise InputError("this Monitor has no model yet: call fit, or Monitor.load")
 
     def save(self, path: PathName) -> None:
-        """Write a model file, which the commands and `gpu_iforest.load` open too."""
+        """Write a model file, which the commands and `gpu_iforest.load` open too.
+
+        It keeps the monitor's `threshold`, `limit`, `where`, `settle` and `missing`, but not its `mute`.
+        """
         self._require_model()
         check_model_path(os.fspath(path), [], "path")
-        self.model.save(path)
+        options, reading = ScoreOptions.of(self._scoring), ReadOptions.of(self._scoring)
+        scorer = Scorer(self.model, reading, threshold=options.threshold)
+        kept, limits = scorer.schema.fill(reading), list(filter(None, options.limit or self.model.limits))
+        where = tuple(filter(None, kept.where))
+        schema = replace(scorer.schema, where=where, settle=kept.settle or None, missing=kept.missing)
+        replace(scorer.model, reading={"schema": schema.to_dict()}, limits=limits).save(path)
         self._file = os.fspath(path)
 
     @classmethod
@@ -169,6 +179,7 @@ class Monitor:
         """
         monitor = cls(**flags)
         monitor.model, monitor._file, monitor._scoring = Model.load(path), os.fspath(path), flags
+        monitor._described = [f"Using: {listing(schema_of(monitor.model).sensors)}."]
         return monitor
 
 
@@ -191,11 +202,14 @@ def _tables(data: Any, reading: ReadOptions, schema: Schema | None = None) -> tu
 
 
 def _wanted_levels(frame: Any, reading: ReadOptions, schema: Schema | None) -> tuple[str, ...]:
-    """Numbers in a pandas index are no sensors, but they may be the group or the clock."""
-    known = (schema.by, schema.time, *schema.left_out) if schema else ()
-    names = Names(",".join(filter(None, (reading.by, reading.time, *known))).split(","))
-    levels = frame.index.names if hasattr(frame, "iloc") else ()
-    return tuple(name for name in map(str, levels) if names.get(name) or "time" in fold(name))
+    """Numbers in a pandas index are left out, unless they are the clock, or a flag or the model uses them."""
+    flags = schema.fill(reading) if schema else reading
+    used = [flags.by, flags.time, flags.label, flags.pivot, *flags.columns, *flags.include, *flags.context]
+    used += [Condition.of(text).column for text in flags.where if text]
+    used += [schema.time, *schema.sensors, *schema.left_out] if schema else []
+    names = Names(",".join(filter(None, used)).split(","))
+    levels = map(str, frame.index.names if hasattr(frame, "iloc") else ())
+    return tuple(name for name in levels if names.get(name) or words(name) & TIME_WORDS)
 
 
 def _checked(flags: dict[str, Any]) -> dict[str, Any]:

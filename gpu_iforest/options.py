@@ -46,6 +46,8 @@ class Flag(NamedTuple):
         """A value from Python, as the command line would have given it."""
         if hasattr(value, "columns"):  # Going through a frame would give its columns.
             raise InputError(f"{name} takes no frame: write it to a file, and name that")
+        if isinstance(value, Mapping):  # And this would give its keys.
+            raise InputError(f"{name} takes a value or a list, and no dict")
         several = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         if self.default == ():
             return tuple(_written(item) for item in several if item is not None)

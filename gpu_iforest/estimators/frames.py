@@ -1,5 +1,6 @@
 """pandas, polars and Arrow tables as rows of floats, converted only as they are asked for."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ def index_clocks(X: Any, left_out: Mapping[str, str]) -> Iterator[np.ndarray]:
     """A pandas index's times: datetime64 or timedelta64, unless a loaded model knows a level as its time."""
     for level in map(X.index.get_level_values, range(X.index.nlevels)):
         level = level.to_timestamp() if hasattr(level, "to_timestamp") else level
+        if level.dtype.kind == "O" and len(level) and re.match(r"\d{4}-\d\d-\d\d", str(level[0])):
+            level = sys.modules["pandas"].to_datetime(level, "coerce", utc=True, format="ISO8601")
         if (typed := level.dtype.kind in "Mm") or left_out.get(level.name) == "time":
             yield level.to_numpy(f"{level.dtype.kind}8[us]" if typed else None)
 

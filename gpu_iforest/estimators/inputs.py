@@ -1,7 +1,7 @@
 """From what users pass to the rows and weights that detectors take, with no needless copy."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -26,10 +26,12 @@ class Reader(BaseEstimator):
 
     _coding    the schema, if states, steps, context, codes for missing or a --where change the readings
     _left_out  why each other column of a loaded model's reference is no sensor
+    _labels    the columns of a fit's frame, where their names are not text
     """
 
     _coding: "Schema | None" = None
     _left_out: Mapping[str, str] = frames.NONE_LEFT_OUT
+    _labels: Sequence[str] = ()
 
     @property
     def _states(self) -> States:
@@ -75,7 +77,7 @@ class Reader(BaseEstimator):
     def _rows(self, X: Any, reset: bool = False) -> Any:
         """A numeric 2-D NumPy, CuPy or CSR array, or `Rows`. `reset` sets the expected columns."""
         if reset:
-            self._coding, self._left_out = None, {}
+            self._coding, self._left_out, self._labels = None, {}, ()
         if reset or (rows := self._plain(X)) is None:
             rows = self._checked(X, reset)
         if (schema := self._coding) is None:
@@ -127,6 +129,8 @@ class Reader(BaseEstimator):
     def _checked(self, X: Any, reset: bool) -> Any:
         if lazy.is_lazy(X):
             return lazy.lazy_rows(self._checked_lazy(X, reset), self._states)
+        if frames.is_pandas(X) and not all(isinstance(name, str) for name in X.columns):
+            X = self._labelled(X, reset)
         if (frame := frames.as_frame(X)) is not None:
             frame = frames.sensors_of(frame, self._left_out)
             _require_rows(frame.shape)
@@ -148,6 +152,17 @@ class Reader(BaseEstimator):
         rows = sparse.csr_array(rows, copy=not rows.has_canonical_format)
         rows.sum_duplicates()
         return rows
+
+    def _labelled(self, X: Any, reset: bool) -> Any:
+        """scikit-learn checks only names that are text. Tag numbers must keep their order too."""
+        labels = list(map(str, X.columns))
+        if reset:
+            self._labels = labels
+        elif {*labels} & {*getattr(self, "feature_names_in_", ())}:
+            return X.set_axis(labels, axis=1)
+        elif labels != self._labels and sorted(labels) == sorted(self._labels):
+            raise InputError(f"the columns must be in the order that they had in fit: {self._labels[:12]}")
+        return X
 
     def _checked_lazy(self, X: Any, reset: bool = False) -> Any:
         """A Dask collection, with whole rows in each block. What can be checked without computing is."""

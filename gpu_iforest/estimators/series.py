@@ -172,7 +172,7 @@ class StreamingIsolationForest(BaseForest):
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Learn from the next rows of the stream. `y` is ignored."""
-        stream, rows = self._next(X)
+        stream, rows, _ = self._next(X)
         with tensors.reading(X, rows):
             stream.learn(rows, self.backend, self._threads())
         self._follow(stream.current(self.backend, self._threads()))
@@ -184,16 +184,20 @@ class StreamingIsolationForest(BaseForest):
         Returns NumPy arrays of (rows,) anomaly scores and boolean alerts. Without an earlier `fit`,
         the first 512 rows (or third of a window) only teach: they score NaN and are no alerts.
         """
-        stream, rows = self._next(X)
+        stream, rows, order = self._next(X)
         with tensors.reading(X, rows):
-            results = stream.score_and_learn(rows, self.backend, self._threads())
+            scores, alerts = stream.score_and_learn(rows, self.backend, self._threads())
         if stream.detector is not None:
             self._follow(stream.detector)
-        return results
+        return scores[order], alerts[order]
 
-    def _next(self, X: Any) -> tuple[Stream, Any]:
-        """The stream, started or resumed if need be, and the rows of X."""
-        stream, fitted = getattr(self, "_stream", None), hasattr(self, "model_")
+    def _next(self, X: Any) -> tuple[Stream, Any, slice]:
+        """The stream, started or resumed if need be; the rows of X in time order; and that order."""
+        stream, fitted, order = getattr(self, "_stream", None), hasattr(self, "model_"), slice(None)
+        if clocks := self._clocks(X):
+            from gpu_iforest.estimators.timed import order_by
+
+            X = X[order := order_by(clocks)]
         rows = self._rows(X, reset=stream is None and not fitted)
         if stream is None and fitted:
             if self.detector_.context:
@@ -205,7 +209,7 @@ class StreamingIsolationForest(BaseForest):
         if stream.detector is not None:
             stream.detector = stream.detector.with_threshold(self.threshold_)
         self._stream: Stream | None = stream
-        return stream, rows
+        return stream, rows, order
 
     def _follow(self, detector: StreamingDetector) -> None:
         """Score with `detector` from now on."""

@@ -25,6 +25,7 @@ from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.columns.labels import Labels
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.reader import warn
 from gpu_iforest.tables.timing import AS_GIVEN, GLANCE, Pace, gaps, steps_of, time_order
 from gpu_iforest.tasks.fit.stretches import StretchSample
 
@@ -43,6 +44,8 @@ def prepared(rows: Any, schema: Schema, context: Context | None) -> Any:
             if (name := Names(schema.sensors).get(each.column)) and name not in schema.states:
                 failed |= ~each.met_by_readings(rows[:, schema.sensors.index(name)])
                 rows[failed] = np.nan
+            else:
+                _warn_of_unchecked(each.column)
     if not (schema.steps or schema.context):
         return rows
     rows = np.asarray(dense(rows), np.result_type(rows.dtype, np.float32))
@@ -56,12 +59,18 @@ def prepared(rows: Any, schema: Schema, context: Context | None) -> Any:
     )
 
 
+def _warn_of_unchecked(column: str) -> None:
+    """The caller may have left those rows out already, so this is no error."""
+    warn(f"the model leaves out rows by {column!r}, but here all are scored: pass a frame with that column")
+
+
 def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
-    """A condition of the model's --where is passed over if the frame lacks its column."""
     model: Model = estimator._current_model()
     schema, timed = schema_of(model), bool(estimator._clocks(X))
     table = as_table(X, tuple(schema.left_out))[0]
     where = tuple(text for text in schema.where if Names(table.column_names).get(Condition.of(text).column))
+    for text in sorted({*schema.where} - {*where}):
+        _warn_of_unchecked(Condition.of(text).column)
     settle = schema.settle if where and timed else None
     schema = replace(schema, where=where, settle=settle, pivot=None, every=None)
     references = model.references if timed else [replace(model.references[0], pace=None)]
@@ -72,8 +81,14 @@ def _job(estimator: Any, X: Any) -> tuple[Scorer, Inputs]:
 
 def _ordered(times: np.ndarray) -> tuple[slice, np.ndarray]:
     """The `time_order` of rows with these times, and then their times in that order, in microseconds."""
-    order = time_order([times[:GLANCE], times])
-    return order, np.asarray(times[order], f"{times.dtype.kind}8[us]").view(np.int64)
+    ticks = np.asarray(times, f"{times.dtype.kind}8[us]").view(np.int64)
+    order = time_order(map(steps_of, (ticks[:GLANCE], ticks)))
+    return order, ticks[order]
+
+
+def order_by(clocks: list[np.ndarray]) -> slice:
+    """The `time_order` of a frame's rows."""
+    return next((_ordered(each)[0] for each in clocks if each.dtype.kind in "Mm"), AS_GIVEN)
 
 
 def over_series(estimator: Any, X: Any, clocks: list[np.ndarray], compute: Compute) -> np.ndarray:

@@ -107,6 +107,11 @@ class Record:
     def contents(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
+    @cached_property
+    def digest(self) -> str:
+        """The checksum that its file has, which tells it from any other record."""
+        return _digest(*_laid_out(self))
+
     def require(self, holds: object, rule: str) -> None:
         if not holds:
             raise ModelFileError(f"invalid {type(self).__name__}: {rule}")
@@ -137,9 +142,7 @@ class Record:
 
 def write_record(record: Record, path: str | os.PathLike[str]) -> None:
     """Save a record. The file appears whole or not at all, and the same record gives the same bytes."""
-    arrays: list[np.ndarray] = []
-    content = _encoded(record, arrays)
-    parts = [part for array in arrays for part in _stored(array)]
+    content, parts = _laid_out(record)
     metadata = {"format": FORMAT, "version": VERSION, "sha256": _digest(content, parts), "content": content}
     members = {"metadata": [np.frombuffer(json.dumps(metadata).encode(), np.uint8)], "arrays": parts}
     with replacing(Path(path)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
@@ -190,7 +193,9 @@ def _unpacked(archive: zipfile.ZipFile) -> Any:
     stored = _member(archive, "arrays")
     if version < 1 or len(archive.namelist()) != 2 or metadata["sha256"] != _digest(content, [stored]):
         raise ModelFileError("it was altered or damaged after it was saved: its checksum does not match")
-    return _Decoder(stored).decoded(content)
+    if isinstance(record := _Decoder(stored).decoded(content), Record):
+        vars(record)["digest"] = metadata["sha256"]  # which spares working it out again
+    return record
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -205,6 +210,13 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
             raise ModelFileError(f"it is damaged: {member.filename} is not the bytes that it claims")
         stream.seek(0)
         return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _laid_out(record: Record) -> tuple[Any, list[np.ndarray]]:
+    """Its content as JSON, and the bytes of its arrays."""
+    arrays: list[np.ndarray] = []
+    content = _encoded(record, arrays)
+    return content, [part for array in arrays for part in _stored(array)]
 
 
 def _stored(array: np.ndarray) -> Iterator[np.ndarray]:

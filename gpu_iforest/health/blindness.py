@@ -328,6 +328,7 @@ class Sight:
                 reached = int(self.clocks[group]) if self.clocks[group] != NO_TIME else until
                 opened, end = min(opened, reached), reached if lasts else min(until, reached)
                 sensor, trouble = self._channels[channel]
+                since = min(since, until)  # The clock may have run back.
                 yield Blind(self._groups[group], sensor, trouble, since, opened, end, lasts, reading)
         for end in ("start", "end"):
             self.spells[end] -= self._passed[self.spells["group"]]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -58,19 +58,21 @@ def is_stream(path: str) -> bool:
     return path == STANDARD_STREAM or not Path(path).is_file()
 
 
-def expand_inputs(inputs: Iterable[PathName], results: str | None = None) -> tuple[list[str], list[str]]:
+def expand_inputs(
+    inputs: Iterable[PathName], results: str | None = None, frames: Container[str] = ()
+) -> tuple[list[str], list[str]]:
     """The files to read, each once; and the other files in their folders, unless those are hidden.
 
     A folder stands for the tables anywhere in it, in natural order, but for those already written to the
-    output folder `results`.
+    output folder `results`. The names of `frames` are passed on.
     """
     found: dict[str, str] = {}
     others: dict[str, str] = {}
     for given in (os.fspath(each) for each in inputs):
-        folder, tables = Path(given), [given]
-        if given != STANDARD_STREAM and not folder.exists():
+        folder, tables, is_path = Path(given), [given], given != STANDARD_STREAM and given not in frames
+        if is_path and not folder.exists():
             raise InputError(f"{given}: no such file or folder")
-        if given != STANDARD_STREAM and folder.is_dir():
+        if is_path and folder.is_dir():
             files = {path: _is_table(folder, path) for path in sorted(_files_in(folder), key=_natural)}
             others |= {os.path.realpath(path): str(path) for path in files if not files[path]}
             tables = [str(path) for path in files if files[path] and not _is_result(results, folder, path)]
@@ -135,9 +137,10 @@ class Inputs(ExitStack):
         data = list(data)
         tables = [each for each in data if isinstance(each, pa.Table)]
         self.frames = {f"frame {n}" if tables[1:] else FRAME_NAME: each for n, each in enumerate(tables, 1)}
-        paths = (each for each in data if not isinstance(each, pa.Table))
-        self.paths, self.passed_over = expand_inputs(paths, results)
-        self.given = [*self.frames, *self.paths]
+        names = iter(self.frames)
+        named = (next(names) if isinstance(each, pa.Table) else each for each in data)
+        self.given, self.passed_over = expand_inputs(named, results, self.frames)
+        self.paths = [name for name in self.given if name not in self.frames]
         self.names = list(self.given)
         if not self.given:
             raise InputError("there is no input to read")

@@ -112,7 +112,7 @@ def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.
 _WHOLE = re.compile(r"(-?\d+)[.,]0+")
 
 
-def _group_name(name: str) -> str:
+def group_name(name: str) -> str:
     """Tools write machine 7 as 7.0 in a column with gaps, and true as True or TRUE."""
     if name[-1:] == "0" and (whole := _WHOLE.fullmatch(name)):
         return whole[1]
@@ -126,7 +126,7 @@ def group_codes(table: pa.Table, columns: Sequence[str]) -> tuple[np.ndarray, li
     """
     indices, written = codes(table[columns[0]])
     if len(columns) == 1:
-        return indices, [_group_name(name) for name in written]
+        return indices, [group_name(name) for name in written]
     parts = [[name] for name in written]
     for column in columns[1:]:
         more, written = codes(table[column])
@@ -139,4 +139,4 @@ def group_codes(table: pa.Table, columns: Sequence[str]) -> tuple[np.ndarray, li
 
 def _escaped(name: str) -> str:
     """Keeps a/b and c apart from a and b/c."""
-    return re.sub(r"[/\\]", r"\\\g<0>", _group_name(name))
+    return re.sub(r"[/\\]", r"\\\g<0>", group_name(name))

@@ -13,7 +13,7 @@ from gpu_iforest.features.steps import Steps
 from gpu_iforest.options import ReadOptions as ReadOptions
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.names import Names, placeholder_name
+from gpu_iforest.tables.names import Names, group_name, placeholder_name
 
 TIME_OF_WEEK = "hour of the week"
 """The last sensor of a model that has the clock as its context."""
@@ -66,6 +66,8 @@ class Schema:
     """For a later file that has no byte-order mark and is not UTF-8."""
     step: float | None = None
     """The usual seconds from one time to the next, which show whether a later file counts in days."""
+    zone: str | None = None
+    """That of the reference's clock, if it had a name. A context's time of day is read on that clock."""
 
     @cached_property
     def sensors(self) -> tuple[str, ...]:
@@ -170,7 +172,7 @@ def muted_places(options: ReadOptions, schema: Schema | None) -> dict[str, list[
     for each in options.mute:
         everywhere = "@" not in each or not schema.by or sensors.get(each)
         wanted, group = (each, "") if everywhere else each.rsplit("@", 1)
-        named[group.strip()] += sensors.find_all([wanted], "--mute")
+        named[group_name(group.strip())] += sensors.find_all([wanted], "--mute")
     for group, muted in named.items():
         if {*muted, *named.get("", ()), *schema.context} == {*schema.sensors}:
             raise InputError("--mute leaves no sensor to watch")

@@ -13,6 +13,7 @@ import pyarrow as pa
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import hour_of_week
 from gpu_iforest.tables.cells.arrays import texts, to_arrow
+from gpu_iforest.tables.cells.times import Times
 from gpu_iforest.tables.columnar import ArrowReader, NpyReader, ParquetReader, TableReader
 from gpu_iforest.tables.columns.roles import Role
 from gpu_iforest.tables.columns.selection import guessed_sensors, infer
@@ -105,7 +106,7 @@ class Source:
         numbers = self._reader.numbers if schema else sample.numbers
         self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
         self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
-        self.order = order_of(sample, self.clock)
+        self.order = order_of(sample, self.clock, self.by_columns)
         self.row_group_rows = list(self._reader.group_rows) if self.order == AS_GIVEN else []
         self.time_columns = self.clock.columns if self.clock else ()
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
@@ -163,7 +164,7 @@ class Source:
                 indices, written = state_cells(batch.table, self._sensors[place], self.options.missing)
                 sensors[:, place] = states.numbers(place, written)[indices]
             if self.schema.clock_place is not None and times and times.dated:
-                sensors[:, self.schema.clock_place] = hour_of_week(times.local)
+                sensors[:, self.schema.clock_place] = hour_of_week(self._on_reference_clock(times))
             batch.features = states.widened(sensors)
         if self._muted:
             np.copyto(batch.features, np.nan, where=self._muted_cells(batch.table))
@@ -180,6 +181,11 @@ class Source:
             batch.parsed_times = replace(times, doubt=f"{self.name}: {times.doubt}")
         inside = self._period.holds(batch.table, times) if self._period else None
         return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
+
+    def _on_reference_clock(self, times: Times) -> np.ndarray:
+        """A reference that seems to be in UTC may be London's winter, so offsets then keep their clock."""
+        zone, is_named = self.schema.zone, self.clock and self.clock.zone
+        return times.in_zone(zone) if zone and (is_named or zone != "UTC") else times.local
 
     def _muted_cells(self, table: pa.Table) -> np.ndarray:
         """(rows or 1, features) bool: what --mute names. No row has a reading there."""

@@ -7,14 +7,16 @@ was, or is later by over 1.5 times the 99th percentile of the reference's steps.
 clock, the 16 rows before show the usual step.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gpu_iforest.pieces import Spool
 from gpu_iforest.tables.cells.times import Clock
+from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.reader import Batch, Sample
 from gpu_iforest.ticks import HOUR, MINUTE, NO_TIME
 
@@ -28,18 +30,24 @@ DROPOUT_ROWS, DROPOUT_TIME = 60, 6 * HOUR
 
 
 def time_order(openings: Iterable[np.ndarray]) -> slice:
-    """What puts rows oldest first, from ever longer `openings` of their times: the first may all be equal."""
-    for times in openings:
-        falls, rises = np.count_nonzero(times[1:] < times[:-1]), np.count_nonzero(times[1:] > times[:-1])
+    """What puts rows oldest first, from the `steps_of` ever longer `openings`: the first may all be 0."""
+    for steps in openings:
+        falls, rises = np.count_nonzero((steps < 0) & (steps != NO_TIME)), np.count_nonzero(steps > 0)
         if falls + rises > 11 or (rises > 1 and not falls):
             break
     return TURNED if falls > 10 * rises else AS_GIVEN
 
 
-def order_of(sample: Sample, clock: Clock | None) -> slice:
-    """The `time_order` of an input."""
+def order_of(sample: Sample, clock: Clock | None, by: Sequence[str]) -> slice:
+    """The `time_order` of an input. In a fleet, only the steps between one machine's rows count."""
+
+    def steps(clock: Clock, table: pa.Table) -> np.ndarray:
+        groups = group_codes(table, by)[0] if by else np.zeros(len(table), np.int8)
+        rows = np.argsort(groups, kind="stable")
+        return steps_of(clock.times(table).ticks[rows])[1:][np.diff(groups[rows]) == 0]
+
     openings = (sample.head[:rows] if rows else sample.table for rows in (GLANCE, len(sample.head), None))
-    return time_order(clock.times(each).instants for each in openings) if clock else AS_GIVEN
+    return time_order(steps(clock, each) for each in openings) if clock else AS_GIVEN
 
 
 def oldest_first(batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -83,6 +83,13 @@ class Times:
         """`instants` as int64 microseconds, of which NaT is the lowest."""
         return self.instants.view(np.int64)
 
+    def in_zone(self, zone: str) -> np.ndarray:
+        """As the clocks of a zone show them, if they have one of their own."""
+        if self.utc is None:
+            return self.local
+        instants = to_arrow(self.utc, np.isnat(self.utc))
+        return stamps(pc.local_timestamp(instants.cast(pa.timestamp("us", zone))))
+
     def doubt_at(self, rows: np.ndarray) -> str | None:
         """The `doubt`, after the number of its row."""
         return self.doubt if self.doubted is None else f"row {rows[self.doubted]}, {self.doubt}"
@@ -112,6 +119,8 @@ class Clock:
     from_year: bool = False
     packed: int = 0
     """The digits of the last column, if it holds times of day such as 2359."""
+    stored: pa.DataType | None = None
+    """The type of its times, where they are timestamps and not written out."""
     unread: str | None = None
     """Set where rows share a bare date: the column that seems to hold their time of day, or else ""."""
 
@@ -119,6 +128,12 @@ class Clock:
     def order(self) -> str | None:
         """dmy, mdy or ymd, once it is settled."""
         return self.orders[0] if len(self.orders) == 1 else None
+
+    @property
+    def zone(self) -> str | None:
+        """Such as Europe/Berlin or UTC. An offset names none, as it changes with the season."""
+        zone = getattr(self.stored, "tz", None)
+        return zone if zone and zone[0].isalpha() else None
 
     @property
     def has_pattern(self) -> bool:
@@ -132,6 +147,9 @@ class Clock:
         """Each row's time as the input has it. Several columns are joined, parts as in 2024-01-31 22:00."""
         if len(self.columns) == 1:
             return flat(table[self.columns[0]])
+        date, last = (flat(table[self.columns[at]]) for at in (0, -1))
+        if len(self.columns) == 2 and pa.types.is_temporal(date.type) and pa.types.is_duration(last.type):
+            return pc.add(date if pa.types.is_timestamp(date.type) else date.cast(pa.timestamp("s")), last)
         first, *others = (self.numbers.present(as_text(table[name])) for name in self.columns)
         if self.packed:
             digits = pc.ascii_lpad(_whole(others[-1]), self.packed, "0")
@@ -145,6 +163,8 @@ class Clock:
 
     def settled_by(self, column: pa.Array) -> "Clock":
         """This clock with the form that most of the first cells have."""
+        if pa.types.is_timestamp(column.type):
+            return replace(self, stored=column.type)
         if self.has_pattern or not (is_numeric(column.type) or column.type == pa.string()):
             return self
         first = first_cells(column)

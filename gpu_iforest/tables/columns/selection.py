@@ -106,7 +106,7 @@ class Survey:
         """Only the rows of the period show a trend, if the sample has enough of them."""
         table = self.sample.table
         groups = group_codes(table, self.by_columns)[0] if self.by_columns else np.zeros(len(table), np.int8)
-        rows = np.argsort(groups, kind="stable")[order_of(self.sample, self.clock)]
+        rows = np.argsort(groups, kind="stable")[order_of(self.sample, self.clock, self.by_columns)]
         with suppress(InputError):
             if self._period and (inside := self._period.holds(table)).sum() >= _PERIOD_ROWS:
                 rows = rows[inside[rows]]
@@ -179,6 +179,7 @@ def infer(sample: Sample, options: ReadOptions, given: dict[str, Role], others: 
         time=options.time or parts,
         date_order=options.date_order or (clock.order if clock else None),
         step=_usual_step(sample, clock) if clock and clock.columns[0] not in sensors else None,
+        zone=clock.zone if clock and timed else None,
         units=tuple(units.get(name, "") for name in sensors) if units else (),
         left_out={name: str(role) for name, role in roles.items() if role is not Role.FEATURE},
         states=states,

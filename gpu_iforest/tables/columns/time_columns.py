@@ -32,7 +32,7 @@ from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Sample
 
 _DATE_WORDS = {"date", "datum", "datetime"}
-_TIME_WORDS = _DATE_WORDS | {"time", "timestamp", "zeit", "ts", "elapsed", "epoch", "unix", "unixtime", "utc"}
+TIME_WORDS = _DATE_WORDS | {"time", "timestamp", "zeit", "ts", "elapsed", "epoch", "unix", "unixtime", "utc"}
 _SECOND_WORDS = {"s", "sec", "secs", "seconds", "ms", "millis", "elapsed"}
 _COUNTED_ROWS = 5000
 _SHEET_DAYS = (30_000, 60_000)  # a spreadsheet's numbers for 1982 and 2064
@@ -159,7 +159,7 @@ def _spelling(sample: Sample, name: str) -> set[str]:
     fitting = [{way for way, spelt in _SPELLINGS.items() if spelt.fullmatch(cell)} for cell in cells]
     if 2 * sum(map(bool, fitting)) <= len(cells):
         return set()
-    is_bare = all(map(str.isdigit, cells)) and not words(name) & _TIME_WORDS
+    is_bare = all(map(str.isdigit, cells)) and not words(name) & TIME_WORDS
     if is_bare and not runs_one_way(sample.values(name), 0.1, 0):
         return set()  # Any sensor may read 20240131.
     # A spreadsheet writes midnight as a bare date.
@@ -171,8 +171,8 @@ def _evidence(sample: Sample, name: str) -> _Evidence:
     if not len(values := values[np.isfinite(values)]):
         return _Evidence.NONE
     said = words(name) if sample.named else set()
-    is_named, unix, one_way = bool(said & _TIME_WORDS), is_unix(values), runs_one_way(values)
-    only_time = is_named and said - {name.casefold()} <= _TIME_WORDS | _SECOND_WORDS
+    is_named, unix, one_way = bool(said & TIME_WORDS), is_unix(values), runs_one_way(values)
+    only_time = is_named and said - {name.casefold()} <= TIME_WORDS | _SECOND_WORDS
     if (unix and is_named) or (only_time and (one_way or runs_one_way(sample.values(name), 1 / 3))):
         return _Evidence.SURE
     if not one_way:  # TS is also a measure of solids.

@@ -45,8 +45,8 @@ class Receipts:
         self._numbers: dict[str, list[int]] = defaultdict(list)
         self._seen: dict[str, Spool] = defaultdict(Spool)
         self._stamps: dict[str, list[Any]] = {}
-        files = map(Path, (str(job.model_file), *inputs.options.skip_periods))
-        sums = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        periods = map(Path, inputs.options.skip_periods)
+        sums = [job.model.digest, *(hashlib.sha256(file.read_bytes()).hexdigest() for file in periods)]
         asked = [value for name, value in vars(options).items() if name not in _UNIMPORTANT]
         key = hashlib.sha256(ascii((__version__, sums, inputs.options, asked, job.watch.shape)).encode())
         for number, place in job.places.items():

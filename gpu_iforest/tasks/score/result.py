@@ -1,5 +1,6 @@
 """What a scoring job gives back: its summary, for people and as JSON, and its tables as frames."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from html import escape
@@ -18,7 +19,7 @@ from gpu_iforest.options import ScoreOptions
 from gpu_iforest.pipeline.inputs import bad_cell_lines
 from gpu_iforest.pipeline.readings import LEFT_OUT_BY
 from gpu_iforest.tables import texts, to_arrow, to_numpy
-from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.names import group_name, listing
 from gpu_iforest.tables.options import column_facts, muted_places
 from gpu_iforest.tables.writers import joined
 from gpu_iforest.tasks.score.steps import ALERT, FILE, ROW
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from gpu_iforest.tasks.score.run import Job
 
 _OF_EVENTS = ("backend", "threshold", "explain", "min_run", "merge_gap", "limit", "remind")
+_TIMES = ("start_time", "end_time", "peak_time")
 SHOWN = 10  # of the findings that don't page
 _GAPS = {
     "unseen_rows": "Not scored: {} of groups unseen in training: {}.",
@@ -234,7 +236,12 @@ class Result:
     @cached_property
     def events(self) -> Any:
         """As `--events` writes them. Those that a state holds open are in `summary.open_events`."""
-        return self._frame(*self._detailed.tables("events"))
+        table, source = pa.concat_tables(self._detailed.tables("events")), self._job.inputs.source
+        if kind := source and source.clock and source.clock.stored:  # Timestamps come back as timestamps.
+            with suppress(pa.ArrowInvalid):  # Another input had text.
+                typed = [field.with_type(kind) if field.name in _TIMES else field for field in table.schema]
+                table = table.cast(pa.schema(typed))
+        return self._frame(table)
 
     @cached_property
     def incidents(self) -> Any:
@@ -255,7 +262,7 @@ class Result:
         extras.require_report()
         from gpu_iforest.report.page import sensor_plot
 
-        return sensor_plot(self._job, str(sensor), None if group is None else str(group), ax)
+        return sensor_plot(self._job, str(sensor), None if group is None else group_name(str(group)), ax)
 
     def to_html(self) -> str:
         """The page that `--report` writes."""

@@ -157,7 +157,7 @@ class Job:
         """Whether the job leaves receipts. It must go from files to a folder or, with --resume, to a file."""
         inputs, options = self.inputs, self.options
         piped = paths.is_device(options.output) or any(map(inputs.is_stream, inputs.names))
-        files = bool(self.model_file) and not (inputs.frames or piped or self.state)
+        files = not (self.fitted or inputs.frames or piped or self.state)
         return files and (options.resume or not self.shared)
 
     def _steps(self, receipts: Receipts | None) -> Generator[Step, None, None]:
