@@ -181,7 +181,7 @@ def explain(model: str, inputs: tuple[str, ...], row: int, **flags: Any) -> None
 @declared("samples", "contamination", "seed", "backend")
 @option("--only-anomalies", None, "Write only alerts.")
 @options.printing
-@all_of(ReadOptions, but=("context", "steer", "sheet", "by", "pivot", "every", "since", "until"))
+@all_of(ReadOptions, but=("context", "steer", "sheet", "by", "pivot", "every", "since", "until", "last"))
 def stream(**flags: Any) -> None:
     """Score a live feed, and keep learning from it.
 

@@ -22,6 +22,7 @@ from gpu_iforest.tables import Schema
 from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
 from gpu_iforest.tables.conditions import Condition
 from gpu_iforest.tables.names import Names, fold
+from gpu_iforest.tables.reader import warn
 
 OPSETS = {"": 18, "ai.onnx.ml": 3}
 IR_VERSION = 8
@@ -63,6 +64,8 @@ def _blanked(readings: Any, schema: Schema) -> Any:
             sides = each.met_by_readings(np.array([-np.inf, cut, np.inf], number))
             met = [test(values, cut) for test in compress((np.less, np.equal, np.greater), sides)]
             readings = np.where(reduce(np.bitwise_or, met), readings, np.nan)
+        else:
+            warn(f"the model leaves out rows by {each.column!r}, which is no sensor: leave them out yourself")
     return readings
 
 

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -21,11 +22,12 @@ from gpu_iforest.tables import (
     Source,
     open_source,
 )
+from gpu_iforest.tables.cells.dates import ORDERS
 from gpu_iforest.tables.formats import PARTITION, TABLE_ENDS, FileKind, file_kind, is_table_name
-from gpu_iforest.tables.names import listing
+from gpu_iforest.tables.names import group_codes, listing
 from gpu_iforest.tables.source import FRAME_NAME
 from gpu_iforest.tables.text.records import Growing
-from gpu_iforest.ticks import NO_TIME
+from gpu_iforest.ticks import DAY, NO_TIME
 from gpu_iforest.wording import counted
 
 PathName = str | os.PathLike[str]
@@ -152,6 +154,10 @@ class Inputs(ExitStack):
         """Where an input is, if not at the path that names it."""
         self.faults: dict[str, str] = {}
         self.starts: dict[str, float] = {}
+        self.machines: dict[str, list[str]] = {}
+        """The groups at the start of each input that has been surveyed."""
+        self.doubt: str | None = None
+        """The first about a time that was read."""
         self.growing: dict[str, Growing] = {}
         self.unfinished: set[str] = set()
         self.source: Source | None = None
@@ -179,7 +185,7 @@ class Inputs(ExitStack):
         """
         if not self._are_several_files():
             return
-        room = HELD_BYTES
+        room, orders, doubt = HELD_BYTES, {*ORDERS}, None
         for name in [name for name in self.names if name not in self.starts]:
             try:
                 with closing(self.batches(name)) as batches:
@@ -191,10 +197,22 @@ class Inputs(ExitStack):
                 self.fail(name, error)
                 continue
             self.starts[name] = _start(first[0]) if first else np.inf
+            for batch in first[:1]:
+                if batch.source.by:
+                    self.machines[name] = group_codes(batch.table, batch.source.by_columns)[1]
+                if (times := batch.parsed_times) and times.dated and batch.source.clock:
+                    orders &= {*batch.source.clock.orders}
+                    doubt = doubt or (times.doubt if times.doubted is None else None)
             whole = not first or (len(first) == 1 and first[0].progress in (None, 1))
             if whole and (room := room - sum(each.features.nbytes + each.table.nbytes for each in first)) > 0:
                 self._held[name] = first
         self.names.sort(key=self.starts.__getitem__)
+        if doubt and len(orders) == 1:  # One input's 03/13 shows what another's 03/12 is.
+            self.starts.clear()
+            self.reread(replace(self.options, date_order=orders.pop()))
+            self.survey(strict)
+        elif doubt and len({start // DAY for start in self.starts.values() if start < np.inf}) > 1:
+            raise InputError(doubt)
 
     def fail(self, name: str, error: Exception) -> None:
         """Go on without a bad input."""

@@ -199,6 +199,7 @@ class Series:
     def piece(self, number: int, batch: Batch, first: bool = False) -> Readings:
         """The next batch in time, which may be the `first` of its input."""
         groups, clock, count = self._groups.of(batch), Clock.of(batch), len(batch)
+        self._inputs.doubt = self._inputs.doubt or (batch.parsed_times.doubt if batch.parsed_times else None)
         if batch.source.options.every:
             batch = self._holding(batch, groups)
         if clock is Clock.NONE and batch.source.options.settle:

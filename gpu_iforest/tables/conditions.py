@@ -3,7 +3,7 @@
 import operator
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import plain_state
-from gpu_iforest.tables.cells.arrays import Column, codes, flat, texts
-from gpu_iforest.tables.cells.numbers import TRUTHS, NumberFormat
+from gpu_iforest.tables.cells.arrays import Column, codes, flat, matches, texts
+from gpu_iforest.tables.cells.numbers import NUMBER, TRUTHS, UNIT, NumberFormat
 from gpu_iforest.tables.cells.times import DAYS, PLAIN_NUMBER, Clock, Times
-from gpu_iforest.tables.names import fold
+from gpu_iforest.tables.names import fold, group_name
 
 _COMPARISONS = {
     "<=": operator.le,
@@ -26,6 +26,7 @@ _COMPARISONS = {
     "<": operator.lt,
     ">": operator.gt,
 }
+_MATCHES = (operator.eq, operator.ne)
 _CONDITION = re.compile(
     rf"""\s*("[^"]+"|'[^']+'|[^<>=]+?)\s*({"|".join(_COMPARISONS)})\s*([^<>=\s][^<>=]*)"""
 )
@@ -51,7 +52,7 @@ class Condition:
                 "repeat the flag for each condition"
             )
         condition = cls(_unquoted(match[1]), match[2], _unquoted(match[3]), flag)
-        if condition.number is None and _COMPARISONS[condition.sign] not in (operator.eq, operator.ne):
+        if condition.number is None and _COMPARISONS[condition.sign] not in _MATCHES:
             raise InputError(f"{flag} {text!r}: {condition.sign} needs a number, such as 1200 or 0.5")
         return condition
 
@@ -75,13 +76,18 @@ class Condition:
             return self.met_by_readings(readings), readings
         indices, written = codes(column)
         if self.number is None:
-            met = np.array([_COMPARISONS[self.sign](fold(cell), fold(self.value)) for cell in written], bool)
+            met = _COMPARISONS[self.sign](np.array([*map(_word, written)], object), _word(self.value))
             if self.flag != "--where":
                 met &= ~np.isin([*map(plain_state, written)], ["", *numbers.missing])
             return met[indices], np.full(len(indices), np.nan)
-        numbers = numbers.settled_by([cells := texts(written)])
-        readings = numbers.sampled(cells, numbers.unit_of(cells))[indices]
-        return self.met_by_readings(readings), readings
+        numbers, unit = numbers.settled_by([cells := texts(written)]), numbers.units.get(self.column)
+        readings = numbers.sampled(cells, unit := unit or numbers.unit_of(cells) or "")
+        if _COMPARISONS[self.sign] not in _MATCHES:  # A word fails, but a number that is misread is an error.
+            unread = replace(numbers, grouped=True).parse(cells, unit)[1]
+            unread = unread[matches(cells, f"{NUMBER} ?({UNIT})?")[unread]]
+            if error := numbers.first_error(cells, unread, unit):
+                raise InputError(f"column {self.column!r}, which {self.flag} needs: {error[1]}")
+        return self.met_by_readings(readings[indices]), readings[indices]
 
 
 class Period:
@@ -120,6 +126,11 @@ class Period:
             compared = times.local if limit.utc is None else times.instants
             inside &= compared >= limit.instants if flag == "--since" else compared < limit.instants
         return inside
+
+
+def _word(cell: str) -> str:
+    """On, yes, true and 1 are one word, and so are their opposites."""
+    return TRUTHS.get(word := fold(group_name(cell)), word)
 
 
 def _unquoted(text: str) -> str:

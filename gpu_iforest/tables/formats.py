@@ -165,7 +165,7 @@ def errors_from(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        error.args = (f"{name}: {error}",)
+        error.args = (f"{name}: " + str(error).removeprefix(f"{name}: "),)
         raise error from None
     except MemoryError:
         raise

@@ -105,8 +105,8 @@ class Names:
 def state_cells(table: pa.Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """`codes` for a column of states. Only --missing words are gaps, as Offline may be a state."""
     indices, written = codes(table[name])
-    blank = {word.strip().casefold() for word in missing}
-    return indices, ["" if cell.casefold() in blank else cell for cell in written]
+    blank = {group_name(word.strip()).casefold() for word in missing}
+    return indices, ["" if group_name(cell).casefold() in blank else cell for cell in written]
 
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0+")

@@ -44,6 +44,8 @@ class Schema:
     time_format: str | None = None
     units: tuple[str, ...] = ()
     """What each feature's cells had after the number, such as "kW" or nothing; empty if none had a unit."""
+    other_units: Mapping[str, str] = field(default_factory=dict)
+    """Those of the columns that flags left out, in which --where and --limit read them."""
     steps: tuple[str, ...] = ()
     """The sensors that are meters, and are watched by their steps."""
     cycles: tuple[str, ...] = ()

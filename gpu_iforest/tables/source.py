@@ -104,7 +104,8 @@ class Source:
         conditions = map(Condition.of, filter(None, options.where))
         self._conditions = [replace(each, column=self._column_of(each, whose)) for each in conditions]
         numbers = self._reader.numbers if schema else sample.numbers
-        self._numbers = replace(numbers, units=sample.units(self._sensors, self.schema.units))
+        units = {names.get(name) or name: unit for name, unit in self.schema.other_units.items()}
+        self._numbers = replace(numbers, units=units | sample.units(self._sensors, self.schema.units))
         self.clock = find_clock(sample, wide, self.schema, {*self._sensors, *self.by_columns, self.label})
         self.order = order_of(sample, self.clock, self.by_columns)
         self.row_group_rows = list(self._reader.group_rows) if self.order == AS_GIVEN else []
@@ -223,7 +224,8 @@ class Source:
                 numbers, indices = np.unique(readings, return_inverse=True)
                 words = texts("" if np.isnan(number) else states.name(place, number) for number in numbers)
                 return condition.met_by(words.take(to_arrow(indices)), self._numbers)
-        return condition.met_by(batch.table[name], self._numbers)
+        with errors_from(self.name):
+            return replace(condition, column=name).met_by(batch.table[name], self._numbers)
 
 
 def given_roles(sample: Sample, options: ReadOptions, schema: Schema | None) -> dict[str, Role]:

@@ -213,7 +213,8 @@ class NumberFormat:
             factors = np.array([ratio(name or unit, unit) or np.nan for name in names])[places]
             # A number in another unit keeps it, and so is bad.
             values, bad = self.parse(pc.if_else(to_arrow(np.isnan(factors)), cells, numbers))
-            return to_arrow(to_numpy(values) * factors, mask(values.is_null())), bad
+            written = self.blank_sentinels(to_numpy(values), values.type)  # A code is one in any unit.
+            return to_arrow(written * factors, mask(values.is_null())), bad
         cells = _blanked(cells, mask(pc.is_in(cells, _gaps(self.missing))))
         with suppress(pa.ArrowInvalid):
             return self._cast(cells), np.empty(0, np.intp)

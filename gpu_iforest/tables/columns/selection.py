@@ -181,6 +181,7 @@ def infer(sample: Sample, options: ReadOptions, given: dict[str, Role], others: 
         step=_usual_step(sample, clock) if clock and clock.columns[0] not in sensors else None,
         zone=clock.zone if clock and timed else None,
         units=tuple(units.get(name, "") for name in sensors) if units else (),
+        other_units=sample.units([n for n, role in roles.items() if role in (Role.EXCLUDED, Role.UNUSED)]),
         left_out={name: str(role) for name, role in roles.items() if role is not Role.FEATURE},
         states=states,
         context=(*context, *timed),

@@ -1,6 +1,5 @@
 """Reading a reference: what a fit keeps of any number of rows."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -11,7 +10,7 @@ from gpu_iforest.arrays import spaced
 from gpu_iforest.detectors import METHODS, Settings
 from gpu_iforest.detectors.kinds.temporal import ENOUGH_ROWS, FEWEST_ROWS
 from gpu_iforest.detectors.pooling import stretch_rows
-from gpu_iforest.errors import DataWarning, InputError
+from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import explained_by_clock, hour_of_week
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.curves import fit_context
@@ -42,7 +41,7 @@ class TrainingRows:
     def __init__(self, inputs: Inputs, settings: Settings, healthy: bool) -> None:
         self.inputs, self.healthy, self._seed = inputs, healthy, settings.random_state
         self.groups = Groups([] if inputs.options.by else [""], learning=True)
-        self.rows, self.left_out, self.bad_cells, self._doubted = 0, 0, Counter[str](), False
+        self.rows, self.left_out, self.bad_cells = 0, 0, Counter[str]()
         self.habits, self.extremes = Habits(), dict[int, np.ndarray]()
         self.contexts = self._contexts() if inputs.options.context else {}
         self.labels, blocks = LabelReader.of(inputs.options), self._blocks("Reading")
@@ -112,9 +111,6 @@ class TrainingRows:
         self.rows, self.left_out = self.rows + len(readings), self.left_out + int(block.skipped.sum())
         for _, batch in readings.batches:
             self.bad_cells.update(batch.bad_cells)
-            if batch.parsed_times and batch.parsed_times.doubt and not self._doubted:
-                self._doubted = True
-                warnings.warn(batch.parsed_times.doubt, DataWarning, stacklevel=2)
 
     def _columns(self, block: Prepared, features: np.ndarray) -> np.ndarray:
         """A block's rows in a form that can be sampled without the rows before."""

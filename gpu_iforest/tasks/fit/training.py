@@ -144,10 +144,14 @@ def fit_inputs(
     if healthy:  # The logger may be writing one of them.
         inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
     read = _read(inputs, settings, healthy)
+    if inputs.doubt:
+        warnings.warn(inputs.doubt, DataWarning, 2)
     if cut := listing(sorted(inputs.unfinished), 5):
         warnings.warn(f"the last line of {cut} is cut short, and was not learnt", DataWarning, 2)
     for condition in conditions:
-        Names([*read.schema.sensors, *read.schema.left_out]).find(condition.column, "--limit")
+        name = Names([*read.schema.sensors, *read.schema.left_out]).find(condition.column, "--limit")
+        if name in read.schema.sensors and name not in read.schema.states:
+            condition.met_by_readings(np.empty(0))  # It refuses a word.
     if not read.sample.seen.any():
         period = " between --since and --until" if inputs.options.since or inputs.options.until else ""
         faulty = ", except those that --label calls anomalies" * bool(read.labels.counts["anomalies"])

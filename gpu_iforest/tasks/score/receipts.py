@@ -51,12 +51,16 @@ class Receipts:
         key = hashlib.sha256(ascii((__version__, sums, inputs.options, asked, job.watch.shape)).encode())
         for number, place in job.places.items():
             self._numbers[place].append(number)
-        starts = [inputs.starts.get(name, 0) for name in inputs.names]
+        sources: list[set[str]] = []  # Each input, and the one before of each of its machines: its past.
+        latest: dict[str | None, str] = {}
+        for name in inputs.names:
+            machines = [None, *inputs.machines.get(name, ())]
+            before = {latest[each] for each in machines if each in latest}
+            sources.append({name, *(each for each in before if inputs.starts[each] < inputs.starts[name])})
+            latest |= dict.fromkeys(machines, name)
         for place, numbers in self._numbers.items():
-            first = numbers[0]
-            if first and starts[first - 1] < starts[first]:  # The input before is its first rows' past.
-                first -= 1
-            self._stamps[place] = [key.hexdigest(), *map(file_stamp, inputs.names[first : numbers[-1] + 1])]
+            names = dict.fromkeys(name for number in numbers for name in sorted(sources[number]))
+            self._stamps[place] = [key.hexdigest(), *map(file_stamp, names)]
 
     def _heading(self, place: str) -> bytes:
         return _line([*self._stamps[place], file_stamp(place)[1:]])

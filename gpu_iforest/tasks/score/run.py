@@ -26,6 +26,7 @@ from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
+from gpu_iforest.tables.reader import warn
 from gpu_iforest.tasks import paths
 from gpu_iforest.tasks.score.receipts import Receipts
 from gpu_iforest.tasks.score.result import Summary
@@ -110,6 +111,8 @@ class Job:
         for fault in inputs.faults.values():
             inputs.progress.failed(fault)
         self.summary = Summary(self, time.perf_counter() - started)
+        if inputs.doubt and self.summary.findings:  # They may have the wrong dates.
+            warn(inputs.doubt)
         self._write_the_rest(idle)
         if state:
             state.commit(watch, inputs, self.summary)
