@@ -3,7 +3,7 @@ below the earlier rows that they depend on."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,16 +14,18 @@ from gpu_iforest.arrays import below, empty_rows, rows_at
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
 from gpu_iforest.pipeline.pace import BEAT, NO_TIME, Pace, gaps, steps_of
-from gpu_iforest.pipeline.readings import UNSEEN, Readings
+from gpu_iforest.pipeline.readings import MAX_GROUPS, UNSEEN, Readings
 
+LATE = MAX_GROUPS
 Past = dict[str, dict[int, np.ndarray]]
-"""All that later rows depend on, oldest row first, by kind and then by group.
+"""All that later rows depend on, oldest row first, by kind and then by group, plus LATE for its late rows.
 
 features, ticks, skipped  the latest rows as `Prepared` has them
 meters                    the meters' latest readings, then each row's elapsed time and whether it has a step
 values                    the last row as it was read
 held                      the same, for `Series`
 failed                    the time of the latest row that failed --where
+late                      whether the last row was late
 times, streak             the latest time that could be read, and the alerts in a row up to now
 """
 
@@ -202,12 +204,14 @@ class Preparer:
                 tails.clear()
         runs = Runs.of(readings.groups)
         values, ticks = runs.gathered(readings.values), runs.gathered(readings.ticks)
-        skipped = self._settled(runs, runs.gathered(readings.failed), ticks) | runs.gathered(readings.planned)
-        earlier = [len(self.past["ticks"].get(group, ())) for group in runs.groups.tolist()]
+        late = np.isin(runs.groups, list(readings.late))
+        keys = replace(runs, groups=runs.groups + LATE * late)
+        skipped = self._settled(keys, runs.gathered(readings.failed), ticks) | runs.gathered(readings.planned)
+        earlier = [len(self.past["ticks"].get(key, ())) for key in keys.groups.tolist()]
         extended = Runs(None, runs.groups, runs.bounds + np.cumsum([0, *earlier]))
-        apart = steps_of(self._extended("ticks", runs, extended, ticks))
+        apart = steps_of(self._extended("ticks", keys, extended, ticks))
         apart[extended.bounds[:-1]] = NO_TIME
-        all_skipped, fresh = self._extended("skipped", runs, extended, skipped), np.empty(len(apart), bool)
+        all_skipped, fresh = self._extended("skipped", keys, extended, skipped), np.empty(len(apart), bool)
         for group, span in extended.slices():
             fresh[span] = gaps(apart[span], self._paces.get(group))
         own = (
@@ -218,11 +222,13 @@ class Preparer:
         hidden = skipped if faulty is None else skipped | runs.gathered(faulty)
         measured = np.where(hidden[:, None], np.nan, values) if hidden.any() else values
         if self._meters.places:
-            measured = self._stepped(runs, measured, apart[own], fresh[own], hidden)
+            measured = self._stepped(keys, measured, apart[own], fresh[own], hidden)
         fresh[1:] |= all_skipped[:-1] > all_skipped[1:]
         fresh[extended.bounds[:-1]] = True
-        features = self._extended("features", runs, extended, self._residuals(runs, measured))
-        previous = self._swap_last(runs, values)
+        features = self._extended("features", keys, extended, self._residuals(runs, measured))
+        previous = self._swap_last("values", runs, values[runs.bounds[1:] - 1], np.nan)
+        turned = late != self._swap_last("late", runs, late, False)
+        apart[(extended.bounds[1:] - runs.sizes)[turned]] = -1  # No event spans such a step back.
         return Prepared(
             readings, runs, values, measured, ticks, skipped, previous, extended, features, fresh, apart, own
         )
@@ -235,14 +241,15 @@ class Preparer:
         if len(runs.groups) != 1 or (joined := below(parts[1], values)) is None:
             dtype = np.result_type(*{each.dtype for each in parts})
             joined = np.concatenate(parts, out=np.empty((extended.bounds[-1], *values.shape[1:]), dtype, "F"))
-        tails.update((group, joined[span][-self.kept :].copy("F")) for group, span in extended.slices())
+        spans = replace(extended, groups=runs.groups).slices()
+        tails.update((group, joined[span][-self.kept :].copy("F")) for group, span in spans)
         return joined
 
-    def _swap_last(self, runs: Runs, values: np.ndarray) -> np.ndarray:
-        """Keep each group's last row, and give back the one that it replaces."""
-        lasts, none = self.past["values"], np.full((1, values.shape[1]), np.nan)
+    def _swap_last(self, kind: str, runs: Runs, rows: np.ndarray, fill: float) -> np.ndarray:
+        """Keep a row for each group, and give back the one that it replaces, or one of `fill`."""
+        lasts, none = self.past[kind], np.full((1, *rows.shape[1:]), fill)
         previous = np.concatenate([none[:0], *(lasts.get(group, none) for group in runs.groups.tolist())])
-        lasts.update(zip(runs.groups.tolist(), values[runs.bounds[1:] - 1, None], strict=True))
+        lasts.update(zip(runs.groups.tolist(), rows[:, None], strict=True))
         return previous
 
     def _settled(self, runs: Runs, failed: np.ndarray, ticks: np.ndarray) -> np.ndarray:
@@ -266,7 +273,7 @@ class Preparer:
             rows = np.full((span.stop - span.start, len(places) + 2), np.nan, order="F")
             rows[:, :-2] = np.where(hidden[span, None], np.inf, values[span, places])
             rows[:, -1] = after_gap[span]
-            if pace := self._paces.get(group):
+            if pace := self._paces.get(group % LATE):
                 odd = (steps[span] != NO_TIME) & (after_gap[span] | (steps[span] == 0))
                 rows[odd, -2], rows[:, -1] = steps[span][odd] / pace.step, steps[span] > pace.dropout
             rows = np.concatenate([tails.get(group, rows[:0]).T, rows.T], -1).T

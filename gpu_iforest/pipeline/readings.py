@@ -11,7 +11,7 @@ import numpy as np
 from gpu_iforest.arrays import rows_at
 from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.pace import NO_TIME
+from gpu_iforest.pipeline.pace import NO_TIME, YEAR
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
 from gpu_iforest.tables.names import group_codes
 from gpu_iforest.tables.periods import Periods, Spans
@@ -89,6 +89,7 @@ class Readings:
     failed   whether it fails --where
     planned  whether it lies in a period of --skip-periods
     opens    whether nothing before these rows is their past, as at the start of an input with no clock
+    late     the groups whose rows are older than those of earlier runs, and so have a past of their own
     batches  the same rows as they were read, each with its input's number
     """
 
@@ -100,6 +101,7 @@ class Readings:
     planned: np.ndarray
     clock: Clock
     opens: bool = False
+    late: frozenset[int] = frozenset()
     batches: list[tuple[int, Batch]] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -142,8 +144,9 @@ _ARRAYS = ("values", "ticks", "groups", "inputs", "failed", "planned")
 class Series:
     """Reads inputs as one series.
 
-    With `carried`, even inputs without a clock go on from those before. `new` picks the rows of a batch to
-    keep, given its input's number. `held` has each group's last features, for tags that are logged on change.
+    With the `clocks` that the groups reached in earlier runs, even inputs without a clock go on from those
+    before. `new` picks the rows of a batch to keep, given its input's number. `held` has each group's last
+    features, for tags that are logged on change.
     """
 
     def __init__(
@@ -151,12 +154,12 @@ class Series:
         inputs: Inputs,
         groups: Groups,
         stage: str,
-        carried: bool = False,
+        clocks: np.ndarray | None = None,
         new: Picker | None = None,
         held: dict[int, np.ndarray] | None = None,
     ) -> None:
         self._inputs, self._groups, self._stage = inputs, groups, stage
-        self._carried, self._new = carried, new
+        self._clocks, self._new = clocks, new
         self._held = {} if held is None else held
         self._periods = [Periods.read(path) for path in inputs.options.skip_periods]
         self._spans: tuple[Source | None, list[Spans]] = None, []
@@ -168,7 +171,7 @@ class Series:
         waiting: list[Readings] = []
         cells = size = 0
         for piece in self._pieces(parts):
-            if waiting and (piece.opens or piece.clock != waiting[0].clock):
+            if waiting and (piece.opens or piece.clock != waiting[0].clock or piece.late != waiting[0].late):
                 yield Readings.joined(waiting)
                 waiting, cells, size = [], 0, 0
             waiting.append(piece)
@@ -192,7 +195,7 @@ class Series:
                     share = None if batch.progress is None else (before + batch.progress * size) / total
                     self._inputs.progress.advance(self._stage, self._rows, share)
                     batch = self._new(part.number, batch) if self._new else batch
-                    yield self.piece(part.number, batch, first)
+                    yield from self._late_apart(self.piece(part.number, batch, first))
                     first = False
             before += size
 
@@ -214,9 +217,24 @@ class Series:
             np.zeros(count, bool) if batch.left_out is None else batch.left_out,
             planned,
             clock,
-            first and clock is Clock.NONE and not self._carried,
-            [(number, batch)],
+            first and clock is Clock.NONE and self._clocks is None,
+            batches=[(number, batch)],
         )
+
+    def _late_apart(self, piece: Readings) -> Iterator[Readings]:
+        """A piece, cut where a group's late rows end. A time that is a year off says nothing."""
+        while self._clocks is not None and piece.clock.dated:
+            behind = np.append(self._clocks, NO_TIME)[piece.groups].astype(float) - piece.ticks
+            groups, firsts = np.unique(piece.groups, return_index=True)
+            late = groups[(behind[firsts] > 0) & (behind[firsts] < YEAR)]
+            piece = replace(piece, late=frozenset(late.tolist()))
+            due = np.flatnonzero((behind <= 0) & (behind > -YEAR) & np.isin(piece.groups, late))
+            if not len(due):
+                break
+            [(number, batch)], (head, rest) = piece.batches, np.split(np.arange(len(piece)), due[:1])
+            yield replace(piece.take(head), batches=[(number, batch.take(head))])
+            piece = replace(piece.take(rest), batches=[(number, replace(batch.take(rest), bad_cells={}))])
+        yield piece
 
     def _holding(self, batch: Batch, groups: np.ndarray) -> Batch:
         """A tag keeps the value that it had at the end of the input before."""

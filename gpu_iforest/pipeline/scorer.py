@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -104,10 +105,10 @@ class Scorer:
         self.backend = backends.choose(self.backend, self.detectors[0].forest, rows)
 
     def series(
-        self, inputs: Inputs, stage: str = "Scoring", carried: bool = False, new: Picker | None = None
+        self, inputs: Inputs, stage: str = "Scoring", clocks: Any = None, new: Picker | None = None
     ) -> Series:
         """The inputs in the model's groups. See `Series` for the rest."""
-        return Series(inputs, self.groups, stage, carried, new, self.preparer.past["held"])
+        return Series(inputs, self.groups, stage, clocks, new, self.preparer.past["held"])
 
     def through(
         self, inputs: Inputs, series: Series, parts: Iterable[Part] | None = None

@@ -127,7 +127,7 @@ class StreamJob:
         else:
             self._stream = Stream(self._settings, len(source.features), source.features)
         shown, settle = self.summary.rows, settling_time(source.options.settle)
-        series = Series(Inputs([STANDARD_STREAM], reading), Groups([""]), "", carried=True)
+        series = Series(Inputs([STANDARD_STREAM], reading), Groups([""]), "")
         everything, healthy = (Preparer(source.schema.stepped_features, 0, settle) for _ in range(2))
         with closing(source.batches(keep_features=True)) as batches:
             for batch in batches:

@@ -181,7 +181,8 @@ class Job:
         scorer, inputs, state = self.scorer, self.inputs, self.state
         if behind:
             go_on_from(scorer, lead_in(scorer, inputs, behind))
-        series = scorer.series(inputs, carried=bool(state), new=state.seen.new_rows if state else None)
+        clocks, new = (state.clocks, state.seen.new_rows) if state else (None, None)
+        series = scorer.series(inputs, clocks=clocks, new=new)
         return steps(self.watch, scorer.through(inputs, series, parts), self.options, self.keeps_rows)
 
     def _row_writer(self, place: str) -> AbstractContextManager[Any]:
@@ -232,7 +233,9 @@ class Job:
         scorer = self._scorer()
         scorer.preparer.past.update({kind: dict(tails) for kind, tails in self._past.items()})
         scorer.choose_backend(int(self.watch.tally.total["rows"].sum()))
-        for readings in scorer.series(self.inputs, "Drawing", carried=bool(self.state)).blocks():
+        for readings in scorer.series(
+            self.inputs, "Drawing", self.state.clocks if self.state else None
+        ).blocks():
             times = readings.ticks[readings.ticks != NO_TIME]
             if len(times) and not wanted(int(times.min()), int(times.max())):
                 scorer.preparer.prepare(readings)

@@ -98,7 +98,7 @@ class State(ExitStack):
                 restore_trackers(watch, facts, arrays)
         except (LookupError, TypeError, ValueError):
             raise InputError(file.damaged(self._path)) from None
-        self._clocks = watch.sight.clocks.copy()
+        self.clocks = watch.sight.clocks.copy()
 
     @property
     def has_seen(self) -> bool:
@@ -132,7 +132,7 @@ class State(ExitStack):
         older = [mark for mark in self._facts["files"] if mark not in marks][-REMEMBERED_FILES:]
         facts |= {"files": [*older, *marks], "run": secrets.token_hex(8)}
         facts |= {name: self._facts[name] for name in ("fed", "newest")}
-        if len(moved := watch.sight.clocks[watch.sight.clocks != self._clocks]):
+        if len(moved := watch.sight.clocks[watch.sight.clocks != self.clocks]):
             facts |= {"fed": time.time(), "newest": int(moved.max())}
         facts["digested"], arrays["seen"] = self.seen.saved(facts["newest"])
         moves = [[str(draft), str(final)] for draft, final in self._moves.items()]

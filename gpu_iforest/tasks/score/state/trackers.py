@@ -9,7 +9,7 @@ import numpy as np
 from gpu_iforest.health.blindness import channels_of
 from gpu_iforest.health.incidents import Incident
 from gpu_iforest.health.watch import Watch
-from gpu_iforest.pipeline.prepare import Past
+from gpu_iforest.pipeline.prepare import LATE, Past
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tasks.score.state.file import Arrays
@@ -101,10 +101,10 @@ def restore_trackers(watch: Watch, facts: dict[str, Any], arrays: dict[str, Arra
 def _restore_past(past: Past, arrays: Arrays, numbers: np.ndarray, wanted: Arrays) -> None:
     """The groups have new `numbers`, and some kinds of tail the `wanted` columns."""
     for kind in (name for name in arrays if "." not in name):
-        for group, tail in unpacked(arrays, kind).items():
-            if group >= 0 and numbers[group] >= 0:
+        for key, tail in unpacked(arrays, kind).items():
+            if key >= 0 and numbers[group := key % LATE] >= 0:
                 own = _columns(tail, wanted[kind], np.nan) if kind in wanted else tail
-                past[kind][int(numbers[group])] = own
+                past[kind][key - group + int(numbers[group])] = own
     if (wanted["features"] < 0).all():
         past["skipped"] = {group: np.ones_like(tail) for group, tail in past["skipped"].items()}
 
