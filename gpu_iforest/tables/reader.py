@@ -46,6 +46,7 @@ class Batch:
     bad_cells     by column, the cells that --bad-cells missing let through
     rows          int64 (rows,): each row's number among the input's rows of readings, from 1
     lines         the lines of text that they took
+    ends_open     whether the last of those has no line end
     progress      the share of the input that has been read, where its size is known
     unheard       bool (rows, columns), with --every: the cells before their tag's first reading, if any
 
@@ -60,6 +61,7 @@ class Batch:
     bad_cells: dict[str, int]
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     lines: int = 0
+    ends_open: bool = False
     progress: float | None = None
     unheard: np.ndarray | None = None
     source: "Source" = None  # type: ignore[assignment]

@@ -143,6 +143,7 @@ class TextReader(Reader):
             before = [line for line, _ in self._rows(self._plain(bytes(block)))]
             raise RowError(before[error.position], error.message) from None
         batch.table = table if self._keeps_cells else batch.table
+        batch.ends_open = block[-1:] not in (b"\n", b"\r")
         batch.bad_cells, batch.lines, batch.progress = dict(cut + Counter(batch.bad_cells)), lines, progress
         return batch
 

@@ -118,7 +118,7 @@ def killing(monkeypatch, steps):
 
 
 @pytest.mark.filterwarnings("ignore::gpu_iforest.DataWarning")
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 29}))  # 29 tears a line where it looks whole
 def test_each_row_is_scored_once_and_kept_and_each_gross_fault_pages(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(seed)

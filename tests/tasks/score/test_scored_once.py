@@ -114,6 +114,21 @@ def test_a_last_line_that_lacks_only_needless_digits_is_scored_once(tmp_path, mo
     assert counts == [99, 1, 0]
 
 
+@pytest.mark.parametrize("clock", ["seconds", "minutes", "none"])
+@pytest.mark.parametrize("cut", [0, 2])
+def test_a_last_line_that_looked_whole_is_scored_once_and_hides_no_other(tmp_path, model, clock, cut):
+    nights, path, table = Nights(tmp_path, model), tmp_path / "log.csv", frame(200, 1)
+    table = table.assign(time=table.time.dt.floor("min")) if clock == "minutes" else table
+    table = table.drop(columns=["time"] * (clock == "none"))
+    lines = table.to_csv(index=False, float_format="%.4e").splitlines()
+    lines[100] = lines[100].rpartition(",")[0] + ",0000010.1234"
+    counts, first = [], "\n".join(lines[:101])
+    for text in (first[: len(first) - cut], "\n".join([*lines[:151], ""]), "\n".join([*lines, ""])):
+        path.write_text(text)
+        counts.append(nights(path).to_dict()["rows"])
+    assert counts == [100, 50, 50]
+
+
 def test_a_last_line_waits_for_a_day_however_often_the_job_runs(tmp_path, model, monkeypatch):
     nights, path = Nights(tmp_path, model), tmp_path / "log.csv"
     path.write_text(frame(100, 1)[["time", *SENSORS]].to_csv(index=False, float_format="%.6f")[:-5])

@@ -2,7 +2,7 @@
 
 A row is known by its machine, its time and seven digits of each reading. After two weeks, or a million later
 rows, only the stretches of time that such rows filled are kept. In a file without dates, a row is known by
-the file and all the rows up to it.
+the file and all the rows up to it. A line that had no line end is also known by its number, as it may grow.
 """
 
 import zlib
@@ -59,6 +59,11 @@ class Seen:
         rows = self._rows(batch, dated)
         known = self._known(rows) | (batch.rows <= self._known_until)
         self._own.append(rows[~known] if known.any() else rows)
+        by_number, after_known = rows.copy(), np.flatnonzero(known[:-1] > known[1:]) + 1
+        by_number["digest"] = 2 * batch.rows  # Those of readings are odd.
+        known[after_known] = self._known(by_number[after_known])
+        if batch.ends_open:
+            self._own.append(by_number[[batch.rows.argmax()]])
         if sum(map(len, self._own)) > 2 * MOST_ROWS:
             self._own = [self._latest(self._own)]
         self.rows_passed += int(known.sum())
