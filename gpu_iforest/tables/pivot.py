@@ -41,8 +41,8 @@ _HOLD_INTERVALS = (10, 10_000_000)  # the fewest and the most that a month may s
 _NO_SENSOR = re.compile(r"|\$\w+\$")
 """No tag at all, or a logger's own mark such as $RT_OFF$."""
 
-_Wide = tuple[pa.Table, np.ndarray, np.ndarray]
-"""Pivoted rows, the number of the first reading of each, and a (tags, rows) mask of cells with none."""
+_Wide = tuple[pa.Table, np.ndarray, list[np.ndarray]]
+"""Pivoted rows, the number of the first reading of each, and (tags, rows) masks for `unheard` and `stale`."""
 
 
 class PivotReader(Reader):
@@ -156,15 +156,16 @@ class PivotReader(Reader):
         return table.filter(to_arrow(~untimed)) if untimed.any() else table
 
     def _batch(self, piece: _Wide, features: Sequence[str], numbers: NumberFormat) -> Batch:
-        table, rows, blank = piece
+        table, rows, masks = piece
         try:
             batch = self._parsed(table, features, numbers)
         except RowError as error:
             time = " ".join(str(table[name][error.position]) for name in self.time_columns)
             raise InputError(f"in the readings at {time}, {error.message}") from None
         batch.rows, batch.progress = rows, min(int(rows[-1]) / self._sorted.count, 1.0)
-        if self._every and blank.any():
-            batch.unheard = np.pad(blank.T, [(0, 0), (len(self.names) - len(blank), 0)])
+        if masks:
+            widths = (0, 0), (len(self.names) - len(self._places), 0)
+            batch.unheard, batch.stale = (np.pad(each.T, widths) if each.any() else None for each in masks)
         return batch
 
     def _loaded(self, load: Callable[[_Wide], Batch]) -> Generator[Batch, None, None]:
@@ -192,7 +193,7 @@ class PivotReader(Reader):
             these = order[slice(*np.searchsorted(targets, [start, start + step], sorter=order))]
             found = np.full((len(self._places), len(rows)), -1)
             found[readings.places[these], targets[these] - start] = these
-            yield self._wide(readings, found, rows)
+            yield self._wide(readings, found), rows, []
 
     def _by_interval(self, fill_gaps: bool) -> Iterator[_Wide]:
         """A row for each interval and group. Each series' last reading is carried into the next batch."""
@@ -210,12 +211,13 @@ class PivotReader(Reader):
                 at = readings.places[seen], np.searchsorted(end, seen, "right"), groups[seen]
                 np.maximum.at(found, at, seen)
                 np.maximum.accumulate(found, axis=1, out=found)
-                passed_over -= int((found >= first[:, None]).sum())
+                passed_over -= int((heard := found >= first[:, None]).sum())
                 # A group has rows from its first reading on, but for long silences.
                 latest, starts = found.max(axis=0), np.repeat(slots[:, None], n_groups, axis=1)
                 live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
                 rows = readings.rows[np.minimum(first, end - 1)][live.nonzero()[0]]
-                yield self._wide(readings, found[:, live], rows, starts[live] * self._every)
+                table = self._wide(readings, places := found[:, live], starts[live] * self._every)
+                yield table, rows, [places < 0, ~heard[:, live]]
             carried = [readings.table.take(to_arrow(np.sort((last := found[:, -1])[last >= 0])))]
         if passed_over and fill_gaps:
             warn(
@@ -223,7 +225,7 @@ class PivotReader(Reader):
                 f"{passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
             )
 
-    def _wide(self, readings: LongRows, found: np.ndarray, rows: np.ndarray, ticks: Any = None) -> _Wide:
+    def _wide(self, readings: LongRows, found: np.ndarray, ticks: Any = None) -> pa.Table:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
         latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
         if ticks is None:
@@ -240,7 +242,7 @@ class PivotReader(Reader):
             chosen = np.where(marked < 0, found.max(axis=0), marked)
             copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
         columns = [values.take(to_arrow(places, places < 0)) for places in found]
-        return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names), rows, found < 0
+        return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
 
 
 def _repeats(keys: np.ndarray) -> np.ndarray:

@@ -49,6 +49,7 @@ class Batch:
     ends_open     whether the last of those has no line end
     progress      the share of the input that has been read, where its size is known
     unheard       bool (rows, columns), with --every: the cells before their tag's first reading, if any
+    stale         the same, for the cells that have no reading in their own interval
 
     A `source` adds these, and cuts `unheard` down to the features:
 
@@ -64,6 +65,7 @@ class Batch:
     ends_open: bool = False
     progress: float | None = None
     unheard: np.ndarray | None = None
+    stale: np.ndarray | None = None
     source: "Source" = None  # type: ignore[assignment]
     parsed_times: Times | None = None
     left_out: np.ndarray | None = None
@@ -73,7 +75,7 @@ class Batch:
 
     def take(self, places: np.ndarray) -> "Batch":
         """The rows at some places, from 0."""
-        by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
+        by_row = {key: getattr(self, key) for key in ("rows", "left_out", "parsed_times", "unheard", "stale")}
         taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
         return replace(self, features=rows_at(self.features, places), table=table, **taken)

@@ -168,10 +168,7 @@ class Source:
         if self._muted:
             np.copyto(batch.features, np.nan, where=self._muted_cells(batch.table))
         if batch.unheard is not None:
-            sensors = np.zeros((len(batch), states.sensors))
-            places = list(map(self._reader.names.index, self._sensors))
-            sensors[:, : len(places)][batch.unheard[:, places]] = np.nan
-            unheard = np.isnan(states.widened(sensors)) & ~self._muted_cells(batch.table)
+            unheard = self.by_feature(batch.unheard) & ~self._muted_cells(batch.table)
             batch.unheard = unheard if unheard.any() else None
         if self.options.leaves_out:
             batch.left_out = self.failing(batch)
@@ -180,6 +177,13 @@ class Source:
             batch.parsed_times = replace(times, doubt=f"{self.name}: {times.doubt}")
         inside = self._period.holds(batch.table, times) if self._period else None
         return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
+
+    def by_feature(self, cells: np.ndarray) -> np.ndarray:
+        """A mask of (rows, columns) as one of (rows, features)."""
+        states, places = self.schema.state_features, list(map(self._reader.names.index, self._sensors))
+        sensors = np.zeros((len(cells), states.sensors))
+        sensors[:, : len(places)][cells[:, places]] = np.nan
+        return np.isnan(states.widened(sensors))
 
     def _muted_cells(self, table: pa.Table) -> np.ndarray:
         """(rows or 1, features) bool: what --mute names. No row has a reading there."""

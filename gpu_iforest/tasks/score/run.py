@@ -233,9 +233,8 @@ class Job:
         scorer = self._scorer()
         scorer.preparer.past.update({kind: dict(tails) for kind, tails in self._past.items()})
         scorer.choose_backend(int(self.watch.tally.total["rows"].sum()))
-        for readings in scorer.series(
-            self.inputs, "Drawing", self.state.clocks if self.state else None
-        ).blocks():
+        clocks = self.state.clocks + 1 if self.state else None  # Known rows come too, and count as late.
+        for readings in scorer.series(self.inputs, "Drawing", clocks).blocks():
             times = readings.ticks[readings.ticks != NO_TIME]
             if len(times) and not wanted(int(times.min()), int(times.max())):
                 scorer.preparer.prepare(readings)

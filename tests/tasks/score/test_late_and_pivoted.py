@@ -81,3 +81,42 @@ def test_no_event_joins_late_rows_to_the_others(tmp_path, plant):
     events = nights.written("events")
     lengths = pd.to_datetime(events.end_time) - pd.to_datetime(events.start_time)
     assert lengths.between(pd.Timedelta(0), pd.Timedelta("200s")).all()
+
+
+def long(rows, seed, sparse=False):
+    """With a meter. If `sparse`, half the other readings are left out, and a valve is logged on change."""
+    table = pumps(rows, seed).melt(["time", "pump"], var_name="tag")
+    if sparse:
+        heard = (np.random.default_rng(seed).random(len(table)) < 0.5) | (table.tag == "energy")
+        valve = table.query("tag == 'flow'").groupby("pump").nth(slice(None, None, 700))
+        table = pd.concat(
+            [table[heard], valve.assign(tag="valve", value=np.arange(len(valve)) // 2 % 3 + 0.5)]
+        )
+    return table.sort_values("time", kind="stable", ignore_index=True)
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sparse") / "model.npz"
+    return fitted(path, long(6000, 0, True), TEMPORAL, pivot="tag,value", by="pump", every="5s")
+
+
+def test_overlapping_exports_of_tags_that_are_held_give_each_row_once(tmp_path, sparse, any_batches):
+    table, nights, whole = long(1200, 1, True), Nights(tmp_path, sparse), Nights(tmp_path / "whole", sparse)
+    whole(table, state=None)
+    day = (table.time - table.time[0]) // pd.Timedelta("300s")
+    for night in range(4):
+        nights(table[day.between(night - 1, night)])
+    assert nights(table).to_dict()["rows"] == 0
+    pd.testing.assert_frame_equal(nights.written("output"), whole.written("output"))
+
+
+def test_readings_that_come_after_their_intervals_were_filled_are_scored(tmp_path, sparse):
+    table, nights = long(600, 1, True), Nights(tmp_path, sparse)
+    delayed = (table.pump == "B") & (table.time >= "2025-01-01 00:08")
+    table.loc[delayed & (table.tag == "heat"), "value"] += 50
+    nights(table[~delayed])
+    summary = nights(table)
+    assert summary.to_dict()["rows"] == 24 and ("B", "heat") in [
+        (f.group, f.sensor) for f in summary.findings
+    ]

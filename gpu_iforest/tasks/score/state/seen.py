@@ -1,8 +1,9 @@
 """Which rows have been scored before.
 
-A row is known by its machine, its time and seven digits of each reading. After two weeks, or a million later
-rows, only the stretches of time that such rows filled are kept. In a file without dates, a row is known by
-the file and all the rows up to it. A line that had no line end is also known by its number, as it may grow.
+A row is known by its machine, its time and seven digits of each reading but those that --every holds over.
+After two weeks, or a million later rows, only the stretches of time that such rows filled are kept. In a file
+without dates, a row is known by the file and all the rows up to it. A line that had no line end is also
+known by its number, as it may grow.
 """
 
 import zlib
@@ -38,6 +39,7 @@ class Seen:
         schema, reading = scorer.schema, scorer.schema.fill(inputs.options)
         self._inputs, self._reach = inputs, int(scorer.paces.longest.max())
         self._digested = [sorted(schema.features), sorted(reading.mute), sorted(reading.missing)]
+        self._digested += [[reading.every]] if reading.every else []
         self._order = np.argsort(schema.features)
         rows = saved.get("rows", np.empty(0, ROW))
         if digested != self._digested:
@@ -83,9 +85,11 @@ class Seen:
 
     def _rows(self, batch: Batch, dated: bool) -> np.ndarray:
         rows, source, digests = np.empty(len(batch), ROW), batch.source, np.zeros(len(batch), np.uint64)
+        stale = batch.stale
+        own = batch.features if stale is None else np.where(source.by_feature(stale), np.nan, batch.features)
         for column in self._order:
             with np.errstate(over="ignore"):
-                digests ^= batch.features[:, column].astype(np.float32).view(np.uint32)
+                digests ^= own[:, column].astype(np.float32).view(np.uint32)
             digests *= _ODD
             digests ^= digests >> np.uint64(29)
         if dated and batch.parsed_times:
