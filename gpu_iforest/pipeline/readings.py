@@ -226,7 +226,8 @@ class Series:
         while self._clocks is not None and piece.clock.dated:
             behind = np.append(self._clocks, NO_TIME)[piece.groups].astype(float) - piece.ticks
             groups, firsts = np.unique(piece.groups, return_index=True)
-            late = groups[(behind[firsts] > 0) & (behind[firsts] < YEAR)]
+            is_late = (behind[firsts] > 0) & (behind[firsts] < YEAR)
+            late = np.setdiff1d(groups[is_late], piece.groups[behind == 0])  # These redo the newest rows.
             piece = replace(piece, late=frozenset(late.tolist()))
             due = np.flatnonzero((behind <= 0) & (behind > -YEAR) & np.isin(piece.groups, late))
             if not len(due):
