@@ -223,17 +223,18 @@ class Series:
 
     def _late_apart(self, piece: Readings) -> Iterator[Readings]:
         """A piece, cut where a group's late rows end. A time that is a year off says nothing."""
-        while self._clocks is not None and piece.clock.dated:
+        while self._clocks is not None and piece.clock.dated and (piece.ticks < self._clocks.max()).any():
             behind = np.append(self._clocks, NO_TIME)[piece.groups].astype(float) - piece.ticks
             groups, firsts = np.unique(piece.groups, return_index=True)
             is_late = (behind[firsts] > 0) & (behind[firsts] < YEAR)
             late = np.setdiff1d(groups[is_late], piece.groups[behind == 0])  # These redo the newest rows.
-            piece = replace(piece, late=frozenset(late.tolist()))
             due = np.flatnonzero((behind <= 0) & (behind > -YEAR) & np.isin(piece.groups, late))
+            marked = replace(piece, late=frozenset(late.tolist()))
             if not len(due):
+                piece = marked
                 break
             [(number, batch)], (head, rest) = piece.batches, np.split(np.arange(len(piece)), due[:1])
-            yield replace(piece.take(head), batches=[(number, batch.take(head))])
+            yield replace(marked.take(head), batches=[(number, batch.take(head))])
             piece = replace(piece.take(rest), batches=[(number, replace(batch.take(rest), bad_cells={}))])
         yield piece
 

@@ -61,11 +61,11 @@ class Seen:
         rows = self._rows(batch, dated)
         known = self._known(rows) | (batch.rows <= self._known_until)
         self._own.append(rows[~known] if known.any() else rows)
-        by_number, after_known = rows.copy(), np.flatnonzero(known[:-1] > known[1:]) + 1
-        by_number["digest"] = 2 * batch.rows  # Those of readings are odd.
-        known[after_known] = self._known(by_number[after_known])
-        if batch.ends_open:
-            self._own.append(by_number[[batch.rows.argmax()]])
+        after_known = np.flatnonzero(known[:-1] > known[1:]) + 1
+        by_number = rows[at := np.append(after_known, batch.rows.argmax())]
+        by_number["digest"] = 2 * batch.rows[at]  # Those of readings are odd.
+        known[after_known] = self._known(by_number[:-1])
+        self._own += [by_number[-1:]] if batch.ends_open else []
         if sum(map(len, self._own)) > 2 * MOST_ROWS:
             self._own = [self._latest(self._own)]
         self.rows_passed += int(known.sum())
