@@ -46,8 +46,10 @@ class Batch:
     bad_cells     by column, the cells that --bad-cells missing let through
     rows          int64 (rows,): each row's number among the input's rows of readings, from 1
     lines         the lines of text that they took
+    ends_open     whether the last of those has no line end
     progress      the share of the input that has been read, where its size is known
     unheard       bool (rows, columns), with --every: the cells before their tag's first reading, if any
+    stale         the same, for the cells that have no reading in their own interval
 
     A `source` adds these, and cuts `unheard` down to the features:
 
@@ -60,8 +62,10 @@ class Batch:
     bad_cells: dict[str, int]
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     lines: int = 0
+    ends_open: bool = False
     progress: float | None = None
     unheard: np.ndarray | None = None
+    stale: np.ndarray | None = None
     source: "Source" = None  # type: ignore[assignment]
     parsed_times: Times | None = None
     left_out: np.ndarray | None = None
@@ -71,7 +75,7 @@ class Batch:
 
     def take(self, places: np.ndarray) -> "Batch":
         """The rows at some places, from 0."""
-        by_row = {name: getattr(self, name) for name in ("rows", "left_out", "parsed_times", "unheard")}
+        by_row = {key: getattr(self, key) for key in ("rows", "left_out", "parsed_times", "unheard", "stale")}
         taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
         return replace(self, features=rows_at(self.features, places), table=table, **taken)
