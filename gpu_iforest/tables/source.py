@@ -78,6 +78,7 @@ class Source:
         if options.pivot:  # A name that no column has is refused before every row is read.
             given_roles(Sample(reader), replace(options, exclude=()), schema)
         pivot = PivotReader(reader, options, schema) if options.pivot else None
+        self.cut_from = pivot.cut_from() if pivot else np.inf
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
         sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)
