@@ -237,19 +237,25 @@ class Series:
         return self._spans[1]
 
     def planned_times(self) -> list[np.ndarray]:
-        """Each group's (periods, 2) int64 times of those, on the clock of the latest input with rows."""
+        """Each group's (periods, 2) int64 times of those, on the clock of the latest input with rows.
+
+        Every group is known by now, so this also warns of periods that are of none.
+        """
         inputs, found = self._inputs, [np.empty((0, 2), np.int64)] * len(self._groups.numbers)
         for name in reversed(inputs.given if self._periods else ()):
             with suppress(InputError), closing(inputs.batches(name)) as batches:
                 if name in inputs.faults or (batch := next(batches, None)) is None:
                     continue
-                for spans in (each for each in self._periods_of(batch.source) if each.timed):
-                    times = batch.parsed_times
-                    zone = int(times.ticks[0] - spans.positions(batch)[0]) if times and len(batch) else 0
-                    ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)]) + zone
-                    shared = (spans.groups == "") | (not batch.source.by)
+                for spans in self._periods_of(batch.source):
+                    spans.check_groups(list(self._groups.numbers))
+                    if not spans.timed:
+                        continue
+                    ends = np.column_stack([spans.starts, np.minimum(spans.ends, 1 << 60)])
+                    if len(batch):
+                        local, utc = spans.positions(batch)[0].tolist()
+                        ends[~spans.zoned] += utc - local
                     for group, number in self._groups.numbers.items():
-                        found[number] = np.r_[found[number], ends[shared | (spans.groups == group)]]
+                        found[number] = np.r_[found[number], ends[spans.of_group(group)]]
                 break
         return found
 

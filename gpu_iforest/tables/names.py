@@ -137,6 +137,11 @@ def group_codes(table: pa.Table, columns: Sequence[str]) -> tuple[np.ndarray, li
     return indices, ["/".join(map(_escaped, each)) if all(each) else "" for each in parts]
 
 
+def group_parts(name: str) -> list[str]:
+    """The cells that `group_codes` joined into a name, from several columns."""
+    return [re.sub(r"\\(.)", r"\1", part) for part in re.findall(r"(?:\\.|[^/])+", name)]
+
+
 def _escaped(name: str) -> str:
     """Keeps a/b and c apart from a and b/c."""
     return re.sub(r"[/\\]", r"\\\g<0>", group_name(name))

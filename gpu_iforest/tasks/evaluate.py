@@ -134,6 +134,8 @@ class Judge:
                 met[fault].append((track, at))
                 explained |= {(track.group, time) for time in track.pages_in(at).tolist()}
             parts += [(number, Outcomes.of(track, at, [*spans.values()])) for number, at in files.items()]
+        if self._spans:
+            next(iter(self._spans.values())).check_groups(list(scorer.model.detectors))
         if isinstance(known, Periods) and not met:
             raise InputError(f"no row of the inputs lies in a period of {known.name}")
         if isinstance(known, Periods) and (unmet := len(known) - len(met)):
@@ -171,12 +173,7 @@ class Judge:
         """Each period of a group that its rows meet, and those rows."""
         found: dict[int, slice] = {}
         for number, at in files.items():
-            spans, order = self._spans[number], np.argsort(places[at], kind="stable")
-            firsts = np.searchsorted(places[at], spans.starts, sorter=order)
-            stops = np.searchsorted(places[at], spans.ends, "right", order)
-            own = (spans.groups == "") | (spans.groups == group) | (not group)
-            for period in np.flatnonzero(own & (firsts < stops)).tolist():
-                inside = at.start + order[firsts[period] : stops[period]]
-                first = found[period].start if period in found else inside.min()
-                found[period] = slice(first, inside.max() + 1)
+            for period, inside in self._spans[number].met(group, places[at]):
+                first = found[period].start if period in found else at.start + inside.min()
+                found[period] = slice(first, at.start + inside.max() + 1)
         return found
