@@ -144,6 +144,11 @@ def fit_inputs(
     if healthy:  # The logger may be writing one of them.
         inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
     read = _read(inputs, settings, healthy)
+    if not any(map(inputs.is_stream, inputs.names)) and (schema := read.with_hidden_meters()):
+        inputs.progress.say(f"Watched by their steps, as meters: {listing(schema.steps)}.")
+        inputs.schema = schema
+        inputs.reread(inputs.options)
+        read = _read(inputs, settings, healthy)
     if inputs.doubt:
         warnings.warn(inputs.doubt, DataWarning, 2)
     if cut := listing(sorted(inputs.unfinished), 5):

@@ -72,3 +72,19 @@ def test_a_stream_learns_no_step_to_or_from_a_faulty_reading():
         command = ["stream", "--label", "fault", "--window", 900, "--trees", 4]
         found.append(results(*command, input=rows.to_csv(index=False)).anomaly_score[1010:])
     np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--label fault", "--skip-periods p.csv --exclude fault", "--where fault==0"]
+)
+def test_a_meter_is_one_whatever_it_read_in_rows_that_are_not_learnt(tmp_path, flags):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(2300, 4)), columns=SENSORS).assign(
+        time=pd.date_range("2025", periods=2300, freq="10min"), kwh=rng.uniform(5, 15, 2300).cumsum(), fault=0
+    )
+    rows.loc[500:560, ["kwh", "fault"]] = np.c_[rng.uniform(1000, 9000, 61), np.ones(61)]
+    rows[:2000].to_csv("reference.csv", index=False)
+    rows[2000:].to_csv("later.csv", index=False)
+    (tmp_path / "p.csv").write_text(f"start,end\n{rows.time[500]},{rows.time[560]}\n")
+    assert "as meters: kwh." in invoke("fit", "reference.csv", "-o", "m.npz", *flags.split()).stderr
+    assert results("score", "m.npz", "later.csv").is_anomaly.mean() < 0.05
