@@ -121,7 +121,9 @@ class Wording:
             text = f"{name} {'was' if over else 'has been'} {state} {when}"
         elif incident.trouble in ("noisy", "still"):
             how = "more" if incident.trouble == "noisy" else "less"
-            text = f"{name} {verb}moved {how} than usual {when}, by {reading} a row {against}"
+            text = (
+                f"{name} {verb}moved {how} than usual {when}, by {reading.removesuffix(each)} a row {against}"
+            )
         else:
             text = f"{name} {verb}read {incident.trouble} {when}, at {reading} {against}"
         if incident.learnt:
