@@ -59,7 +59,7 @@ class Trouble(IntEnum):
 BLAME = np.dtype(
     [
         *((name, np.int32) for name in ("input", "group", "sensor", "trouble")),
-        *((name, np.int64) for name in ("since", "time", "until")),
+        *((name, np.int64) for name in ("since", "time", "until", "row", "last_row", "unsure")),
         *((name, np.float64) for name in ("severity", "reading", "expected", "rounding")),
         *((name, np.bool_) for name in ("jump", "beyond", "resumed")),
     ]
@@ -67,8 +67,19 @@ BLAME = np.dtype(
 """The trouble began at `since`, was plain at `time`, and lasted `until`. For a limit, `sensor` is its number.
 
 `jump` is a new one. `beyond` is outside the reference's range. `rounding` is a digit that explains it, or 0.
-`resumed` is just after a stop, so that there is no telling whether it has jumped.
+`resumed` is just after a stop or a gap, so that there is no telling whether it has jumped.
+`row` and `last_row` are the places of `time` and `until`, which `with_counts` turns into counts of rows.
 """
+
+
+def with_counts(blames: np.ndarray, block: Scored, unknown: np.ndarray) -> np.ndarray:
+    """Count the scored rows of each blame's part up to it. Those with the context `unknown` are `unsure`."""
+    start = block.parts.bounds[block.parts.run_at(blames["row"])]
+    unscored, unsure = np.flatnonzero(np.isnan(block.scores)), np.flatnonzero(unknown)
+    blames["unsure"] = unsure.searchsorted(blames["row"], "right") - unsure.searchsorted(start)
+    for at in (blames["row"], blames["last_row"]):
+        at += 1 - start - unscored.searchsorted(at, "right") + unscored.searchsorted(start)
+    return blames
 
 
 def together(step: np.ndarray | int) -> np.ndarray:
@@ -173,6 +184,7 @@ class Blamer:
         found["sensor"], found["trouble"], found["jump"] = self._sensors[feature], seen < expected, look.jumps
         found["beyond"], found["resumed"] = (seen < low) | (seen > high), np.isnan(values[JUMP])
         found["time"] = found["until"] = block.times[look.at]
+        found["row"] = found["last_row"] = look.at
         found["since"] = found["time"] - began * charts.step
 
         rows, unit = block.measured[look.at], 1 / scale
@@ -242,7 +254,8 @@ def _look(block: Scored, charts: Charts, at: np.ndarray, streaks: np.ndarray) ->
 def _blamed(charts: Charts, look: _Look) -> _Blamed:
     values, streaks = look.values, look.streaks
     charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
-    values[:, np.isnan(look.readings)] = np.nan
+    unread = np.isnan(look.readings)  # Such a sensor's last readings still explain the alerts.
+    values[:, unread & np.isnan(values[JUMP])] = values[JUMP, unread] = np.nan
     slips = np.zeros_like(values[MISSES])
     slips[0] = values[MISS] - values[LONG_MISS]
     values[MISSES], slips = _own_misses(charts, values[MISSES]), _own_misses(charts, slips)[0]
@@ -271,7 +284,7 @@ def _blamed(charts: Charts, look: _Look) -> _Blamed:
     moved = np.square(values[MOVEMENT] + charts.movement[:, None])
     noise = (odd[MOVEMENT] > 1) & (values[MOVEMENT] > 0) & (np.abs(values[JUMP]) < SUDDEN * moved)
     look.jumps[...] &= (past[JUMP] | agreed & alone[MISS]) & ~noise | look.gross & ~was_odd
-    row, feature = np.nonzero(blamed.T)
+    row, feature = np.nonzero((blamed & ~unread).T)
     each = _Look(look.at[row], streaks[row], *(each[..., feature, row] for each in look[2:]))
     # A jump that needs two rows began at the first.
     confirmed = ~(each.gross | alone[:, feature, row][SINGLE].any(axis=0))
@@ -372,9 +385,10 @@ class Limits:
             apart = np.abs(np.diff(times)) > together(self._scorer.paces.step)[block.parts.groups[part[1:]]]
             starts = np.flatnonzero(np.r_[True, apart | (np.diff(part) > 0)])
             found = block.table(BLAME, at[starts])
-            found["sensor"], found["trouble"], found["jump"] = number, Trouble.LIMIT, True
+            found["sensor"], found["trouble"] = number, Trouble.LIMIT
             found["since"] = found["time"] = times[starts]
             found["until"] = np.maximum.reduceat(times, starts)
+            found["row"], found["last_row"] = at[starts], np.maximum.reduceat(at, starts)
             found["reading"] = (np.fmin if "<" in condition.sign else np.fmax).reduceat(readings, starts)
             found["expected"] = np.nan if condition.number is None else condition.number
             found["severity"] = np.nan_to_num(np.abs(found["reading"] - found["expected"]))

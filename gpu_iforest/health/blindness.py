@@ -56,7 +56,7 @@ class Sight:
         if any(reading.where) and reading.where != scorer.schema.where:
             stop = np.maximum(stop, WEEK)  # The reference has not shown how long such stops are.
         self._outage, self._stop = np.maximum(LEEWAY * np.stack([outage, stop]), self._paces.dropout)
-        self._channels = channels_of(scorer.schema.features)
+        self._channels, self._features = channels_of(scorer.schema.features), scorer.model.features
         self._longest = np.maximum(_most_rows(scorer, reading).T * self._paces.step, self._paces.dropout).T
         self._slowest = np.maximum(self._paces.longest, self._paces.step)
         self._fewest = 1 << int(np.log2(np.clip((self._longest.min(axis=1) // self._slowest).min(), 1, 16)))
@@ -103,6 +103,15 @@ class Sight:
         lasts = spells["end"] == self._passed[spells["group"]]
         self._ended.append(spells[~lasts & (spells["opened"] != NO_TIME)])
         self.spells = spells[lasts]
+
+    def frozen(self, blames: np.ndarray) -> np.ndarray:
+        """Which of the latest block's `blames` come while their sensor is paged as frozen."""
+        found, spells = np.zeros(len(blames), bool), np.concatenate([self._ended[-1], self.spells])
+        channels, times = blames["sensor"] + self._features, blames["time"]
+        for spell in spells[(spells["opened"] != NO_TIME) & np.isin(spells["channel"], channels)]:
+            own = (blames["group"] == spell["group"]) & (channels == spell["channel"])
+            found |= own & (times > spell["opened"]) & (times <= spell["until"])
+        return found
 
     def _trusted(self, lone_rows: bool = False) -> list[np.ndarray]:
         each = enumerate(zip(np.where(lone_rows, np.inf, self._outage), *self._paces, strict=True))

@@ -1,7 +1,8 @@
 """Incidents: one sensor's trouble in one machine, and when it pages.
 
 An incident pages when it opens, when its severity has doubled, and on a new jump. It closes after a quiet
-week. Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
+week. A trouble waits out the rows that can't show it: a stop, or a context that is unknown.
+Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ import numpy as np
 
 from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.health.blame import Limits, Trouble, together
-from gpu_iforest.health.blindness import Blind
+from gpu_iforest.health.blindness import Blind, carried_on
 from gpu_iforest.health.charts import LONG, SHORT
 from gpu_iforest.pipeline.pace import DAY, NO_TIME, WEEK
 from gpu_iforest.pipeline.scorer import Scorer
@@ -40,6 +41,8 @@ class Incident:
     paged_at  the severity that must double; `before_jump` is what that was before the last jump
     passing   whether that jump may yet be over soon
     faint     since when its blames have been under a quarter of that, or None
+    row       how many rows this run had scored at its `end`; `unsure` of them with the context unknown
+    doubted   the time of its latest blame that followed such rows
     learnt    whether a new model ended it
     """
 
@@ -68,6 +71,9 @@ class Incident:
     until: int | None = None
     faint: int | None = None
     passing: bool = False
+    row: float = -np.inf
+    unsure: int = 0
+    doubted: int = NO_TIME
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -123,6 +129,8 @@ class Incidents:
         sensors = [(name, "") for name in scorer.schema.sensors]
         self._subjects = sensors, list(zip(limits.columns, limits.written, strict=True))
         self._together = together(scorer.paces.step).tolist()
+        self._followers = [{*each.context.followers} if each.context else () for each in scorer.detectors]
+        self._rows, self._unsure = np.zeros((2, len(self._groups)), np.int64)
         self._by_key: dict[tuple[str, str, str], list[Incident]] = defaultdict(list)
         self.pages: list[Page] = []
         self._paged: set[int] = set()
@@ -150,23 +158,31 @@ class Incidents:
         """Incidents as they stood before a later jump or turn in this same run, which must not hide them."""
         return [each for own in self._superseded.values() for each in own]
 
-    def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
+    def update(self, blames: np.ndarray, counts: np.ndarray, files: list[str], new: bool = True) -> None:
         """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
+        (before,), blames = carried_on(counts, "scored", self._rows, blames), blames.copy()
+        blames["row"], blames["last_row"] = blames["row"] + before, blames["last_row"] + before
+        blames["unsure"] += carried_on(counts, "unknown_context", self._unsure, blames)[0]
         for source, group, sensor, number, since, time, until, *figures in blames.tolist():
-            severity, reading, expected, rounding, jump, beyond, resumed = figures
+            row, last_row, unsure, severity, reading, expected, rounding, jump, beyond, resumed = figures
             limit = (trouble := _TROUBLES[number]) == "limit"
             incident = self._near((self._groups[group], *self._subjects[limit][sensor]), since, time)
             if self._remind:
                 self._remind_of(incident, time, new)
-            quiet, step, near = abs(time - incident.end), self._steps[group], self._together[group]
+            step, near, last = self._steps[group], self._together[group], incident.last_sign
+            away, hidden = (row - incident.row) * step, 0
+            if unsure > incident.unsure and not limit and sensor in self._followers[group]:
+                hidden, incident.doubted = (unsure - incident.unsure) * step, time
+            quiet = abs(min(time - incident.end, away - hidden))
             if trouble in ("noisy", "still") and incident.trouble in _SIDES and quiet <= PASSING * step:
                 continue  # The chart of movement only remembers that reading.
-            last = incident.last_sign
-            if resumed and incident.trouble == trouble and last - incident.since > near:
-                jump, quiet = False, 0  # It has waited out the stop.
-            faded = not limit and incident.has_faded(severity, time, step, quiet)
+            goes_on = incident.trouble == trouble and quiet <= PASSING * step
+            resumed = resumed or abs(time - incident.doubted) <= LONG * step
+            if waited := resumed and goes_on and last - incident.since > min(near, away):
+                jump, quiet = False, 0
+            faded = not (limit or waited) and incident.has_faded(severity, time, step, quiet)
             if limit:
-                pages = not incident.pages or quiet > near
+                pages = jump = not incident.pages or quiet > near
             else:
                 pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
             # It is told afresh if it has turned round, faded, or come back after a day.
@@ -191,6 +207,8 @@ class Incidents:
                 incident.rounding = rounding
             if limit or (incident.trouble == trouble and FAINT * severity >= incident.worst):
                 incident.until = max(until, incident.since)
+            if until >= incident.end:
+                incident.row, incident.unsure = last_row, unsure
             incident.start, incident.end = min(incident.start, since), max(incident.end, until)
 
     def _near(self, key: tuple[str, str, str], since: int, time: int) -> Incident:
@@ -210,7 +228,9 @@ class Incidents:
             if incident.kind == BLIND:
                 incident.is_open = False  # until it is seen to last
             elif incident.is_open:
-                now = int(clocks[self._scorer.groups.numbers[incident.group]])
+                now = int(clocks[group := self._scorer.groups.numbers[incident.group]])
+                incident.row -= int(self._rows[group])  # The next run counts from 0.
+                incident.unsure -= int(self._unsure[group])
                 if self._remind:
                     self._remind_of(incident, now)
                 incident.is_open = now == NO_TIME or abs(now - incident.end) <= WEEK

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_iforest.health.blame import Blamer, Limits
+from gpu_iforest.health.blame import BLAME, Blamer, Limits, with_counts
 from gpu_iforest.health.blindness import NOTHING, UNKNOWN_GROUP, Blind, Sight, without_past
 from gpu_iforest.health.events import Events
 from gpu_iforest.health.incidents import BLIND, Incidents
@@ -78,19 +78,20 @@ class Watch:
     @property
     def shape(self) -> list[object]:
         """What else than the options decides which figures an observation has."""
-        return [self.ranges, self.events.open.dtype.itemsize]
+        return [self.ranges, self.events.open.dtype.itemsize, BLAME.itemsize]
 
     def observe(self, block: Scored) -> Observation:
         detector, quiet, scored = self.scorer.detectors[0], quiet_sensors(block), ~np.isnan(block.scores)
         young, unknown = without_past(block, detector.warm_up) & scored, np.zeros(len(scored), bool)
         for group, span in block.runs.slices() if detector.context else ():
             if context := self.scorer.detectors[group].context:
-                unknown[span] = context.unknown(block.measured[span]) & ~block.skipped[span]
+                unknown[span] = context.unknown(block.measured[span]) & scored[span]
         masks = {"without_past": young, "unknown_context": unknown}
         tables = self.tally.observe(block, quiet[: detector.features], masks)
         tables |= self.sight.observe(block, [quiet, young[None], unknown[None]], tables["counts"])
         tables["counts"]["places"], tables["alerts"] = self.events.observe(block)
-        tables["blames"] = np.concatenate([self._blamer.blames(block), *self._limits.blames(block)])
+        blames = np.concatenate([self._blamer.blames(block), *self._limits.blames(block)])
+        tables["blames"] = with_counts(blames, block, unknown)
         if self.drawn:
             at = np.flatnonzero(scored)
             tables["timeline"] = binned(block.times[at], np.stack([block.scores[at], block.alerts[at]]))
@@ -107,7 +108,9 @@ class Watch:
         self.tally.update(tables)
         self.events.update(counts, tables["alerts"])
         self.sight.update(counts, tables)
-        self.incidents.update(tables["blames"], self.files, new)
+        blames = tables["blames"].copy()
+        blames["jump"] &= ~self.sight.frozen(blames)  # It is what was expected that has moved.
+        self.incidents.update(blames, counts, self.files, new)
         if len(points := tables.get("timeline", ())):
             self.timeline = thinned(np.concatenate([self.timeline, points]))
         if not new:
