@@ -190,6 +190,7 @@ class Blamer:
         rows, unit = block.measured[look.at], 1 / scale
         reading = rows[each, found["sensor"]]
         if detector.context:
+            found["resumed"] |= detector.context.unknown(rows) & np.isin(feature, detector.context.followers)
             own = detector.context.readings(rows, expected[:, None])[each, feature]
             expected, unit = own, unit * np.abs((reading - own) / (seen - expected))
         found["rounding"] = _rounding(block, detector, look.at, feature, np.abs(reading - expected))

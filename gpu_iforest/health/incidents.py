@@ -42,7 +42,7 @@ class Incident:
     passing   whether that jump may yet be over soon
     faint     since when its blames have been under a quarter of that, or None
     row       how many rows this run had scored at its `end`; `unsure` of them with the context unknown
-    doubted   the time of its latest blame that followed such rows
+    doubt     how much longer such rows may fake a jump: as long as they lasted, up to 32 rows
     learnt    whether a new model ended it
     """
 
@@ -73,7 +73,7 @@ class Incident:
     passing: bool = False
     row: float = -np.inf
     unsure: int = 0
-    doubted: int = NO_TIME
+    doubt: float = 0
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -170,15 +170,14 @@ class Incidents:
             if self._remind:
                 self._remind_of(incident, time, new)
             step, near, last = self._steps[group], self._together[group], incident.last_sign
-            away, hidden = (row - incident.row) * step, 0
-            if unsure > incident.unsure and not limit and sensor in self._followers[group]:
-                hidden, incident.doubted = (unsure - incident.unsure) * step, time
+            away, follows = (row - incident.row) * step, not limit and sensor in self._followers[group]
+            hidden = (unsure - incident.unsure) * step * follows
             quiet = abs(min(time - incident.end, away - hidden))
             if trouble in ("noisy", "still") and incident.trouble in _SIDES and quiet <= PASSING * step:
                 continue  # The chart of movement only remembers that reading.
+            incident.doubt = min(max(incident.doubt + hidden - quiet, 0), LONG * step)
             goes_on = incident.trouble == trouble and quiet <= PASSING * step
-            resumed = resumed or abs(time - incident.doubted) <= LONG * step
-            if waited := resumed and goes_on and last - incident.since > min(near, away):
+            if waited := (resumed or incident.doubt) and goes_on and last - incident.since > min(near, away):
                 jump, quiet = False, 0
             faded = not (limit or waited) and incident.has_faded(severity, time, step, quiet)
             if limit:

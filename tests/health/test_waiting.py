@@ -105,6 +105,13 @@ def test_with_the_context_unknown_each_spike_pages_and_so_does_a_sensor_that_ign
     assert pages(winter, rows) == {("hall", "high"): 2, ("fridge", "high"): 2}
 
 
+def test_a_context_with_dropouts_hides_no_jump_in_an_open_incident(winter):
+    rows = spring(3, 1.5)
+    rows.loc[[1001, 1801, 2601], "hall"] += 2.5
+    rows.loc[::10, "outside"] = np.nan
+    assert pages(winter, rows) == {("hall", "high"): 4}
+
+
 def test_a_frozen_sensor_pages_early_for_its_trouble_and_then_as_blindness(pump, tmp_path):
     rows = plant(3)
     rows.loc[DAY - 35 :, "heat"] = 10.0  # Six hours, of 36 rows, end in the second night.
