@@ -241,13 +241,13 @@ def drawn(scaled: np.ndarray, filled: np.ndarray, fresh: np.ndarray) -> np.ndarr
     found[MOVEMENT:, :, : LONG + 1] = np.nan
     steps = summed(np.abs(np.diff(scaled)), 1, LONG)[:, LONG - 1 : -1]
     np.sqrt(steps / LONG, out=found[MOVEMENT, :, LONG + 1 :])
-    recent, now = found[LONG_LEVEL, :, :-1], filled[:, 1:]
-    if scaled is not filled:  # A sensor must jump from its own readings too, and not just from its gaps.
-        own = ~np.isnan(scaled)
-        total, count = (summed(each, 1, LONG) for each in (np.where(own, scaled, 0), own.astype("f")))
-        mean = (total / np.where(count, count, np.nan))[:, :-1]
-        recent = np.where(np.isnan(recent) | (np.abs(now - recent) < np.abs(now - mean)), recent, mean)
-    np.subtract(now, recent, out=found[JUMP, :, 1:])
+    np.subtract(filled[:, 1:], found[LONG_LEVEL, :, :-1], out=found[JUMP, :, 1:])
+    # A sensor with gaps must jump from its own readings too, and not just from what filled them.
+    if scaled is not filled and len(at := np.flatnonzero((np.isnan(scaled) & (read > 0)).any(axis=1))):
+        own, jumps = ~np.isnan(scaled[at]), found[JUMP, at]
+        total, count = (summed(each, 1, LONG) for each in (np.where(own, scaled[at], 0), own.astype("f")))
+        own_jumps = filled[at] - earlier(total / np.where(count, count, np.nan), 1, np.nan)
+        found[JUMP, at] = np.where(np.isnan(jumps) | (np.abs(jumps) < np.abs(own_jumps)), jumps, own_jumps)
     found[MOVEMENT:, :, summed(fresh.astype(np.int8), 1, LONG) > BREAKS] = np.nan
     return found
 

@@ -7,6 +7,7 @@ Blindness pages when it opens and on each later date that it lasts, and closes a
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ SETTLING = 8  # Up to this severity, a fault's first rows only show how large it
 PASSING = 2 * LONG  # rows. A jump that is over within these leaves no mark on what must double.
 SUPERSEDED = 4  # of a sensor's earlier jumps in a run, the worst of which are told too
 REMEMBERED = 1000  # closed incidents, which a state keeps
-_TROUBLES, _SIDES = [each.name.lower() for each in Trouble], {"high", "low"}
+_TROUBLES, _OPPOSITE = [each.name.lower() for each in Trouble], {"high": "low", "low": "high"}
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Incident:
         return jump or not self.pages or severity > WORSE * self.paged_at
 
 
+@cache
 def _a_day(step: int) -> int:
     return max(DAY, PASSING * step)
 
@@ -170,22 +172,24 @@ class Incidents:
             if self._remind:
                 self._remind_of(incident, time, new)
             step, near, last = self._steps[group], self._together[group], incident.last_sign
-            away, follows = (row - incident.row) * step, not limit and sensor in self._followers[group]
-            hidden = (unsure - incident.unsure) * step * follows
+            away, hidden = (row - incident.row) * step, 0
+            if not limit and sensor in self._followers[group]:
+                hidden = (unsure - incident.unsure) * step
             quiet = abs(min(time - incident.end, away - hidden))
-            if trouble in ("noisy", "still") and incident.trouble in _SIDES and quiet <= PASSING * step:
+            if trouble in ("noisy", "still") and incident.trouble in _OPPOSITE and quiet <= PASSING * step:
                 continue  # The chart of movement only remembers that reading.
-            incident.doubt = min(max(incident.doubt + hidden - quiet, 0), LONG * step)
-            goes_on = incident.trouble == trouble and quiet <= PASSING * step
-            if waited := (resumed or incident.doubt) and goes_on and last - incident.since > min(near, away):
-                jump, quiet = False, 0
+            if hidden or incident.doubt:
+                incident.doubt = min(max(incident.doubt + hidden - quiet, 0), LONG * step)
+            same = (resumed or incident.doubt) and incident.trouble == trouble and quiet <= PASSING * step
+            if waited := same and last - incident.since > min(near, away):
+                jump, quiet = False, 0  # It has waited out the rows that couldn't show it.
             faded = not (limit or waited) and incident.has_faded(severity, time, step, quiet)
             if limit:
                 pages = jump = not incident.pages or quiet > near
             else:
                 pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
             # It is told afresh if it has turned round, faded, or come back after a day.
-            turns = {trouble, incident.trouble} == _SIDES and (pages or severity > incident.worst)
+            turns = _OPPOSITE.get(trouble) == incident.trouble and (pages or severity > incident.worst)
             returns = quiet and time - last > _a_day(step) and (pages or FAINT * severity >= incident.worst)
             if new and id(incident) in self._paged and incident.last_page >= incident.since:
                 anew = pages and jump and abs(time - incident.last_page) > near
@@ -207,8 +211,9 @@ class Incidents:
             if limit or (incident.trouble == trouble and FAINT * severity >= incident.worst):
                 incident.until = max(until, incident.since)
             if until >= incident.end:
-                incident.row, incident.unsure = last_row, unsure
-            incident.start, incident.end = min(incident.start, since), max(incident.end, until)
+                incident.end, incident.row, incident.unsure = until, last_row, unsure
+            if since < incident.start:
+                incident.start = since
 
     def _near(self, key: tuple[str, str, str], since: int, time: int) -> Incident:
         """The incident within a week of a time, or a new one."""
