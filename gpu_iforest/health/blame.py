@@ -255,11 +255,11 @@ def _look(block: Scored, charts: Charts, at: np.ndarray, streaks: np.ndarray) ->
 def _blamed(charts: Charts, look: _Look) -> _Blamed:
     values, streaks = look.values, look.streaks
     charts.misses(values[LEVELS].astype(np.float64), values[MISSES])  # Float32 sums vary with the batch.
-    unread = np.isnan(look.readings)  # Such a sensor's last readings still explain the alerts.
-    values[:, unread & np.isnan(values[JUMP])] = values[JUMP, unread] = np.nan
     slips = np.zeros_like(values[MISSES])
     slips[0] = values[MISS] - values[LONG_MISS]
     values[MISSES], slips = _own_misses(charts, values[MISSES]), _own_misses(charts, slips)[0]
+    unread = np.isnan(look.readings)  # Such a sensor's last readings still explain the alerts.
+    values[:, unread & np.isnan(values[JUMP])] = values[JUMP, unread] = np.nan
     agreed = ~_outside(values[LONG_MISS] - values[MISS] / LONG, charts.records[:, LONG_MISS])  # until now
     # A sensor that has long been off is no witness of another's level, but still is of a sudden slip.
     slipped = _outside(slips, charts.lone_limits[:, MISS]) & look.jumps & agreed & ~agreed.all(axis=0)
