@@ -159,3 +159,17 @@ def test_one_reading_seven_deviations_out_pages_where_the_reference_shows_no_lon
     monitor, table = Monitor(trees=30).fit(related(6000, 0).assign(heat=frame(6000, 7).heat)), related(400, 1)
     table["heat"] = frame(400, 8).heat.mask(table.index == 200, 17)
     assert monitor.score(table).incidents.sensor.tolist() == ["heat"]
+
+
+@pytest.mark.parametrize("drift", [8, -9999])
+def test_a_muted_sensor_passes_a_related_ones_fault_to_no_other(driven, drift):
+    table = related(900, 1)
+    table.loc[100:, "flow"] += drift
+    assert driven.score(table, mute="pressure").incidents.sensor.tolist() == ["flow"]
+
+
+def test_rows_that_come_further_apart_show_no_jump_in_a_smooth_sensor():
+    table = frame(40_000).assign(heat=lambda rows: np.sin(rows.index / 100) + rows.heat / 500)
+    table.loc[9000:, "flow"] += 7
+    found = Monitor(trees=20).fit(table[:6000]).score(table[6000::10]).incidents
+    assert found.query("kind == 'anomaly'").sensor.tolist() == ["flow"]

@@ -307,3 +307,11 @@ def test_a_step_is_dated_from_its_first_row_even_if_it_takes_two_to_be_sure():
     rows.loc[601:602, "heat"] -= 6.25
     incidents = Monitor(trees=30).fit(seasonal(plant(40, 0, "2025-01-01"))).score(rows).incidents
     assert [*incidents.start, *incidents.first_page] == [rows.time[601], rows.time[602]]
+
+
+def test_a_new_fit_on_rows_without_a_clock_is_known_to_have_learnt_a_fault_by_its_range(tmp_path):
+    rows, state = plant(32).drop(columns="time"), tmp_path / "state.npz"
+    rows.loc[25 * DAY :, "heat"] += 9
+    Monitor(trees=20).fit(rows[: 20 * DAY]).score(rows[20 * DAY : 30 * DAY], state=state)
+    (finding,) = Monitor(trees=20).fit(rows[: 30 * DAY]).score(rows[30 * DAY :], state=state).findings
+    assert "learnt that as normal" in finding.message

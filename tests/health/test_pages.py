@@ -168,3 +168,10 @@ def test_a_spike_in_a_drifting_sensor_is_not_said_to_last(score, drift):
     table.loc[300:, "heat"] += drift
     table.loc[1200, "heat"] = 200
     assert score(table).findings[0].message.startswith("heat read high at 2025-01-01 00:20, at 200 ")
+
+
+@pytest.mark.parametrize("seed", [6, 7, 9])
+def test_a_rounding_that_begins_partway_is_given_as_the_cause(score, precise, seed):
+    table = steady(seed, 1200)
+    table.loc[1000:, "pressure"] = table.pressure.round(2)
+    assert [each["rounding"] for each in named(score(table, precise))] == [0.01]
