@@ -1,18 +1,20 @@
 """Incidents: one sensor's trouble in one machine, and when it pages.
 
 An incident pages when it opens, when its severity has doubled, and on a new jump. It closes after a quiet
-week. Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
+week. A trouble waits out the rows that can't show it: a stop, or a context that is unknown.
+Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from gpu_iforest.health.attribution import measured_range
 from gpu_iforest.health.blame import Limits, Trouble, together
-from gpu_iforest.health.blindness import Blind
+from gpu_iforest.health.blindness import Blind, carried_on
 from gpu_iforest.health.charts import LONG, SHORT
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.ticks import DAY, NO_TIME, WEEK
@@ -25,7 +27,7 @@ SETTLING = 8  # Up to this severity, a fault's first rows only show how large it
 PASSING = 2 * LONG  # rows. A jump that is over within these leaves no mark on what must double.
 SUPERSEDED = 4  # of a sensor's earlier jumps in a run, the worst of which are told too
 REMEMBERED = 1000  # closed incidents, which a state keeps
-_TROUBLES, _SIDES = [each.name.lower() for each in Trouble], {"high", "low"}
+_TROUBLES, _OPPOSITE = [each.name.lower() for each in Trouble], {"high": "low", "low": "high"}
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Incident:
     paged_at  the severity that must double; `before_jump` is what that was before the last jump
     passing   whether that jump may yet be over soon
     faint     since when its blames have been under a quarter of that, or None
+    row       how many rows this run had scored at its `end`; `unsure` of them with the context unknown
+    doubt     how much longer such rows may fake a jump: as long as they lasted, up to 32 rows
     learnt    whether a new model ended it
     """
 
@@ -68,6 +72,9 @@ class Incident:
     until: int | None = None
     faint: int | None = None
     passing: bool = False
+    row: float = -np.inf
+    unsure: int = 0
+    doubt: float = 0
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -102,6 +109,7 @@ class Incident:
         return jump or not self.pages or severity > WORSE * self.paged_at
 
 
+@cache
 def _a_day(step: int) -> int:
     return max(DAY, PASSING * step)
 
@@ -123,6 +131,8 @@ class Incidents:
         sensors = [(name, "") for name in scorer.schema.sensors]
         self._subjects = sensors, list(zip(limits.columns, limits.written, strict=True))
         self._together = together(scorer.paces.step).tolist()
+        self._followers = [{*each.context.followers} if each.context else () for each in scorer.detectors]
+        self._rows, self._unsure = np.zeros((2, len(self._groups)), np.int64)
         self._by_key: dict[tuple[str, str, str], list[Incident]] = defaultdict(list)
         self.pages: list[Page] = []
         self._paged: set[int] = set()
@@ -150,27 +160,36 @@ class Incidents:
         """Incidents as they stood before a later jump or turn in this same run, which must not hide them."""
         return [each for own in self._superseded.values() for each in own]
 
-    def update(self, blames: np.ndarray, files: list[str], new: bool = True) -> None:
+    def update(self, blames: np.ndarray, counts: np.ndarray, files: list[str], new: bool = True) -> None:
         """Take a table of `BLAME`, in which each sensor's records are in the series' order."""
+        (before,), blames = carried_on(counts, "scored", self._rows, blames), blames.copy()
+        blames["row"], blames["last_row"] = blames["row"] + before, blames["last_row"] + before
+        blames["unsure"] += carried_on(counts, "unknown_context", self._unsure, blames)[0]
         for source, group, sensor, number, since, time, until, *figures in blames.tolist():
-            severity, reading, expected, rounding, jump, beyond, resumed = figures
+            row, last_row, unsure, severity, reading, expected, rounding, jump, beyond, resumed = figures
             limit = (trouble := _TROUBLES[number]) == "limit"
             incident = self._near((self._groups[group], *self._subjects[limit][sensor]), since, time)
             if self._remind:
                 self._remind_of(incident, time, new)
-            quiet, step, near = abs(time - incident.end), self._steps[group], self._together[group]
-            if trouble in ("noisy", "still") and incident.trouble in _SIDES and quiet <= PASSING * step:
+            step, near, last = self._steps[group], self._together[group], incident.last_sign
+            away, hidden = (row - incident.row) * step, 0
+            if not limit and sensor in self._followers[group]:
+                hidden = (unsure - incident.unsure) * step
+            quiet = abs(min(time - incident.end, away - hidden))
+            if trouble in ("noisy", "still") and incident.trouble in _OPPOSITE and quiet <= PASSING * step:
                 continue  # The chart of movement only remembers that reading.
-            last = incident.last_sign
-            if resumed and incident.trouble == trouble and last - incident.since > near:
-                jump, quiet = False, 0  # It has waited out the stop.
-            faded = not limit and incident.has_faded(severity, time, step, quiet)
+            if hidden or incident.doubt:
+                incident.doubt = min(max(incident.doubt + hidden - quiet, 0), LONG * step)
+            same = (resumed or incident.doubt) and incident.trouble == trouble and quiet <= PASSING * step
+            if waited := same and last - incident.since > min(near, away):
+                jump, quiet = False, 0  # It has waited out the rows that couldn't show it.
+            faded = not (limit or waited) and incident.has_faded(severity, time, step, quiet)
             if limit:
-                pages = not incident.pages or quiet > near
+                pages = jump = not incident.pages or quiet > near
             else:
                 pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
             # It is told afresh if it has turned round, faded, or come back after a day.
-            turns = {trouble, incident.trouble} == _SIDES and (pages or severity > incident.worst)
+            turns = _OPPOSITE.get(trouble) == incident.trouble and (pages or severity > incident.worst)
             returns = quiet and time - last > _a_day(step) and (pages or FAINT * severity >= incident.worst)
             if new and id(incident) in self._paged and incident.last_page >= incident.since:
                 anew = pages and jump and abs(time - incident.last_page) > near
@@ -191,7 +210,10 @@ class Incidents:
                 incident.rounding = rounding
             if limit or (incident.trouble == trouble and FAINT * severity >= incident.worst):
                 incident.until = max(until, incident.since)
-            incident.start, incident.end = min(incident.start, since), max(incident.end, until)
+            if until >= incident.end:
+                incident.end, incident.row, incident.unsure = until, last_row, unsure
+            if since < incident.start:
+                incident.start = since
 
     def _near(self, key: tuple[str, str, str], since: int, time: int) -> Incident:
         """The incident within a week of a time, or a new one."""
@@ -210,7 +232,9 @@ class Incidents:
             if incident.kind == BLIND:
                 incident.is_open = False  # until it is seen to last
             elif incident.is_open:
-                now = int(clocks[self._scorer.groups.numbers[incident.group]])
+                now = int(clocks[group := self._scorer.groups.numbers[incident.group]])
+                incident.row -= int(self._rows[group])  # The next run counts from 0.
+                incident.unsure -= int(self._unsure[group])
                 if self._remind:
                     self._remind_of(incident, now)
                 incident.is_open = now == NO_TIME or abs(now - incident.end) <= WEEK
