@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -158,6 +158,8 @@ class Inputs(ExitStack):
         """The groups at the start of each input that has been surveyed."""
         self.doubt: str | None = None
         """The first about a time that was read."""
+        self.limits: Sequence[str] = ()
+        """The conditions of --limit."""
         self.growing: dict[str, Growing] = {}
         self.unfinished: set[str] = set()
         self.source: Source | None = None
@@ -235,13 +237,13 @@ class Inputs(ExitStack):
         self._held.clear()
 
     def batches(self, name: str, row_groups: range | None = None) -> Generator[Batch, None, None]:
-        """An input's rows in its own order. One that is empty has no batch."""
+        """An input's rows in its own order, `early` ones too. One that is empty has no batch."""
         if name in self._held:
             yield from self._held[name]
             return
         try:
             with self.open(name, row_groups) as source:
-                yield from source.batches(self.keep_features)
+                yield from source.batches(self.keep_features, early=True)
                 unfinished = source.has_unfinished_line
         except NoRows as error:
             unfinished = error.has_unfinished_line
@@ -263,6 +265,7 @@ class Inputs(ExitStack):
                     row_groups=row_groups,
                     others=[self.located(other) for other in others],
                     growing=self.growing.get(name, False),
+                    limits=self.limits,
                 )
                 source = (self if hold else stack).enter_context(opening)
                 self._streams |= {name: source} if hold else {}

@@ -13,18 +13,17 @@ import numpy as np
 from gpu_iforest.arrays import below, empty_rows, rows_at
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.steps import REACH, Steps
-from gpu_iforest.pipeline.readings import MAX_GROUPS, UNSEEN, Readings
+from gpu_iforest.pipeline.readings import LATE, UNSEEN, Readings
 from gpu_iforest.tables.timing import BEAT, Pace, gaps, steps_of
 from gpu_iforest.ticks import NO_TIME
 
-LATE = MAX_GROUPS
 Past = dict[str, dict[int, np.ndarray]]
 """All that later rows depend on, oldest row first, by kind and then by group, plus LATE for its late rows.
 
 features, ticks, skipped  the latest rows as `Prepared` has them
 meters                    the meters' latest readings, then each row's elapsed time and whether it has a step
 values                    the last row as it was read
-held                      the same, for `Series`
+held, tags                the same, and the last (tag, text) of tested tags that are no sensors, for `Series`
 failed                    the time of the latest row that failed --where
 late                      whether the last row was late
 times, streak             the latest time that could be read, and the alerts in a row up to now
@@ -203,6 +202,7 @@ class Preparer:
         if readings.opens:
             for tails in self.past.values():
                 tails.clear()
+        self.past["failed"].update(readings.stops)
         runs = Runs.of(readings.groups)
         values, ticks = runs.gathered(readings.values), runs.gathered(readings.ticks)
         late = np.isin(runs.groups, list(readings.late))

@@ -1,10 +1,11 @@
 """All of a job's inputs as one series: oldest first, and in blocks that are worth a call to the forests."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from gpu_iforest.ticks import NO_TIME, YEAR
 
 MAX_GROUPS = 5000
 UNSEEN = -1
+LATE = MAX_GROUPS  # added to a group's number, for the past of its late rows
 LEFT_OUT_BY = "--where, --skip-periods or --settle"
 FLEET_ROWS_EACH = 2048  # rows that make a call to one group's forest worth its overhead
 JOINED_BYTES = 128 << 20  # of the other columns, which may hold long text
@@ -90,6 +92,7 @@ class Readings:
     planned  whether it lies in a period of --skip-periods
     opens    whether nothing before these rows is their past, as at the start of an input with no clock
     late     the groups whose rows are older than those of earlier runs, and so have a past of their own
+    stops    by group, the time of the last row before --since that failed --where, if it was just read
     batches  the same rows as they were read, each with its input's number
     """
 
@@ -102,6 +105,7 @@ class Readings:
     clock: Clock
     opens: bool = False
     late: frozenset[int] = frozenset()
+    stops: dict[int, np.ndarray] = field(default_factory=dict)
     batches: list[tuple[int, Batch]] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -114,17 +118,23 @@ class Readings:
         return cls(values, np.full(len(values), NO_TIME), zeros, zeros, never, never, Clock.NONE)
 
     @classmethod
-    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
+    def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
         arrays: Any = {
-            name: np.concatenate([getattr(each, name).T for each in parts], -1).T for name in _ARRAYS
+            name: np.concatenate([getattr(each, name).T for each in parts], -1).T for name in parts[0]._arrays
         }
-        return replace(parts[0], **arrays, batches=[pair for each in parts for pair in each.batches])
+        stops = {group: time for each in parts for group, time in each.stops.items()}
+        batches = [pair for each in parts for pair in each.batches]
+        return replace(parts[0], **arrays, stops=stops, batches=batches)
 
-    def take(self, rows: np.ndarray) -> "Readings":
+    @property
+    def _arrays(self) -> list[str]:
+        return [name for name, each in vars(self).items() if isinstance(each, np.ndarray)]
+
+    def take(self, rows: np.ndarray) -> Self:
         """Some rows, without their batches."""
-        arrays: Any = {name: rows_at(getattr(self, name), rows) for name in _ARRAYS}
+        arrays: Any = {name: rows_at(getattr(self, name), rows) for name in self._arrays}
         return replace(self, **arrays, batches=[])
 
     def spans(self) -> Iterator[tuple[int, Batch, slice]]:
@@ -138,15 +148,19 @@ class Readings:
         return np.concatenate([of_batch(batch) for _, batch in self.batches])
 
 
-_ARRAYS = ("values", "ticks", "groups", "inputs", "failed", "planned")
+def last_rows(groups: np.ndarray, among: np.ndarray | bool = True) -> dict[int, int]:
+    """Each group's last row, `among` those of a mask."""
+    rows = np.flatnonzero(among & (groups != UNSEEN))[::-1]
+    present, at = np.unique(groups[rows], return_index=True)
+    return dict(zip(present.tolist(), rows[at].tolist(), strict=True))
 
 
 class Series:
     """Reads inputs as one series.
 
     With the `clocks` that the groups reached in earlier runs, even inputs without a clock go on from those
-    before. `new` picks the rows of a batch to keep, given its input's number. `held` has each group's last
-    features, for tags that are logged on change.
+    before. `new` picks the rows of a batch to keep, given its input's number. `past` carries what --every
+    holds from one input to the next. Rows before --since count only for that, and for --settle.
     """
 
     def __init__(
@@ -156,11 +170,12 @@ class Series:
         stage: str,
         clocks: np.ndarray | None = None,
         new: Picker | None = None,
-        held: dict[int, np.ndarray] | None = None,
+        past: dict[str, dict[int, np.ndarray]] | None = None,
     ) -> None:
         self._inputs, self._groups, self._stage = inputs, groups, stage
         self._clocks, self._new = clocks, new
-        self._held = {} if held is None else held
+        past = defaultdict(dict) if past is None else past
+        self._held, self._tags = past["held"], past["tags"]
         self._periods = [Periods.read(path) for path in inputs.options.skip_periods]
         self._spans: tuple[Source | None, list[Spans]] = None, []
         self._rows = 0
@@ -171,7 +186,8 @@ class Series:
         waiting: list[Readings] = []
         cells = size = 0
         for piece in self._pieces(parts):
-            if waiting and (piece.opens or piece.clock != waiting[0].clock or piece.late != waiting[0].late):
+            opens = piece.opens or (piece.stops and cells)
+            if waiting and (opens or piece.clock != waiting[0].clock or piece.late != waiting[0].late):
                 yield Readings.joined(waiting)
                 waiting, cells, size = [], 0, 0
             waiting.append(piece)
@@ -194,17 +210,15 @@ class Series:
                     self._rows += len(batch)
                     share = None if batch.progress is None else (before + batch.progress * size) / total
                     self._inputs.progress.advance(self._stage, self._rows, share)
-                    batch = self._new(part.number, batch) if self._new else batch
                     yield from self._late_apart(self.piece(part.number, batch, first))
                     first = False
             before += size
 
     def piece(self, number: int, batch: Batch, first: bool = False) -> Readings:
         """The next batch in time, which may be the `first` of its input."""
+        batch, stops = self._following(number, batch)
         groups, clock, count = self._groups.of(batch), Clock.of(batch), len(batch)
         self._inputs.doubt = self._inputs.doubt or (batch.parsed_times.doubt if batch.parsed_times else None)
-        if batch.source.options.every:
-            batch = self._holding(batch, groups)
         if clock is Clock.NONE and batch.source.options.settle:
             raise InputError(f"{batch.source.name}: --settle needs times; name their column with --time")
         planned = np.zeros(count, bool)
@@ -219,6 +233,7 @@ class Series:
             planned,
             clock,
             first and clock is Clock.NONE and self._clocks is None,
+            stops=stops,
             batches=[(number, batch)],
         )
 
@@ -236,18 +251,48 @@ class Series:
                 break
             [(number, batch)], (head, rest) = piece.batches, np.split(np.arange(len(piece)), due[:1])
             yield replace(marked.take(head), batches=[(number, batch.take(head))])
-            piece = replace(piece.take(rest), batches=[(number, replace(batch.take(rest), bad_cells={}))])
+            batch = replace(batch.take(rest), bad_cells={})
+            piece = replace(piece.take(rest), stops={}, batches=[(number, batch)])
         yield piece
 
-    def _holding(self, batch: Batch, groups: np.ndarray) -> Batch:
-        """A tag keeps the value that it had at the end of the input before."""
-        if batch.unheard is not None and self._held:
-            earlier = np.full((len(self._groups.numbers) + 1, batch.features.shape[1]), np.nan)
-            earlier[list(self._held)] = np.concatenate(list(self._held.values()))
-            batch = batch.holding(earlier[groups])
-        present, from_end = np.unique(groups[::-1], return_index=True)
-        self._held.update(zip(present.tolist(), batch.features[-1 - from_end, None], strict=True))
-        self._held.pop(UNSEEN, None)
+    def _following(self, number: int, batch: Batch) -> tuple[Batch, dict[int, np.ndarray]]:
+        """A batch's rows that are to be kept, with their held values; and the `stops` before them."""
+        stops = {}
+        if batch.early is not None:
+            counts = batch.early if batch.source.options.every else batch.early & batch.left_out
+            early = self._holding(batch if counts.all() else batch.take(np.flatnonzero(counts)))
+            if batch.source.options.settle and early.left_out is not None and (times := early.parsed_times):
+                lasts = last_rows(self._keys(early), early.left_out)
+                stops = {key: times.ticks[[row]] for key, row in lasts.items()}
+        batch = batch.without_early()
+        return self._holding(self._new(number, batch) if self._new else batch), stops
+
+    def _keys(self, batch: Batch) -> np.ndarray:
+        """Each row's group, plus LATE if earlier runs have passed its time."""
+        groups, times = self._groups.of(batch), batch.parsed_times
+        if self._clocks is None or not (times and times.dated):
+            return groups
+        behind = np.append(self._clocks, NO_TIME)[groups].astype(float) - times.ticks
+        return groups + LATE * ((behind > 0) & ((behind < YEAR) | (batch.early is not None)))
+
+    def _holding(self, batch: Batch) -> Batch:
+        """A tag keeps its value from the end of the input before. Late rows start from the newest ones'."""
+        if not (batch.source.options.every and len(batch)):
+            return batch
+        keys, held, tags, names = self._keys(batch), self._held, self._tags, batch.source.tags
+        lasts = last_rows(keys)
+        origins = {key: key if key in held else key - LATE for key in lasts}
+        words = {key: dict(tags[at].tolist() if at in tags else ()) for key, at in origins.items()}
+        if batch.unheard is not None and held:
+            none, places = np.full((1, batch.features.shape[1]), np.nan), np.searchsorted(list(lasts), keys)
+            places[keys == UNSEEN] = -1
+            earlier = np.concatenate([*(held.get(at, none) for at in origins.values()), none])
+            cells = {tag: np.array([each.get(tag, "") for each in (*words.values(), {})]) for tag in names}
+            batch = batch.holding(earlier[places], {tag: cells[tag][places] for tag in names})
+        for key, row in lasts.items():
+            held[key] = batch.features[[row]]
+            tags[key] = np.array([*(words[key] | batch.heard_tags(row)).items()], str).reshape(-1, 2)
+            held.pop(key + LATE, None)
         return batch
 
     def _periods_of(self, source: Source) -> list[Spans]:

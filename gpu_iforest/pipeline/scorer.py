@@ -113,7 +113,7 @@ class Scorer:
         self, inputs: Inputs, stage: str = "Scoring", clocks: Any = None, new: Picker | None = None
     ) -> Series:
         """The inputs in the model's groups. See `Series` for the rest."""
-        return Series(inputs, self.groups, stage, clocks, new, self.preparer.past["held"])
+        return Series(inputs, self.groups, stage, clocks, new, self.preparer.past)
 
     def through(
         self, inputs: Inputs, series: Series, parts: Iterable[Part] | None = None

@@ -3,8 +3,8 @@
 Tags that differ in case are different sensors. Rows with no tag, or with a logger's own mark such as
 `$RT_OFF$`, are left out with a warning. With `--every`, a row is labelled with its interval's start and
 holds each tag's last value up to its end. A machine's silence of over a month, as before a wrong clock's
-reading, is not filled with rows. A row is faulty if any of its readings is. A model's tag that an input
-lacks is missing.
+reading, is not filled with rows. A row is faulty if any of its own readings is, and one with none has the
+last reading's label. A model's tag that an input lacks is missing.
 
 A row's number is that of its time's first reading, counted in order of time if the file isn't sorted.
 Groups share a number, and `explain` takes the highest score among them.
@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.pieces import gathered
-from gpu_iforest.tables.cells.arrays import codes, flat, joint_codes, to_arrow
+from gpu_iforest.tables.cells.arrays import as_text, codes, flat, joint_codes, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.cells.times import SECONDS, parse_interval
 from gpu_iforest.tables.columns.labels import LabelReader
@@ -34,7 +35,7 @@ from gpu_iforest.tables.names import Names, check_width, fold, listing, unique_n
 from gpu_iforest.tables.options import ReadOptions, Schema
 from gpu_iforest.tables.reader import Batch, Reader, RowError, Sample, chunk_rows, warn
 from gpu_iforest.tables.sorting import LongRows, SortedRows
-from gpu_iforest.ticks import DAY
+from gpu_iforest.ticks import DAY, MINUTE
 from gpu_iforest.wording import counted
 
 _HOLD_TICKS = 31 * DAY
@@ -47,12 +48,17 @@ _Wide = tuple[pa.Table, np.ndarray, list[np.ndarray]]
 
 
 class PivotReader(Reader):
-    """Another reader's rows, with a column for each tag. It is read once, to its end, at the start."""
+    """Another reader's rows, with a column for each tag. It is read once, to its end, at the start.
+
+    `limited` are the columns that --limit tests.
+    """
 
     options: ReadOptions
     """The options for reading the pivoted rows."""
 
-    def __init__(self, long: Reader, options: ReadOptions, schema: Schema | None) -> None:
+    def __init__(
+        self, long: Reader, options: ReadOptions, schema: Schema | None, limited: Sequence[str] = ()
+    ) -> None:
         sample = Sample(long)
         self._label, self._labels = sample.names.get(options.label or ""), LabelReader.of(options)
         self._by = sample.names.find_all([options.by or ""], "--by")
@@ -73,16 +79,21 @@ class PivotReader(Reader):
         used = {*clock.columns, *self._copied, *pair, *map(sample.names.get, excluded)}
         self._check_series(sample, [name for name in long.names if name not in used], fitting=schema is None)
         self._places: dict[str, int] = {}
-        self._garbled = 0
+        self._garbled, self._has_offsets, self.zone = 0, False, clock.zone
         self._sorted = SortedRows(self._read(long), self._every or 1)
         self.n_rows, self.has_unfinished_line = self._sorted.count, long.has_unfinished_line
         if self._garbled and not self.n_rows:
             raise InputError("no reading's time can be read; check --time and --time-format")
         if not self.n_rows:
             raise NoRows("the table has no readings with a time and a tag", long.has_unfinished_line)
+        if self._dated and not self._zoned:
+            self._sorted.local_series = [" places", *self._by]
         if schema and schema.named:
-            self._add_absent_tags(schema.sensors, [Condition.of(each).column for each in schema.where])
+            tested = [Condition.of(each).column for each in options.where if each]
+            known = Names([*schema.left_out, *(Condition.of(each).column for each in schema.where)])
+            self._add_absent_tags(schema.sensors, [name for name in (*tested, *limited) if known.get(name)])
         self.names = self.header = unique_names([*self.time_columns, *self._copied, *self._places])
+        self.tags = self.names[-len(self._places) :]
         wanted = max(chunk_rows(len(self.names)) // 8, 64)
         tables = (table for table, *_ in self._pieces(fill_gaps=False))
         self.head = pa.concat_tables(next(gathered(tables, lambda table: len(table) / wanted)))[:wanted]
@@ -156,6 +167,9 @@ class PivotReader(Reader):
         if times.doubt:
             raise InputError(times.doubt_at(rows))
         self._zoned, self._dated, untimed = times.utc is not None, times.dated, np.isnat(times.local)
+        if self._every and self._zoned and not (self._has_offsets or self._clock.stored):
+            signed = str(self._clock.written(table[:1])[0]).endswith(("+00", "+0000", "+00:00"))
+            self._has_offsets = signed or bool((times.local != times.instants)[~untimed].any())
         if self.numbers.strict and untimed.any():
             raise InputError(
                 f"row {rows[untimed.argmax()]} has a reading but no time; mend it, or go on with "
@@ -212,6 +226,8 @@ class PivotReader(Reader):
         for fresh in self._sorted:
             readings = LongRows(*carried, fresh)
             groups, of_readings = joint_codes(readings.table, self._by), readings.ticks // self._every
+            earlier = of_readings[: -len(fresh)]  # They are before the fresh ones, even in a repeated hour.
+            np.minimum(earlier, of_readings[-len(fresh)] - 1, out=earlier)
             n_groups = int(groups.max()) + 1
             step = max(chunk_rows(len(self.names)) // n_groups, 1)
             for slots in _slots(of_readings, len(fresh), self._hold if fill_gaps else 1, step):
@@ -226,8 +242,12 @@ class PivotReader(Reader):
                 latest, starts = found.max(axis=0), np.repeat(slots[:, None], n_groups, axis=1)
                 live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
                 rows = readings.rows[np.minimum(first, end - 1)][live.nonzero()[0]]
-                table = self._wide(readings, places := found[:, live], starts[live] * self._every)
-                yield table, rows, [places < 0, ~heard[:, live]]
+                places, stale = found[:, live], ~heard[:, live]
+                yield (
+                    self._wide(readings, places, starts[live] * self._every, stale),
+                    rows,
+                    [places < 0, stale],
+                )
             carried = [readings.table.take(to_arrow(np.sort((last := found[:, -1])[last >= 0])))]
         if passed_over and fill_gaps:
             warn(
@@ -235,24 +255,34 @@ class PivotReader(Reader):
                 f"{passed_over:,} of {self._sorted.count:,} readings; a shorter interval keeps more"
             )
 
-    def _wide(self, readings: LongRows, found: np.ndarray, ticks: Any = None) -> pa.Table:
+    def _wide(self, readings: LongRows, found: np.ndarray, ticks: Any = None, stale: Any = False) -> pa.Table:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
         latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
-        if ticks is None:
-            times = [latest[name] for name in self.time_columns]
-        elif self._dated:
-            kind = pa.timestamp("us" if self._every % 1_000_000 else "s", "UTC" if self._zoned else None)
-            times = [to_arrow(ticks.view("M8[us]")).cast(kind)]
-        else:
-            times = [to_arrow(ticks / 1e6)]
+        times = (
+            [latest[name] for name in self.time_columns] if ticks is None else [self._starts(ticks, latest)]
+        )
         copied = {name: latest[name] for name in self._copied}
         if self._label:  # A row is faulty if any of its readings is.
             faulty = self._labels.truth(*codes(readings.table[self._label])) == 1
-            marked = np.where(faulty[found], found, -1).max(axis=0)
+            marked = np.where(faulty[found] > stale, found, -1).max(axis=0)
             chosen = np.where(marked < 0, found.max(axis=0), marked)
             copied[self._label] = readings.table[self._label].take(to_arrow(chosen))
         columns = [values.take(to_arrow(places, places < 0)) for places in found]
         return pa.Table.from_arrays([*times, *copied.values(), *columns], self.names)
+
+    def _starts(self, ticks: np.ndarray, latest: pa.Table) -> pa.Array:
+        """The times of intervals, in the zone or with the offset of each one's `latest` reading."""
+        if not self._dated:
+            return to_arrow(ticks / 1e6)
+        unit = "us" if self._every % 1_000_000 else "s"
+        if not self._has_offsets:
+            zone = getattr(self._clock.stored, "tz", "UTC" if self._zoned else None)
+            return to_arrow(ticks.view("M8[us]")).cast(pa.timestamp(unit, zone))
+        read = self._clock.times(latest)
+        offsets, places = np.unique(ahead := read.local.view(np.int64) - read.ticks, return_inverse=True)
+        signs = (f"{'+-'[m < 0]}{abs(m) // 60:02}:{abs(m) % 60:02}" for m in (offsets // MINUTE).tolist())
+        local = as_text(to_arrow((ticks + ahead).view("M8[us]")).cast(pa.timestamp(unit)))
+        return pc.binary_join_element_wise(local, texts(signs).take(to_arrow(places)), texts([""])[0])
 
 
 def _repeats(keys: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpu_iforest.arrays import rows_at, with_room
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.pieces import run_ahead
-from gpu_iforest.tables.cells.arrays import flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
+from gpu_iforest.tables.cells.arrays import as_text, flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.cells.times import Times
 from gpu_iforest.tables.names import Names
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 
 CHUNK_CELLS = 1 << 21
+_BY_ROW = ("rows", "left_out", "early", "parsed_times", "unheard", "stale")
 
 
 def warn(message: str) -> None:
@@ -51,10 +53,11 @@ class Batch:
     unheard       bool (rows, columns), with --every: the cells before their tag's first reading, if any
     stale         the same, for the cells that have no reading in their own interval
 
-    A `source` adds these, and cuts `unheard` down to the features:
+    A `source` adds these, and cuts `unheard` down to the features and then its `tested` columns:
 
     parsed_times  each row's time, if the input has a clock
     left_out      bool (rows,): those that are neither learnt nor scored, if a flag such as --where is given
+    early         bool (rows,): those before --since, where they were asked for
     """
 
     table: pa.Table
@@ -69,24 +72,52 @@ class Batch:
     source: "Source" = None  # type: ignore[assignment]
     parsed_times: Times | None = None
     left_out: np.ndarray | None = None
+    early: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, places: np.ndarray) -> "Batch":
         """The rows at some places, from 0."""
-        by_row = {key: getattr(self, key) for key in ("rows", "left_out", "parsed_times", "unheard", "stale")}
+        by_row = {key: getattr(self, key) for key in _BY_ROW}
         taken: Any = {name: values[places] for name, values in by_row.items() if values is not None}
         table = self.table.take(to_arrow(places)) if self.table.num_columns else self.table
         return replace(self, features=rows_at(self.features, places), table=table, **taken)
 
-    def holding(self, earlier: np.ndarray) -> "Batch":
-        """The batch with its `unheard` cells taken from `earlier` features, and --where applied to them."""
+    def without_early(self) -> "Batch":
+        return self if self.early is None else replace(self.take(np.flatnonzero(~self.early)), early=None)
+
+    def holding(self, earlier: np.ndarray, tags: Mapping[str, np.ndarray] = {}) -> "Batch":
+        """The batch with its `unheard` cells filled in, and --where applied to them.
+
+        They come from `earlier` features, and from each row's text for the source's other `tags`.
+        """
         if self.unheard is None:
             return self
-        features = np.asfortranarray(np.where(self.unheard, earlier, self.features), self.features.dtype)
-        held = replace(self, features=features, unheard=self.unheard & np.isnan(features))
-        return held if self.left_out is None else replace(held, left_out=self.source.failing(held))
+        unheard, table = self.unheard[:, : (width := self.features.shape[1])], self.table
+        for name, words in tags.items():
+            empty = self.unheard[:, width + self.source.tested.index(name)] & (words != "")
+            distinct, places = np.unique(words[empty], return_inverse=True)
+            column, cells = flat(table[name]), texts(distinct).take(to_arrow(places))
+            try:
+                cells = cells.cast(column.type)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                column = as_text(column)
+            column = pc.replace_with_mask(column, to_arrow(empty), cells)
+            table = table.set_column(table.column_names.index(name), name, column)
+        features = np.asfortranarray(np.where(unheard, earlier, self.features), self.features.dtype)
+        held = replace(self, features=features, table=table)
+        held.left_out = None if self.left_out is None else np.logical_or.reduce(self.source.failing(held))
+        return held
+
+    def heard_tags(self, row: int) -> dict[str, str]:
+        """A row's cells in the source's `tags`, as text, but for those that are `unheard`."""
+        tested, width = self.source.tested, self.features.shape[1]
+        return {
+            name: as_text(self.table[name][row : row + 1])[0].as_py() or ""
+            for name in self.source.tags
+            if self.unheard is None or not self.unheard[row, width + tested.index(name)]
+        }
 
     def written_times(self) -> pa.Array:
         """Each row's time as the input has it. The source must have `time_columns`."""

@@ -62,6 +62,10 @@ class Source:
     """The rows in each row group of a Parquet file, if those can be read apart and follow in time."""
     partitions: tuple[str, ...]
     """The columns that come from the names of folders, such as machine=7/."""
+    tested: list[str]
+    """The column of each condition of --where, and then of each of the `limits` that it was opened with."""
+    tags: list[str]
+    """Those of them that --every holds, and that are no sensors."""
 
     @np.errstate(over="ignore", invalid="ignore")  # A sample may hold any number.
     def __init__(
@@ -71,13 +75,15 @@ class Source:
         options: ReadOptions,
         schema: Schema | None,
         others: Sequence[Opener] = (),
+        limits: Sequence[str] = (),
     ) -> None:
         self.name, self.options = name, options
         if options.every and not options.pivot:
             raise InputError("--every works on a file in long layout, with --pivot TAG,VALUE")
         if options.pivot:  # A name that no column has is refused before every row is read.
             given_roles(Sample(reader), replace(options, exclude=()), schema)
-        pivot = PivotReader(reader, options, schema) if options.pivot else None
+        limited = [Condition.of(each, "--limit").column for each in limits if each]
+        pivot = PivotReader(reader, options, schema, limited) if options.pivot else None
         self.cut_from = pivot.cut_from() if pivot else np.inf
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
@@ -91,8 +97,11 @@ class Source:
             roles = given
         else:
             self.schema = infer(sample, wide, given, others)
-            if options.pivot:  # The flags are remembered as they apply to the long rows.
-                self.schema = replace(self.schema, time=options.time, time_format=options.time_format)
+            if pivot:  # The flags and the zone are remembered as they apply to the long rows.
+                zone = self.schema.zone and pivot.zone
+                self.schema = replace(
+                    self.schema, time=options.time, time_format=options.time_format, zone=zone
+                )
             self._sensors = list(self.schema.columns)
             roles = {name: Role(role) for name, role in self.schema.left_out.items()}
         if clash := [name for name in self._sensors if given.get(name) in (Role.GROUP, Role.LABEL)]:
@@ -104,6 +113,8 @@ class Source:
         whose = "the model's " if schema and schema.where == options.where else ""
         conditions = map(Condition.of, filter(None, options.where))
         self._conditions = [replace(each, column=self._column_of(each, whose)) for each in conditions]
+        self.tested = [each.column for each in self._conditions] + [names.get(n) or n for n in limited]
+        self.tags = sorted({*self.tested} & {*pivot.tags} - {*self._sensors}) if pivot and wide.every else []
         numbers = self._reader.numbers if schema else sample.numbers
         units = {names.get(name) or name: unit for name, unit in self.schema.other_units.items()}
         self._numbers = replace(numbers, units=units | sample.units(self._sensors, self.schema.units))
@@ -112,6 +123,8 @@ class Source:
         self.row_group_rows = list(self._reader.group_rows) if self.order == AS_GIVEN else []
         self.time_columns = self.clock.columns if self.clock else ()
         self._period = Period(self.clock, wide.since, wide.until) if wide.since or wide.until else None
+        has_past = wide.since and (wide.every or wide.settle)
+        self._period_and_past = Period(self.clock, None, wide.until) if has_past else None
 
     @property
     def has_unfinished_line(self) -> bool:
@@ -138,15 +151,18 @@ class Source:
         lines["Left out"] = "; ".join(f"{listing(names)} ({role})" for role, names in others.items())
         return "\n".join(f"{heading}: {names}." for heading, names in lines.items() if names)
 
-    def batches(self, keep_features: bool = False) -> Generator[Batch, None, None]:
-        """Every row in order, in at least one batch, while later ones are parsed in the background."""
+    def batches(self, keep_features: bool = False, early: bool = False) -> Generator[Batch, None, None]:
+        """Every row in order, in at least one batch, while later ones are parsed in the background.
+
+        With `early`, the rows before --since come too if --every or --settle needs them.
+        """
         kept = [name for name, role in self.roles.items() if keep_features or role is not Role.FEATURE]
         unparsed = {*self.schema.state_features.known, *self._muted.get("", ())}
         numeric = [name for place, name in enumerate(self._sensors) if place not in unparsed]
         batches = self._reader.batches(numeric, self._numbers, self._timed)
         with errors_from(self.name), closing(batches):
             for batch in batches:
-                batch = self._finished(batch, numeric)
+                batch = self._finished(batch, numeric, early)
                 yield replace(batch, table=batch.table.select(kept))
 
     def _timed(self, batch: Batch) -> Batch:
@@ -156,7 +172,7 @@ class Source:
             batch.bad_cells[self.time_columns[0]] = times.passed_over
         return batch
 
-    def _finished(self, batch: Batch, numeric: list[str]) -> Batch:
+    def _finished(self, batch: Batch, numeric: list[str], early: bool) -> Batch:
         """The rows within --since and --until, with all their features: the reader gave the `numeric`."""
         states, times = self.schema.state_features, batch.parsed_times
         if len(numeric) < len(self.features):
@@ -172,18 +188,25 @@ class Source:
             np.copyto(batch.features, np.nan, where=self._muted_cells(batch.table))
         if batch.unheard is not None:
             unheard = self.by_feature(batch.unheard) & ~self._muted_cells(batch.table)
+            columns = {name: batch.unheard[:, self._reader.names.index(name)] for name in self.tags}
+            columns |= zip(self._sensors, unheard.T, strict=False)
+            never = np.zeros(len(batch), bool)
+            unheard = np.column_stack([unheard, *(columns.get(name, never) for name in self.tested)])
             batch.unheard = unheard if unheard.any() else None
         if self.options.leaves_out:
-            batch.left_out = self.failing(batch)
+            batch.left_out = np.logical_or.reduce(self.failing(batch))
         if times and times.doubt:
             times = replace(times, doubt=times.doubt_at(batch.rows))
             batch.parsed_times = replace(times, doubt=f"{self.name}: {times.doubt}")
         inside = self._period.holds(batch.table, times) if self._period else None
+        if early and self._period_and_past and inside is not None and not inside.all():
+            batch.early, inside = ~inside, self._period_and_past.holds(batch.table, times)
         return batch if inside is None or inside.all() else batch.take(np.flatnonzero(inside))
 
     def _on_reference_clock(self, times: Times) -> np.ndarray:
         """A reference that seems to be in UTC may be London's winter, so offsets then keep their clock."""
-        zone, is_named = self.schema.zone, self.clock and self.clock.zone
+        # Older models with --every learnt any offset's hours in UTC.
+        zone, is_named = self.schema.zone, self.schema.every or (self.clock and self.clock.zone)
         return times.in_zone(zone) if zone and (is_named or zone != "UTC") else times.local
 
     def by_feature(self, cells: np.ndarray) -> np.ndarray:
@@ -202,13 +225,12 @@ class Source:
         return muted[indices]
 
     def failing(self, batch: Batch) -> np.ndarray:
-        """(rows,) bool: those that fail a condition of --where. One on a muted sensor is passed over."""
-        failed = np.zeros(len(batch), bool)
-        for each in self._conditions if len(batch) else ():
-            met = self.meeting(each, batch)[0]
+        """(conditions, rows) bool: what fails each of --where. One on a muted sensor is passed over."""
+        failed = np.zeros((len(self._conditions), len(batch)), bool)
+        for place, each in enumerate(self._conditions if len(batch) else ()):
+            failed[place] = ~self.meeting(each, batch)[0]
             if self._muted and each.column in self._sensors:
-                met = met | self._muted_cells(batch.table)[:, self._sensors.index(each.column)]
-            failed |= ~met
+                failed[place] &= ~self._muted_cells(batch.table)[:, self._sensors.index(each.column)]
         return failed
 
     def _column_of(self, condition: Condition, whose: str = "") -> str:
@@ -280,6 +302,7 @@ def open_source(
     name: str | None = None,
     others: Sequence[str | pa.Table] = (),
     growing: Growing = False,
+    limits: Sequence[str] = (),
 ) -> Iterator[Source]:
     """Open a file, a table or standard input for "-", and work out its layout and columns from a sample.
 
@@ -288,6 +311,7 @@ def open_source(
     Whatever is wrong with the input, now or later, is an `InputError` that starts with its name.
     One with no rows is a `NoRows`. `name` is the path as the user gave it, or what a table is called.
     Without a `schema`, the inputs `others` are sampled too, to decide what each column is.
+    `limits` are the conditions of --limit, whose tags a long input may lack.
     If plain text is `growing`, a last line with no line end is read only if it is a whole row whose last cell
     is as long as all those above; as one of them once the file is "still"; or of any length once "stopped".
     """
@@ -300,7 +324,7 @@ def open_source(
             names = schema.sensors if schema and schema.named else ()
             reader = _open_reader(given, name, options, schema, stack, names, growing, rereadable, row_groups)
             openers = [partial(_sample_of, each, options, reader.header, growing) for each in others]
-            source = Source(name, reader, options, schema, openers)
+            source = Source(name, reader, options, schema, openers, limits)
         yield source
 
 

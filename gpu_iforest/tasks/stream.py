@@ -129,9 +129,9 @@ class StreamJob:
         shown, settle = self.summary.rows, settling_time(source.options.settle)
         series = Series(Inputs([STANDARD_STREAM], reading), Groups([""]), "")
         everything, healthy = (Preparer(source.schema.stepped_features, 0, settle) for _ in range(2))
-        with closing(source.batches(keep_features=True)) as batches:
-            for batch in batches:
-                rows = series.piece(0, batch)
+        with closing(source.batches(keep_features=True, early=True)) as batches:
+            for read in batches:
+                [(_, batch)] = (rows := series.piece(0, read)).batches
                 readings, faulty = everything.prepare(rows).measured, None
                 if source.label:  # A row whose step is from a faulty one is not learnt either.
                     taught = healthy.prepare(rows, labels.read(batch) == 1).measured

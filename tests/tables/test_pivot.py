@@ -1,5 +1,6 @@
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from gpu_iforest.errors import DataWarning, InputError
 from gpu_iforest.tables import sorting
+from tests.plant import save
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tags seldom share")
 
@@ -184,6 +186,97 @@ def test_a_row_is_faulty_if_any_of_its_readings_is(read):
     assert labels == ["0"] * 4 + ["1"] + ["0"] * 95
 
 
+def test_a_label_is_not_held_with_a_slow_tag(read):
+    table = blocks().assign(fault=(np.arange(300) % 100 == 4) * 1)
+    table = table[(table.what != "temp") | (table.index % 50 == 4)]
+    labels = read(table.to_csv(index=False), pivot="what,x", every="1min", label="fault").other["fault"]
+    assert labels == ["0"] * 4 + ["1"] + ["0"] * 95
+
+
+def autumn(zone="Europe/Berlin", day="2025-10-25"):
+    """Two days of two machines in wide layout, in which the clocks go back; and the same in long layout."""
+    times = pd.date_range(day, periods=288, freq="10min", tz=zone).repeat(2)
+    values = np.random.default_rng(0).normal(size=(2, 576)).round(3)
+    wide = pd.DataFrame({"time": times, "unit": ["A", "B"] * 288, "a": values[0], "b": values[1]})
+    long = wide.melt(["time", "unit"], var_name="tag", ignore_index=False).sort_index(kind="stable")
+    return wide, long.reset_index(drop=True)
+
+
+def local_times(result):
+    return np.concatenate([batch.parsed_times.local for batch in result.batches])
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [("Europe/London", "2025-10-25"), ("America/St_Johns", "2025-11-01"), ("Asia/Kolkata", "2025-01-01")],
+)
+def test_intervals_keep_the_inputs_own_clock(read, tmp_path, small_blocks, zone, day, suffix):
+    flags = {"by": "unit", "context": "time", "since": f"{day} 12:00"}
+    wide, long = (Path(save(t, tmp_path / f"{n}{suffix}")) for n, t in enumerate(autumn(zone, day)))
+    expected, result = read(wide, **flags), read(long, pivot="tag,value", every="10min", **flags)
+    assert_array_equal(result.X, expected.X)
+    assert_array_equal(local_times(result), local_times(expected))
+    assert (result.other, result.source.schema.zone) == (expected.other, expected.source.schema.zone)
+
+
+def test_a_model_that_learnt_hours_in_utc_still_reads_them_so(read):
+    flags = {"by": "unit", "context": "time", "pivot": "tag,value", "every": "10min"}
+    long = autumn()[1]
+    stamps = long.time.dt.tz_convert("UTC").dt.strftime("%Y-%m-%dT%H:%M:%SZ")
+    in_utc = read(long.assign(time=stamps).to_csv(index=False), **flags)
+    assert in_utc.source.schema.zone is None
+    result = read(long.to_csv(index=False), replace(in_utc.source.schema, zone="UTC"))
+    assert_array_equal(result.X, in_utc.X)
+
+
+@pytest.mark.parametrize("every", [None, "10min"])
+@pytest.mark.parametrize("order", ["time", "tag", "unit", "newest first"])
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [("Europe/Berlin", "2025-10-25"), ("America/Chicago", "2025-11-01"), ("Australia/Sydney", "2025-04-05")],
+)
+def test_an_hour_that_the_clocks_repeat_is_read_twice_over(read, monkeypatch, zone, day, order, every):
+    monkeypatch.setattr(sorting, "PIECE_READINGS", 7)
+    monkeypatch.setattr(sorting, "BATCH_READINGS", 7)
+    wide, long = autumn(zone, day)
+    long = long[::-1] if order == "newest first" else long.sort_values(order, kind="stable")
+    wide, long = (t.assign(time=t.time.dt.tz_localize(None)).to_csv(index=False) for t in (wide, long))
+    expected, result = read(wide, by="unit"), read(long, by="unit", pivot="tag,value", every=every)
+    assert_array_equal(result.X[:, [result.names.index(name) for name in expected.names]], expected.X)
+    assert_array_equal(local_times(result), local_times(expected))
+    assert result.rows == sorted(result.rows)
+
+
+def test_a_slow_tag_changes_in_its_own_pass_of_a_repeated_hour(read):
+    wide, long = (t.assign(time=t.time.dt.tz_localize(None)).query("unit == 'A'") for t in autumn())
+    second = wide.index[wide.time == "2025-10-26 02:20"][1]
+    long = long[(long.tag == "a") | long.value.isin(wide.b[[0, second]])]
+    result = read(long.to_csv(index=False), pivot="tag,value", every="10min")
+    assert_array_equal(result.X[:, 1], wide.b.where(wide.b.isin(wide.b[[0, second]])).ffill())
+
+
+def test_intervals_keep_an_offset_however_the_times_are_written(read):
+    long = autumn()[1]
+    flags = {"pivot": "tag,value", "by": "unit", "every": "10min", "since": "2025-10-26"}
+    expected = read(long.to_csv(index=False), **flags)
+    content = long.assign(time=long.time.dt.strftime("%d/%m/%Y %H:%M:%S%z")).to_csv(index=False)
+    for written in ({}, {"time_format": "%d/%m/%Y %H:%M:%S%z"}):
+        assert read(content, **flags | written).other == expected.other
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_disorder_on_such_a_night_is_no_repeated_hour(read, step):
+    wide, long = (t[t.time.dt.minute % (10 * step) == 0] for t in autumn(None))
+    late = long.index[(long.time == "2025-10-26 02:00") & (long.tag == "a")][:1]
+    delayed = pd.concat(
+        [long.drop(late)[: late[0] // step + 8], long.loc[late], long.drop(late)[late[0] // step + 8 :]]
+    )
+    for table in (delayed, *(long.sample(frac=1, random_state=seed) for seed in range(10))):
+        result = read(table.to_csv(index=False), by="unit", pivot="tag,value")
+        assert_array_equal(result.X, wide[result.names])
+
+
 def test_a_reading_split_by_a_separator_is_not_cut_short(read, single):
     lines = single.to_csv(index=False).splitlines()
     lines[3000] += ",5"
@@ -238,9 +331,9 @@ def test_an_absent_tag_is_missing_until_it_is_heard(read, model):
     readings = [("10:00", "A,flow,1"), ("10:01", "A,flow,2"), ("10:02", "A,flow,NA")]
     (batch,) = read(on_change(*readings), model).batches
     assert_array_equal(batch.features, [[1, np.nan], [2, np.nan], [np.nan, np.nan]])
-    assert batch.unheard.tolist() == [[False, True]] * 3
+    assert batch.unheard.tolist() == [[False, True, True]] * 3  # flow, valve, and what --where tests
     (batch,) = read(on_change(*readings, ("10:01", "A,valve,0")), model).batches
-    assert batch.take(np.array([1, 0])).unheard.tolist() == [[False, False], [False, True]]
+    assert batch.take(np.array([1, 0])).unheard.tolist() == [[False] * 3, [False, True, True]]
     held = batch.holding(np.array([7.0, 40.0]))
     assert_array_equal(held.features, [[1, 40], [2, 0], [np.nan, 0]])
     assert (batch.left_out.tolist(), held.left_out.tolist()) == ([True] * 3, [False, True, True])

@@ -143,6 +143,7 @@ def fit_inputs(
     conditions = [Condition.of(text, "--limit") for text in limits if text]
     if healthy:  # The logger may be writing one of them.
         inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
+    inputs.limits = limits
     read = _read(inputs, settings, healthy)
     if inputs.doubt:
         warnings.warn(inputs.doubt, DataWarning, 2)

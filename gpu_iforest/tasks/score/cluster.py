@@ -32,8 +32,8 @@ from gpu_iforest.atomic import replacing
 from gpu_iforest.errors import BackendError, InputError
 from gpu_iforest.options import Cluster, ScoreOptions, as_flag
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.lead_in import chained, go_on_from, lead_in
-from gpu_iforest.pipeline.readings import Part, Readings
+from gpu_iforest.pipeline.lead_in import LeadIn, chained, go_on_from, lead_in
+from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables import open_writer
 from gpu_iforest.tables.formats import PARQUET_SUFFIXES
@@ -157,9 +157,10 @@ class Assignment(WorkerPlugin):
         keeps = self.options.keep_features
         inputs = Inputs(places.values(), self.reading, self.scorer.schema, keep_features=keeps)
         inputs.names, inputs.places = list(places), places
+        inputs.limits = self.options.limit or self.model.limits
         return inputs
 
-    def end_of(self, parts: list[Part]) -> Readings | None:
+    def end_of(self, parts: list[Part]) -> LeadIn | None:
         """The rows of a piece that later ones depend on. Row groups are read one at a time, from the last."""
         singly = [
             part._replace(row_groups=groups)
@@ -168,15 +169,14 @@ class Assignment(WorkerPlugin):
         ]
         return lead_in(self.scorer, self._inputs(parts), singly)
 
-    def followed(self, *ends: Readings | None) -> Readings | None:
-        return chained(self.scorer, filter(None, ends), bool(self.scorer.schema.fill(self.reading).every))
+    def followed(self, *ends: LeadIn | None) -> LeadIn | None:
+        return chained(self.scorer, filter(None, ends))
 
-    def score(self, parts: list[Part], suffixes: dict[int, str], past: Readings | None) -> Done:
+    def score(self, parts: list[Part], suffixes: dict[int, str], past: LeadIn | None) -> Done:
         """Inputs that have `suffixes` are written whole, as files of those kinds."""
         scorer, options, inputs = self.scorer, self.options, self._inputs(parts)
         path = self.scratch / secrets.token_hex(8)  # An attempt that was given up can't touch a result.
         places = {number: f"{path}-{number}{suffix}" for number, suffix in suffixes.items()}
-        scorer.restart()
         go_on_from(scorer, past)
         watch = watch_for(scorer, self.reading, options, self.detailed)
         blocks = scorer.through(inputs, scorer.series(inputs), parts)

@@ -68,6 +68,7 @@ class Job:
     def run(self) -> Self:
         """A bad input is reported, and the job goes on with the others, from the start if it must."""
         inputs, options = self.inputs, self.options
+        inputs.limits = options.limit or self.model.limits
         self.shared = not paths.is_folder(options.output)
         with ExitStack() as stack:
             if self.cluster:
@@ -174,8 +175,9 @@ class Job:
                 score = stack.enter_context(Workers(self)).submit(parts)
             for skipped, some in groupby(parts, lambda part: part.number in self.skipped):
                 if receipts and skipped:
-                    behind = list(some)
-                    for seen in receipts.observations(self.places[part.number] for part in behind):
+                    numbers = [part.number for part in some]
+                    behind = parts[: numbers[-1] + 1]
+                    for seen in receipts.observations(self.places[number] for number in numbers):
                         self.watch.update(seen, new=False)
                 else:
                     yield from score(list(some), behind)

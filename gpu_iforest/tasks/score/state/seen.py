@@ -82,7 +82,8 @@ class Seen:
 
     def _last_known(self, name: str) -> int:
         """The number of the last known row of a file without dates. It vouches for those now forgotten."""
-        known = (each.rows[self._known(self._rows(each, False))] for each in self._inputs.batches(name))
+        batches = map(Batch.without_early, self._inputs.batches(name))
+        known = (each.rows[self._known(self._rows(each, False))] for each in batches)
         return max(int(numbers.max(initial=0)) for numbers in known)
 
     def _end_input(self) -> None:

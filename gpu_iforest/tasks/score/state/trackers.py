@@ -9,8 +9,8 @@ import numpy as np
 from gpu_iforest.health.blindness import channels_of
 from gpu_iforest.health.incidents import Incident
 from gpu_iforest.health.watch import Watch
-from gpu_iforest.pipeline.prepare import LATE, Past
-from gpu_iforest.pipeline.readings import Clock
+from gpu_iforest.pipeline.prepare import Past
+from gpu_iforest.pipeline.readings import LATE, Clock
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tasks.score.state.file import Arrays
 
