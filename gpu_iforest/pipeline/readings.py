@@ -13,7 +13,7 @@ from gpu_iforest.arrays import rows_at
 from gpu_iforest.errors import InputError
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.tables import Batch, Source, parse_interval, reader
-from gpu_iforest.tables.names import group_codes
+from gpu_iforest.tables.names import fold, group_codes
 from gpu_iforest.tables.periods import Periods, Spans
 from gpu_iforest.tables.timing import oldest_first
 from gpu_iforest.ticks import NO_TIME, YEAR
@@ -257,9 +257,9 @@ class Series:
 
     def _following(self, number: int, batch: Batch) -> tuple[Batch, dict[int, np.ndarray]]:
         """A batch's rows that are to be kept, with their held values; and the `stops` before them."""
-        stops = {}
-        if batch.early is not None:
-            counts = batch.early if batch.source.options.every else batch.early & batch.left_out
+        stops, every = {}, batch.source.options.every
+        counts = batch.early if batch.early is None or every else batch.early & batch.left_out
+        if counts is not None and counts.any():
             early = self._holding(batch if counts.all() else batch.take(np.flatnonzero(counts)))
             if batch.source.options.settle and early.left_out is not None and (times := early.parsed_times):
                 lasts = last_rows(self._keys(early), early.left_out)
@@ -279,7 +279,7 @@ class Series:
         """A tag keeps its value from the end of the input before. Late rows start from the newest ones'."""
         if not (batch.source.options.every and len(batch)):
             return batch
-        keys, held, tags, names = self._keys(batch), self._held, self._tags, batch.source.tags
+        keys, held, tags, names = self._keys(batch), self._held, self._tags, map(fold, batch.source.tags)
         lasts = last_rows(keys)
         origins = {key: key if key in held else key - LATE for key in lasts}
         words = {key: dict(tags[at].tolist() if at in tags else ()) for key, at in origins.items()}
@@ -287,8 +287,8 @@ class Series:
             none, places = np.full((1, batch.features.shape[1]), np.nan), np.searchsorted(list(lasts), keys)
             places[keys == UNSEEN] = -1
             earlier = np.concatenate([*(held.get(at, none) for at in origins.values()), none])
-            cells = {tag: np.array([each.get(tag, "") for each in (*words.values(), {})]) for tag in names}
-            batch = batch.holding(earlier[places], {tag: cells[tag][places] for tag in names})
+            cells = (np.array([each.get(tag, "") for each in (*words.values(), {})]) for tag in names)
+            batch = batch.holding(earlier[places], [each[places] for each in cells])
         for key, row in lasts.items():
             held[key] = batch.features[[row]]
             tags[key] = np.array([*(words[key] | batch.heard_tags(row)).items()], str).reshape(-1, 2)

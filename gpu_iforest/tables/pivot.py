@@ -89,9 +89,10 @@ class PivotReader(Reader):
         if self._dated and not self._zoned:
             self._sorted.local_series = [" places", *self._by]
         if schema and schema.named:
-            tested = [Condition.of(each).column for each in options.where if each]
-            known = Names([*schema.left_out, *(Condition.of(each).column for each in schema.where)])
-            self._add_absent_tags(schema.sensors, [name for name in (*tested, *limited) if known.get(name)])
+            tested, known = [Condition.of(each).column for each in schema.where], Names([*schema.left_out])
+            asked = [*(Condition.of(each).column for each in options.where if each), *limited]
+            tested = [*filter(None, map(known.get, asked)), *(name for name in tested if not known.get(name))]
+            self._add_absent_tags(schema.sensors, tested)
         self.names = self.header = unique_names([*self.time_columns, *self._copied, *self._places])
         self.tags = self.names[-len(self._places) :]
         wanted = max(chunk_rows(len(self.names)) // 8, 64)
@@ -243,11 +244,8 @@ class PivotReader(Reader):
                 live = (latest >= 0) & (starts - of_readings[latest] < self._hold)
                 rows = readings.rows[np.minimum(first, end - 1)][live.nonzero()[0]]
                 places, stale = found[:, live], ~heard[:, live]
-                yield (
-                    self._wide(readings, places, starts[live] * self._every, stale),
-                    rows,
-                    [places < 0, stale],
-                )
+                table = self._wide(readings, places, starts[live] * self._every, stale)
+                yield table, rows, [places < 0, stale]
             carried = [readings.table.take(to_arrow(np.sort((last := found[:, -1])[last >= 0])))]
         if passed_over and fill_gaps:
             warn(
@@ -258,11 +256,9 @@ class PivotReader(Reader):
     def _wide(self, readings: LongRows, found: np.ndarray, ticks: Any = None, stale: Any = False) -> pa.Table:
         """Rows from the place of the reading for each (tag, row), or -1; `ticks` start the intervals."""
         latest, values = readings.table.take(to_arrow(found.max(axis=0))), flat(readings.table[self._value])
-        times = (
-            [latest[name] for name in self.time_columns] if ticks is None else [self._starts(ticks, latest)]
-        )
+        times = latest.select(self.time_columns).columns if ticks is None else [self._starts(ticks, latest)]
         copied = {name: latest[name] for name in self._copied}
-        if self._label:  # A row is faulty if any of its readings is.
+        if self._label:  # A row is faulty if any of its readings is, but for those that are only held.
             faulty = self._labels.truth(*codes(readings.table[self._label])) == 1
             marked = np.where(faulty[found] > stale, found, -1).max(axis=0)
             chosen = np.where(marked < 0, found.max(axis=0), marked)

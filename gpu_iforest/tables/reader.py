@@ -19,7 +19,7 @@ from gpu_iforest.pieces import run_ahead
 from gpu_iforest.tables.cells.arrays import as_text, flat, is_numeric, is_quantity, texts, to_arrow, to_numpy
 from gpu_iforest.tables.cells.numbers import NumberFormat
 from gpu_iforest.tables.cells.times import Times
-from gpu_iforest.tables.names import Names
+from gpu_iforest.tables.names import Names, fold
 
 if TYPE_CHECKING:
     from gpu_iforest.tables.source import Source
@@ -87,7 +87,7 @@ class Batch:
     def without_early(self) -> "Batch":
         return self if self.early is None else replace(self.take(np.flatnonzero(~self.early)), early=None)
 
-    def holding(self, earlier: np.ndarray, tags: Mapping[str, np.ndarray] = {}) -> "Batch":
+    def holding(self, earlier: np.ndarray, tags: Sequence[np.ndarray] = ()) -> "Batch":
         """The batch with its `unheard` cells filled in, and --where applied to them.
 
         They come from `earlier` features, and from each row's text for the source's other `tags`.
@@ -95,7 +95,7 @@ class Batch:
         if self.unheard is None:
             return self
         unheard, table = self.unheard[:, : (width := self.features.shape[1])], self.table
-        for name, words in tags.items():
+        for name, words in zip(self.source.tags, tags, strict=False):
             empty = self.unheard[:, width + self.source.tested.index(name)] & (words != "")
             distinct, places = np.unique(words[empty], return_inverse=True)
             column, cells = flat(table[name]), texts(distinct).take(to_arrow(places))
@@ -111,10 +111,10 @@ class Batch:
         return held
 
     def heard_tags(self, row: int) -> dict[str, str]:
-        """A row's cells in the source's `tags`, as text, but for those that are `unheard`."""
+        """A row's cells in the source's `tags`, as text and by folded name, unless `unheard`."""
         tested, width = self.source.tested, self.features.shape[1]
         return {
-            name: as_text(self.table[name][row : row + 1])[0].as_py() or ""
+            fold(name): as_text(self.table[name][row : row + 1])[0].as_py() or ""
             for name in self.source.tags
             if self.unheard is None or not self.unheard[row, width + tested.index(name)]
         }

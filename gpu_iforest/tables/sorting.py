@@ -91,6 +91,8 @@ class SortedRows:
 
     def _passes(self, table: pa.Table, ticks: np.ndarray) -> list[pa.Table]:
         """A sorted table, cut where the clocks go back."""
+        if self._was_sorted or not self.local_series:
+            return [table]
         hours, order, cuts = ticks // HOUR, np.arange(len(table)), [0]
         hours_read = hours[np.flatnonzero(np.diff(hours, prepend=hours[0] - 1))]
         for hour in filter(self._may_repeat, hours_read[_is_sunday_night(hours_read)].tolist()):

@@ -22,7 +22,7 @@ from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import Cluster, ScoreOptions
 from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
+from gpu_iforest.pipeline.lead_in import LeadIn, chained, go_on_from, lead_in
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
@@ -169,6 +169,7 @@ class Job:
         parts, behind = [Part(*pair) for pair in enumerate(self.inputs.names)], list[Part]()
         with ExitStack() as stack:
             score = self._score_here
+            self._lead_in: LeadIn | None = None
             if self.cluster and len(self.skipped) < len(parts):
                 from gpu_iforest.tasks.score.cluster import Workers
 
@@ -176,7 +177,7 @@ class Job:
             for skipped, some in groupby(parts, lambda part: part.number in self.skipped):
                 if receipts and skipped:
                     numbers = [part.number for part in some]
-                    behind = parts[: numbers[-1] + 1]
+                    behind = parts[behind[-1].number + 1 if behind else 0 : numbers[-1] + 1]
                     for seen in receipts.observations(self.places[number] for number in numbers):
                         self.watch.update(seen, new=False)
                 else:
@@ -185,7 +186,8 @@ class Job:
     def _score_here(self, parts: list[Part], behind: list[Part]) -> Iterator[Step]:
         scorer, inputs, state = self.scorer, self.inputs, self.state
         if behind:
-            go_on_from(scorer, lead_in(scorer, inputs, behind))
+            self._lead_in = chained(scorer, filter(None, (self._lead_in, lead_in(scorer, inputs, behind))))
+            go_on_from(scorer, self._lead_in)
         clocks, new = (state.clocks, state.seen.new_rows) if state else (None, None)
         series = scorer.series(inputs, clocks=clocks, new=new)
         return steps(self.watch, scorer.through(inputs, series, parts), self.options, self.keeps_rows)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*too short")
 TEMPORAL = Settings("temporal", 12, random_state=0)
 START, DAY = pd.Timestamp("2025-01-01"), 400  # A file has so many seconds, and a row for each.
 STATUS = {0: "RUN", 380: "STOP", 1190: "RUN", 1990: "TRIP", 2410: "RUN"}
-CONDITIONS = [("status == RUN",), ("status != STOP", "valve > 1")]
+CONDITIONS = [("status == RUN",), ("Status != STOP", "valve > 1")]
 
 
 def at(second):
@@ -133,6 +133,14 @@ def test_a_limit_on_a_tag_that_nothing_has_is_refused(tmp_path, plant):
     model, _, days = plant
     with pytest.raises(InputError, match="no column 'stauts'"):
         Nights(tmp_path, model)(days[1], limit="stauts == TRIP")
+
+
+def test_a_tag_is_held_in_any_case(tmp_path, plant):
+    model, _, days = plant
+    nights, reading = Nights(tmp_path, model), ReadOptions(where=CONDITIONS[0])
+    nights(load(days[2]).replace("status", "STATUS"), reading=reading)
+    nights(days[3], reading=reading)
+    assert nights.written("output").anomaly_score[-2 * DAY :].notna().all()
 
 
 def test_a_numbered_status_is_held_in_its_own_type(tmp_path):
