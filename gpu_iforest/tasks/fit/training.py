@@ -143,6 +143,7 @@ def fit_inputs(
     conditions = [Condition.of(text, "--limit") for text in limits if text]
     if healthy:  # The logger may be writing one of them.
         inputs.growing = {name: "stopped" for name in inputs.paths if not inputs.is_stream(name)}
+    inputs.limits = limits
     read = _read(inputs, settings, healthy)
     if not any(map(inputs.is_stream, inputs.names)) and (schema := read.with_hidden_meters()):
         inputs.progress.say(f"Watched by their steps, as meters: {listing(schema.steps)}.")

@@ -22,7 +22,7 @@ from gpu_iforest.health.watch import Watch
 from gpu_iforest.options import Cluster, ScoreOptions
 from gpu_iforest.pieces import Spool
 from gpu_iforest.pipeline.inputs import Inputs
-from gpu_iforest.pipeline.lead_in import go_on_from, lead_in
+from gpu_iforest.pipeline.lead_in import LeadIn, chained, go_on_from, lead_in
 from gpu_iforest.pipeline.readings import Part
 from gpu_iforest.pipeline.scorer import Scored, Scorer
 from gpu_iforest.tables import open_writer
@@ -68,6 +68,7 @@ class Job:
     def run(self) -> Self:
         """A bad input is reported, and the job goes on with the others, from the start if it must."""
         inputs, options = self.inputs, self.options
+        inputs.limits = options.limit or self.model.limits
         self.shared = not paths.is_folder(options.output)
         with ExitStack() as stack:
             if self.cluster:
@@ -168,14 +169,16 @@ class Job:
         parts, behind = [Part(*pair) for pair in enumerate(self.inputs.names)], list[Part]()
         with ExitStack() as stack:
             score = self._score_here
+            self._lead_in: LeadIn | None = None
             if self.cluster and len(self.skipped) < len(parts):
                 from gpu_iforest.tasks.score.cluster import Workers
 
                 score = stack.enter_context(Workers(self)).submit(parts)
             for skipped, some in groupby(parts, lambda part: part.number in self.skipped):
                 if receipts and skipped:
-                    behind = list(some)
-                    for seen in receipts.observations(self.places[part.number] for part in behind):
+                    numbers = [part.number for part in some]
+                    behind = parts[behind[-1].number + 1 if behind else 0 : numbers[-1] + 1]
+                    for seen in receipts.observations(self.places[number] for number in numbers):
                         self.watch.update(seen, new=False)
                 else:
                     yield from score(list(some), behind)
@@ -183,7 +186,8 @@ class Job:
     def _score_here(self, parts: list[Part], behind: list[Part]) -> Iterator[Step]:
         scorer, inputs, state = self.scorer, self.inputs, self.state
         if behind:
-            go_on_from(scorer, lead_in(scorer, inputs, behind))
+            self._lead_in = chained(scorer, filter(None, (self._lead_in, lead_in(scorer, inputs, behind))))
+            go_on_from(scorer, self._lead_in)
         clocks, new = (state.clocks, state.seen.new_rows) if state else (None, None)
         series = scorer.series(inputs, clocks=clocks, new=new)
         return steps(self.watch, scorer.through(inputs, series, parts), self.options, self.keeps_rows)
