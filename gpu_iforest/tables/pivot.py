@@ -106,15 +106,6 @@ class PivotReader(Reader):
             exclude=tuple(n for n in excluded if Names(self.names).get(n) or not sample.names.get(n)),
         )
 
-    def cut_from(self) -> float:
-        """The last row's time if it has fewer readings, or ends sooner, than the others. Else infinity."""
-        (times, counts), span = np.unique(self._sorted.last_ticks, return_counts=True), self._every or 1
-        if len(times) < 4:
-            return np.inf
-        longest = max((steps := np.diff(times))[steps <= span], default=span)
-        is_cut = counts[-1] < counts[1:-1].min() or span - times[-1] % span > longest
-        return int(times[-1] - times[-1] % span) if is_cut else np.inf
-
     def _add_absent_tags(self, sensors: Sequence[str], tested: Sequence[str]) -> None:
         """Give a column to each tag that a model needs, unless this input has none of its sensors."""
         present, needed = Names([*self._places, *self._copied, *self.time_columns]), Names(sensors)

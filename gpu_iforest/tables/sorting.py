@@ -44,14 +44,12 @@ class SortedRows:
     def __init__(self, parts: Iterable[pa.Table], interval: int) -> None:
         self.count, self._interval, self._was_sorted = 0, interval, True
         self._starts: list[int] = []
-        self.last_ticks = np.empty(0, np.int64)
         self._pieces, latest = Spool(), np.iinfo(np.int64).min
         for run in starmap(LongRows, gathered(parts, lambda part: part.nbytes / RUN_BYTES)):
             table = run.in_order()
             self._was_sorted &= table is run.table and bool(run.ticks[0] >= latest)
             self.count, latest = self.count + len(table), run.ticks[-1]
-            self._schema, own = table.schema, to_numpy(table[-PIECE_READINGS:].column(0), np.int64)
-            self.last_ticks = np.sort(np.r_[self.last_ticks, own])[-PIECE_READINGS:]
+            self._schema = table.schema
             for piece in table.combine_chunks().to_batches(PIECE_READINGS):
                 self._pieces.append(piece.serialize())
                 self._starts.append(piece.column(0)[0].as_py())

@@ -84,7 +84,6 @@ class Source:
             given_roles(Sample(reader), replace(options, exclude=()), schema)
         limited = [Condition.of(each, "--limit").column for each in limits if each]
         pivot = PivotReader(reader, options, schema, limited) if options.pivot else None
-        self.cut_from = pivot.cut_from() if pivot else np.inf
         self._reader, wide = pivot or reader, pivot.options if pivot else options
         self.estimated_rows = len(reader.head) if reader.complete else reader.n_rows or 1_000_000
         sample, self.partitions = Sample(self._reader), tuple(self._reader.partitions)

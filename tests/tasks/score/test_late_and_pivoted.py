@@ -120,14 +120,3 @@ def test_readings_that_come_after_their_intervals_were_filled_are_scored(tmp_pat
     assert summary.to_dict()["rows"] == 24 and ("B", "heat") in [
         (f.group, f.sensor) for f in summary.findings
     ]
-
-
-@pytest.mark.parametrize("every", [None, "5s"])
-@pytest.mark.parametrize("kept", [0, 2000], ids=["growing", "sliding"])
-def test_a_file_that_repeats_its_rows_may_be_cut_anywhere(tmp_path, every, kept):
-    model = fitted(tmp_path / "m.npz", long(3000, 0), TEMPORAL, pivot="tag,value", by="pump", every=every)
-    table, nights, whole = long(600, 1), Nights(tmp_path, model), Nights(tmp_path / "whole", model)
-    whole(table, state=None)
-    for end in (2000, 2403, 3021, 3637, 4200, len(table)):
-        assert not nights(table[end - kept if kept else 0 : end]).findings
-    pd.testing.assert_frame_equal(nights.written("output"), whole.written("output"))

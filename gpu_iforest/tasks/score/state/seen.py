@@ -54,30 +54,21 @@ class Seen:
         name, dated = batch.source.name, Clock.of(batch).dated
         if not len(batch) or not (dated or name in self._inputs.growing):
             return batch
-        if opens := number != self._number:
+        if number != self._number:
             self._end_input()
             self._known_until = self._last_known(name) if self._is_full and not dated else 0
             self._number, self._chain = number, np.zeros(1, np.uint64)
         rows = self._rows(batch, dated)
         known = self._known(rows) | (batch.rows <= self._known_until)
-        if opens and dated and batch.source.options.pivot:  # It may start partway through a known row.
-            first = rows["time"] == rows["time"][0]
-            known[first] |= self._known(rows[first], with_readings=False) & known[~first][:1].any()
-        self.rows_passed += int(known.sum())
-        # Only a file that repeats its rows is likely to bring a cut one again.
-        if self.rows_passed and self._inputs.growing.get(name, "stopped") != "stopped" and batch.parsed_times:
-            waits = ~known & (batch.parsed_times.ticks >= batch.source.cut_from)
-            self._inputs.unfinished |= {name} if waits.any() else set()
-            known |= waits
         self._own.append(rows[~known] if known.any() else rows)
         after_known = np.flatnonzero(known[:-1] > known[1:]) + 1
         by_number = rows[at := np.append(after_known, batch.rows.argmax())]
         by_number["digest"] = 2 * batch.rows[at]  # Those of readings are odd.
         known[after_known] = self._known(by_number[:-1])
         self._own += [by_number[-1:]] if batch.ends_open else []
-        self.rows_passed += int(known[after_known].sum())
         if sum(map(len, self._own)) > 2 * MOST_ROWS:
             self._own = [self._latest(self._own)]
+        self.rows_passed += int(known.sum())
         return batch.take(np.flatnonzero(~known)) if known.any() else batch
 
     def _last_known(self, name: str) -> int:
@@ -112,10 +103,10 @@ class Seen:
         rows["digest"] = (digests * _ODD >> np.uint64(32)) | np.uint64(1)
         return rows
 
-    def _known(self, rows: np.ndarray, with_readings: bool = True) -> np.ndarray:
+    def _known(self, rows: np.ndarray) -> np.ndarray:
         new, known = _Rows(rows), np.zeros(len(rows), bool)
         if near := [each.within(new.first, new.last) for each in self._earlier if each.may_hold(new)]:
-            keys = _keys(np.concatenate(near), with_readings)
+            keys = _keys(np.concatenate(near))
             # NumPy 2.0's other way, by a table, overflows on keys above 2**63.
             known |= np.isin([_keys(rows), _keys(rows, with_readings=False)], keys, kind="sort").any(axis=0)
         stretches = self._known_stretches[self._known_stretches["end"] >= new.first]
