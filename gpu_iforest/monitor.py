@@ -15,7 +15,7 @@ from gpu_iforest.pipeline.scorer import Scorer, schema_of
 from gpu_iforest.tables import Schema
 from gpu_iforest.tables.columns.time_columns import TIME_WORDS
 from gpu_iforest.tables.conditions import Condition
-from gpu_iforest.tables.names import Names, listing, words
+from gpu_iforest.tables.names import Names, fold, listing, words
 from gpu_iforest.tasks.last import apply_last
 from gpu_iforest.tasks.paths import check_model_path, checked_outputs
 from gpu_iforest.tasks.score.result import Result
@@ -209,7 +209,9 @@ def _wanted_levels(frame: Any, reading: ReadOptions, schema: Schema | None) -> t
     used += [schema.time, *schema.sensors, *schema.left_out] if schema else []
     names = Names(",".join(filter(None, used)).split(","))
     levels = map(str, frame.index.names if hasattr(frame, "iloc") else ())
-    return tuple(name for name in levels if names.get(name) or words(name) & TIME_WORDS)
+    return tuple(
+        name for name in levels if names.get(name) or "time" in fold(name) or words(name) & TIME_WORDS
+    )
 
 
 def _checked(flags: dict[str, Any]) -> dict[str, Any]:

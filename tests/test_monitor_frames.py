@@ -159,3 +159,9 @@ def test_a_flag_may_name_a_level_of_the_index():
 def test_a_dict_is_no_flag():
     with pytest.raises(InputError, match="missing takes a value or a list"):
         Monitor(missing={"flow": -9999})
+
+
+@pytest.mark.parametrize("name", ["logtime", "timestamps", "ts"])
+def test_an_index_of_unix_times_is_the_clock(name):
+    readings = plant().set_axis(pd.Index(1_750_000_000 + 600 * np.arange(2000), name=name))
+    assert "Fitted 1 temporal forest" in repr(monitor().fit(readings))

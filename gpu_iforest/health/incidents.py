@@ -1,7 +1,7 @@
 """Incidents: one sensor's trouble in one machine, and when it pages.
 
 An incident pages when it opens, when its severity has doubled, and on a new jump. It closes after a quiet
-week. A trouble waits out the rows that can't show it: a stop, or a context that is unknown.
+week. A lasting trouble waits out the rows that can't show it: a stop, or a context that is unknown.
 Blindness pages when it opens and on each later date that it lasts, and closes as it ends.
 """
 
@@ -181,16 +181,20 @@ class Incidents:
             if hidden or incident.doubt:
                 incident.doubt = min(max(incident.doubt + hidden - quiet, 0), LONG * step)
             same = (resumed or incident.doubt) and incident.trouble == trouble and quiet <= PASSING * step
-            if waited := same and last - incident.since > min(near, away):
+            if waited := same and last - incident.since > min(near, 2 * SHORT * step + away):
                 jump, quiet = False, 0  # It has waited out the rows that couldn't show it.
+            elif not limit:  # A brief trouble, or another, is over by the clock.
+                quiet = abs(time - incident.end)
             faded = not (limit or waited) and incident.has_faded(severity, time, step, quiet)
             if limit:
                 pages = jump = not incident.pages or quiet > near
             else:
                 pages = incident.is_worse(severity, jump, abs(time - incident.last_page) <= LONG * step)
             # It is told afresh if it has turned round, faded, or come back after a day.
-            turns = _OPPOSITE.get(trouble) == incident.trouble and (pages or severity > incident.worst)
             returns = quiet and time - last > _a_day(step) and (pages or FAINT * severity >= incident.worst)
+            opposite = _OPPOSITE.get(trouble) == incident.trouble
+            pages = pages or bool(opposite and returns)  # A stop may have hidden its jump.
+            turns = opposite and (pages or severity > incident.worst)
             if new and id(incident) in self._paged and incident.last_page >= incident.since:
                 anew = pages and jump and abs(time - incident.last_page) > near
                 if anew or faded or returns or (turns and last - incident.since >= SHORT * step):

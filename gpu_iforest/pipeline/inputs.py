@@ -187,7 +187,7 @@ class Inputs(ExitStack):
         """
         if not self._are_several_files():
             return
-        room, orders, doubt = HELD_BYTES, {*ORDERS}, None
+        room, orders, doubts = HELD_BYTES, {*ORDERS}, {}
         for name in [name for name in self.names if name not in self.starts]:
             try:
                 with closing(self.batches(name)) as batches:
@@ -204,17 +204,33 @@ class Inputs(ExitStack):
                     self.machines[name] = group_codes(batch.table, batch.source.by_columns)[1]
                 if (times := batch.parsed_times) and times.dated and batch.source.clock:
                     orders &= {*batch.source.clock.orders}
-                    doubt = doubt or (times.doubt if times.doubted is None else None)
+                    if times.doubt and times.doubted is None:
+                        doubts[name] = InputError(times.doubt)
             whole = not first or (len(first) == 1 and first[0].progress in (None, 1))
             if whole and (room := room - sum(each.features.nbytes + each.table.nbytes for each in first)) > 0:
                 self._held[name] = first
         self.names.sort(key=self.starts.__getitem__)
-        if doubt and len(orders) == 1:  # One input's 03/13 shows what another's 03/12 is.
+        if doubts:
+            self._settle_dates(orders, doubts, strict)
+
+    def _settle_dates(self, orders: set[str], doubts: dict[str, InputError], strict: bool) -> None:
+        """One input's 03/13 shows what another's 03/12 is, even if a state has read it before.
+
+        If none does, those in doubt are bad, unless all the inputs are of one day.
+        """
+        for name in reversed(self.given):
+            if len(orders) > 1 and name not in self.starts:
+                with suppress(InputError), self.open(name) as source:
+                    orders &= {*source.clock.orders} if source.clock else orders
+        if len(orders) == 1:
             self.starts.clear()
             self.reread(replace(self.options, date_order=orders.pop()))
             self.survey(strict)
-        elif doubt and len({start // DAY for start in self.starts.values() if start < np.inf}) > 1:
-            raise InputError(doubt)
+        elif len({start // DAY for start in self.starts.values() if start < np.inf}) > 1:
+            for name, error in doubts.items():
+                if strict:
+                    raise error
+                self.fail(name, error)
 
     def fail(self, name: str, error: Exception) -> None:
         """Go on without a bad input."""

@@ -84,7 +84,7 @@ class Condition:
         readings = numbers.sampled(cells, unit := unit or numbers.unit_of(cells) or "")
         if _COMPARISONS[self.sign] not in _MATCHES:  # A word fails, but a number that is misread is an error.
             unread = replace(numbers, grouped=True).parse(cells, unit)[1]
-            unread = unread[matches(cells, f"{NUMBER} ?({UNIT})?")[unread]]
+            unread = unread[matches(cells, f"{NUMBER}( {'?' * bool(unit)}{UNIT})?")[unread]]  # 3A is a word.
             if error := numbers.first_error(cells, unread, unit):
                 raise InputError(f"column {self.column!r}, which {self.flag} needs: {error[1]}")
         return self.met_by_readings(readings[indices]), readings[indices]

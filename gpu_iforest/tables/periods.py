@@ -201,9 +201,10 @@ class Periods:
         return Spans(self.name, first, np.where(own, last, 0), np.zeros(len(self), bool), groups, timed=False)
 
     def _groups(self, source: Source) -> _Groups:
-        """The cells of the column group, and of those that --by names. Without --by, every period counts."""
+        """The cells of --by's columns, and of group if it lacks one. Without --by, every period counts."""
         by = source.by_columns
-        places: dict[str | None, int | None] = {self._column("group"): None} if by else {}
+        group = None if all(map(self._column, by)) else self._column("group")
+        places: dict[str | None, int | None] = {group: None}
         places |= {self._column(name): place if by[1:] else None for place, name in enumerate(by)}
         cells = [(place, self._cells(name)) for name, place in places.items() if name]
         return [(place, np.array([*map(group_name, each)], str)) for place, each in cells]

@@ -37,12 +37,13 @@ def pages(monitor, rows):
 
 
 @pytest.mark.parametrize("stop", STOPS)
-@pytest.mark.parametrize("running", [24, 100])
-def test_a_broken_limit_and_its_trouble_page_once_however_often_the_machine_stops(pump, stop, running):
+@pytest.mark.parametrize(("running", "told"), [(24, 2), (100, 1)])
+def test_a_broken_limit_and_a_lasting_trouble_wait_out_every_stop(pump, stop, running, told):
+    """Six rows before the first stop could be a blip, so the trouble is told once more after that one."""
     rows = plant(6)
     rows.loc[18:, "heat"] += 20
     rows = STOPS[stop](rows, rows.index % DAY >= running)
-    assert pages(pump, rows) == {("heat", "high"): 1, ("heat", "limit"): 1}
+    assert pages(pump, rows) == {("heat", "high"): told, ("heat", "limit"): 1}
 
 
 @pytest.mark.parametrize("stop", STOPS)
@@ -146,3 +147,21 @@ def test_waiting_does_not_depend_on_how_rows_are_cut(pump, winter, tmp_path, mon
     pd.testing.assert_frame_equal(nights, whole, check_exact=True)
     monkeypatch.setattr(reader, "CHUNK_CELLS", 200)
     pd.testing.assert_frame_equal(monitor.score(rows).incidents, whole, check_exact=True)
+
+
+@pytest.mark.parametrize("after", [0, 5, 10])
+def test_a_lesser_trouble_the_other_way_pages_after_a_stop(pump, after):
+    rows = plant(8)
+    rows.loc[180:279, "pressure"] += 12
+    rows.loc[500 + after :, "pressure"] -= 7
+    rows = STOPS["left out"](rows, (rows.index >= 300) & (rows.index < 500))
+    [incident] = anomalies(pump, rows).query("sensor == 'pressure'").itertuples()
+    assert incident.trouble == "low" and incident.last_page >= rows.time[500]
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_a_blip_before_a_stop_hides_no_fault_after_it(pump, stop):
+    rows = plant(6)
+    rows.loc[np.r_[274:280, 505:565], "pressure"] += 9
+    rows = STOPS[stop](rows, (rows.index >= 300) & (rows.index < 500))
+    assert anomalies(pump, rows).set_index("sensor").last_page["pressure"] >= rows.time[505]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, compress
+from itertools import chain
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from gpu_iforest.errors import InputError
 from gpu_iforest.features.clock import explained_by_clock, hour_of_week
 from gpu_iforest.features.context import Context
 from gpu_iforest.features.curves import fit_context
-from gpu_iforest.features.meters import RISES_A_RESTART, meter_fields
+from gpu_iforest.features.meters import meter_fields
 from gpu_iforest.features.states import indicator_names
 from gpu_iforest.forest.temporal import MAX_SENSORS
 from gpu_iforest.health.habits import Habits
@@ -123,22 +123,22 @@ class TrainingRows:
         return np.concatenate([np.empty((0, self._map.columns)), *each])
 
     def with_hidden_meters(self) -> Schema | None:
-        """The schema with any more meters that the learnt rows show: the others may hold any reading."""
+        """The schema with any more meters that the learnt rows show: the others may hold any reading.
+
+        These must never fall. What looks like a restart may be a slow fall in rows that are left out.
+        """
         schema, groups = self.schema, np.flatnonzero(self.sample.seen).tolist()
         if not (self.left_out or self.labels.counts["anomalies"]) or self.contexts:
             return None
         timed = map(self.stretches.of, groups)
         runs = [each.stretches.healthy for each in timed if each.stretches and each.forwards >= FORWARDS]
-        if not runs:
-            return None
-        falls, rises = (way(runs[0][1:], runs[0][:-1]).sum(axis=0) for way in (np.less, np.greater))
-        rising = {*compress(schema.sensors, RISES_A_RESTART * falls <= rises)}  # Few need a closer look.
-        rising -= {*schema.steps, *schema.states}
-        columns = {name: [rows[:, schema.sensors.index(name)] for rows in runs] for name in sorted(rising)}
-        found = meter_fields(columns)
+        places = [at for at, name in enumerate(schema.sensors) if name not in (*schema.steps, *schema.states)]
+        for rows in runs:
+            falls = rows[:, places] < np.fmax.accumulate(rows[:, places])
+            places = [at for at, fell in zip(places, falls.T, strict=True) if not fell.any()]
+        found = meter_fields({schema.sensors[at]: [rows[:, at] for rows in runs] for at in places})
         joined = {name: own | getattr(schema, name) for name, own in found.items() if isinstance(own, dict)}
-        steps, cycles = schema.steps + found["steps"], schema.cycles + found["cycles"]
-        return replace(schema, steps=steps, cycles=cycles, **joined) if found["steps"] else None
+        return replace(schema, steps=schema.steps + found["steps"], **joined) if found["steps"] else None
 
     def against_temporal(self) -> str | None:
         """Why --method auto can't choose the temporal forest, in words that follow "because".

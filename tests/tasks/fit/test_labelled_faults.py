@@ -88,3 +88,14 @@ def test_a_meter_is_one_whatever_it_read_in_rows_that_are_not_learnt(tmp_path, f
     (tmp_path / "p.csv").write_text(f"start,end\n{rows.time[500]},{rows.time[560]}\n")
     assert "as meters: kwh." in invoke("fit", "reference.csv", "-o", "m.npz", *flags.split()).stderr
     assert results("score", "m.npz", "later.csv").is_anomaly.mean() < 0.05
+
+
+def test_a_sensor_that_falls_only_in_rows_that_are_left_out_is_no_meter():
+    minute = np.arange(4000) % 200
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(4000, 4)), columns=SENSORS).assign(
+        time=pd.date_range("2025", periods=4000, freq="min"),
+        heater=(minute < 100) * 1,
+        vessel=20 + 0.7 * np.minimum(minute, 200 - minute),
+    )
+    rows.to_csv("reference.csv", index=False)
+    assert "meters" not in invoke("fit", "reference.csv", "-o", "m.npz", "--where", "heater > 0").stderr

@@ -49,8 +49,9 @@ def test_a_number_that_a_condition_cannot_read_is_an_error(plain, flag, cell):
     assert plain.score(tonight, where="x > 10", bad_cells="missing").rows.anomaly_score.isna().sum() == 50
 
 
-def test_a_word_among_numbers_only_fails(plain):
-    result = plain.score(later(x=["50"] * 150 + ["OFF"] * 50), where="x > 10")
+@pytest.mark.parametrize("word", ["OFF", "30A"])
+def test_a_word_among_numbers_only_fails(plain, word):
+    result = plain.score(later(x=["50"] * 150 + [word] * 50), where="x > 10")
     assert result.rows.anomaly_score.isna().sum() == 50
 
 
@@ -116,3 +117,18 @@ def test_resuming_scores_again_what_follows_a_changed_file_of_the_same_machine(t
     fitted.score("in", output="fresh/")
     assert load("out/pump=A/2.csv").anomaly_score.isna().sum() == 3
     assert load("out/pump=A/2.csv").equals(load("fresh/pump=A/2.csv"))
+
+
+def test_files_of_earlier_nights_settle_the_order_of_dates(plain, tmp_path):
+    days(plant(432, 1, "2025-03-29"), tmp_path / "in", "%m/%d/%Y %H:%M")
+    plain.score("in", state="state.npz")
+    days(plant(288, 2, "2025-04-01"), tmp_path / "in", "%m/%d/%Y %H:%M")
+    result = plain.score("in", state="state.npz")
+    assert len(result.rows) == 288 and not result.findings
+
+
+def test_a_column_called_group_gives_way_to_those_of_by(tmp_path):
+    fleet = pd.concat(plant(seed=seed).assign(pump=pump) for seed, pump in enumerate("AB"))
+    (tmp_path / "p.csv").write_text("start,end,pump,group\n2025-01-02,2025-01-02,A,mechanical\n")
+    rows = Monitor(trees=5, by="pump").fit(fleet).score(fleet, skip_periods="p.csv").rows
+    assert list(rows[rows.anomaly_score.isna()].pump) == ["A"] * 144
