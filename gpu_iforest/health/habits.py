@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.health import blindness
+from gpu_iforest.health import silence
 from gpu_iforest.pipeline.prepare import Prepared
 from gpu_iforest.pipeline.readings import MAX_GROUPS, Clock
 from gpu_iforest.tables.timing import DROPOUT_ROWS, LEEWAY, Pace
@@ -21,9 +21,9 @@ class Habits:
     """The silences of a reference. A row of an input without a clock counts as a minute."""
 
     def __init__(self) -> None:
-        self.rows, self._scored, self.clock = blindness.Coverage(), blindness.Coverage(), Clock.NONE
+        self.rows, self._scored, self.clock = silence.Coverage(), silence.Coverage(), Clock.NONE
         self._reach, self._passed = np.zeros((2, MAX_GROUPS), np.int64)
-        self._spells, self._quiet = np.empty(0, blindness.SPELL), dict[int, np.ndarray]()
+        self._spells, self._quiet = np.empty(0, silence.SPELL), dict[int, np.ndarray]()
 
     def add(self, block: Prepared) -> None:
         runs, times, inputs = block.runs, block.ticks, np.zeros(len(block.runs.groups), np.int64)
@@ -33,7 +33,7 @@ class Habits:
         if self.clock is Clock.NONE:
             earlier = [self.rows.of(group)["rows"].sum() for group in runs.groups.tolist()]
             times = (np.arange(len(times)) + np.repeat(earlier - runs.bounds[:-1], runs.sizes)) * Pace().step
-        quiet, timed = blindness.quiet_sensors(block) & block.watched, times != NO_TIME
+        quiet, timed = silence.quiet_sensors(block) & block.watched, times != NO_TIME
         active = quiet.any(axis=1)
         for group, span in runs.slices():
             own = times[span][:256]
@@ -42,14 +42,14 @@ class Habits:
             self._quiet.setdefault(group, np.zeros(len(quiet)))[active] += quiet[active, span].sum(axis=1)
         scored = timed & (block.watched | runs.gathered(block.readings.planned))
         for coverage, chosen in ((self.rows, timed), (self._scored, scored)):
-            coverage.add(blindness.spans_of(runs, inputs, times, chosen, self._reach), self._reach)
-        watched = blindness.WatchedTime(runs, inputs, block.watched, np.ones(len(times), np.int8))
+            coverage.add(silence.spans_of(runs, inputs, times, chosen, self._reach), self._reach)
+        watched = silence.WatchedTime(runs, inputs, block.watched, np.ones(len(times), np.int8))
         spells = watched.spells([quiet], block, times, 2)
         for end in ("start", "end"):
             spells[end] += self._passed[spells["group"]]
         self._passed[runs.groups] += watched.lengths
         # Each channel keeps its two longest spells, and one that may yet go on.
-        spells = blindness.joined_spells(np.concatenate([self._spells, spells]))
+        spells = silence.joined_spells(np.concatenate([self._spells, spells]))
         keys = spells["group"] * len(quiet) + spells["channel"]
         spells = spells[np.lexsort((spells["start"] - spells["end"], keys))]
         self._spells = spells[(_ranks(keys) < 2) | (spells["end"] == self._passed[spells["group"]])]
@@ -70,7 +70,7 @@ class Habits:
             first, last = int(spans["start"][0]), int(spans["end"][-1])
             least = (pace or Pace()).dropout / LEEWAY
             for name, covers in (("outage", spans), ("stop", self._scored.of(group))):
-                holes = blindness.holes(np.r_[blindness.ends_of(covers), planned], first, last, least)
+                holes = silence.holes(np.r_[silence.ends_of(covers), planned], first, last, least)
                 found[name] = int(np.sort(np.r_[0, 0, holes[:, 1] - holes[:, 0]])[-2])
             if self.clock.dated:
                 found |= {"period": np.array([first, last]), "skipped": planned}

@@ -6,18 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpu_iforest.health.blame import BLAME, Blamer, Limits, with_counts
-from gpu_iforest.health.blindness import (
-    NOTHING,
-    SPAN,
-    UNKNOWN_GROUP,
-    Blind,
-    Sight,
-    quiet_sensors,
-    without_past,
-)
+from gpu_iforest.health.blindness import NOTHING, UNKNOWN_GROUP, Blind, Sight, without_past
 from gpu_iforest.health.events import Events
 from gpu_iforest.health.incidents import BLIND, Incidents
 from gpu_iforest.health.pages import Wording
+from gpu_iforest.health.silence import SPAN, quiet_sensors
 from gpu_iforest.health.tally import Tally
 from gpu_iforest.health.timeline import binned, point_type, thinned
 from gpu_iforest.pipeline.readings import Clock

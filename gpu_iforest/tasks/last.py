@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_iforest.errors import InputError
-from gpu_iforest.health.blindness import Coverage, spans_of
+from gpu_iforest.health.silence import Coverage, spans_of
 from gpu_iforest.pipeline.inputs import Inputs, PathName, Progress
 from gpu_iforest.pipeline.prepare import Runs
 from gpu_iforest.pipeline.readings import Clock, Groups, Series

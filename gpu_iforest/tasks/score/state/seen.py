@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_iforest.health.blindness import SPAN, united
+from gpu_iforest.health.silence import SPAN, united
 from gpu_iforest.pipeline.inputs import Inputs
 from gpu_iforest.pipeline.readings import Clock
 from gpu_iforest.pipeline.scorer import Scorer

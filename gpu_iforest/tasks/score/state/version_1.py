@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpu_iforest.health.attribution import attributed
-from gpu_iforest.health.blindness import SPAN, SPELL, past_span
+from gpu_iforest.health.blindness import past_span
 from gpu_iforest.health.events import GOLDEN, alert_type
+from gpu_iforest.health.silence import SPAN, SPELL
 from gpu_iforest.pipeline.prepare import Past
 from gpu_iforest.pipeline.scorer import Scorer
 from gpu_iforest.tables.timing import steps_of
