@@ -240,7 +240,7 @@ class Series:
     def _late_apart(self, piece: Readings) -> Iterator[Readings]:
         """A piece, cut where a group's late rows end. A time that is a year off says nothing."""
         while self._clocks is not None and piece.clock.dated and (piece.ticks < self._clocks.max()).any():
-            behind = np.append(self._clocks, NO_TIME)[piece.groups].astype(float) - piece.ticks
+            behind = _behind(self._clocks, piece.groups, piece.ticks)
             groups, firsts = np.unique(piece.groups, return_index=True)
             is_late = (behind[firsts] > 0) & (behind[firsts] < YEAR)
             late = np.setdiff1d(groups[is_late], piece.groups[behind == 0])  # These redo the newest rows.
@@ -272,7 +272,7 @@ class Series:
         groups, times = self._groups.of(batch), batch.parsed_times
         if self._clocks is None or not (times and times.dated):
             return groups
-        behind = np.append(self._clocks, NO_TIME)[groups].astype(float) - times.ticks
+        behind = _behind(self._clocks, groups, times.ticks)
         return groups + LATE * ((behind > 0) & ((behind < YEAR) | (batch.early is not None)))
 
     def _holding(self, batch: Batch) -> Batch:
@@ -324,6 +324,11 @@ class Series:
                         found[number] = np.r_[found[number], ends[spans.of_group(group)]]
                 break
         return found
+
+
+def _behind(clocks: np.ndarray, groups: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    """How long before its group's clock each row is. As floats, since either may be NO_TIME."""
+    return np.append(clocks, NO_TIME)[groups].astype(float) - ticks
 
 
 def settling_time(interval: str | None) -> int:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gpu_iforest.errors import InputError
 from gpu_iforest.features.states import plain_state
-from gpu_iforest.tables.cells.arrays import Column, codes, flat, matches, texts
+from gpu_iforest.tables.cells.arrays import Column, codes, flat, matches, texts, to_arrow
 from gpu_iforest.tables.cells.numbers import NUMBER, TRUTHS, UNIT, NumberFormat
 from gpu_iforest.tables.cells.times import DAYS, PLAIN_NUMBER, Clock, Times
 from gpu_iforest.tables.names import fold, group_name
@@ -83,11 +83,12 @@ class Condition:
         numbers, unit = numbers.settled_by([cells := texts(written)]), numbers.units.get(self.column)
         readings = numbers.sampled(cells, unit := unit or numbers.unit_of(cells) or "")
         if _COMPARISONS[self.sign] not in _MATCHES:  # A word fails, but a number that is misread is an error.
+            cells = cells.filter(to_arrow(np.isnan(readings)))
             unread = replace(numbers, grouped=True).parse(cells, unit)[1]
             unread = unread[matches(cells, f"{NUMBER}( {'?' * bool(unit)}{UNIT})?")[unread]]  # 3A is a word.
             if error := numbers.first_error(cells, unread, unit):
                 raise InputError(f"column {self.column!r}, which {self.flag} needs: {error[1]}")
-        return self.met_by_readings(readings[indices]), readings[indices]
+        return self.met_by_readings(readings)[indices], readings[indices]
 
 
 class Period:

@@ -137,6 +137,12 @@ def group_codes(table: pa.Table, columns: Sequence[str]) -> tuple[np.ndarray, li
     return indices, ["/".join(map(_escaped, each)) if all(each) else "" for each in parts]
 
 
+def by_group(table: pa.Table, columns: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """A table's rows, group after group, and each row's group. With no `columns`, all are of one."""
+    groups = group_codes(table, columns)[0] if columns else np.zeros(len(table), np.int8)
+    return np.argsort(groups, kind="stable"), groups
+
+
 def group_parts(name: str) -> list[str]:
     """The cells that `group_codes` joined into a name, from several columns."""
     return [re.sub(r"\\(.)", r"\1", part) for part in re.findall(r"(?:\\.|[^/])+", name)]

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from gpu_iforest.pieces import Spool
 from gpu_iforest.tables.cells.times import Clock
-from gpu_iforest.tables.names import group_codes
+from gpu_iforest.tables.names import by_group
 from gpu_iforest.tables.reader import Batch, Sample
 from gpu_iforest.ticks import HOUR, MINUTE, NO_TIME
 
@@ -42,8 +42,7 @@ def order_of(sample: Sample, clock: Clock | None, by: Sequence[str]) -> slice:
     """The `time_order` of an input. In a fleet, only the steps between one machine's rows count."""
 
     def steps(clock: Clock, table: pa.Table) -> np.ndarray:
-        groups = group_codes(table, by)[0] if by else np.zeros(len(table), np.int8)
-        rows = np.argsort(groups, kind="stable")
+        rows, groups = by_group(table, by)
         return steps_of(clock.times(table).ticks[rows])[1:][np.diff(groups[rows]) == 0]
 
     openings = (sample.head[:rows] if rows else sample.table for rows in (GLANCE, len(sample.head), None))

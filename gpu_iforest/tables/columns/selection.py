@@ -28,7 +28,7 @@ from gpu_iforest.tables.columns.roles import Order, Profile, Role, is_saved_inde
 from gpu_iforest.tables.columns.time_columns import find_clock, has_open_order, time_roles
 from gpu_iforest.tables.conditions import Period
 from gpu_iforest.tables.formats import NoRows
-from gpu_iforest.tables.names import fold, group_codes, listing, state_cells, words
+from gpu_iforest.tables.names import by_group, fold, listing, state_cells, words
 from gpu_iforest.tables.options import TIME_OF_WEEK, ReadOptions, Schema
 from gpu_iforest.tables.reader import Opener, Sample
 from gpu_iforest.tables.timing import order_of
@@ -104,9 +104,8 @@ class Survey:
     @cached_property
     def _order(self) -> Order:
         """Only the rows of the period show a trend, if the sample has enough of them."""
-        table = self.sample.table
-        groups = group_codes(table, self.by_columns)[0] if self.by_columns else np.zeros(len(table), np.int8)
-        rows = np.argsort(groups, kind="stable")[order_of(self.sample, self.clock, self.by_columns)]
+        rows, groups = by_group(table := self.sample.table, self.by_columns)
+        rows = rows[order_of(self.sample, self.clock, self.by_columns)]
         with suppress(InputError):
             if self._period and (inside := self._period.holds(table)).sum() >= _PERIOD_ROWS:
                 rows = rows[inside[rows]]
